@@ -1,0 +1,37 @@
+VENV ?= .venv
+PYTHON ?= python3.12
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test lint
+
+setup: $(VENV)/installed
+
+demo: setup
+	$(BIN)/megalm demo
+
+test: setup
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
+		$(PYTHON) -m venv $(VENV); \
+	elif command -v uv >/dev/null; then \
+		uv venv --seed --python 3.12 $(VENV); \
+	else \
+		echo "megalm needs Python 3.12 with its venv module, and '$(PYTHON)' is not that." >&2; \
+		echo "Do one of these, then run make again:" >&2; \
+		echo "  pip install uv                 (make then fetches Python 3.12 with it)" >&2; \
+		echo "  apt install python3.12-venv    (Ubuntu 24.04)" >&2; \
+		echo "  make PYTHON=/path/to/python3.12" >&2; \
+		exit 2; \
+	fi
+
+$(VENV)/installed: setup.py | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test]'
+	@touch $@

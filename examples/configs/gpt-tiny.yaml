@@ -1,0 +1,27 @@
+# A GPT that trains on a CPU in under a minute, with nothing to download or prepare.
+# It divides by 2 for data, tensor and pipeline parallelism.
+model:
+  family: gpt
+  layers: 4
+  hidden_size: 64
+  heads: 4
+tokenizer:
+  name: demo:bpe
+data:
+  blend: demo:text
+  split: "90,5,5"
+  seq_length: 64
+train:
+  steps: 100
+  global_batch_size: 16
+  micro_batch_size: 4
+  precision: fp32
+optimizer:
+  lr: 2.0e-3
+schedule:
+  warmup_steps: 10
+checkpoint:
+  every: 50
+eval:
+  every: 50
+  batches: 4

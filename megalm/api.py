@@ -1,0 +1,44 @@
+"""The public functions. Each imports torch and Megatron only once it needs them."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megalm.config import Layout, RunConfig, files
+from megalm.config.paths import check_sources_exist
+from megalm.runtime import launch
+from megalm.runtime.libraries import import_megatron
+from megalm.runtime.logs import print_log
+
+if TYPE_CHECKING:
+    from megalm.inference.model import LoadedModel
+
+
+def load_config(file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> RunConfig:
+    """Read and validate a YAML or JSON config. Overrides are `key=value`, with YAML values."""
+    return files.load_config(file, overrides)
+
+
+def train(config: RunConfig) -> Path:
+    """Train, or resume, and return the run folder. Under a launcher, every rank calls this."""
+    print_log()
+    layout = Layout.of(config, launch.world_size())
+    check_sources_exist(config.data)
+    if layout.tensor > 1:
+        # With one hardware queue, a collective starts before the matrix product that hides it.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # else it warns when loaders fork
+    import_megatron()
+    from megalm.training.run import run
+
+    run(config, layout)
+    return config.run_dir
+
+
+def load(path: str | os.PathLike[str]) -> "LoadedModel":
+    """The model of a checkpoint, or of a run's latest one."""
+    import_megatron()
+    from megalm.inference.model import load_model
+
+    return load_model(Path(path).expanduser())

@@ -1,0 +1,70 @@
+"""Transformer Engine's fused norms, linear layers and cuDNN attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.extensions.transformer_engine import TEDotProductAttention
+from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.utils import get_te_version
+
+from megalm.backends.attention import Attention
+from megalm.backends.kernels import Kernels
+from megalm.backends.segments import Segments
+from megalm.runtime.devices import current_device
+
+
+class EngineKernels(Kernels):
+    name = "te"
+    fuses_elementwise = True
+    fuses_weight_gradient = True
+
+    def __init__(self) -> None:
+        self.specs = TESpecProvider()
+        self._on_cudnn: dict[tuple[object, ...], bool] = {}
+
+    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+        """cuDNN has no kernel for fp32, or for a window with dropout, among others.
+
+        Transformer Engine would then build the whole score matrix, so torch's attention serves.
+        """
+
+        def build(config: TransformerConfig, attn_mask_type: AttnMaskType, **rest: Any) -> Any:
+            engine = TEDotProductAttention(config=config, attn_mask_type=attn_mask_type, **rest)
+            case = id(config), attn_mask_type, longest  # the layers of a stack share their config
+            if case not in self._on_cudnn:
+                self._on_cudnn[case] = has_cudnn_kernel(engine, attn_mask_type, longest)
+            return engine if self._on_cudnn[case] else Attention(config, attn_mask_type)
+
+        return build
+
+    def describe(self) -> str:
+        attention = (
+            "cuDNN attention"
+            if all(self._on_cudnn.values())
+            else "torch attention, as cuDNN has none for these settings on this GPU"
+        )
+        return f"te (Transformer Engine {get_te_version()}; {attention})"
+
+
+def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
+    """Try one row. The model's config has turned every other backend off."""
+    config, device = engine.config, current_device()
+    q, k, v = (
+        torch.zeros(
+            (longest, heads // config.tensor_model_parallel_size, config.kv_channels),
+            dtype=config.params_dtype,
+            device=device,
+            requires_grad=True,
+        )
+        for heads in (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
+    )
+    try:
+        engine(q, k, v, None, mask_type, packed_seq_params=Segments.of([longest], longest, device))
+    except ValueError as error:
+        if "No dot product attention backend" not in str(error):
+            raise
+        return False
+    return True

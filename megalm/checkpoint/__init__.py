@@ -1,0 +1,1 @@
+"""Checkpoints: the folder and its manifest, and the tensors in it."""

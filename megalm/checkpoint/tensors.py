@@ -1,0 +1,116 @@
+"""A checkpoint's tensors, in Megatron's distributed format.
+
+It holds the fp32 weights and Adam's two moments as whole, named tensors. Each rank reads and
+writes only its own slice of them, so any layout can load what any other saved. Megatron's own
+optimizer formats either gather the whole state on a rank or fix the tensor and pipeline sizes.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
+
+from megalm.errors import UserError
+from megalm.models.family import Model
+from megalm.models.weights import Piece, pieces
+
+WEIGHTS = "weights"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A rank's share of one parameter in the sharded optimizer: a range of its flat elements."""
+
+    start: int
+    tensors: Mapping[str, Tensor]  # flat: WEIGHTS and each moment
+
+
+Slices = Mapping[torch.nn.Parameter, Slice]
+
+
+def save_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:
+    """Collective."""
+    dist_checkpointing.save(_by_number(_state(models, slices)), str(folder))
+
+
+def load_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:
+    """Into the slices. The optimizer must then pass the weights on to the models."""
+    _load(_state(models, slices), folder)
+
+
+def load_weights(model: Model, folder: Path) -> None:
+    _load((_sharded(WEIGHTS, piece, piece.data, piece.offset) for piece in pieces(model)), folder)
+
+
+def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
+    """`dist_checkpointing.load` also unpickles stored objects. Its strategy, asked for tensors
+    alone, reads only through restricted unpicklers."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's, about how Megatron calls it
+            TorchDistLoadShardedStrategy().load(_by_number(tensors), folder)
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise _unreadable(folder, cause) from None
+    except (CheckpointingException, OSError) as error:
+        raise _unreadable(folder, error) from None
+
+
+def _unreadable(folder: Path, cause: BaseException) -> UserError:
+    return UserError(
+        f"Cannot load {folder}: it is damaged, or not of this model ({str(cause)[:200]}). "
+        "Move that checkpoint away to use the one before it."
+    )
+
+
+def _by_number(tensors: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:
+    """Megatron stores a tensor under its own key, so the dictionary's keys only have to differ."""
+    return {str(number): tensor for number, tensor in enumerate(tensors)}
+
+
+def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
+    for piece in (piece for model in models for piece in pieces(model)):
+        if (held := slices.get(piece.parameter)) is None:
+            continue
+        width = math.prod(piece.parameter.shape[1:])
+        piece_start = piece.rows.start * width
+        start = max(held.start, piece_start)
+        end = min(held.start + len(held.tensors[WEIGHTS]), piece.rows.stop * width)
+        for at, shape in rectangles(start, end, width):
+            corner = divmod(at - piece_start, width)
+            offset = tuple(a + b for a, b in zip(piece.offset, corner, strict=False))
+            for kind, flat in held.tensors.items():
+                data = flat.narrow(0, at - held.start, math.prod(shape))
+                yield _sharded(kind, piece, data.view(shape[: len(offset)]), offset)
+
+
+def rectangles(start: int, end: int, width: int) -> Iterator[tuple[int, tuple[int, int]]]:
+    """A flat range of a matrix, as the first element and shape of at most three rectangles."""
+    while start < end:
+        if start % width == 0 and end - start >= width:
+            shape = (end - start) // width, width
+        else:
+            shape = 1, min(end - start, width - start % width)
+        yield start, shape
+        start += math.prod(shape)
+
+
+def _sharded(kind: str, piece: Piece, data: Tensor, offset: tuple[int, ...]) -> ShardedTensor:
+    return ShardedTensor(
+        key=f"{kind}.{piece.key}",
+        data=data,
+        dtype=data.dtype,
+        local_shape=tuple(data.shape),
+        global_shape=piece.whole_shape,
+        global_offset=offset,
+        axis_fragmentations=None,  # any rectangle, not a cell of a grid
+        replica_id=int(piece.is_copy),
+    )

@@ -1,0 +1,61 @@
+"""The `megalm` command."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from megalm import api
+from megalm.config import load_config
+from megalm.data import preprocess
+from megalm.demo import run_demo
+from megalm.errors import TrainingError, UserError
+
+
+def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -> None:
+    """Exits with 2 on a user's mistake and with 1 on a failed run.
+
+    The scripts in `examples/` each pass the `family` that they train.
+    """
+    parser = _parser()
+    args, rest = parser.parse_known_args(arguments)
+    if "overrides" in args:  # argparse takes them from only one side of --config
+        args.overrides += [item for item in rest if not item.startswith("-")]
+        rest = [item for item in rest if item.startswith("-")]
+    if rest:
+        args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.family = family
+    try:
+        args.run(args)
+    except (UserError, TrainingError) as error:
+        sys.stderr.write(f"megalm: error: {error}\n")  # one write, so that ranks do not interleave
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _train(args: Namespace) -> None:
+    api.train(load_config(args.config, args.overrides, family=args.family))
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="megalm", description="Pretrain language models on Megatron-Core.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str) -> ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run, parser=added)
+        return added
+
+    train = command("train", _train, "Train a model, or resume the run in run.dir.")
+    train.add_argument("--config", required=True, metavar="FILE", help="a YAML or JSON config")
+    train.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=10")
+    demo = command("demo", _demo, "Train a small BERT on built-in text, and fill some masks.")
+    demo.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=100")
+    preprocess.add_arguments(
+        command("preprocess", preprocess.preprocess, "Tokenize JSONL into an indexed dataset.")
+    )
+    return parser
+
+
+def _demo(args: Namespace) -> None:
+    run_demo(args.overrides)

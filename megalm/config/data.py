@@ -1,0 +1,85 @@
+"""The `data` section, and the short notations that it allows."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from megalm.config.section import Section
+
+Blend = str | list[int | float | str]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weight: Fraction | None  # None weighs the source by its size
+
+
+class DataConfig(Section):
+    blend: Blend
+    validation: Blend | None = None
+    split: str = "980,10,10"
+    split_order: Literal["file", "random"] = "file"
+    seq_length: PositiveInt = 512
+    text_key: str = "text"
+    language: str = "en"
+    cache_dir: str | None = None
+    workers: NonNegativeInt | None = None
+
+    @field_validator("blend", "validation", mode="before")
+    @classmethod
+    def _is_a_blend(cls, value: Any) -> Any:
+        if value is not None:
+            parse_blend(value)
+        return value
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _is_a_split(cls, value: Any) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        parse_split(text)
+        return text
+
+
+def parse_blend(blend: Any) -> list[Source]:
+    """Read one source, a list of sources, or a list of weight and source in turn."""
+    items = blend if isinstance(blend, list) else [blend]
+    weights = [_number(item) for item in items]
+    is_name = [
+        isinstance(item, str) and bool(item.strip()) and weight is None
+        for item, weight in zip(items, weights, strict=True)
+    ]
+    if items and all(is_name):
+        return [Source(name, None) for name in items]
+    if not items or len(items) % 2 or None in weights[::2] or not all(is_name[1::2]):
+        raise ValueError(
+            "expected a source, a list of sources, or weight and source in turn, "
+            f"as in [1, wiki, 2, news.jsonl]; got {blend!r}"
+        )
+    if any(weight is not None and weight <= 0 for weight in weights):
+        raise ValueError(f"every weight must be above 0; got {blend!r}")
+    return [Source(name, weight) for weight, name in zip(weights[::2], items[1::2], strict=True)]
+
+
+def parse_split(split: str) -> list[Fraction]:
+    """The shares of training, validation and test data, summing to 1."""
+    numbers = [_number(part) for part in re.split(r"\s*[,;/]\s*|\s+", split.strip())]
+    shares = [number for number in numbers if number is not None and number >= 0]
+    if len(shares) != len(numbers) or len(shares) > 3 or not shares[0]:
+        raise ValueError(
+            "expected the shares of training, validation and test data, the first above 0, "
+            f'as in "980,10,10"; got {split!r}'
+        )
+    return [share / sum(shares) for share in shares] + [Fraction(0)] * (3 - len(shares))
+
+
+def _number(item: Any) -> Fraction | None:
+    try:
+        value = float(str(item))
+    except ValueError:
+        return None
+    return Fraction(str(value)) if math.isfinite(value) else None

@@ -1,0 +1,109 @@
+"""How a config divides over a number of processes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from megalm.config.run import RunConfig
+from megalm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The defaults are one process."""
+
+    stage_layers: tuple[
+        int, ...
+    ]  # in the order of the forward pass; stage s is on rank s % pipeline
+    data: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    sequence: bool = False
+    micro_batches: int = 1  # in one step, on one data-parallel rank
+
+    @property
+    def chunks(self) -> int | None:
+        """Stages on each pipeline rank; None, as Megatron has it, when they do not interleave."""
+        chunks = len(self.stage_layers) // self.pipeline
+        return chunks if chunks > 1 else None
+
+    @classmethod
+    def of(cls, config: RunConfig, world_size: int) -> Self:
+        parallel = config.parallel
+        _check_tensor_size(config)
+        stage_layers = _stage_layers(config)
+        data, spare = divmod(world_size, parallel.tensor * parallel.pipeline)
+        if spare:
+            raise UserError(
+                f"parallel.tensor ({parallel.tensor}) x parallel.pipeline ({parallel.pipeline}) "
+                f"needs a multiple of {parallel.tensor * parallel.pipeline} processes, and there "
+                f"are {world_size}. Launch them with torchrun --nproc-per-node, or lower the sizes."
+            )
+        return cls(
+            stage_layers=stage_layers,
+            data=data,
+            tensor=parallel.tensor,
+            pipeline=parallel.pipeline,
+            sequence=parallel.sequence and parallel.tensor > 1,
+            micro_batches=_micro_batches(config, data),
+        )
+
+    def __str__(self) -> str:
+        text = f"data {self.data} x tensor {self.tensor} x pipeline {self.pipeline}"
+        if self.sequence:
+            text += ", sequence parallel"
+        if self.pipeline > 1:
+            text += f", layers per stage {list(self.stage_layers)}"
+        return text
+
+
+def _check_tensor_size(config: RunConfig) -> None:
+    tensor, sizes = config.parallel.tensor, config.model.tensor_split_sizes()
+    for key, size in sizes.items():
+        if size % tensor:
+            fitting = [n for n in range(1, size + 1) if all(s % n == 0 for s in sizes.values())]
+            raise UserError(
+                f"model.{key} ({size}) does not divide by parallel.tensor ({tensor}). "
+                f"Tensor sizes that fit this model: {', '.join(map(str, fitting))}."
+            )
+
+
+def _stage_layers(config: RunConfig) -> tuple[int, ...]:
+    parallel, layers = config.parallel, config.model.layers
+    stages = parallel.pipeline * parallel.interleave
+    if parallel.interleave > 1 and parallel.pipeline == 1:
+        raise UserError("parallel.interleave above 1 needs parallel.pipeline above 1.")
+    if (given := parallel.stage_layers) is not None:
+        if len(given) != stages or sum(given) != layers:
+            raise UserError(
+                f"parallel.stage_layers {list(given)} must have parallel.pipeline x "
+                f"parallel.interleave = {stages} entries that sum to model.layers ({layers})."
+            )
+        if 0 in given[1:-1]:
+            raise UserError("parallel.stage_layers: only the first and last entries may be 0.")
+        return given
+    if stages > layers:
+        raise UserError(
+            f"model.layers ({layers}) is too few for parallel.pipeline x parallel.interleave = "
+            f"{stages} stages. Use fewer stages."
+        )
+    # The last stage also runs the head, so it is never one of those that take a spare layer.
+    each, spare = divmod(layers, stages)
+    return tuple(each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages))
+
+
+def _micro_batches(config: RunConfig, data: int) -> int:
+    train, parallel = config.train, config.parallel
+    micro_batches, spare = divmod(train.global_batch_size, train.micro_batch_size * data)
+    if spare:
+        raise UserError(
+            f"train.global_batch_size ({train.global_batch_size}) does not divide by "
+            f"train.micro_batch_size ({train.micro_batch_size}) x {data} data-parallel rank(s). "
+            f"Make it a multiple of {train.micro_batch_size * data}, or change the micro-batch."
+        )
+    if parallel.interleave > 1 and micro_batches % parallel.pipeline:
+        raise UserError(
+            f"parallel.interleave needs the micro-batches of a step ({micro_batches} on each rank) "
+            f"to divide by parallel.pipeline ({parallel.pipeline}). Change train.micro_batch_size "
+            "or train.global_batch_size."
+        )
+    return micro_batches

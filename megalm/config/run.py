@@ -1,0 +1,133 @@
+"""`RunConfig`, and its sections other than `model` and `data`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megalm.config.data import DataConfig
+from megalm.config.models import BertConfig, GptConfig
+from megalm.config.paths import expand_path
+from megalm.config.section import BelowOne, Section, Share
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class RunSection(Section):
+    dir: str
+    seed: NonNegativeInt = 1
+
+
+class TokenizerConfig(Section):
+    name: str
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 1000
+    stop_after: PositiveInt | None = None
+    global_batch_size: PositiveInt = 256
+    micro_batch_size: PositiveInt = 16
+    precision: Precision = "bf16"
+    kernels: Literal["auto", "te", "torch"] = "auto"
+    recompute: Literal["none", "selective", "full"] = "none"
+    init_from: str | None = None
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 6e-4
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.01
+    clip: NonNegativeFloat = 1.0
+    initial_loss_scale: float = Field(2.0**16, ge=1)
+    loss_scale_window: PositiveInt = 1000
+
+
+class ScheduleConfig(Section):
+    kind: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    warmup_steps: NonNegativeInt = 100
+    final_ratio: Share = 0.1
+    decay_share: float = Field(0.1, gt=0, le=1)
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    sequence: bool = False
+    interleave: PositiveInt = 1
+    stage_layers: tuple[NonNegativeInt, ...] | None = None
+    overlap: bool = True
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 500
+    keep: PositiveInt = 3
+
+
+class EvalConfig(Section):
+    every: PositiveInt = 500
+    batches: PositiveInt | None = 20
+
+
+class LogConfig(Section):
+    every: PositiveInt = 10
+    tensorboard: bool = False
+    wandb_project: str | None = None
+    peak_tflops: PositiveFloat | None = None
+
+
+class RunConfig(Section):
+    """Everything that defines a run. `docs/config.md` describes each key."""
+
+    run: RunSection
+    model: Annotated[BertConfig | GptConfig, Field(discriminator="family")]
+    tokenizer: TokenizerConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _rows_fit_the_model(self) -> Self:
+        length, model = self.data.seq_length, self.model
+        if length < model.shortest_row():
+            raise ValueError(
+                f"data.seq_length ({length}) leaves no room for text; "
+                f"this model needs at least {model.shortest_row()}"
+            )
+        if model.max_positions and length > model.max_positions:
+            raise ValueError(
+                f"data.seq_length ({length}) exceeds model.max_positions ({model.max_positions})"
+            )
+        return self
+
+    @property
+    def run_dir(self) -> Path:
+        return expand_path(self.run.dir, "run.dir")
+
+    @property
+    def cache_dir(self) -> Path:
+        """By default beside the run folder, so that neighbouring runs share it."""
+        if self.data.cache_dir is None:
+            return self.run_dir.resolve().parent / ".megalm-cache"
+        return expand_path(self.data.cache_dir, "data.cache_dir")
+
+    def resolved(self, tokenizer_size: int) -> Self:
+        """This config with the model's sizes filled in, as a run folder stores it."""
+        sizes = {
+            "vocab_size": self.model.vocab_size or tokenizer_size,
+            "max_positions": self.model.max_positions or self.data.seq_length,
+            "ffn_size": self.model.ffn_width,
+        }
+        return self.model_copy(update={"model": self.model.model_copy(update=sizes)})

@@ -1,0 +1,53 @@
+"""A folder of things that are slow to build and can always be built again."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from megalm.errors import UserError
+
+_VERSION = 1  # part of every key: raise it when an entry's content changes meaning
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def entry(self, kind: str, key: Sequence[object], build: Callable[[Path], object]) -> Path:
+        """The folder that `build` filled for this key. Of many processes, one builds it."""
+        digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
+        entry = self._folder / f"{kind}-{digest}"
+        partial = entry.with_suffix(".partial")
+        try:
+            if not entry.exists():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                with FileLock(entry.with_suffix(".lock")):
+                    if not entry.exists():
+                        shutil.rmtree(partial, ignore_errors=True)
+                        partial.mkdir()
+                        build(partial)
+                        partial.rename(entry)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the cache {self._folder}: {error.strerror}. "
+                "Point data.cache_dir at a writable folder with room."
+            ) from None
+        return entry
+
+    def array(
+        self, kind: str, key: Sequence[object], build: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        """Memory-mapped, so that the ranks of a node share one copy."""
+        entry = self.entry(kind, key, lambda folder: np.save(folder / "array.npy", build()))
+        return np.asarray(np.load(entry / "array.npy", mmap_mode="r"))
+
+
+def file_identity(file: Path) -> list[object]:
+    """A cache key that changes when the file does."""
+    status = file.stat()
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns]

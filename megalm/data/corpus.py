@@ -1,0 +1,90 @@
+"""An indexed dataset, seen as one run of tokens that is cut into sequences and documents."""
+
+import logging
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+from megalm.data.cache import Cache, file_identity
+from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
+_SCAN_TOKENS = 1 << 26
+
+
+class Corpus:
+    """Megatron unmaps its arrays when the dataset is collected, so only copies leave this class."""
+
+    def __init__(self, name: str, prefix: Path, cache: Cache) -> None:
+        self.name = name
+        self._cache = cache
+        files = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+        try:
+            self._identity = [file_identity(file) for file in files]
+            self._dataset = _Dataset(str(prefix))
+        except (AssertionError, ValueError, OSError, struct.error) as error:
+            raise UserError(
+                f"{prefix}.bin and .idx are not a readable indexed dataset ({error}). "
+                "Copy or preprocess them again."
+            ) from None
+        self._index = self._dataset.index
+        self.tokens = int(self._index.sequence_lengths.sum(dtype=np.int64))
+        self.documents = len(self._index.document_indices) - 1
+        expected, found = self.tokens * self._index.dtype_size, files[0].stat().st_size
+        if expected != found:
+            raise UserError(
+                f"{files[1]} describes {expected:,} bytes, and {files[0]} has {found:,}. "
+                "One is cut short or from another run: copy or preprocess them again."
+            )
+        if not np.issubdtype(self._index.dtype, np.integer):
+            raise UserError(f"{files[0]} holds {self._index.dtype.__name__} values, not token ids.")
+        # The token at which each document starts, and after them the token count.
+        self.document_starts = self.derived(
+            "documents", [], lambda: self.sequence_starts(self._index.document_indices)
+        )
+
+    def derived(self, kind: str, key: list[object], build: Callable[[], np.ndarray]) -> np.ndarray:
+        """An array that is computed once from this corpus and `key`."""
+        return self._cache.array(kind, [*self._identity, *key], build)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        return self._view(int(start), int(end)).astype(np.int32)
+
+    def sequence_starts(self, sequences: np.ndarray) -> np.ndarray:
+        """The token at which each sequence starts; one past the last gives the token count."""
+        pointers = self._index.sequence_pointers
+        starts = pointers[np.minimum(sequences, len(pointers) - 1)] // self._index.dtype_size
+        return np.where(sequences < len(pointers), starts, self.tokens)
+
+    def sequence_lengths(self) -> np.ndarray:
+        return self._index.sequence_lengths.copy()
+
+    def first_sequences(self) -> np.ndarray:
+        """Each document's first sequence, and after them the sequence count."""
+        return self._index.document_indices.copy()
+
+    def id_range(self) -> tuple[int, int]:
+        """The lowest and the highest token id. Finding them reads the whole file, once."""
+
+        def scan() -> np.ndarray:
+            if self.tokens > _SCAN_TOKENS:
+                log.info("Checking the token ids of %s; this happens once", self.name)
+            starts = range(0, self.tokens, _SCAN_TOKENS)
+            parts = [self._view(at, min(at + _SCAN_TOKENS, self.tokens)) for at in starts]
+            ends = np.array([(part.min(), part.max()) for part in parts], dtype=np.int64)
+            return np.array([ends.min(), ends.max()])
+
+        lowest, highest = self.derived("ids", [], scan).tolist()
+        return lowest, highest
+
+    def _view(self, start: int, end: int) -> np.ndarray:
+        offset = start * self._index.dtype_size
+        return self._dataset.bin_reader.read(self._index.dtype, end - start, offset)
+
+
+class _Dataset(IndexedDataset):
+    def __del__(self) -> None:
+        """Megatron's destructor prints a traceback for a dataset that failed to open."""

@@ -1,0 +1,86 @@
+"""A weighted blend of sources, as one endless, seeded sequence of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Protocol
+
+from megalm.data.order import Interleaving, shuffled
+from megalm.runtime.seeds import derive_seed
+
+
+class Samples[Row](Protocol):
+    """The rows that a family makes of one part of a corpus. One pass reads each once."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """For the log: what of the text these rows leave out."""
+        ...
+
+    def __len__(self) -> int: ...
+
+    def row(self, item: int, pass_seed: int, row_seed: int) -> Row:
+        """All rows of a pass share `pass_seed`; `row_seed` is new for every draw."""
+        ...
+
+
+@dataclass(frozen=True)
+class Component[Row]:
+    name: str
+    weight: Fraction
+    samples: Samples[Row]
+
+
+class Mixture[Row]:
+    def __init__(self, components: Sequence[Component[Row]], seed: int) -> None:
+        self.components = components
+        self._seed = seed
+        self._order = Interleaving([component.weight for component in components])
+
+    def draw(self, index: int) -> tuple[int, int]:
+        """Sample `index`, as its source and the number of earlier draws from that source."""
+        return self._order.locate(index)
+
+    def distinct_draws(self, limit: int | None) -> list[tuple[int, int]]:
+        """For evaluation: up to `limit` draws, none of them twice."""
+        counts = self._distinct_counts(limit)
+        return [(source, draw) for source, count in enumerate(counts) for draw in range(count)]
+
+    def row(self, source: int, draw: int) -> Row:
+        samples = self.components[source].samples
+        pass_, at = divmod(draw, len(samples))
+        pass_seed = derive_seed(self._seed, source, pass_)
+        item = shuffled(at, len(samples), pass_seed)
+        return samples.row(item, pass_seed, derive_seed(pass_seed, item))
+
+    def describe(self, samples: int) -> list[str]:
+        """Each source's share, and the passes over it that the first `samples` draws make."""
+        return self._describe([c.weight for c in self.components], self._order.counts(samples))
+
+    def describe_distinct(self, limit: int | None) -> list[str]:
+        counts = self._distinct_counts(limit)
+        return self._describe(list(map(Fraction, counts)), counts)
+
+    def _distinct_counts(self, limit: int | None) -> list[int]:
+        """By the weights, but the turns of a source that has run out go to the others."""
+        sizes = [len(component.samples) for component in self.components]
+        wanted = min(limit or sum(sizes), sum(sizes))
+        counts = [0] * len(sizes)
+        while missing := wanted - sum(counts):
+            left = [source for source, size in enumerate(sizes) if counts[source] < size]
+            turns = Interleaving([self.components[source].weight for source in left])
+            for source, count in zip(left, turns.counts(missing), strict=True):
+                counts[source] = min(sizes[source], counts[source] + count)
+        return counts
+
+    def _describe(self, weights: list[Fraction], counts: list[int]) -> list[str]:
+        lines = []
+        for component, weight, count in zip(self.components, weights, counts, strict=True):
+            size = len(component.samples)
+            passes = f"{count / size:,.2f}" if 10 * count >= size else f"{count / size:.2g}"
+            lines.append(
+                f"{component.name}: share {float(weight / sum(weights)):.1%}, "
+                f"{passes} passes over {size:,} samples"
+            )
+            lines.extend(f"  {note}" for note in component.samples.notes)
+        return lines

@@ -1,0 +1,123 @@
+"""One interface over `tokenizers` and `sentencepiece`."""
+
+import hashlib
+import json
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import sentencepiece
+import tokenizers
+
+from megalm.errors import UserError
+
+# Roles have their `transformers` names. These spellings apply where the files declare none.
+USUAL_SPELLINGS = {
+    "cls": ("[CLS]", "<cls>", "<s>", "<bos>"),
+    "sep": ("[SEP]", "<sep>", "</s>", "<eos>"),
+    "mask": ("[MASK]", "<mask>"),
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
+}
+
+
+class Tokenizer(ABC):
+    def __init__(self, name: str, pieces: list[str], declared: Mapping[str, str]) -> None:
+        self.name = name
+        self.pieces = pieces  # by id
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        self.special: dict[str, int] = {}
+        for role, usual in USUAL_SPELLINGS.items():
+            spelling = next((s for s in (declared.get(role), *usual) if s and s in ids), None)
+            if spelling is not None:
+                self.special[role] = ids[spelling]
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
+        """The ids of each text; with `add_special`, inside the tokenizer's own start and end."""
+
+    @abstractmethod
+    def serialize(self) -> bytes:
+        """Everything that decides how text is cut."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write files that `load_tokenizer` reads back from `folder`."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same, whichever files they came from."""
+        return hashlib.sha256(json.dumps(self.pieces).encode()).hexdigest()[:16]
+
+    def require(self, role: str, purpose: str) -> int:
+        if role not in self.special:
+            raise UserError(
+                f"The tokenizer {self.name} has no {role} token, which {purpose} needs. "
+                f"Use one that has {' or '.join(USUAL_SPELLINGS[role][:2])}."
+            )
+        return self.special[role]
+
+    def word_continuations(self) -> list[bool]:
+        """For each id, whether it goes on with the word before it."""
+        pieces = self.pieces
+        marks = {mark: sum(p.startswith(mark) for p in pieces) for mark in ("##", "▁", "Ġ")}
+        mark = max(marks, key=marks.__getitem__)
+        if mark == "##":  # WordPiece, or a vocabulary with no marks at all
+            return [piece.startswith("##") for piece in pieces]
+        # The others mark a word's start with their sign for a space; Ċ is byte-level BPE's newline.
+        starts = (mark, "Ċ", *string.punctuation)
+        return [piece.startswith("<0x") or not piece.startswith(starts) for piece in pieces]
+
+    def _save_roles(self, folder: Path, tokenizer_class: str | None) -> None:
+        settings = {f"{role}_token": self.pieces[token] for role, token in self.special.items()}
+        if tokenizer_class:
+            settings["tokenizer_class"] = tokenizer_class
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+
+
+class FastTokenizer(Tokenizer):
+    def __init__(
+        self, name: str, backend: tokenizers.Tokenizer, declared: Mapping[str, str]
+    ) -> None:
+        # Published files often carry the limits of a downstream task, which would cut documents.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        pieces = {token: piece for piece, token in backend.get_vocab().items()}
+        size = max(pieces, default=-1) + 1
+        super().__init__(name, [pieces.get(token, "") for token in range(size)], declared)
+
+    def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
+        return [encoding.ids for encoding in encodings]
+
+    def serialize(self) -> bytes:
+        return self._backend.to_str().encode()
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_bytes(self.serialize())
+        self._save_roles(folder, "PreTrainedTokenizerFast")
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, name: str, file: Path, declared: Mapping[str, str]) -> None:
+        model = self._model = sentencepiece.SentencePieceProcessor(model_file=str(file))
+        pieces = model.id_to_piece(list(range(model.vocab_size())))
+        own = {"eos": pieces[model.eos_id()]} if model.eos_id() >= 0 else {}
+        super().__init__(name, pieces, own | dict(declared))
+
+    def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
+        return self._model.encode(list(texts))  # a SentencePiece model has no template to add
+
+    def serialize(self) -> bytes:
+        return self._model.serialized_model_proto()
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.model").write_bytes(self.serialize())
+        self._save_roles(folder, None)

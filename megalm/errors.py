@@ -1,0 +1,9 @@
+"""The two failures that end a command with a message instead of a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in the user's config, files or command. The message names the cause and the fix."""
+
+
+class TrainingError(Exception):
+    """A correctly configured run that cannot go on."""

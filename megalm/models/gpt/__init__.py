@@ -1,0 +1,1 @@
+"""GPT: a causal stack that predicts each next token."""

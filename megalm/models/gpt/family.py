@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+
+from megalm.config import GptConfig, RunConfig
+from megalm.data.corpus import Corpus
+from megalm.data.indexing import IndexOptions
+from megalm.data.spans import Spans
+from megalm.data.tokenizer import Tokenizer
+from megalm.models.family import NO_TARGET, Batch, Family, Site
+from megalm.models.flops import matrix_flops, stack_flops
+from megalm.models.gpt.model import Gpt
+from megalm.models.gpt.samples import GptRow, Windows
+from megalm.models.packing import common_size, pack, segments_and_positions
+
+
+class GptFamily(Family[GptRow]):
+    terms = ("next_token",)
+    index_options = IndexOptions(append_eod=True)
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
+        assert isinstance(config.model, GptConfig) and config.model.vocab_size
+        self._config, self._shape = config, config.model
+        self._head_weights = config.model.hidden_size * config.model.vocab_size
+
+    def build_model(self, site: Site) -> Gpt:
+        return Gpt(self._shape, site)
+
+    def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Windows:
+        length, isolate = self._config.data.seq_length, self._shape.isolate_documents
+        return Windows(corpus, documents, length, isolate, training)
+
+    def collate(self, micro_batches: Sequence[Sequence[GptRow]]) -> list[Batch]:
+        tokens = (sum(len(row.ids) for row in rows) for rows in micro_batches)
+        size = common_size(tokens, self._config)
+        return [self._batch(rows, size) for rows in micro_batches]
+
+    def _batch(self, rows: Sequence[GptRow], size: int) -> Batch:
+        shape = self._shape
+        lengths = [length for row in rows for length in row.lengths]
+        arrays = segments_and_positions(lengths, size, self._config.data.seq_length)
+        arrays["ids"] = pack([row.ids for row in rows], size)
+        arrays["targets"] = pack([row.targets for row in rows], size, NO_TARGET)
+        targets = int((arrays["targets"] != NO_TARGET).sum())
+        flops = matrix_flops(self._head_weights, targets) + stack_flops(
+            shape,
+            lengths,
+            kv_heads=shape.kv_heads,
+            gated=shape.activation == "swiglu",
+            causal=True,
+            window=shape.window,
+        )
+        return Batch(arrays, size, {"next_token": targets}, sum(lengths), flops)

@@ -1,0 +1,177 @@
+"""Megatron's `TransformerConfig` and `TransformerBlock`, from our settings and kernel set."""
+
+import os
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor
+
+from megalm.backends.segments import Segments
+from megalm.config import TransformerShape
+from megalm.models.family import Site
+from megalm.runtime.devices import DTYPES
+
+# Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
+_PLAIN_NAMES = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def transformer_config(
+    shape: TransformerShape,
+    site: Site,
+    *,
+    activation: str,
+    bias: bool = True,
+    kv_heads: int | None = None,
+    rms_norm: bool = False,
+    rope: bool = False,
+    window: int | None = None,
+) -> TransformerConfig:
+    dtype, fuses = DTYPES[site.precision], site.kernels.fuses_elementwise
+    # Megatron sets these from `attention_backend`, and fails if a container set them otherwise.
+    for switch in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
+        os.environ.pop(switch, None)
+    return TransformerConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_width,
+        num_attention_heads=shape.heads,
+        num_query_groups=kv_heads,
+        window_size=(window - 1, 0) if window else None,
+        hidden_dropout=shape.dropout,
+        attention_dropout=shape.attention_dropout,
+        add_bias_linear=bias,
+        normalization="RMSNorm" if rms_norm else "LayerNorm",
+        layernorm_epsilon=shape.norm_eps,
+        perform_initialization=False,  # `weights.initialize` does it, alike in every layout
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        fp16=site.precision == "fp16",
+        bf16=site.precision == "bf16",
+        transformer_impl="transformer_engine" if site.kernels.name == "te" else "local",
+        attention_backend=AttnBackend.fused,
+        cuda_graph_modules=[],  # Megatron warns about its own default
+        bias_dropout_fusion=fuses,
+        apply_rope_fusion=fuses and rope,
+        cross_entropy_loss_fusion=fuses,
+        cross_entropy_fusion_impl="native",  # Transformer Engine's refuses fp16
+        gradient_accumulation_fusion=site.kernels.fuses_weight_gradient,
+        **_activation(activation, bias, fuses),
+        **_parallelism(site),
+        **_RECOMPUTE[site.recompute],
+    )
+
+
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+    "full": {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    },
+}
+
+
+def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
+    if name == "swiglu":
+        return {
+            "activation_func": F.silu,
+            "gated_linear_unit": True,
+            "bias_activation_fusion": fuses,
+        }
+    if name == "gelu":
+        return {"activation_func": F.gelu}
+    if fuses and bias:  # asked to fuse F.gelu, Megatron computes the tanh form
+        return {"activation_func": F.gelu, "bias_activation_fusion": True}
+    return {"activation_func": partial(F.gelu, approximate="tanh")}
+
+
+def _parallelism(site: Site) -> dict[str, Any]:
+    layout = site.layout
+    stages = [["decoder"] * layers for layers in layout.stage_layers]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    overlap_transfers = site.overlap and layout.chunks is not None
+    return {
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.sequence,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.chunks,
+        "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
+        "deallocate_pipeline_outputs": True,
+        "overlap_p2p_comm": overlap_transfers,
+        "batch_p2p_comm": layout.chunks is None,
+    }
+
+
+def transformer_block(
+    config: TransformerConfig, site: Site, *, longest: int, causal: bool, post_norm: bool = False
+) -> TransformerBlock:
+    """This stage's layers; on the last stage of a pre-norm model, also the final norm."""
+    specs = site.kernels.specs
+    norm = specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
+    if specs.fuse_layernorm_and_linear() and not post_norm:
+        column = specs.column_parallel_layer_norm_linear()
+        norms = {"sharded_state_dict_keys_map": _PLAIN_NAMES}
+    else:
+        column = specs.column_parallel_linear()
+        norms = {"input_layernorm": norm, "pre_mlp_layernorm": norm}
+    row = specs.row_parallel_linear()
+    attention = ModuleSpec(
+        SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=column, core_attention=site.kernels.core_attention(longest), linear_proj=row
+        ),
+    )
+    mlp = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    layer = ModuleSpec(
+        PostNormLayer if post_norm else TransformerLayer,
+        submodules=TransformerLayerSubmodules(
+            self_attention=attention,
+            self_attn_bda=get_bias_dropout_add,
+            mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
+            mlp_bda=get_bias_dropout_add,
+            **norms,
+        ),
+    )
+    return TransformerBlock(
+        config,
+        TransformerBlockSubmodules([layer] * site.layout.stage_layers[site.stage], norm),
+        post_layer_norm=not post_norm,
+        pre_process=site.is_first,
+        post_process=site.is_last,
+        pg_collection=site.groups,
+        vp_stage=site.chunk,
+    )
+
+
+class PostNormLayer(TransformerLayer):
+    """Normalises after each residual sum. Megatron 0.21 declares such a switch but ignores it.
+
+    The norms keep Megatron's names: `input_layernorm` follows the attention here, and
+    `pre_mlp_layernorm` the MLP.
+    """
+
+    def forward(
+        self, hidden_states: Tensor, *, packed_seq_params: Segments, **_: Any
+    ) -> tuple[Tensor, None]:
+        add = get_bias_dropout_add(self.training, self.config.bias_dropout_fusion)
+        x = hidden_states
+        branch = self.self_attention(x, attention_mask=None, packed_seq_params=packed_seq_params)
+        x = self.input_layernorm(add(branch, x, self.hidden_dropout))
+        x = self.pre_mlp_layernorm(add(self.mlp(x), x, self.hidden_dropout))
+        return make_viewless_tensor(x, requires_grad=x.requires_grad, keep_graph=True), None

@@ -1,0 +1,187 @@
+"""What BERT and GPT share: embeddings, one stack of layers, and a head over the vocabulary."""
+
+import copy
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megalm.backends.kernels import has_apex_weight_gradient
+from megalm.backends.segments import Segments
+from megalm.config import TransformerShape
+from megalm.errors import UserError
+from megalm.models.family import NO_TARGET, Batch, Model, Site
+from megalm.models.layers import transformer_block
+from megalm.runtime.devices import current_device
+
+_VOCAB_MULTIPLE = 64  # rows on each tensor rank
+
+
+class Stack(Model):
+    """Subclasses add their head's own layers, then call `add_output_layer`.
+
+    Modules are registered in the order they run, which overlapped communication relies on.
+    """
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        shape: TransformerShape,
+        config: TransformerConfig,
+        site: Site,
+        *,
+        causal: bool,
+        post_norm: bool = False,
+        embedding_norm: bool = False,
+        token_types: int = 0,
+        rope_base: float | None = None,
+    ) -> None:
+        super().__init__(config, site.groups)
+        assert shape.vocab_size and shape.max_positions, "the config must be resolved"
+        self.shape, self.vocab_size, self.longest = shape, shape.vocab_size, shape.max_positions
+        self.pre_process, self.post_process, self.vp_stage = site.is_first, site.is_last, site.chunk
+        self.share_embeddings_and_output_weights = shape.tie_embeddings
+        self.token_types = token_types
+        unit = _VOCAB_MULTIPLE * site.layout.tensor
+        self.padded_vocab_size = -(-self.vocab_size // unit) * unit
+        self._norm = site.kernels.specs.layer_norm()
+
+        if site.is_first:
+            self.embedding = LanguageModelEmbedding(
+                # Dropout comes after the optional norm, so `_embed` applies it.
+                _changed(config, hidden_dropout=0.0, gradient_accumulation_fusion=False),
+                self.padded_vocab_size,
+                self.longest,
+                position_embedding_type="learned_absolute" if rope_base is None else "rope",
+                num_tokentypes=token_types,
+                tp_group=self.tp_group,
+                pg_collection=site.groups,
+            )
+            self.embedding_norm = self.norm(config) if embedding_norm else None
+        self.rope = None
+        if rope_base is not None:
+            self.rope = RotaryEmbedding(
+                shape.head_size, 1.0, rotary_base=rope_base, cp_group=self.cp_group
+            )
+        self.decoder = transformer_block(
+            config, site, longest=self.longest, causal=causal, post_norm=post_norm
+        )
+        # The head works on whole rows, which every tensor rank holds alike.
+        self.head_config = _changed(
+            config,
+            sequence_parallel=False,
+            gradient_accumulation_fusion=config.gradient_accumulation_fusion
+            and has_apex_weight_gradient(),
+        )
+
+    def norm(self, config: TransformerConfig) -> torch.nn.Module:
+        return self._norm(config=config, hidden_size=config.hidden_size, eps=self.shape.norm_eps)
+
+    def add_output_layer(self, bias: bool) -> None:
+        if self.post_process:
+            self.output_layer = tensor_parallel.ColumnParallelLinear(
+                self.config.hidden_size,
+                self.padded_vocab_size,
+                config=self.head_config,
+                init_method=self.config.init_method,
+                bias=bias,
+                skip_weight_param_allocation=self.pre_process and self.shape.tie_embeddings,
+                tp_group=self.tp_group,
+                pg_collection=self.pg_collection,
+            )
+        if self.pre_process or self.post_process:
+            self.setup_embeddings_and_output_layer()
+
+    def initial_std(self, key: str) -> float:
+        joins_residual = key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        if joins_residual and self.shape.scale_residual_init:
+            return self.shape.init_std / math.sqrt(2 * self.shape.layers)
+        return self.shape.init_std
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self.decoder.set_input_tensor(received[0])
+
+    def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
+        embedded = None
+        if self.pre_process:
+            types = batch.tensor("token_types") if self.token_types else None
+            embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
+        hidden = self._transform(embedded, batch.arrays["lengths"].tolist(), self.longest)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=False, group=self.tp_group
+            )
+        return self.losses(hidden, batch)
+
+    def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """The summed loss of each term, from [tokens, 1, hidden]."""
+        raise NotImplementedError
+
+    def before_output_layer(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The summed cross-entropy of [tokens, 1, hidden] against [tokens]."""
+        logits = self._vocabulary_logits(hidden)
+        # Padding rows leave the softmax. Their probability, and with it their gradient, is then 0,
+        # so autograd need not know of this and the logits need not be copied.
+        first_row = self.tp_group.rank() * logits.shape[-1]
+        logits.data[..., max(self.vocab_size - first_row, 0) :] = -math.inf
+        losses = self.compute_language_model_loss(targets[None], logits)[0]
+        return torch.where(targets != NO_TARGET, losses, 0.0).sum()
+
+    def logits(self, ids: Tensor, real: Tensor, token_types: Tensor | None) -> Tensor:
+        length = ids.shape[1]
+        if self.rope is None and length > self.longest:
+            raise UserError(
+                f"The rows have {length} tokens; the model has {self.longest} positions."
+            )
+        if token_types is None:
+            token_types = torch.zeros_like(ids)
+        types = token_types[real]
+        if types.min() < 0 or types.max() >= max(self.token_types, 1):
+            raise UserError(f"token_type_ids go beyond the model's {self.token_types} token types.")
+        positions = torch.arange(length, device=ids.device).expand_as(ids)
+        embedded = self._embed(ids[real], positions[real], types if self.token_types else None)
+        lengths = [count for count in real.sum(dim=1).tolist() if count]
+        hidden = self._transform(embedded, lengths, length)
+        return self._vocabulary_logits(hidden)[:, 0, : self.vocab_size]
+
+    def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
+        """[tokens] to [tokens, 1, hidden]; under sequence parallelism, this rank's share."""
+        hidden = self.embedding(ids[None], positions[None], None if types is None else types[None])
+        if self.embedding_norm is not None:
+            hidden = self.embedding_norm(hidden)
+        is_shared_out = self.config.sequence_parallel
+        with tensor_parallel.get_cuda_rng_tracker().fork() if is_shared_out else nullcontext():
+            return F.dropout(hidden, self.shape.dropout, self.training)
+
+    def _transform(self, embedded: Tensor | None, lengths: list[int], longest: int) -> Tensor:
+        return self.decoder(
+            embedded,
+            attention_mask=None,
+            rotary_pos_emb=None if self.rope is None else self.rope(longest, packed_seq=True),
+            packed_seq_params=Segments.of(lengths, longest, current_device()),
+        )
+
+    def _vocabulary_logits(self, hidden: Tensor) -> Tensor:
+        tied = self.shared_embedding_or_output_weight() if self.shape.tie_embeddings else None
+        return self.output_layer(self.before_output_layer(hidden), weight=tied)[0]
+
+
+def _changed(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    """`dataclasses.replace` would validate again, which Megatron's config does not survive."""
+    changed = copy.copy(config)
+    vars(changed).update(changes)
+    return changed

@@ -1,0 +1,20 @@
+"""The families, by `model.family`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megalm.config import RunConfig
+from megalm.data.tokenizer import Tokenizer
+from megalm.models.bert.family import BertFamily
+from megalm.models.family import Family
+from megalm.models.gpt.family import GptFamily
+
+_FAMILIES: dict[str, Callable[[RunConfig, Tokenizer], Family[Any]]] = {
+    "bert": BertFamily,
+    "gpt": GptFamily,
+}
+
+
+def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any]:
+    """`config` must be resolved."""
+    return _FAMILIES[config.model.family](config, tokenizer)

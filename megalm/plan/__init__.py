@@ -1,0 +1,1 @@
+"""What follows from a config by arithmetic alone."""

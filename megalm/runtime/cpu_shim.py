@@ -1,0 +1,95 @@
+"""Lets megatron-core 0.21 run without a GPU. This is the only file that patches anything.
+
+Megatron names CUDA wherever it allocates. The patches redirect those calls and touch neither
+arithmetic nor schedules. None is installed when there is a GPU, and all are removed on leaving
+`installed()`. A test removes each in turn, and fails when Megatron no longer needs it.
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core.tensor_parallel import random as megatron_random
+
+Patch = tuple[object, str, object]  # owner, attribute, replacement
+
+
+def _on_cpu(device: Any) -> Any:
+    is_cuda = type(device) is int or (
+        isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
+    )
+    return "cpu" if is_cuda else device
+
+
+def _allocating_on_cpu(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
+        return result.replace("torch.", "torch.cuda.")
+    return result
+
+
+def _get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _set_rng_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def patches() -> dict[str, list[Patch]]:
+    """The patches, under the reason for each."""
+    cuda = torch.cuda
+    return {
+        "layers and buffers ask for the current device, and RoPE needs it as an int": [
+            (cuda, "current_device", lambda: 0)
+        ],
+        "layers, schedules and the optimizer allocate on 'cuda' or on that int": [
+            (torch, name, _allocating_on_cpu(getattr(torch, name)))
+            for name in ("empty", "zeros", "tensor", "arange")
+        ],
+        "tied embeddings and the loss scaler's state are moved with .cuda()": [
+            (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
+        ],
+        "the optimizer accepts only parameters whose type is named torch.cuda.*": [
+            (torch.Tensor, "type", _type)
+        ],
+        "the dropout tracker seeds and swaps CUDA generator states": [
+            (cuda, "manual_seed", torch.default_generator.manual_seed),
+            (cuda, "get_rng_state", _get_rng_state),
+            (cuda.random, "get_rng_state", _get_rng_state),
+            (megatron_random, "_set_cuda_rng_state", _set_rng_state),
+            # It would warn at each swap that the CPU generator has moved.
+            (logging.getLogger(megatron_random.__name__), "disabled", True),
+        ],
+        "pipeline transfers wait for the device": [(cuda, "synchronize", lambda *_: None)],
+        "pipeline transfers and RoPE ask whether a CUDA graph is being recorded": [
+            (cuda, "is_current_stream_capturing", lambda: False)
+        ],
+        "gradient reduction asks for the current stream": [
+            (cuda, "current_stream", lambda *_: torch.cpu.current_stream())
+        ],
+    }
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    with ExitStack() as stack:
+        if not torch.cuda.is_available():
+            for group in patches().values():
+                for owner, attribute, replacement in group:
+                    stack.enter_context(patch.object(owner, attribute, replacement))
+        yield

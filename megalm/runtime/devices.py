@@ -1,0 +1,51 @@
+"""The device that this process computes on."""
+
+import torch
+
+from megalm.config.run import Precision
+from megalm.errors import UserError
+from megalm.runtime import launch
+
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+# Dense 16-bit tensor-core TFLOP/s. The first name found in the device's name applies.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756.0,
+    "H100 NVL": 835.0,
+    "H200 NVL": 835.0,
+    "H100": 989.0,
+    "H200": 989.0,
+    "A100": 312.0,
+}
+
+
+def current_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def claim_device(precision: Precision) -> None:
+    """Take this rank's GPU, if the machine has any."""
+    if not torch.cuda.is_available():
+        return
+    if launch.local_rank() >= torch.cuda.device_count():
+        raise UserError(
+            f"This node runs more processes than it has GPUs ({torch.cuda.device_count()}). "
+            "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    torch.cuda.set_device(launch.local_rank())
+    if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
+        raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
+def peak_tflops(name: str) -> float | None:
+    return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)

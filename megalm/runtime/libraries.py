@@ -1,0 +1,44 @@
+"""Importing Megatron-Core, which settles at import whether it uses Transformer Engine and Apex."""
+
+import importlib
+import logging
+import sys
+import warnings
+
+unusable: dict[str, str] = {}  # why each optional library is not in use
+
+_OPTIONAL = {
+    "transformer_engine": "transformer_engine.pytorch",
+    # Only NVIDIA's Apex has this module. PyPI's `apex` is an unrelated web toolkit.
+    "apex": "apex.optimizers",
+}
+
+
+def import_megatron() -> None:
+    """Call this before importing any module that imports Megatron.
+
+    Megatron takes its Adam from Transformer Engine or Apex whenever it finds them, although they
+    need a GPU, and it fails to import beside a broken build of either. Those are hidden from it.
+    """
+    if "megatron.core" in sys.modules:
+        return
+    import torch
+
+    for package, module in _OPTIONAL.items():
+        if not torch.cuda.is_available():
+            unusable[package] = "there is no CUDA device"
+            continue
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # a build for another CUDA raises OSError or RuntimeError
+            unusable[package] = f"importing it failed with {type(error).__name__}: {error}"
+    for package in unusable:
+        for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+            del sys.modules[name]
+        sys.modules[package] = None  # type: ignore[assignment]  # makes its import an ImportError
+    # Many modules warn at import that there is no CUDA, or that they fall back to torch.
+    # The run's log says so once.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module("megatron.core")
+        importlib.import_module("megatron.core.models.mimo")  # the optimizer imports it later

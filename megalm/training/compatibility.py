@@ -1,0 +1,70 @@
+"""Whether a checkpoint belongs to the run that would start from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megalm.checkpoint.folder import Checkpoint
+from megalm.config import RunConfig
+from megalm.data.tokenizer import Tokenizer
+from megalm.errors import UserError
+
+_REGULARISATION = ("model.dropout", "model.attention_dropout")
+_SAMPLE_ORDER = ("run.seed", "data.seq_length", "data.split", "data.split_order")
+# These shape the start or the samples, but not what the weights compute.
+_RECIPE = (
+    *_REGULARISATION,
+    "model.init_std",
+    "model.scale_residual_init",
+    "model.masking",
+    "model.short_pairs",
+    "model.isolate_documents",
+)
+_NEW_RUN = "Restore the old settings, or give the new run another run.dir."
+
+
+def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
+    def is_fixed(key: str) -> bool:
+        return key in _SAMPLE_ORDER or (key.startswith("model.") and key not in _REGULARISATION)
+
+    if changes := _changes(saved, config, tokenizer, is_fixed):
+        raise UserError(f"Cannot resume from {saved.folder}: {changes}. {_NEW_RUN}")
+
+
+def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
+    if identity != saved.data:
+        raise UserError(
+            f"Cannot resume from {saved.folder}: the training data of data.blend was {saved.data} "
+            f"and is now {identity}. {_NEW_RUN}"
+        )
+
+
+def check_weights(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
+    def is_fixed(key: str) -> bool:
+        return key.startswith("model.") and key not in _RECIPE
+
+    if changes := _changes(saved, config, tokenizer, is_fixed):
+        raise UserError(f"train.init_from: {saved.folder} holds another model: {changes}.")
+
+
+def _changes(
+    saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer, is_fixed: Callable[[str], bool]
+) -> str:
+    old, new = _flat(saved.config), _flat(config)
+    keys = ["model.family"] if old["model.family"] != new["model.family"] else filter(is_fixed, new)
+    changes = [
+        f"{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]
+    ]
+    if tokenizer.fingerprint != saved.tokenizer().fingerprint:
+        changes.append(
+            f"the tokenizer was {saved.config.tokenizer.name}, and {tokenizer.name} has another "
+            "vocabulary"
+        )
+    return "; ".join(changes)
+
+
+def _flat(config: RunConfig) -> dict[str, Any]:
+    return {
+        f"{section}.{name}": value
+        for section, values in config.model_dump().items()
+        for name, value in values.items()
+    }

@@ -1,0 +1,104 @@
+"""The training, validation and test data of a run."""
+
+import logging
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from megalm.config import RunConfig
+from megalm.config.data import Source, parse_blend, parse_split
+from megalm.data.corpus import Corpus
+from megalm.data.mixture import Component, Mixture
+from megalm.data.sources import open_source
+from megalm.data.spans import Spans
+from megalm.data.split import split_documents
+from megalm.data.tokenizer import Tokenizer
+from megalm.errors import UserError
+from megalm.models.family import Family
+from megalm.runtime.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+Part = tuple[Source, Corpus, Spans]
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: Mixture[Any]
+    validation: Mixture[Any] | None
+    test: Mixture[Any] | None
+    identity: list[dict[str, Any]]  # unlike the paths, this stays when the files move
+
+
+def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> Datasets:
+    data, seed = config.data, config.run.seed
+    shares = parse_split(data.split)
+    if data.validation is not None:  # what the split would have held out is trained on
+        shares = [shares[0] + shares[1], Fraction(0), shares[2]]
+
+    def corpus_of(source: Source, key: str) -> Corpus:
+        return open_source(source.name, key, config, tokenizer, family.index_options)
+
+    train: list[Part] = []
+    validation: list[Part] = []
+    test: list[Part] = []
+    for source in parse_blend(data.blend):
+        corpus = corpus_of(source, "data.blend")
+        split_seed = derive_seed(seed, "split") if data.split_order == "random" else None
+        cut = split_documents(corpus.documents, shares, split_seed)
+        for parts, share, documents in zip((train, validation, test), shares, cut, strict=True):
+            if share:
+                parts.append((source, corpus, documents))
+    for source in parse_blend(data.validation) if data.validation is not None else []:
+        corpus = corpus_of(source, "data.validation")
+        validation.append((source, corpus, Spans(np.array([0, corpus.documents]))))
+
+    mixtures = [
+        _mixture(family, parts, use, derive_seed(seed, use))
+        for parts, use in ((train, "training"), (validation, "validation"), (test, "test"))
+    ]
+    if validation and mixtures[1] is None:
+        raise UserError(
+            "No validation sample can be made of the data. Raise the second share of data.split, "
+            "name a source in data.validation, or do without: data.split=100,0,0."
+        )
+    assert mixtures[0] is not None
+    identity = [
+        {"weight": float(component.weight), "documents": len(documents), "tokens": corpus.tokens}
+        for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
+    ]
+    return Datasets(mixtures[0], mixtures[1], mixtures[2], identity)
+
+
+def log_datasets(datasets: Datasets, training_samples: int, eval_samples: int | None) -> None:
+    log.info("Training data:")
+    for line in datasets.train.describe(training_samples):
+        log.info("  %s", line)
+    for title, mixture in (("Validation", datasets.validation), ("Test", datasets.test)):
+        if mixture is None:
+            log.info("%s data: none", title)
+            continue
+        log.info("%s data:", title)
+        for line in mixture.describe_distinct(eval_samples):
+            log.info("  %s", line)
+
+
+def _mixture(family: Family[Any], parts: list[Part], use: str, seed: int) -> Mixture[Any] | None:
+    components = []
+    for source, corpus, documents in parts:
+        samples = family.samples(corpus, documents, training=use == "training")
+        if len(samples):
+            components.append(
+                Component(source.name, source.weight or Fraction(len(samples)), samples)
+            )
+        elif use == "training":
+            reasons = "".join(f" ({note})" for note in samples.notes)
+            raise UserError(
+                f"data.blend: the {len(documents)} training document(s) of {source.name} give no "
+                f"sample{reasons}. Raise the first share of data.split, or leave the source out."
+            )
+        else:
+            log.info("%s gives no %s sample from %d document(s)", source.name, use, len(documents))
+    return Mixture(components, seed) if components else None

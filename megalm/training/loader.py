@@ -1,0 +1,68 @@
+"""Each step's micro-batches for one data-parallel rank."""
+
+from collections.abc import Iterator, Sequence
+from itertools import batched
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from megalm.config import RunConfig
+from megalm.data.mixture import Mixture
+from megalm.models.family import Batch, Family
+from megalm.training.prepare import Job
+
+Draw = tuple[int, int]
+
+
+def eval_samples(config: RunConfig) -> int | None:
+    return config.eval.batches and config.eval.batches * config.train.global_batch_size
+
+
+class Loader:
+    """Every rank of a model replica builds the same batches, so none are sent between ranks."""
+
+    def __init__(self, job: Job, data_rank: int) -> None:
+        self._config, self._family = job.config, job.family
+        self._micro_batches = job.layout.micro_batches
+        self._global = job.config.train.global_batch_size
+        self._own = range(data_rank, self._global, job.layout.data)  # places in a global batch
+
+    def training(self, mixture: Mixture[Any], consumed: int, steps: int) -> Iterator[list[Batch]]:
+        starts = range(consumed, consumed + steps * self._global, self._global)
+        draws = ([mixture.draw(start + place) for place in self._own] for start in starts)
+        return self._load(mixture, draws)
+
+    def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
+        """The same samples each time. The last step may be partly empty."""
+        steps = batched(mixture.distinct_draws(eval_samples(self._config)), self._global)
+        return self._load(mixture, (s[self._own.start :: self._own.step] for s in steps))
+
+    def _load(
+        self, mixture: Mixture[Any], draws: Iterator[Sequence[Draw]]
+    ) -> Iterator[list[Batch]]:
+        workers = self._config.data.workers
+        if workers is None:  # on a CPU they would only compete with the model
+            workers = 2 if torch.cuda.is_available() else 0
+        size = self._config.train.micro_batch_size
+        return iter(
+            DataLoader(
+                _Steps(mixture, self._family, self._micro_batches, size),
+                sampler=draws,
+                batch_size=None,
+                collate_fn=list,
+                num_workers=workers,
+                multiprocessing_context="fork" if workers else None,
+                generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
+            )
+        )
+
+
+class _Steps(Dataset[list[Batch]]):
+    def __init__(self, mixture: Mixture[Any], family: Family[Any], count: int, size: int) -> None:
+        self._mixture, self._family, self._count, self._size = mixture, family, count, size
+
+    def __getitem__(self, draws: Sequence[Draw]) -> list[Batch]:
+        rows = [self._mixture.row(*draw) for draw in draws]
+        starts = range(0, self._count * self._size, self._size)
+        return self._family.collate([rows[start : start + self._size] for start in starts])

@@ -1,0 +1,133 @@
+"""Megatron's DDP and sharded AdamW around a rank's stages."""
+
+from collections.abc import Sequence
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+
+from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
+from megalm.config import RunConfig
+from megalm.models.family import Model
+from megalm.runtime.devices import DTYPES
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_BUCKET_ELEMENTS = 40_000_000  # Megatron's default for small data-parallel groups
+
+
+class Optimizer:
+    def __init__(self, models: Sequence[Model], config: RunConfig) -> None:
+        self.replicas = [_replicate(model, config.parallel.overlap) for model in models]
+        self._chain = get_megatron_optimizer(
+            _optimizer_config(config), self.replicas, use_gloo_process_groups=False
+        )
+        (self._sharded,) = self._chain.chained_optimizers
+        self._adam = self._sharded.optimizer
+        self._is_torch = isinstance(self._adam, torch.optim.AdamW)
+        for group in self._adam.param_groups:
+            # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
+            group["weight_decay"] = config.optimizer.weight_decay * group["wd_mult"]
+            if self._is_torch:
+                group["fused"] = True
+        self._sharded.init_state_fn(self._adam)
+        self._set_update_count(0)
+
+        no_sync = [replica.no_sync for replica in self.replicas]
+        for model in models:
+            model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
+            model.config.grad_scale_func = self._chain.scale_loss
+            model.config.finalize_model_grads_func = finalize_model_grads
+
+    def describe(self) -> str:
+        kind = type(self._adam)
+        return f"{kind.__name__} from {kind.__module__.partition('.')[0]}, sharded"
+
+    def zero_grad(self) -> None:
+        for replica in self.replicas:
+            replica.zero_grad_buffer()
+        self._chain.zero_grad()
+
+    def step(self, lr: float) -> float | None:
+        """The gradient's norm before clipping; None if it was not finite, and no rank updated."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        applied, norm, _ = self._chain.step()
+        return float(norm) if applied else None
+
+    def slices(self) -> Slices:
+        sharded, slices = self._sharded, {}
+        for parameter in sharded.model_param_group_index_map:
+            state = sharded._get_main_param_and_optimizer_states(parameter)
+            tensors = {WEIGHTS: state["param"]} | {name: state[name] for name in _MOMENTS}
+            start = sharded._get_model_param_range_map(parameter)["param"].start
+            slices[parameter] = Slice(start, tensors)
+        return slices
+
+    def loss_scale(self) -> dict[str, float]:
+        """Empty unless the scale is dynamic."""
+        state = self._sharded.grad_scaler.state_dict()
+        return {name: float(value) for name, value in state.items()}
+
+    def resume(self, updates: int, loss_scale: dict[str, float]) -> None:
+        """Call it once the slices are loaded."""
+        self._chain.quantize_and_sync_model_params_from_main_params()
+        self._set_update_count(updates)
+        if loss_scale and self.loss_scale():
+            counters = {name: int(value) for name, value in loss_scale.items()}
+            scale = torch.tensor([loss_scale["scale"]])
+            self._sharded.grad_scaler.load_state_dict(counters | {"scale": scale})
+
+    def _set_update_count(self, updates: int) -> None:
+        """torch counts for each parameter; Transformer Engine and Apex for each group."""
+        for group in self._adam.param_groups:
+            if not self._is_torch:
+                group["step"] = updates
+                continue
+            for shard in group["params"]:
+                self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+
+
+def _replicate(model: Model, overlap: bool) -> DistributedDataParallel:
+    groups = model.pg_collection
+    ranks = groups.dp_cp.size()
+    overlap = overlap and ranks > 1
+    # Only the first stage's backward pass is on the critical path, so only it gains from buckets.
+    in_buckets = overlap and model.pre_process
+    bucket_size = max(_BUCKET_ELEMENTS, 1_000_000 * ranks) if in_buckets else None
+    config = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+    )
+    layout = DistributedOptimizer.compute_full_param_layout(
+        list(model.parameters()), bucket_size, ranks, config
+    )
+    return DistributedDataParallel(
+        model.config, config, model, disable_bucketing=not in_buckets, full_param_layout=layout
+    )
+
+
+def _optimizer_config(config: RunConfig) -> OptimizerConfig:
+    settings, precision = config.optimizer, config.train.precision
+    return OptimizerConfig(
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.betas[0],
+        adam_beta2=settings.betas[1],
+        adam_eps=settings.eps,
+        clip_grad=settings.clip,
+        use_distributed_optimizer=True,
+        params_dtype=DTYPES[precision],
+        fp16=precision == "fp16",
+        bf16=precision == "bf16",
+        # Megatron looks for infinities only when there is a scale, so the others get one of 1.
+        loss_scale=None if precision == "fp16" else 1.0,
+        initial_loss_scale=settings.initial_loss_scale,
+        loss_scale_window=settings.loss_scale_window,
+        hysteresis=1,
+    )

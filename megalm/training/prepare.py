@@ -1,0 +1,72 @@
+"""Everything that can be checked and built before a process group exists."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from megalm.backends.choice import choose_kernels
+from megalm.backends.kernels import Kernels
+from megalm.checkpoint import folder
+from megalm.checkpoint.folder import Checkpoint
+from megalm.config import Layout, RunConfig
+from megalm.config.paths import expand_path
+from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizer_files import load_tokenizer
+from megalm.errors import UserError
+from megalm.models.family import Family
+from megalm.models.table import family_of
+from megalm.runtime.devices import claim_device
+from megalm.training import compatibility
+from megalm.training.datasets import Datasets, build_datasets
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig  # resolved
+    layout: Layout
+    kernels: Kernels
+    tokenizer: Tokenizer
+    family: Family[Any]
+    datasets: Datasets
+    resume_from: Checkpoint | None
+    init_from: Checkpoint | None
+
+
+def prepare(config: RunConfig, layout: Layout) -> Job:
+    claim_device(config.train.precision)
+    kernels = choose_kernels(config.train.kernels)
+    _check_extras(config)
+    try:
+        config.run_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"run.dir: cannot create {config.run_dir}: {error.strerror}.") from None
+
+    saved = folder.latest(config.run_dir)
+    if saved and saved.config.tokenizer == config.tokenizer:
+        tokenizer = saved.tokenizer()  # a resumed run needs no network
+    else:
+        tokenizer = load_tokenizer(config.tokenizer.name)
+    if (config.model.vocab_size or len(tokenizer)) < len(tokenizer):
+        raise UserError(
+            f"The tokenizer {tokenizer.name} has {len(tokenizer)} token ids, beyond the vocabulary "
+            f"of {config.model.vocab_size} (model.vocab_size). Raise it, or set it to null."
+        )
+    config = config.resolved(len(tokenizer))
+
+    initial = None
+    if saved:
+        compatibility.check_settings(saved, config, tokenizer)
+    elif config.train.init_from is not None:
+        initial = folder.find(expand_path(config.train.init_from, "train.init_from"))
+        compatibility.check_weights(initial, config, tokenizer)
+    family = family_of(config, tokenizer)
+    datasets = build_datasets(config, tokenizer, family)
+    if saved:
+        compatibility.check_data(saved, datasets.identity)
+    return Job(config, layout, kernels, tokenizer, family, datasets, saved, initial)
+
+
+def _check_extras(config: RunConfig) -> None:
+    for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
+        if getattr(config.log, key) and importlib.util.find_spec(package) is None:
+            raise UserError(f"log.{key} needs a package that is missing: pip install {package}")

@@ -1,0 +1,100 @@
+"""From step results to metrics, for the sinks and the display."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from megalm.config import RunConfig
+from megalm.runtime import launch
+from megalm.runtime.devices import device_name, peak_tflops
+from megalm.training.display import Bar, Display, Lines
+from megalm.training.sinks import Metrics, Sink, open_sinks
+from megalm.training.trainer import StepResult
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Silent on every rank but 0."""
+
+    def __init__(self, config: RunConfig, resumed_step: int) -> None:
+        self._steps, self._every = config.train.steps, config.log.every
+        peak = config.log.peak_tflops or peak_tflops(device_name())
+        self._peak_flops = peak and peak * 1e12 * launch.world_size()
+        leads = launch.rank() == 0
+        self._sinks: list[Sink] = open_sinks(config, resumed_step) if leads else []
+        self._has_bar = leads and sys.stdout.isatty()
+        self._display: Display = (
+            Bar(self._steps, resumed_step) if self._has_bar else Lines(self._steps)
+        )
+        self._start_interval()
+
+    def step(self, result: StepResult) -> None:
+        step = result.progress.step
+        self._interval.append(result)
+        is_due = step in (1, self._steps) or step % self._every == 0
+        if not is_due and not self._has_bar:
+            return
+        seconds = time.perf_counter() - self._started
+        metrics = self._metrics(result, seconds)
+        self._display.show(step, metrics, (self._steps - step) * seconds / len(self._interval))
+        if is_due:
+            self._write(step, metrics)
+            self._start_interval()
+
+    def evaluation(self, step: int, losses: dict[str, dict[str, float]]) -> None:
+        """`losses` holds each term's mean, under `eval` and at the end also `test`."""
+        metrics: Metrics = {}
+        for part, terms in losses.items():
+            metrics |= _loss_metrics(terms, f"{part}_")
+        self._write(step, metrics)
+        summary = (f"{part} loss {metrics[f'{part}_loss']:.4f}" for part in losses)
+        log.info("step %d/%d | %s", step, self._steps, " | ".join(summary))
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Evaluating and saving do not count against the training speed."""
+        stopped = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - stopped
+
+    def close(self) -> None:
+        for output in (self._display, *self._sinks):
+            output.close()
+
+    def _start_interval(self) -> None:
+        self._interval: list[StepResult] = []
+        self._started = time.perf_counter()
+
+    def _metrics(self, result: StepResult, seconds: float) -> Metrics:
+        progress = result.progress
+        metrics = _loss_metrics(result.losses, "") | {
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "tokens_per_s": sum(step.tokens for step in self._interval) / seconds,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "skipped_updates": progress.step - progress.updates,
+        }
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale
+        if self._peak_flops:
+            metrics["mfu"] = sum(step.flops for step in self._interval) / seconds / self._peak_flops
+        if torch.cuda.is_available():
+            metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return metrics
+
+    def _write(self, step: int, metrics: Metrics) -> None:
+        for sink in self._sinks:
+            sink.write(step, metrics)
+
+
+def _loss_metrics(terms: dict[str, float], prefix: str) -> Metrics:
+    metrics: Metrics = {f"{prefix}loss": sum(terms.values())}
+    if len(terms) > 1:
+        metrics |= {f"{prefix}{term}_loss": value for term, value in terms.items()}
+    return metrics

@@ -1,0 +1,77 @@
+"""The training loop."""
+
+import logging
+from contextlib import closing
+
+from megalm.backends.choice import why_not_engine
+from megalm.config import Layout, RunConfig
+from megalm.runtime import launch
+from megalm.runtime.devices import device_name
+from megalm.runtime.groups import process_groups
+from megalm.training.datasets import log_datasets
+from megalm.training.loader import Loader, eval_samples
+from megalm.training.prepare import Job, prepare
+from megalm.training.reporter import Reporter
+from megalm.training.saving import describe_run, save_checkpoint
+from megalm.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def run(config: RunConfig, layout: Layout) -> None:
+    job = prepare(config, layout)
+    steps = config.train.steps
+    last = min(config.train.stop_after or steps, steps)
+    done = job.resume_from.progress.step if job.resume_from else 0
+    if done >= last:
+        state = "finished" if done >= steps else "at its train.stop_after"
+        log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, done)
+        return
+    describe_run(job)
+    with process_groups(layout) as groups:
+        trainer = Trainer(job, groups)
+        _introduce(job, trainer)
+        with closing(Reporter(job.config, done)) as reporter:
+            _train(job, trainer, Loader(job, groups.dp.rank()), reporter, last)
+    if last < steps:
+        log.info("Stopped after step %d of %d, as train.stop_after asks.", last, steps)
+    else:
+        log.info("Finished %d steps. The run is in %s", steps, config.run_dir)
+
+
+def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last: int) -> None:
+    config, start = job.config, trainer.progress
+    for batches in loader.training(job.datasets.train, start.samples, last - start.step):
+        reporter.step(trainer.step(batches))
+        step = trainer.progress.step
+        with reporter.clock_stopped():
+            if step % config.eval.every == 0 or step == config.train.steps:
+                _evaluate(job, trainer, loader, reporter)
+            if step % config.checkpoint.every == 0 or step == last:
+                save_checkpoint(job, trainer)
+
+
+def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> None:
+    step, parts = trainer.progress.step, {"eval": job.datasets.validation}
+    if step == job.config.train.steps:
+        parts["test"] = job.datasets.test
+    losses = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
+    if losses:
+        reporter.evaluation(step, losses)
+
+
+def _introduce(job: Job, trainer: Trainer) -> None:
+    train, start = job.config.train, trainer.progress
+    kernels = job.kernels.describe()
+    if train.kernels == "auto" and job.kernels.name != "te":
+        kernels += f" (not Transformer Engine: {why_not_engine()})"
+    log.info("Model: %s, %s parameters", job.config.model.family, f"{trainer.parameter_count():,}")
+    log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
+    log.info("Kernels: %s; %s", kernels, train.precision)
+    log.info("Optimizer: %s", trainer.optimizer.describe())
+    samples = start.samples + (train.steps - start.step) * train.global_batch_size
+    log_datasets(job.datasets, samples, eval_samples(job.config))
+    if job.resume_from:
+        log.info("Resuming from %s", job.resume_from.folder)
+    elif job.init_from:
+        log.info("Starting from the weights of %s", job.init_from.folder)

@@ -1,0 +1,58 @@
+"""Writing the run folder."""
+
+import logging
+import shutil
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megalm.checkpoint import folder
+from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.tensors import save_state
+from megalm.config import dump_config
+from megalm.errors import TrainingError, UserError
+from megalm.runtime import launch
+from megalm.training.prepare import Job
+from megalm.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def describe_run(job: Job) -> None:
+    """Rank 0 writes the resolved config and the tokenizer."""
+    run = job.config.run_dir
+    if launch.rank() != 0:
+        return
+    try:
+        (run / "config.yaml").write_text(dump_config(job.config), encoding="utf-8")
+        (run / "tokenizer").mkdir(exist_ok=True)
+        job.tokenizer.save(run / "tokenizer")
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write to {run}: {error.strerror}.") from None
+
+
+def save_checkpoint(job: Job, trainer: Trainer) -> None:
+    """Collective."""
+    run, optimizer, leads = job.config.run_dir, trainer.optimizer, launch.rank() == 0
+    final = folder.step_folder(run, trainer.progress.step)
+    partial = Checkpoint(
+        folder.partial_folder(run),
+        job.config,
+        trainer.progress,
+        optimizer.loss_scale(),
+        job.datasets.identity,
+    )
+    try:
+        if leads:
+            shutil.rmtree(partial.folder, ignore_errors=True)
+            partial.tensors.mkdir(parents=True)
+        dist.barrier()
+        save_state(trainer.models, optimizer.slices(), partial.tensors)
+        if leads:
+            partial.write_description(job.tokenizer)
+            partial.folder.rename(final)
+            folder.keep_latest(run, job.config.checkpoint.keep)
+        dist.barrier()
+    except (OSError, CheckpointException) as error:
+        raise TrainingError(f"Could not save {final}; earlier ones are intact. {error}") from None
+    log.info("Saved %s", final)

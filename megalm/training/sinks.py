@@ -1,0 +1,102 @@
+"""Where metrics go: `metrics.jsonl`, and on request TensorBoard and Weights & Biases."""
+
+import json
+import math
+import uuid
+from pathlib import Path
+from typing import Protocol
+
+from megalm.config import RunConfig
+from megalm.errors import UserError
+
+Metrics = dict[str, float | None]
+
+
+class Sink(Protocol):
+    def write(self, step: int, metrics: Metrics) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
+    sinks: list[Sink] = [JsonLines(config.run_dir / "metrics.jsonl", resumed_step)]
+    if config.log.tensorboard:
+        sinks.append(TensorBoard(config.run_dir / "tensorboard", resumed_step))
+    if config.log.wandb_project:
+        sinks.append(WeightsAndBiases(config))
+    return sinks
+
+
+class JsonLines:
+    """Drops the lines after the resumed step, which the run is about to write again."""
+
+    def __init__(self, file: Path, resumed_step: int) -> None:
+        self._file = file.open("a+b", buffering=0)
+        self._file.seek(0)
+        kept = 0
+        for line in self._file.read().splitlines(keepends=True):
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > resumed_step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                pass  # not a line of ours, so not ours to drop
+            kept += len(line)
+        self._file.truncate(kept)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        # JSON has no NaN or infinity.
+        line = {"step": step} | dict.fromkeys(metrics) | _finite(metrics)
+        self._file.write(json.dumps(line).encode() + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=resumed_step + 1)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        for name, value in _finite(metrics).items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """The run folder keeps the W&B run's id, so that a resumed run goes on in the same charts."""
+
+    def __init__(self, config: RunConfig) -> None:
+        import wandb
+
+        id_file = config.run_dir / "wandb_id"
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex)
+        try:
+            self._run = wandb.init(
+                project=config.log.wandb_project,
+                name=config.run_dir.resolve().name,
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=config.run_dir,
+                config=config.model_dump(mode="json"),
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"log.wandb_project: W&B did not start ({error}). Run `wandb login`, or set "
+                "WANDB_MODE=offline on nodes without a network."
+            ) from None
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        self._run.log({"step": step} | _finite(metrics))
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _finite(metrics: Metrics) -> dict[str, float]:
+    return {name: v for name, v in metrics.items() if v is not None and math.isfinite(v)}

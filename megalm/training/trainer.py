@@ -1,0 +1,162 @@
+"""One training step, or one evaluation, in any layout."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from megalm.checkpoint.folder import Checkpoint, Progress
+from megalm.checkpoint.tensors import load_state, load_weights
+from megalm.errors import TrainingError
+from megalm.models.family import Batch, Model, Site
+from megalm.models.weights import initialize, pieces
+from megalm.plan.schedule import learning_rate
+from megalm.runtime.devices import current_device
+from megalm.runtime.groups import seed_dropout
+from megalm.training.optimizer import Optimizer
+from megalm.training.prepare import Job
+
+# Halving from a loss scale of 2^32 down to 1 takes 32 skipped updates.
+_MOST_SKIPS_IN_A_ROW = 50
+
+
+@dataclass(frozen=True)
+class StepResult:
+    progress: Progress  # after the step
+    losses: dict[str, float]  # the mean of each term over the global batch
+    lr: float
+    grad_norm: float | None  # None if the update was skipped
+    loss_scale: float | None
+    tokens: int
+    flops: float
+
+
+class Trainer:
+    def __init__(self, job: Job, groups: ProcessGroupCollection) -> None:
+        self._config, self._layout, self._groups = job.config, job.layout, groups
+        self._terms = job.family.terms
+        self._skips_in_a_row = 0
+        self.progress = Progress()
+        seed_dropout(groups, job.config.run.seed, 0)  # Transformer Engine's layers look it up
+        chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
+        self.models = [self._build_stage(job, chunk) for chunk in chunks]
+        self.optimizer = Optimizer(self.models, job.config)
+        if job.resume_from:
+            self._resume(job.resume_from)
+
+    def step(self, batches: list[Batch]) -> StepResult:
+        before = self.progress
+        seed_dropout(self._groups, self._config.run.seed, before.step + 1)
+        # The counts are summed first, so that each micro-batch can be weighted by its targets.
+        totals = self._summed_over_replicas(self._amounts(batches))
+        counts = totals[: len(self._terms)].clamp(min=1)
+        # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
+        weights = (len(batches) * self._layout.data / counts).float()
+        self.optimizer.zero_grad()
+        sums = self._forward_backward(batches, weights)
+        lr = learning_rate(self._config, before.updates)
+        loss_scale = self.optimizer.loss_scale().get("scale")
+        grad_norm = self.optimizer.step(lr)
+
+        losses, (tokens, flops) = self._means(sums, counts), totals[-2:].tolist()
+        self.progress = Progress(
+            step=before.step + 1,
+            updates=before.updates + (grad_norm is not None),
+            samples=before.samples + self._config.train.global_batch_size,
+            tokens=before.tokens + int(tokens),
+        )
+        self._skips_in_a_row = self._skips_in_a_row + 1 if grad_norm is None else 0
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient has not been finite for {_MOST_SKIPS_IN_A_ROW} steps, up to step "
+                f"{self.progress.step}. Lower optimizer.lr, lengthen schedule.warmup_steps, or "
+                "use train.precision=bf16 in place of fp16."
+            )
+        return StepResult(self.progress, losses, lr, grad_norm, loss_scale, int(tokens), flops)
+
+    @torch.no_grad()
+    def evaluate(self, steps: Iterable[list[Batch]]) -> dict[str, float]:
+        """The mean of each loss term."""
+        sums, counts = self._zeros(), self._zeros()
+        for batches in steps:
+            counts += self._amounts(batches)[: len(self._terms)]
+            sums += self._forward_backward(batches, None)
+        return self._means(sums, self._summed_over_replicas(counts).clamp(min=1))
+
+    def parameter_count(self) -> int:
+        """Of the whole model, tied ones once. Collective."""
+        held = (piece for model in self.models for piece in pieces(model) if not piece.is_copy)
+        count = torch.tensor(sum(piece.data.numel() for piece in held), device=current_device())
+        dist.all_reduce(count, group=self._groups.mp)
+        return int(count)
+
+    def _build_stage(self, job: Job, chunk: int | None) -> Model:
+        train = job.config.train
+        site = Site(
+            groups=self._groups,
+            layout=job.layout,
+            kernels=job.kernels,
+            precision=train.precision,
+            chunk=chunk,
+            recompute=train.recompute,
+            overlap=job.config.parallel.overlap,
+        )
+        model = job.family.build(site)
+        if job.init_from:
+            load_weights(model, job.init_from.tensors)
+        elif not job.resume_from:
+            initialize(model, job.config.run.seed)
+        return model
+
+    def _resume(self, saved: Checkpoint) -> None:
+        load_state(self.models, self.optimizer.slices(), saved.tensors)
+        self.optimizer.resume(saved.progress.updates, saved.loss_scale)
+        self.progress = saved.progress
+
+    def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> Tensor:
+        """This rank's sum of each term, zero off the last stage. No `weights`: forward only."""
+        replicas = self.optimizer.replicas
+        for replica in replicas:
+            replica.train(weights is not None)
+
+        def forward(micro_batches: Iterator[Batch], stage: Any) -> tuple[Any, Callable[..., Any]]:
+            return stage(next(micro_batches)), partial(self._loss, weights)
+
+        sums = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in replicas],
+            model=replicas,
+            num_microbatches=len(batches),
+            seq_length=batches[0].size,
+            micro_batch_size=1,
+            forward_only=weights is None,
+        )
+        return sum(sums, self._zeros())
+
+    def _loss(self, weights: Tensor | None, terms: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """What to differentiate, and what to report."""
+        sums = torch.stack([terms[term] for term in self._terms])
+        return (sums if weights is None else sums * weights).sum(), sums.detach()
+
+    def _amounts(self, batches: list[Batch]) -> Tensor:
+        """The targets of each term, then the tokens and the FLOPs."""
+        rows = [[*(b.counts[term] for term in self._terms), b.tokens, b.flops] for b in batches]
+        return torch.tensor(rows, dtype=torch.float64).sum(dim=0).to(current_device())
+
+    def _summed_over_replicas(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self._groups.dp)
+        return values
+
+    def _means(self, sums: Tensor, counts: Tensor) -> dict[str, float]:
+        dist.all_reduce(sums)  # the last stage's tensor ranks each bring the same sums
+        means = sums / self._layout.tensor / counts
+        return dict(zip(self._terms, means.tolist(), strict=True))
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(len(self._terms), dtype=torch.float64, device=current_device())

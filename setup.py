@@ -1,0 +1,50 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="megalm",
+    version="0.1.0",
+    description="Scale-out pretraining of language models on Megatron-Core",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=find_packages(include=["megalm", "megalm.*"]),
+    package_data={"megalm": ["py.typed", "demo.yaml"]},
+    python_requires=">=3.12",
+    install_requires=[
+        # One minor version: the CPU shim and the checkpoint code rest on its private names.
+        "megatron-core>=0.21,<0.22",
+        "torch>=2.11",
+        # megatron-core imports triton without declaring it, and CPU builds of torch lack it.
+        "triton; platform_system == 'Linux'",
+        "filelock>=3.13",
+        "huggingface-hub>=1.0",
+        "numpy>=1.26",
+        "omegaconf>=2.3",
+        "pydantic>=2.9",
+        "pyyaml>=6",
+        "rich>=13",
+        "sentencepiece>=0.2",
+        "sentencex>=1.0",
+        "tokenizers>=0.22",
+        "transformers>=5.0",
+    ],
+    extras_require={
+        "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
+        "test": [
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "tensorboard",
+            "types-PyYAML",
+            "wandb",
+        ],
+    },
+    entry_points={"console_scripts": ["megalm = megalm.cli:main"]},
+)

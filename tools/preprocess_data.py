@@ -1,0 +1,8 @@
+"""`megalm preprocess`, under the name of Megatron-LM's script."""
+
+import sys
+
+from megalm.cli import main
+
+if __name__ == "__main__":
+    main(["preprocess", *sys.argv[1:]])
