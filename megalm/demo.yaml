@@ -1,20 +1,23 @@
-# What `megalm demo` trains, in runs/demo.
+# What `megalm demo` trains, in runs/demo. Short rows and a wide initialisation let so small a
+# model learn to use its neighbours within a minute.
 model:
   family: bert
   layers: 2
   hidden_size: 128
   heads: 4
   ffn_size: 256
+  max_positions: 32
+  init_std: 0.06
   dropout: 0.0
   attention_dropout: 0.0
   embedding_norm: true
   sentence_order: false
   masking: {unit: token, rate: 0.25}
 tokenizer: {name: "demo:wordpiece"}
-data: {blend: "demo:text", split: "97,3,0", split_order: random, seq_length: 32}
-train: {steps: 1200, global_batch_size: 32, micro_batch_size: 32, precision: fp32}
+data: {blend: "demo:text", split: "97,3,0", split_order: random, seq_length: 16}
+train: {steps: 700, global_batch_size: 64, micro_batch_size: 64, precision: fp32}
 optimizer: {lr: 3.0e-3}
 schedule: {kind: wsd, warmup_steps: 50, decay_share: 0.3}
-eval: {every: 400}
-log: {every: 100}
-checkpoint: {every: 400, keep: 1}
+eval: {every: 350}
+log: {every: 50}
+checkpoint: {every: 350, keep: 1}

@@ -51,7 +51,7 @@ class TransformerShape(Section):
 
 class MaskingConfig(Section):
     unit: Literal["token", "word", "ngram"] = "word"
-    rate: float = Field(0.15, gt=0, le=1)
+    rate: float = Field(default=0.15, gt=0, le=1)
     max_words: PositiveInt = 3
 
 

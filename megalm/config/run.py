@@ -46,7 +46,7 @@ class OptimizerConfig(Section):
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
     clip: NonNegativeFloat = 1.0
-    initial_loss_scale: float = Field(2.0**16, ge=1)
+    initial_loss_scale: float = Field(default=2.0**16, ge=1)
     loss_scale_window: PositiveInt = 1000
 
 
@@ -54,7 +54,7 @@ class ScheduleConfig(Section):
     kind: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 100
     final_ratio: Share = 0.1
-    decay_share: float = Field(0.1, gt=0, le=1)
+    decay_share: float = Field(default=0.1, gt=0, le=1)
 
 
 class ParallelConfig(Section):

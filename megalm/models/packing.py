@@ -1,6 +1,5 @@
 """A micro-batch as one row: the samples end to end, then filler up to one of a few sizes."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -12,7 +11,8 @@ _ALIGNMENT = 8  # rows on each tensor rank; matrix kernels are slow on other mul
 
 def padded_size(count: int, tensor: int = 1) -> int:
     """One of 16 sizes for each doubling, so that allocators and kernel caches see few shapes."""
-    unit = math.lcm(_ALIGNMENT * tensor, 1 << max(count.bit_length() - 5, 0))
+    unit = _ALIGNMENT * tensor
+    unit <<= max((count // unit).bit_length() - 5, 0)
     return max(-(-count // unit), 1) * unit
 
 

@@ -61,6 +61,9 @@ def patches() -> dict[str, list[Patch]]:
             (torch, name, _allocating_on_cpu(getattr(torch, name)))
             for name in ("empty", "zeros", "tensor", "arange")
         ],
+        "RoPE moves its frequencies to that int": [
+            (torch.Tensor, "to", _allocating_on_cpu(torch.Tensor.to))
+        ],
         "tied embeddings and the loss scaler's state are moved with .cuda()": [
             (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
         ],

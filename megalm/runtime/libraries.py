@@ -8,9 +8,9 @@ import warnings
 unusable: dict[str, str] = {}  # why each optional library is not in use
 
 _OPTIONAL = {
-    "transformer_engine": "transformer_engine.pytorch",
-    # Only NVIDIA's Apex has this module. PyPI's `apex` is an unrelated web toolkit.
-    "apex": "apex.optimizers",
+    "transformer_engine": ["transformer_engine.pytorch"],
+    # Only NVIDIA's Apex, built with its kernels, has these. PyPI's `apex` is a web toolkit.
+    "apex": ["apex.optimizers", "amp_C"],
 }
 
 
@@ -24,12 +24,13 @@ def import_megatron() -> None:
         return
     import torch
 
-    for package, module in _OPTIONAL.items():
+    for package, modules in _OPTIONAL.items():
         if not torch.cuda.is_available():
             unusable[package] = "there is no CUDA device"
             continue
         try:
-            importlib.import_module(module)
+            for module in modules:
+                importlib.import_module(module)
         except Exception as error:  # a build for another CUDA raises OSError or RuntimeError
             unusable[package] = f"importing it failed with {type(error).__name__}: {error}"
     for package in unusable:

@@ -63,8 +63,9 @@ class Reporter:
         self._started += time.perf_counter() - stopped
 
     def close(self) -> None:
-        for output in (self._display, *self._sinks):
-            output.close()
+        self._display.close()
+        for sink in self._sinks:
+            sink.close()
 
     def _start_interval(self) -> None:
         self._interval: list[StepResult] = []

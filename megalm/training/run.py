@@ -9,6 +9,7 @@ from megalm.runtime import launch
 from megalm.runtime.devices import device_name
 from megalm.runtime.groups import process_groups
 from megalm.training.datasets import log_datasets
+from megalm.training.divergence import Divergence
 from megalm.training.loader import Loader, eval_samples
 from megalm.training.prepare import Job, prepare
 from megalm.training.reporter import Reporter
@@ -41,13 +42,16 @@ def run(config: RunConfig, layout: Layout) -> None:
 
 def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last: int) -> None:
     config, start = job.config, trainer.progress
+    divergence = Divergence()
     for batches in loader.training(job.datasets.train, start.samples, last - start.step):
-        reporter.step(trainer.step(batches))
-        step = trainer.progress.step
+        result = trainer.step(batches)
+        reporter.step(result)
+        divergence.check(result)
+        step = result.progress.step
         with reporter.clock_stopped():
             if step % config.eval.every == 0 or step == config.train.steps:
                 _evaluate(job, trainer, loader, reporter)
-            if step % config.checkpoint.every == 0 or step == last:
+            if step == last or (step % config.checkpoint.every == 0 and result.loss_is_finite):
                 save_checkpoint(job, trainer)
 
 

@@ -1,5 +1,6 @@
 """One training step, or one evaluation, in any layout."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state, load_weights
-from megalm.errors import TrainingError
 from megalm.models.family import Batch, Model, Site
 from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
@@ -21,9 +21,6 @@ from megalm.runtime.devices import current_device
 from megalm.runtime.groups import seed_dropout
 from megalm.training.optimizer import Optimizer
 from megalm.training.prepare import Job
-
-# Halving from a loss scale of 2^32 down to 1 takes 32 skipped updates.
-_MOST_SKIPS_IN_A_ROW = 50
 
 
 @dataclass(frozen=True)
@@ -36,12 +33,15 @@ class StepResult:
     tokens: int
     flops: float
 
+    @property
+    def loss_is_finite(self) -> bool:
+        return math.isfinite(sum(self.losses.values()))
+
 
 class Trainer:
     def __init__(self, job: Job, groups: ProcessGroupCollection) -> None:
         self._config, self._layout, self._groups = job.config, job.layout, groups
         self._terms = job.family.terms
-        self._skips_in_a_row = 0
         self.progress = Progress()
         seed_dropout(groups, job.config.run.seed, 0)  # Transformer Engine's layers look it up
         chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
@@ -71,13 +71,6 @@ class Trainer:
             samples=before.samples + self._config.train.global_batch_size,
             tokens=before.tokens + int(tokens),
         )
-        self._skips_in_a_row = self._skips_in_a_row + 1 if grad_norm is None else 0
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            raise TrainingError(
-                f"The gradient has not been finite for {_MOST_SKIPS_IN_A_ROW} steps, up to step "
-                f"{self.progress.step}. Lower optimizer.lr, lengthen schedule.warmup_steps, or "
-                "use train.precision=bf16 in place of fp16."
-            )
         return StepResult(self.progress, losses, lr, grad_norm, loss_scale, int(tokens), flops)
 
     @torch.no_grad()

@@ -86,7 +86,7 @@ class SentencePairs:
         for start, end in self._rows.edges:
             first, last, target, document = self._table[:, start:end]
             tokens = self._corpus.sequence_starts(last) - self._corpus.sequence_starts(first)
-            used += 1 + np.count_nonzero(np.diff(document))
+            used += 1 + int(np.count_nonzero(np.diff(document)))
             kept, gathered = kept + np.minimum(tokens, target).sum(), gathered + tokens.sum()
         notes = []
         if skipped := self._documents - used:
