@@ -1,0 +1,40 @@
+import numpy as np
+import torch
+
+from megalm.models.weights import fill, pieces
+from megalm.runtime.devices import current_device
+from megalm.runtime.seeds import derive_seed
+from tests.models.building import bert_rows, built, gpt_rows, mean_losses
+
+SIZE = {"layers": 2, "hidden_size": 256, "heads": 4, "vocab_size": 203}
+LENGTH = 128
+
+
+def random_rows(piece, start, end):
+    generator = torch.Generator().manual_seed(derive_seed(piece.key))
+    is_gain = len(piece.whole_shape) == 1 and piece.key.endswith("weight")
+    return (is_gain + 0.05 * torch.randn(piece.whole_shape, generator=generator))[start:end]
+
+
+def logits_and_gradients(directory, shape, kernels, precision):
+    """Of one model on rows of uneven length, as fp32 tensors on the CPU."""
+    rng = np.random.default_rng(0)
+    ids, real = rng.integers(203, size=(4, LENGTH)), np.arange(LENGTH) < [[128], [9], [70], [33]]
+    labels = np.where(rng.random(ids.shape) < 0.3, ids, -1)
+    is_bert = shape["family"] == "bert"
+    rows = bert_rows(ids, real, ids % 2, labels, [0, 1, 1, 0]) if is_bert else gpt_rows(ids, real)
+    with built(directory, SIZE | shape, LENGTH, None, kernels, precision) as (family, model):
+        fill(model, random_rows)
+        # As under Megatron's DDP: a fused layer adds to `main_grad` and leaves `grad` meaningless.
+        for parameter in model.parameters():
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+            parameter.grad_added_to_main_grad = False
+        (64 * sum(mean_losses(family, model, rows).values())).backward()  # clear of fp16 underflow
+        for p in model.parameters():
+            if not p.grad_added_to_main_grad or getattr(p, "zero_out_wgrad", False):
+                p.main_grad += p.grad
+        results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in pieces(model)}
+        with torch.no_grad():
+            inputs = (torch.tensor(x, device=current_device()) for x in (ids, real))
+            results["logits"] = model.logits(*inputs, None)
+    return {key: tensor.float().cpu() for key, tensor in results.items()}

@@ -1,0 +1,51 @@
+"""Resumes a run on real Transformer Engine layers and its Adam, and saves it again, with no GPU.
+
+    python -m tests.cuda.engine_on_cpu CONFIG OTHER_RUN_DIR [key=value ...]
+
+Only the kernels need a GPU, so no step is taken. This is a program of its own because Megatron
+must be imported with Transformer Engine visible.
+"""
+
+import dataclasses
+import sys
+from unittest.mock import patch
+
+import torch
+import transformer_engine.pytorch as te
+
+import megalm
+from megalm.backends import te as backend
+from megalm.config import Layout
+from megalm.runtime import launch
+from megalm.runtime.groups import process_groups
+from megalm.training.prepare import prepare
+from megalm.training.saving import save_checkpoint
+from megalm.training.trainer import Trainer
+
+
+def main(file, other_run, *overrides):
+    config = megalm.load_config(file, [*overrides, "train.kernels=te"])
+    job = prepare(config, Layout.of(config, launch.world_size()))
+    build = job.family.build_model
+
+    def build_on_cpu(site):
+        with patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: "cpu"):
+            return build(site)
+
+    with (
+        process_groups(job.layout) as groups,
+        patch.object(job.family, "build_model", build_on_cpu),
+        patch.object(backend, "has_cudnn_kernel", lambda *_: True),
+    ):
+        trainer = Trainer(job, groups)
+        modules = [module for model in trainer.models for module in model.modules()]
+        assert any(isinstance(module, te.Linear) for module in modules)
+        assert any(isinstance(module, te.DotProductAttention) for module in modules)
+        moved = megalm.load_config(file, [*overrides, f"run.dir={other_run}"])
+        moved = dataclasses.replace(job, config=moved.resolved(len(job.tokenizer)))
+        save_checkpoint(moved, trainer)
+        print(job.kernels.describe(), trainer.optimizer.describe())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,113 @@
+import json
+from collections import Counter
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from megalm.config.data import parse_split
+from megalm.data.mixture import Component, Mixture
+from megalm.data.order import Interleaving, shuffled
+from megalm.data.spans import Spans
+from megalm.data.split import split_documents, split_sizes
+from tests.helpers import SHARED, needs_shared
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 65, 1000, 4097])
+def test_a_shuffle_is_a_permutation(size):
+    assert sorted(shuffled(index, size, seed=size) for index in range(size)) == list(range(size))
+
+
+def test_a_shuffle_favours_no_place_and_keeps_no_neighbours():
+    places = np.bincount([shuffled(0, 10, seed * 7919**3) for seed in range(3000)])
+    assert ((places - 300) ** 2 / 300).sum() < 27.9  # chi-squared, 9 degrees of freedom, 0.1%
+    order = np.array([shuffled(index, 10**12, 5) for index in range(3000)], dtype=float)
+    assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.06
+    assert order.mean() == pytest.approx(0.5e12, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_prefix_of_a_blend_holds_the_weights(seed):
+    rng = np.random.default_rng(seed)
+    weights = [Fraction(int(w)) for w in rng.integers(1, 200, size=rng.integers(1, 7))]
+    order, seen = Interleaving(weights), [0] * len(weights)
+    for index in range(600):
+        assert order.counts(index) == seen
+        source, earlier = order.locate(index)
+        assert earlier == seen[source]
+        seen[source] += 1
+        for weight, count in zip(weights, seen, strict=True):
+            assert abs(count - (index + 1) * weight / sum(weights)) < len(weights)
+
+
+def test_equal_weights_take_strict_turns():
+    order = Interleaving([Fraction(1)] * 6)
+    assert [order.locate(index) for index in range(14)] == [(i % 6, i // 6) for i in range(14)]
+
+
+class Numbers:
+    notes = ()
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def row(self, item, pass_seed, row_seed):
+        return item, row_seed
+
+
+def mixture(seed=1):
+    sources = [Component("a", Fraction(3), Numbers(20)), Component("b", Fraction(1), Numbers(50))]
+    return Mixture(sources, seed)
+
+
+def test_each_pass_reads_every_sample_once_in_a_new_order():
+    rows = [mixture().row(0, draw) for draw in range(40)]
+    first, second = [item for item, _ in rows[:20]], [item for item, _ in rows[20:]]
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+    assert len({seed for _, seed in rows}) == 40
+    assert first != [mixture(seed=2).row(0, draw)[0] for draw in range(20)]
+
+
+def test_shares_and_passes_are_described():
+    assert mixture().describe(80) == [
+        "a: share 75.0%, 3.00 passes over 20 samples",
+        "b: share 25.0%, 0.40 passes over 50 samples",
+    ]
+
+
+@pytest.mark.parametrize(("limit", "counts"), [(8, [6, 2]), (40, [20, 20]), (None, [20, 50])])
+def test_evaluation_draws_no_sample_twice(limit, counts):
+    draws = mixture().distinct_draws(limit)
+    assert len(set(draws)) == len(draws)
+    assert list(Counter(source for source, _ in draws).values()) == counts
+
+
+def test_spans_number_their_members_and_go_round():
+    spans = Spans(np.array([[2, 5], [7, 7], [9, 11]]))
+    assert list(spans) == [2, 3, 4, 9, 10]
+    assert list(spans.runs(2, 5)) == [(4, 5), (9, 11), (2, 4)]
+
+
+@pytest.mark.parametrize("documents", [1, 2, 3, 23, 500])
+@pytest.mark.parametrize("seed", [None, 4])
+def test_a_split_gives_each_document_to_one_part(documents, seed):
+    parts = [list(part) for part in split_documents(documents, parse_split("90,6,4"), seed)]
+    joined = [document for part in parts for document in part]
+    assert sorted(joined) == list(range(documents))
+    assert parts[0]
+    assert bool(parts[1]) == (documents > 1)
+    if documents == 500:
+        assert [len(part) for part in parts] == [450, 30, 20]
+        assert (joined == sorted(joined)) == (seed is None)
+
+
+@needs_shared
+def test_split_sizes_are_nemos_unless_validation_would_be_empty():
+    golden = json.loads((SHARED / "reference/golden-bert-gpt.json").read_text())
+    for documents, bounds in golden["nemo_bert"]["document_split"]["values"].items():
+        expected = [48, 1, 0] if documents == "49" else np.diff(bounds).tolist()
+        assert split_sizes(int(documents), parse_split("980,10,10")) == expected

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+
+from megalm import UserError
+from megalm.data import demo
+from megalm.data.tokenizer_files import load_tokenizer
+from tests.helpers import SPECIAL, write_vocabulary
+
+TEXT = "The unhashable object raises TypeError."
+
+
+@pytest.fixture(scope="module")
+def unigram(tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("unigram") / "pieces"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(demo.documents()[:60]),
+        model_prefix=prefix,
+        vocab_size=400,
+        user_defined_symbols=["[MASK]"],
+        minloglevel=2,
+    )
+    return f"{prefix}.model"
+
+
+@pytest.mark.parametrize("name", demo.TOKENIZERS)
+def test_the_demos_tokenizers_are_the_same_each_time(name):
+    assert len({load_tokenizer(name).serialize() for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("name", demo.TOKENIZERS)
+def test_a_saved_tokenizer_loads_here_and_in_transformers(tmp_path, name):
+    ours = load_tokenizer(name)
+    ours.save(tmp_path)
+    again, theirs = (
+        load_tokenizer(str(tmp_path)),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    assert (again.special, again.fingerprint) == (ours.special, ours.fingerprint)
+    assert ours.encode([TEXT], add_special=True) == [theirs(TEXT).input_ids]
+
+
+def test_sentencepiece(tmp_path, unigram):
+    ours = load_tokenizer(unigram)
+    assert ours.encode([TEXT]) == [sentencepiece.SentencePieceProcessor(unigram).encode(TEXT)]
+    assert ours.special == {"unk": 0, "cls": 1, "sep": 2, "eos": 2, "mask": 3}
+    ours.save(tmp_path)
+    assert load_tokenizer(str(tmp_path)).encode([TEXT]) == ours.encode([TEXT])
+
+
+@pytest.mark.parametrize("name", [*demo.TOKENIZERS, "unigram"])
+def test_words_are_found_under_each_kind_of_mark(name, unigram):
+    tokenizer = load_tokenizer(unigram if name == "unigram" else name)
+    (ids,), continues = (
+        tokenizer.encode([" unhashable quizzical things"]),
+        tokenizer.word_continuations(),
+    )
+    assert len(ids) > 5
+    assert sum(not continues[token] for token in ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [(["Åka", "åka", "aka"], "Åka"), (["åka", "aka"], "åka"), (["aka"], "aka")],
+)
+def test_a_vocabulary_file_keeps_the_case_and_accents_that_it_has(tmp_path, pieces, expected):
+    file = write_vocabulary(tmp_path, [*SPECIAL, *pieces])
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    tokenizer = load_tokenizer(str(file))
+    assert [tokenizer.pieces[token] for token in tokenizer.encode(["Åka"])[0]] == [expected]
+
+
+def test_a_folder_in_the_older_layout_follows_its_settings(tmp_path):
+    write_vocabulary(tmp_path, [*SPECIAL, "Åka", "aka"])
+    settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(str(tmp_path)).encode(["Åka"]) == [[6]]
+
+
+def test_a_files_own_truncation_and_padding_are_not_applied(tmp_path):
+    backend = tokenizers.Tokenizer.from_str(load_tokenizer("demo:bpe").serialize().decode())
+    expected = backend.encode(TEXT).ids
+    backend.enable_truncation(3)
+    backend.enable_padding(length=64)
+    backend.save(str(tmp_path / "limited.json"))
+    assert load_tokenizer(str(tmp_path / "limited.json")).encode([TEXT]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("absent.json", None, "does not exist"),
+        ("broken.json", "{", "Cannot read the tokenizer"),
+        ("broken.model", "x", "Cannot read the tokenizer"),
+        ("words.txt", "a\nb\n", r"lacks \[UNK\], \[CLS\], \[SEP\]"),
+        ("notes.md", "", "is not a tokenizer"),
+        ("", None, "holds no tokenizer.json"),
+    ],
+)
+def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        load_tokenizer(str(tmp_path / name))

@@ -1,0 +1,95 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+import megalm
+from megalm.checkpoint import folder
+from megalm.data.cache import Cache
+from megalm.data.corpus import Corpus
+from megalm.runtime.groups import solitary
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+
+# Pad is not 0, and 203 rows fit no tensor size, so that both kinds of padding matter.
+SPECIAL = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]"]
+PIECES = [*SPECIAL, *(f"##{n}" if n % 4 == 3 else f"w{n}" for n in range(5, 203))]
+CLS, SEP, MASK = 1, 2, 3
+
+
+def write_vocabulary(directory, pieces=PIECES):
+    file = directory / "vocab.txt"
+    file.write_text("\n".join(pieces) + "\n", encoding="utf-8")
+    return file
+
+
+def write_documents(prefix, documents, dtype=np.int32):
+    """An indexed pair by Megatron's own builder. A document is a list of sentences of ids."""
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    for sentences in documents:
+        builder.add_document([t for s in sentences for t in s], [len(s) for s in sentences])
+    builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
+def corpus_of(directory, documents, name="corpus"):
+    return Corpus(name, write_documents(directory / name, documents), Cache(directory / "cache"))
+
+
+def uneven_documents(seed, count=60):
+    """Of 1 to 5 sentences with 2 to 11 tokens, in which one token foretells the next."""
+    rng = np.random.default_rng(seed)
+
+    def sentence():
+        return (5 + (rng.integers(198) + 7 * np.arange(rng.integers(2, 12))) % 198).tolist()
+
+    return [[sentence() for _ in range(rng.integers(1, 6))] for _ in range(count)]
+
+
+def write_config(directory, family):
+    """A very small run on a blend of two indexed sources, without dropout."""
+    first, second = (write_documents(directory / f"source{n}", uneven_documents(n)) for n in (0, 1))
+    shape = {"layers": 4, "hidden_size": 32, "heads": 4, "dropout": 0, "attention_dropout": 0}
+    config = {
+        "run": {"dir": str(directory / "run")},
+        "model": {"family": family, "init_std": 0.1, **shape},
+        "tokenizer": {"name": str(write_vocabulary(directory))},
+        "data": {"blend": [2, str(first), 1, str(second)], "split": "80,15,5", "seq_length": 23},
+        "train": {"steps": 5, "global_batch_size": 12, "micro_batch_size": 3, "precision": "fp32"},
+        "optimizer": {"lr": 3e-3, "weight_decay": 0.1},
+        "schedule": {"warmup_steps": 0},
+        "log": {"every": 1},
+    }
+    file = directory / f"{family}.json"
+    file.write_text(json.dumps(config))
+    return file
+
+
+def train(file, *overrides, ranks=1):
+    config = megalm.load_config(file, overrides)
+    return megalm.train(config) if ranks == 1 else run_ranks(ranks, megalm.train, config)[0]
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def series(run, name):
+    return [line[name] for line in metrics(run) if name in line]
+
+
+def saved_tensors(run):
+    """Every tensor of the latest checkpoint, whole, by Megatron's own loader."""
+    with solitary():
+        loaded = dist_checkpointing.load_plain_tensors(str(folder.find(run).tensors))
+    return {key: value for key, value in loaded.items() if isinstance(value, torch.Tensor)}

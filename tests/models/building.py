@@ -1,0 +1,93 @@
+"""Our models on one rank, with given weights and hand-made rows."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from megalm.backends.torch import TorchKernels
+from megalm.config import Layout, parse_config
+from megalm.data.tokenizer_files import load_tokenizer
+from megalm.models.bert.samples import BertRow
+from megalm.models.family import Site
+from megalm.models.gpt.samples import GptRow
+from megalm.models.table import family_of
+from megalm.models.weights import fill, pieces
+from megalm.runtime.groups import process_groups, seed_dropout
+from tests.helpers import PIECES, write_vocabulary
+
+
+@contextmanager
+def built(directory, model, length, weights=None, kernels=None, precision="fp32"):
+    """The family and its model. `weights` are whole tensors by checkpoint key, all of them used."""
+    vocabulary = write_vocabulary(directory, PIECES[: model["vocab_size"]])
+    tree = {
+        "run": {"dir": str(directory)},
+        "model": {"dropout": 0, "attention_dropout": 0} | model,
+        "tokenizer": {"name": str(vocabulary)},
+        "data": {"blend": "unused", "seq_length": length},
+    }
+    tokenizer = load_tokenizer(str(vocabulary))
+    config = parse_config(tree, "test").resolved(len(tokenizer))
+    family, layout = family_of(config, tokenizer), Layout((config.model.layers,))
+    with process_groups(layout) as groups:
+        seed_dropout(groups, 0, 0)
+        stage = family.build(
+            Site(groups, layout, kernels or TorchKernels(use_apex=False), precision)
+        )
+        if weights is not None:
+            assert {piece.key for piece in pieces(stage)} == weights.keys()
+            fill(stage, lambda piece, start, end: weights[piece.key][start:end])
+        yield family, stage
+
+
+def mean_losses(family, model, rows):
+    (batch,) = family.collate([rows])
+    return {term: total / batch.counts[term] for term, total in model(batch).items()}
+
+
+def gradients(model):
+    """Whole tensors by checkpoint key."""
+    parts = {}
+    for piece in pieces(model):
+        parts.setdefault(piece.key, []).append(piece.parameter.grad[piece.rows])
+    return {key: torch.cat(rows) for key, rows in parts.items()}
+
+
+def bert_rows(ids, real, types, labels, swapped):
+    """From padded arrays, whose labels are negative where nothing is predicted."""
+    rows = []
+    for row, length in enumerate(np.sum(np.asarray(real), axis=1)):
+        tokens, kinds, wanted = (np.asarray(x)[row, :length] for x in (ids, types, labels))
+        at = np.flatnonzero(wanted >= 0)
+        rows.append(BertRow(tokens, kinds, at, wanted[at], bool(swapped[row])))
+    return rows
+
+
+def gpt_rows(ids, real):
+    rows = []
+    for tokens, length in zip(np.asarray(ids), np.sum(np.asarray(real), axis=1), strict=True):
+        rows.append(GptRow(tokens[: length - 1], tokens[1:length], [int(length) - 1]))
+    return rows
+
+
+def interleaved_qkv(q, k, v, groups):
+    """Megatron's order: for each key-value group, its queries, its key and its value."""
+    return torch.cat([x.unflatten(0, (groups, -1)) for x in (q, k, v)], dim=1).flatten(0, 1)
+
+
+def renamed(source, table, layers, groups):
+    """Our tensors from another model's. `table` maps our module to theirs, to their q, k and v,
+    or to their gate and value. `{}` stands for a layer."""
+    ours = {}
+    for name, theirs in table.items():
+        for layer in range(layers if "{}" in name else 1):
+            for kind in ("weight", "bias"):
+                keys = [f"{module.format(layer)}.{kind}" for module in theirs.split()]
+                if keys[0] in source:
+                    parts = [source[key] for key in keys]
+                    joined = (
+                        interleaved_qkv(*parts, groups) if len(parts) == 3 else torch.cat(parts)
+                    )
+                    ours[f"{name.format(layer)}.{kind}"] = joined
+    return ours

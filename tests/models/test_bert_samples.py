@@ -1,0 +1,166 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from megalm.config import MaskingConfig
+from megalm.data.spans import Spans
+from megalm.data.tokenizer_files import load_tokenizer
+from megalm.models.bert.masking import Masker
+from megalm.models.bert.samples import Passages, SentencePairs
+from megalm.models.packing import padded_size
+from tests.helpers import CLS, MASK, PIECES, SEP, corpus_of, write_vocabulary
+from tests.models.building import built
+
+
+def masker(directory, pieces=PIECES, **settings):
+    tokenizer = load_tokenizer(str(write_vocabulary(directory, pieces)))
+    return Masker(MaskingConfig(**settings), tokenizer, 2000)
+
+
+def masked_rows(directory, count, **settings):
+    """Rows of 512 tokens in two parts. Ids that leave 3 when divided by 4 continue a word."""
+    rng, masks = np.random.default_rng(0), masker(directory, **settings)
+    for _ in range(count):
+        ids = rng.integers(5, len(PIECES), size=512)
+        ids[[0, 200, -1]] = CLS, SEP, SEP
+        yield ids, *masks.mask(ids, rng)
+
+
+def original(row):
+    ids = row.ids.copy()
+    ids[row.masked_at] = row.targets
+    return ids.tolist()
+
+
+@pytest.mark.parametrize("unit", ["token", "word", "ngram"])
+def test_masking_holds_its_budget_and_its_80_10_10(tmp_path, unit):
+    fates = Counter()
+    for ids, hidden, chosen in masked_rows(tmp_path, 200, unit=unit):
+        assert len(set(chosen)) == len(chosen) == 77
+        assert not {0, 200, 511} & set(chosen)
+        assert np.array_equal(np.delete(hidden, chosen), np.delete(ids, chosen))
+        kept = hidden[chosen] == ids[chosen]
+        fates.update(np.where(hidden[chosen] == MASK, "mask", np.where(kept, "kept", "other")))
+    shares = {fate: count / fates.total() for fate, count in fates.items()}
+    assert shares == pytest.approx({"mask": 0.8, "kept": 0.1, "other": 0.1}, abs=0.012)
+
+
+@pytest.mark.parametrize(("unit", "whole"), [("token", False), ("word", True), ("ngram", True)])
+def test_words_are_masked_whole(tmp_path, unit, whole):
+    split_words = 0
+    for ids, _, chosen in masked_rows(tmp_path, 20, unit=unit):
+        is_chosen = np.isin(np.arange(512), chosen)
+        joined = (ids[1:] % 4 == 3) & (ids[:-1] > SEP)
+        split_words += (joined & (is_chosen[1:] != is_chosen[:-1])).sum()
+    assert (split_words == 0) == whole
+
+
+def test_ngram_lengths_fall_off_as_one_over_n(tmp_path):
+    # So low a rate that spans seldom touch, on words of one token.
+    masks, rng, runs = masker(tmp_path, unit="ngram", rate=0.01), np.random.default_rng(0), []
+    for _ in range(30):
+        _, chosen = masks.mask(np.full(20_000, 6), rng)
+        runs += map(len, np.split(chosen, np.flatnonzero(np.diff(chosen) > 1) + 1))
+    shares = np.bincount(runs)[1:4] / len(runs)
+    assert shares == pytest.approx(np.array([6, 3, 2]) / 11, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("length", "count"), [(3, 1), (10, 2), (22, 3), (30, 4), (50, 8), (128, 19)]
+)
+def test_the_count_is_the_rounded_rate_and_at_least_one(tmp_path, length, count):
+    ids = np.array([CLS, *[6] * (length - 2), SEP])
+    assert len(masker(tmp_path).mask(ids, np.random.default_rng(0))[1]) == count
+
+
+@pytest.mark.parametrize("pad", [0, 4, 150])
+def test_the_pad_id_makes_no_difference(tmp_path, pad):
+    """Id 0 is an ordinary word unless it is the pad."""
+    pieces = ["w0", *PIECES[1:4], "w4", *PIECES[5:], "[UNK]"]
+    ids = np.array([CLS, *[0, 8, 9] * 20, SEP])
+    expected = masker(tmp_path, pieces, rate=0.5).mask(ids, np.random.default_rng(1))
+    pieces[pad] = "[PAD]"
+    hidden, chosen = masker(tmp_path, pieces, rate=0.5).mask(ids, np.random.default_rng(1))
+    assert np.array_equal(hidden, expected[0])
+    assert np.array_equal(chosen, expected[1])
+    assert 0 in ids[chosen]
+
+
+def numbered(shape):
+    """Documents whose tokens count upwards from 1000 times their number, plus 10."""
+    starts = [np.cumsum([1000 * d + 10, *lengths]) for d, lengths in enumerate(shape)]
+    return [[list(range(a, b)) for a, b in zip(s, s[1:], strict=False)] for s in starts]  # noqa: RUF007
+
+
+def test_passages_lose_no_token_and_join_no_documents(tmp_path):
+    documents = numbered([[3, 20], [8]])
+    corpus = corpus_of(tmp_path, [[], *documents, [[7, 7]]])
+    samples = Passages(corpus, Spans(np.array([0, 3])), 10, masker(tmp_path))
+    rows = [samples.row(item, 0, item) for item in range(len(samples))]
+    texts = [range(10, 18), range(18, 26), range(26, 33), range(1010, 1018)]
+    assert [original(row) for row in rows] == [[CLS, *text, SEP] for text in texts]
+    assert not any(row.token_types.any() for row in rows)
+
+
+@pytest.mark.parametrize("stored_with_markers", [False, True])
+def test_a_pair_is_two_neighbouring_halves_swapped_half_the_time(tmp_path, stored_with_markers):
+    documents = numbered([[4, 3, 5], [6]])
+    if stored_with_markers:
+        documents = [[[CLS, *sentence, SEP] for sentence in document] for document in documents]
+    corpus = corpus_of(tmp_path, documents)
+    samples = SentencePairs(corpus, Spans(np.array([0, 2])), 32, masker(tmp_path), 0.0, 1)
+    assert len(samples) == 1
+    assert samples.notes == ["1 of 2 documents skipped: fewer than two sentences"]
+    seen, masks = Counter(), set()
+    for seed in range(400):
+        row = samples.row(0, 0, seed)
+        ids = original(row)
+        middle = ids.index(SEP)
+        a, b = ids[1:middle], ids[middle + 1 : -1]
+        assert (b + a if row.swapped else a + b) == list(range(10, 22))
+        assert row.token_types.tolist() == [False] * (len(a) + 2) + [True] * (len(b) + 1)
+        seen[row.swapped, len(b if row.swapped else a)] += 1
+        masks.add(tuple(row.masked_at))
+    assert seen == pytest.approx({(s, cut): 100 for s in (False, True) for cut in (4, 7)}, abs=30)
+    assert len(masks) > 30
+
+
+def test_the_longer_half_is_trimmed_at_both_ends_and_the_share_is_told(tmp_path):
+    corpus = corpus_of(tmp_path, numbered([[3, 597]]))  # Megatron would pass over this document
+    samples = SentencePairs(corpus, Spans(np.array([0, 1])), 63, masker(tmp_path), 0.0, 1)
+    assert samples.notes == ["90.0% of the tokens are trimmed to fit the rows"]
+    for seed in range(10):
+        text = sorted(set(original(samples.row(0, 0, seed))) - {CLS, SEP})
+        assert text == [10, 11, 12, *range(text[3], text[3] + 57)]
+        assert 200 < text[3] < 360
+
+
+def test_short_pairs_have_their_share(tmp_path):
+    corpus = corpus_of(tmp_path, [[[6] * 10] * 8] * 500)
+    samples = SentencePairs(corpus, Spans(np.array([0, 500])), 23, masker(tmp_path), 0.25, 1)
+    lengths = np.array([len(samples.row(item, 0, item).ids) for item in range(len(samples))])
+    assert (lengths.min(), lengths.max()) == (5, 23)
+    assert (lengths < 23).mean() == pytest.approx(0.25 * 18 / 19, abs=0.03)
+
+
+def test_short_rows_cost_their_tokens_and_only_masked_ones_reach_the_head(tmp_path):
+    corpus = corpus_of(tmp_path, [[[6] * length] for length in (40, 18, 75)])
+    shape = {"family": "bert", "layers": 1, "hidden_size": 8, "heads": 2, "vocab_size": 203}
+    with built(tmp_path, shape | {"sentence_order": False}, 512) as (family, model):
+        samples, seen = family.samples(corpus, Spans(np.array([0, 3])), True), []
+        for module in (model.decoder, model.head_dense, model.output_layer):
+            module.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+        (batch,) = family.collate([[samples.row(item, 0, 0) for item in range(3)]])
+        model(batch)
+    assert (batch.tokens, batch.counts) == (139, {"masked_lm": 6 + 3 + 12})
+    assert seen == [144, 24, 24]
+
+
+@pytest.mark.parametrize("tensor", [1, 2, 3, 8])
+def test_batches_come_in_few_sizes_with_little_filler(tensor):
+    sizes = {count: padded_size(count, tensor) for count in range(4096, 8192)}
+    assert len(set(sizes.values())) <= 17
+    assert all(
+        size % (8 * tensor) == 0 and count <= size < 1.07 * count for count, size in sizes.items()
+    )

@@ -1,0 +1,99 @@
+"""Every layout gives one rank's numbers."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.helpers import saved_tensors, series, train, write_config
+
+MODELS = {
+    "bert": ("bert", "model.short_pairs=0.3", "model.masking.unit=ngram"),
+    "gpt": ("gpt", "model.isolate_documents=true"),
+    "post-norm": ("bert", "model.norm_position=post", "model.sentence_order=false"),
+    "llama": (
+        "gpt",
+        "model={positions: rope, norm: rmsnorm, activation: swiglu, kv_heads: 2, window: 7}",
+        "model={bias: false, tie_embeddings: false, isolate_documents: true}",
+    ),
+}
+TENSOR, SEQUENCE, PIPELINE = "parallel.tensor=2", "parallel.sequence=true", "parallel.pipeline=2"
+LAYOUTS = {
+    "dp2": (2,),
+    "tp2-sequence": (2, TENSOR, SEQUENCE),
+    "pp2": (2, PIPELINE),
+    "pp2-interleaved": (2, PIPELINE, "parallel.interleave=2"),
+    "tp2-pp2": (4, TENSOR, PIPELINE),
+    "micro-batch": (1, "train.micro_batch_size=4"),
+    "dp3-no-overlap": (3, "train.micro_batch_size=2", "parallel.overlap=false"),
+    "pp3-uneven": (3, "parallel.pipeline=3"),
+    "pp2-head-alone": (2, PIPELINE, "parallel.stage_layers=[4, 0]"),
+    "dp2-pp2-interleaved-uneven": (
+        4,
+        PIPELINE,
+        "parallel.interleave=2",
+        "parallel.stage_layers=[0, 2, 1, 1]",
+    ),
+    "dp2-tp2-sequence": (4, TENSOR, SEQUENCE),
+    "tp2-pp2-sequence-recompute": (4, TENSOR, PIPELINE, SEQUENCE, "train.recompute=full"),
+}
+CASES = [
+    *((model, layout) for model in ("bert", "gpt") for layout in list(LAYOUTS)[:-1]),
+    *((model, layout) for model in ("post-norm", "llama") for layout in list(LAYOUTS)[-2:]),
+]
+
+
+@pytest.fixture(scope="module")
+def run_of(tmp_path_factory):
+    @functools.cache
+    def run(model, ranks, *overrides):
+        family, *settings = MODELS[model]
+        file = write_config(tmp_path_factory.mktemp(model), family)
+        return train(file, *settings, "eval.every=2", *overrides, ranks=ranks)
+
+    return run
+
+
+@pytest.mark.parametrize(("model", "layout"), CASES)
+def test_layout_gives_one_ranks_numbers(run_of, model, layout):
+    serial, parallel = run_of(model, 1), run_of(model, *LAYOUTS[layout])
+    assert len(series(serial, "loss")) == 5
+    assert min(series(serial, "grad_norm")) > 1  # so that clipping takes part
+    for name in ("loss", "grad_norm", "eval_loss", "test_loss", "tokens"):
+        assert series(parallel, name) == pytest.approx(series(serial, name), abs=1e-4), name
+    # Adam's first moment is a running mean of the gradients, so this compares each of them.
+    expected, found = saved_tensors(serial), saved_tensors(parallel)
+    assert expected.keys() == found.keys()
+    for key in (key for key in expected if key.startswith("exp_avg.")):
+        torch.testing.assert_close(found[key], expected[key], atol=1e-5, rtol=1e-4, msg=key)
+
+
+@pytest.mark.parametrize("layout", ["tp2-pp2", "pp2-interleaved"])
+def test_initial_weights_are_the_same_bits(run_of, layout):
+    frozen = ("train.steps=1", "optimizer.lr=0")
+    expected = saved_tensors(run_of("llama", 1, *frozen))
+    found = saved_tensors(run_of("llama", *LAYOUTS[layout], *frozen))
+    weights = [key for key in expected if key.startswith("weights.")]
+    assert len(weights) == 3 + 4 * 6
+    assert all(torch.equal(found[key], expected[key]) for key in weights)
+
+
+@pytest.mark.parametrize("model", ["bert", "post-norm", "llama"])
+def test_recomputation_repeats_the_dropout(run_of, model):
+    layout = (*LAYOUTS["tp2-sequence"], "model.dropout=0.2", "model.attention_dropout=0.2")
+    plain = run_of(model, *layout)
+    assert series(plain, "loss") != pytest.approx(series(run_of(model, 1), "loss"), abs=1e-3)
+    for kind in ("selective", "full"):
+        recomputed = run_of(model, *layout, f"train.recompute={kind}")
+        for name in ("loss", "grad_norm"):
+            assert series(recomputed, name) == pytest.approx(series(plain, name), abs=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 5e-3)])
+@pytest.mark.parametrize(("model", "layout"), [("bert", "dp2-tp2-sequence"), ("llama", "pp2")])
+def test_half_precision_follows_fp32(run_of, model, layout, precision, tolerance):
+    settings = (f"train.precision={precision}", "optimizer.initial_loss_scale=1024")
+    half, full = run_of(model, *LAYOUTS[layout], *settings), run_of(model, 1)
+    assert series(half, "loss") == pytest.approx(series(full, "loss"), abs=tolerance)
+    assert series(half, "grad_norm") == pytest.approx(series(full, "grad_norm"), rel=tolerance)
+    assert series(half, "loss") != pytest.approx(series(full, "loss"), abs=1e-6)

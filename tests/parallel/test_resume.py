@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from tests.helpers import metrics, saved_tensors, series, train, write_config
+
+DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
+
+
+def without_speed(run):
+    return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(run)]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        ("gpt", 1, ()),
+        ("bert", 2, ("train.precision=bf16",)),
+        # The scale halves until the gradients fit, and doubles again across the stop.
+        ("gpt", 2, ("parallel.tensor=2", "train.precision=fp16", "optimizer.loss_scale_window=3")),
+    ],
+)
+def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings):
+    file = write_config(tmp_path, family)
+    settings = (*settings, *DROPOUT, "train.steps=12", "eval.every=4")  # more than one pass
+    unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken", ranks=ranks)
+    resumed = train(file, *settings, "train.stop_after=5", ranks=ranks)
+    assert series(resumed, "samples")[-1] == 5 * 12
+    train(file, *settings, ranks=ranks)
+    assert without_speed(resumed) == without_speed(unbroken)
+    torch.testing.assert_close(saved_tensors(resumed), saved_tensors(unbroken), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["model.family=bert", "model={activation: swiglu, kv_heads: 2}"])
+def test_another_layout_goes_on_along_the_same_curve(tmp_path, model):
+    file = write_config(tmp_path, "gpt")
+    settings = (model, "train.steps=8", "train.micro_batch_size=2")
+    unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken")
+    train(file, *settings, "train.stop_after=2", "parallel.tensor=2", ranks=4)
+    train(file, *settings, "train.stop_after=4", ranks=3)
+    train(file, *settings, "train.stop_after=6", "parallel={pipeline: 2, interleave: 2}", ranks=2)
+    resumed = train(file, *settings)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert series(resumed, name) == pytest.approx(series(unbroken, name), abs=1e-4)

@@ -1,0 +1,8 @@
+"""Imported once by the test process, and once by the server that forks its ranks."""
+
+import importlib
+
+from megalm.runtime.libraries import import_megatron
+
+import_megatron()
+importlib.import_module("megalm.training.run")

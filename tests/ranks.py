@@ -1,0 +1,59 @@
+"""Runs a function on several gloo ranks, forked from a server that has imported Megatron."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.preload"])
+
+
+class RankError(Exception):
+    pass
+
+
+def run_ranks(count, function, *args, seconds=240):
+    """Each rank's result. The first failure ends the others."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(count)]
+        processes = [
+            _context.Process(target=_rank, args=(rank, count, folder, sender, function, args))
+            for rank, (_, sender) in enumerate(pipes)
+        ]
+        try:
+            for process, (_, sender) in zip(processes, pipes, strict=True):
+                process.start()
+                sender.close()
+            return _collect([receiver for receiver, _ in pipes], seconds)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _collect(receivers, seconds):
+    results = {}
+    while waiting := [receiver for receiver in receivers if receiver not in results]:
+        ready = wait(waiting, seconds)
+        if not ready:
+            raise TimeoutError(f"no rank finished within {seconds} s")
+        for receiver in ready:
+            failed, results[receiver] = receiver.recv()
+            if failed:
+                raise RankError(results[receiver])
+    return [results[receiver] for receiver in receivers]
+
+
+def _rank(rank, count, folder, sender, function, args):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+        result = function(*args)
+        dist.barrier()
+        sender.send((False, result))
+    except BaseException:
+        sender.send((True, f"rank {rank}: {traceback.format_exc()}"))

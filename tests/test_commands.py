@@ -1,0 +1,104 @@
+"""The commands, as a user types them."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+from megalm.cli import main
+from tests.helpers import ROOT, TORCHRUN, metrics, series, write_config
+
+CONFIGS = ROOT / "examples/configs"
+
+
+def run(command, directory, **environment):
+    done = subprocess.run(
+        command, cwd=directory, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_demo_learns_and_fills_masks_offline(tmp_path):
+    command = [sys.executable, "-m", "megalm", "demo", "train.steps=150"]
+    output = run(command, tmp_path, HF_HUB_OFFLINE="1")
+    losses = series(tmp_path / "runs/demo", "loss")
+    assert losses[-1] < 0.85 * losses[0]
+    assert re.search(r"\[MASK\].*\n +-> \S+ \(\d+%\)", output)
+
+
+def test_torchrun_trains_the_tiny_bert_with_no_preparation(tmp_path):
+    script = [ROOT / "examples/pretrain_bert.py", "--config", CONFIGS / "bert-tiny.yaml"]
+    output = run([*TORCHRUN, "--nproc-per-node=2", *script, "train.steps=20"], tmp_path)
+    losses = series(tmp_path / "runs/bert-tiny", "loss")
+    assert losses[-1] < losses[0] - 1
+    for once in ("Kernels: torch", "Optimizer: AdamW from torch", "step 10/20 | loss", "data 2 x"):
+        assert output.count(once) == 1, output
+    assert "\x1b" not in output
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    script = [ROOT / "examples/pretrain_gpt.py", "--config", CONFIGS / "gpt-tiny.yaml"]
+    process = subprocess.Popen(
+        [sys.executable, *script, "train.steps=6", "log.peak_tflops=0.1"],
+        cwd=tmp_path,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
+        stdout=theirs,
+    )
+    os.close(theirs)
+    screen = b""
+    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # noqa: PTH123
+        while True:  # reading fails once the other end has closed
+            screen += terminal.read(4096)
+    assert process.wait() == 0
+    bar = r"━.*6/6.*loss \d\.\d+ \| [\d,]+ tokens/s \| MFU [\d.]+% \| 0:00:00 left"
+    assert re.search(bar, screen.decode())
+    assert [line["step"] for line in metrics(tmp_path / "runs/gpt-tiny")] == [1, 6, 6]
+
+
+def test_a_config_mistake_is_found_without_importing_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit(99)")  # `python -m` looks here first
+    command = [sys.executable, "-m", "megalm", "train", "--config", CONFIGS / "gpt-tiny.yaml"]
+    done = subprocess.run(
+        [*command, "data.blend=none"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert done.stderr == (
+        "megalm: error: data.blend: there is no file none, and no none.bin with its .idx.\n"
+    )
+
+
+def test_a_familys_script_refuses_another_family(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--config", str(write_config(tmp_path, "gpt"))], family="bert")
+    assert "model.family is gpt, and this command trains bert" in capsys.readouterr().err
+
+
+def test_overrides_count_on_both_sides_of_the_config(tmp_path):
+    main(
+        ["train", "train.steps=2", "--config", str(write_config(tmp_path, "gpt")), "optimizer.lr=0"]
+    )
+    assert series(tmp_path / "run", "lr") == [0, 0]
+
+
+def test_an_unknown_flag_is_refused_by_name(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--config", "a.yaml", "--steps=3"])
+    assert "unrecognized arguments: --steps=3" in capsys.readouterr().err
+
+
+def test_the_benchmark_times_the_real_trainer_beside_its_peers(tmp_path):
+    peers = tmp_path / "peers.py"
+    peers.write_text(
+        "import json, sys\nprint(json.dumps(dict(case=sys.argv[1], tokens_per_s=1, peak_gib=2)))"
+    )
+    script = [sys.executable, ROOT / "benchmarks/throughput.py", "--shrink", "--peers", peers]
+    lines = run([*script, "bert:megalm", "bert:hf"], tmp_path).splitlines()
+    ours, peer = (json.loads(line) for line in lines if line.startswith("{"))
+    assert (ours["case"], ours["gpu"], peer["case"]) == ("bert:megalm", "CPU", "bert:hf")
+    assert any(f"{ours['tokens_per_s']:.2f}x" in line for line in lines)

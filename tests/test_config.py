@@ -1,0 +1,135 @@
+import json
+import re
+
+import pytest
+
+import megalm
+from megalm import UserError
+from megalm.config import Layout, dump_config
+from megalm.config.data import parse_blend, parse_split
+from megalm.config.messages import known_keys
+from megalm.config.models import MODEL_CONFIGS
+from megalm.config.paths import expand_path
+from tests.helpers import ROOT
+
+TINY = ROOT / "examples/configs/gpt-tiny.yaml"
+
+
+def tiny(*overrides):
+    return megalm.load_config(TINY, overrides)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/configs/*")), ids=lambda f: f.name)
+def test_shipped_configs_divide_by_two_and_survive_a_round_trip(file, tmp_path):
+    config = megalm.load_config(file, ["parallel={tensor: 2, pipeline: 2, interleave: 2}"])
+    assert config.run.dir == f"runs/{file.stem}"
+    assert Layout.of(config, 8).data == 2
+    (tmp_path / "again.yaml").write_text(dump_config(config))
+    assert megalm.load_config(tmp_path / "again.yaml") == config
+
+
+def test_the_manual_lists_exactly_the_keys_that_exist():
+    manual = (ROOT / "docs/config.md").read_text()
+    keys = {key for family in MODEL_CONFIGS for key in known_keys(family)}
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == leaves
+
+
+def test_override_values_are_yaml():
+    config = tiny("optimizer.lr=3e-4", "data.blend=[1, a, 2, b=c]", "data.split=8,1,1", "run.dir=7")
+    assert config.optimizer.lr == 3e-4
+    assert [(s.weight, s.name) for s in parse_blend(config.data.blend)] == [(1, "a"), (2, "b=c")]
+    assert [float(share) for share in parse_split(config.data.split)] == [0.8, 0.1, 0.1]
+    assert config.run.dir == "7"
+
+
+def test_files_as_people_save_them(tmp_path):
+    text, expected = TINY.read_text(), tiny()
+    forms = {
+        "windows.yaml": "\ufeff" + text.replace("\n", "\r\n"),
+        "upper.yml": text.replace("family: gpt", "family: GPT").replace("fp32", "FP32"),
+        "empty-section.yaml": text + "\n\nparallel:\n",
+        "tabs.JSON": json.dumps(expected.model_dump(), indent="\t"),
+    }
+    for name, form in forms.items():
+        (tmp_path / name).write_bytes(form.encode())
+        assert megalm.load_config(tmp_path / name, ["run.dir=runs/gpt-tiny"]) == expected, name
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.layer=2", "unknown key model.layer; the nearest known key is model.layers"),
+        ("trian.steps=2", "unknown key trian; the nearest known key is train"),
+        ("train.lr=0.1", "the nearest known key is optimizer.lr"),
+        ("model.sentence_order=true", "it is a setting of bert, and model.family is gpt"),
+        ("model.family=t5", "model.family must be bert or gpt; got 't5'"),
+        ("train.steps=many", "train.steps: should be a valid integer"),
+        ("train.steps=0", "train.steps: should be greater than 0"),
+        ("train.precision=fp4", "train.precision: should be 'fp32', 'bf16' or 'fp16'; got 'fp4'"),
+        ("optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
+        ("model.heads=5", "model.hidden_size (64) must be a multiple of model.heads (5)"),
+        ("model.kv_heads=3", "model.heads (4) must be a multiple of model.kv_heads (3)"),
+        ("model.max_positions=8", "data.seq_length (64) exceeds model.max_positions (8)"),
+        ("data.blend=[1, a, b]", "data.blend: expected a source"),
+        ("data.blend=[]", "data.blend: expected a source"),
+        ("data.blend=[0, a, 1, b]", "every weight must be above 0"),
+        ("data.split=0,1,1", "data.split: expected the shares"),
+        ("data=null", "data.blend is required"),
+        ("parallel=2", "parallel is a section of keys"),
+        ("train.steps", "An override has the form key=value"),
+        ("data.blend=[a", "is not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        tiny(override)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", b"train: {steps: 1}\ntrain: {steps: 2}\n", "duplicate key train"),
+        ("a.json", b'{"train": {"steps": 1, "steps": 2}}', "duplicate key steps"),
+        ("a.yaml", b"model:\n  family: gpt\n layers: 2\n", "line 3"),
+        ("a.yaml", b"model: {family: gpt}\ntrain.steps: 3\n", "write it as nested keys"),
+        ("a.yaml", b"", "must hold sections"),
+        ("a.yaml", b"- model\n", "must hold sections"),
+        ("a.yaml", "model: {}".encode("utf-16"), "is not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"(?s){name}.*{message}"):
+        megalm.load_config(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "message"),
+    [
+        (3, ["parallel.tensor=3"], r"heads \(4\) does not divide by .* fit this model: 1, 2, 4"),
+        (4, ["parallel.tensor=4", "model.kv_heads=2"], r"kv_heads \(2\) does not divide"),
+        (3, ["parallel.tensor=2"], "needs a multiple of 2 processes, and there are 3"),
+        (3, [], r"global_batch_size \(16\) does not divide .* 3 data-parallel"),
+        (5, ["parallel.pipeline=5"], r"model.layers \(4\) is too few"),
+        (2, ["parallel={pipeline: 2, stage_layers: [1, 2]}"], "2 entries that sum to"),
+        (1, ["parallel.interleave=2"], "needs parallel.pipeline above 1"),
+        (8, ["parallel={pipeline: 2, interleave: 2}"], r"micro-batches of a step \(1 on each"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_named(ranks, overrides, message):
+    with pytest.raises(UserError, match=message):
+        Layout.of(tiny(*overrides), ranks)
+
+
+def test_spare_layers_keep_off_the_last_stage():
+    assert Layout.of(tiny("model.layers=10", "parallel.pipeline=4"), 4).stage_layers == (2, 3, 3, 2)
+
+
+def test_paths_expand(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.setenv("PID", "p7")
+    monkeypatch.delenv("UNSET", raising=False)
+    assert str(tiny("run.dir=~/$PID/${PID}_x").run_dir) == "/home/ada/p7/p7_x"
+    with pytest.raises(UserError, match=r"data.blend: .* uses \$UNSET, which is not set"):
+        expand_path("/scratch/$UNSET/a", "data.blend")

@@ -1,0 +1,161 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import megalm
+from megalm import UserError
+from tests.helpers import (
+    PIECES,
+    metrics,
+    series,
+    train,
+    write_config,
+    write_documents,
+    write_vocabulary,
+)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_config(tmp_path, "gpt")
+
+
+def saved_steps(run):
+    return sorted(folder.name for folder in (run / "checkpoints").iterdir())
+
+
+def test_a_run_folder(file, capsys):
+    every = ("log.every=4", "eval.every=3", "checkpoint={every: 2, keep: 2}")
+    run = train(file, "train.steps=7", "log.peak_tflops=1", *every)
+    assert [line["step"] for line in metrics(run) if "loss" in line] == [1, 4, 7]
+    assert [line["step"] for line in metrics(run) if "eval_loss" in line] == [3, 6, 7]
+    assert {"lr", "grad_norm", "tokens_per_s", "mfu"} < metrics(run)[0].keys()
+    assert series(run, "tokens") == [step * 12 * 23 for step in (1, 4, 7)]
+    assert saved_steps(run) == ["step_00000006", "step_00000007"]
+    assert (run / "tokenizer/tokenizer.json").is_file()
+    saved = megalm.load_config(run / "config.yaml")
+    assert (saved.model.vocab_size, saved.train.steps) == (203, 7)
+    output = capsys.readouterr().out
+    assert output.index("source0: share 66.7%") < output.index("step 1/7")
+
+    before = metrics(run)
+    megalm.train(saved)
+    assert "already finished (step 7)" in capsys.readouterr().out
+    assert metrics(run) == before
+
+
+def test_after_a_crash_each_step_appears_once(file, tmp_path):
+    run = train(file, "checkpoint.every=2", "eval.every=1")
+    expected = [(line["step"], line.get("loss"), line.get("eval_loss")) for line in metrics(run)]
+    shutil.rmtree(run / "checkpoints/step_00000005")
+    (run / "checkpoints/step_00000004").rename(run / "checkpoints/.partial")
+    with (run / "metrics.jsonl").open("a") as lines:
+        lines.write('{"step": 6, "lo')
+    (tmp_path / "vocab.txt").unlink()  # the run has its own copy
+    train(file, "checkpoint.every=2", "eval.every=1")
+    assert [(x["step"], x.get("loss"), x.get("eval_loss")) for x in metrics(run)] == expected
+    assert saved_steps(run) == [f"step_0000000{step}" for step in (2, 4, 5)]
+
+
+def test_resuming_something_else_is_refused(file, tmp_path):
+    run = train(file, "train.stop_after=1")
+    (tmp_path / "other").mkdir()
+    vocabulary = write_vocabulary(tmp_path / "other", [*PIECES[:-1], "new"])
+    before = (run / "config.yaml").read_text()
+    for change, message in {
+        "model.layers=2": "model.layers was 4 and is now 2",
+        "model.family=bert": "model.family was gpt and is now bert",
+        "run.seed=5": "run.seed was 1 and is now 5",
+        f"tokenizer.name={vocabulary}": "has another vocabulary",
+        f"data.blend={tmp_path}/source0": "the training data of data.blend was",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            train(file, change)
+    assert (run / "config.yaml").read_text() == before
+
+
+def test_init_from_takes_the_weights_and_starts_the_count_again(file, tmp_path):
+    first = train(file)
+    settings = (f"train.init_from={first}", f"run.dir={tmp_path}/second")
+    with pytest.raises(UserError, match=r"holds another model: model\.heads was 4"):
+        train(file, *settings, "model.heads=2")
+    frozen = ("train.steps=1", "optimizer.lr=0", "parallel.tensor=2")
+    second = train(file, *settings, *frozen, ranks=2)
+    assert series(second, "samples") == [12]
+    assert series(second, "eval_loss") == pytest.approx(series(first, "eval_loss"), abs=1e-5)
+
+
+def test_a_loaded_model_gives_the_loss_that_a_parallel_run_reported(file, tmp_path):
+    ids = torch.arange(5, 29)[None]
+    held_out = write_documents(tmp_path / "held_out", [ids.tolist()])
+    layout = ("parallel={tensor: 2, pipeline: 2}", "model={dropout: 0.3, activation: swiglu}")
+    run = train(file, f"data.validation={held_out}", *layout, ranks=4)
+    moved = shutil.move(run / "checkpoints/step_00000005", tmp_path / "moved")
+    logits = megalm.load(moved).logits(ids[:, :-1])
+    assert logits.shape == (1, 23, 203)
+    loss = F.cross_entropy(logits[0], ids[0, 1:]).item()
+    assert series(run, "eval_loss") == pytest.approx([loss], abs=1e-5)
+    assert not torch.distributed.is_initialized()
+
+
+def test_logits_leave_out_padding_and_check_their_inputs(tmp_path):
+    model = megalm.load(train(write_config(tmp_path, "bert"), "train.steps=1"))
+    padded = model.logits([[1, 9, 2, 50], [0] * 4], [[1, 1, 1, 0], [0] * 4], [[0, 1, 1, 0]] * 2)
+    torch.testing.assert_close(padded[:1, :3], model.logits([[1, 9, 2]], None, [[0, 1, 1]]))
+    assert not padded[0, 3].any()
+    for arguments, message in [
+        ([[1, 2]], "of shape"),
+        ([[[203]]], "beyond the vocabulary of 203"),
+        ([[[5] * 24]], "the model has 23 positions"),
+        ([[[5]], [[1, 1]]], r"attention_mask is \[1, 2\]"),
+        ([[[5]], None, [[2]]], "2 token types"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            model.logits(*arguments)
+
+
+class Marker:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("damage", ["pickle", "truncation", "manifest", "version"])
+def test_a_bad_checkpoint_is_named_and_runs_no_code(file, tmp_path, damage):
+    saved = train(file, "train.steps=1") / "checkpoints/step_00000001"
+    manifest = saved / "manifest.json"
+    if damage == "pickle":
+        (saved / "tensors/.metadata").write_bytes(pickle.dumps(Marker(tmp_path / "ran")))
+    elif damage == "truncation":
+        for shard in saved.glob("tensors/*.distcp"):
+            shard.write_bytes(shard.read_bytes()[:1000])
+    elif damage == "manifest":
+        manifest.write_text("{")
+    else:
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    with pytest.raises(UserError, match="newer megalm" if damage == "version" else "damaged"):
+        megalm.load(tmp_path / "run")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_tensorboard_and_wandb_get_the_same_losses(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    run = train(file, "log={tensorboard: true, wandb_project: tests}")
+    scalars = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [(s.step, s.value) for s in scalars] == [
+        (step, pytest.approx(loss)) for step, loss in enumerate(series(run, "loss"), start=1)
+    ]
+    (record,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert record.name == f"run-{(run / 'wandb_id').read_text()}.wandb"
+    assert all(f"{loss:.12f}"[:10].encode() in record.read_bytes() for loss in series(run, "loss"))
