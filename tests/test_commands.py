@@ -41,6 +41,16 @@ def test_torchrun_trains_the_tiny_bert_with_no_preparation(tmp_path):
     assert "\x1b" not in output
 
 
+def test_a_launched_program_can_train_twice(tmp_path):
+    (tmp_path / "sweep.py").write_text(
+        "import sys, megalm\n"
+        "for name in 'ab':\n"
+        "    megalm.train(megalm.load_config(sys.argv[1], [f'run.dir={name}', 'train.steps=1']))"
+    )
+    run([*TORCHRUN, "--nproc-per-node=2", "sweep.py", write_config(tmp_path, "gpt")], tmp_path)
+    assert series(tmp_path / "a", "eval_loss") == series(tmp_path / "b", "eval_loss") != []
+
+
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     script = [ROOT / "examples/pretrain_gpt.py", "--config", CONFIGS / "gpt-tiny.yaml"]

@@ -43,6 +43,14 @@ def test_override_values_are_yaml():
     assert config.run.dir == "7"
 
 
+@pytest.mark.parametrize(
+    ("typed", "code"),
+    [("sv", "sv"), ("Swedish", "sv"), ("DE", "de"), ("de-DE", "de"), ("no", "no")],
+)
+def test_a_language_becomes_the_splitters_code(typed, code):
+    assert tiny(f"data.language={typed}").data.language == code
+
+
 def test_files_as_people_save_them(tmp_path):
     text, expected = TINY.read_text(), tiny()
     forms = {
@@ -75,6 +83,7 @@ def test_files_as_people_save_them(tmp_path):
         ("data.blend=[]", "data.blend: expected a source"),
         ("data.blend=[0, a, 1, b]", "every weight must be above 0"),
         ("data.split=0,1,1", "data.split: expected the shares"),
+        ("data.language=klingon", "data.language: expected a language code"),
         ("data=null", "data.blend is required"),
         ("parallel=2", "parallel is a section of keys"),
         ("train.steps", "An override has the form key=value"),

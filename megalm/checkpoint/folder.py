@@ -30,7 +30,7 @@ class Checkpoint:
     config: RunConfig
     progress: Progress
     loss_scale: dict[str, float]
-    data: list[dict[str, Any]]  # the weight and size of each training source
+    data: list[dict[str, Any]]  # the share and size of each training source
 
     @property
     def tensors(self) -> Path:

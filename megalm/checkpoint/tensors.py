@@ -55,6 +55,7 @@ def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
     """`dist_checkpointing.load` also unpickles stored objects. Its strategy, asked for tensors
     alone, reads only through restricted unpicklers."""
     try:
+        (folder / ".metadata").stat()  # torch would log two tracebacks for its absence
         with warnings.catch_warnings(action="ignore"):  # torch's, about how Megatron calls it
             TorchDistLoadShardedStrategy().load(_by_number(tensors), folder)
     except CheckpointException as error:

@@ -10,6 +10,8 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from megalm.config.section import Section
 
+_LANGUAGE_NAMES = {"english": "en", "swedish": "sv"}
+
 Blend = str | list[int | float | str]
 
 
@@ -43,6 +45,20 @@ class DataConfig(Section):
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         parse_split(text)
         return text
+
+    @field_validator("language", mode="before")
+    @classmethod
+    def _is_a_language(cls, value: Any) -> str:
+        return language_code("no" if value is False else str(value))  # YAML reads `no` as false
+
+
+def language_code(language: str) -> str:
+    """The splitter takes anything but a plain lower-case code for English, without a word."""
+    code = re.split("[-_]", language.strip().lower())[0]
+    code = _LANGUAGE_NAMES.get(code, code)
+    if not re.fullmatch("[a-z]{2,3}", code):
+        raise ValueError(f"expected a language code such as en, sv or de; got {language!r}")
+    return code
 
 
 def parse_blend(blend: Any) -> list[Source]:

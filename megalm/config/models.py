@@ -41,6 +41,14 @@ class TransformerShape(Section):
     def ffn_width(self) -> int:
         return self.ffn_size or 4 * self.hidden_size
 
+    @property
+    def has_position_table(self) -> bool:
+        return True
+
+    def derived_defaults(self) -> dict[str, object]:
+        """The keys whose default follows from other keys, with their values."""
+        return {"ffn_size": self.ffn_width}
+
     def tensor_split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism cuts, by key."""
         return {"heads": self.heads, "ffn_size": self.ffn_width}
@@ -86,6 +94,9 @@ class BertConfig(TransformerShape):
     def has_embedding_norm(self) -> bool:
         return self.norm_position == "post" if self.embedding_norm is None else self.embedding_norm
 
+    def derived_defaults(self) -> dict[str, object]:
+        return super().derived_defaults() | {"embedding_norm": self.has_embedding_norm}
+
     def shortest_row(self) -> int:
         return 5 if self.sentence_order else 3
 
@@ -117,6 +128,13 @@ class GptConfig(TransformerShape):
     @property
     def key_value_heads(self) -> int:
         return self.kv_heads or self.heads
+
+    @property
+    def has_position_table(self) -> bool:
+        return self.positions == "learned"
+
+    def derived_defaults(self) -> dict[str, object]:
+        return super().derived_defaults() | {"kv_heads": self.key_value_heads}
 
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {"kv_heads": self.key_value_heads}

@@ -123,11 +123,13 @@ class RunConfig(Section):
             return self.run_dir.resolve().parent / ".megalm-cache"
         return expand_path(self.data.cache_dir, "data.cache_dir")
 
-    def resolved(self, tokenizer_size: int) -> Self:
-        """This config with the model's sizes filled in, as a run folder stores it."""
+    def resolved(self, tokenizer_size: int, positions: int | None = None) -> Self:
+        """This config with the model's defaults filled in, as a run folder stores it.
+
+        `positions` are those of the weights that the run starts from.
+        """
         sizes = {
             "vocab_size": self.model.vocab_size or tokenizer_size,
-            "max_positions": self.model.max_positions or self.data.seq_length,
-            "ffn_size": self.model.ffn_width,
-        }
+            "max_positions": self.model.max_positions or max(self.data.seq_length, positions or 0),
+        } | self.model.derived_defaults()
         return self.model_copy(update={"model": self.model.model_copy(update=sizes)})

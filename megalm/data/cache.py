@@ -44,7 +44,10 @@ class Cache:
     ) -> np.ndarray:
         """Memory-mapped, so that the ranks of a node share one copy."""
         entry = self.entry(kind, key, lambda folder: np.save(folder / "array.npy", build()))
-        return np.asarray(np.load(entry / "array.npy", mmap_mode="r"))
+        try:
+            return np.asarray(np.load(entry / "array.npy", mmap_mode="r"))
+        except (OSError, ValueError, EOFError):
+            raise UserError(f"The cache entry {entry} is damaged. Delete that folder.") from None
 
 
 def file_identity(file: Path) -> list[object]:

@@ -24,6 +24,8 @@ class Corpus:
         files = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
         try:
             self._identity = [file_identity(file) for file in files]
+            if not files[0].stat().st_size:  # Megatron would add a traceback to this error
+                raise ValueError("the .bin is empty")
             self._dataset = _Dataset(str(prefix))
         except (AssertionError, ValueError, OSError, struct.error) as error:
             raise UserError(

@@ -82,5 +82,7 @@ class Mixture[Row]:
                 f"{component.name}: share {float(weight / sum(weights)):.1%}, "
                 f"{passes} passes over {size:,} samples"
             )
+            if not count:
+                lines.append("  its weight is too small for it to be drawn")
             lines.extend(f"  {note}" for note in component.samples.notes)
         return lines

@@ -37,7 +37,8 @@ class Interleaving:
 
 
 def _taken(turns: int, share: Fraction) -> int:
-    return -(-turns * share.numerator // share.denominator)
+    """`turns * share`, rounded to the nearest, halves up."""
+    return (2 * turns * share.numerator + share.denominator) // (2 * share.denominator)
 
 
 def shuffled(index: int, size: int, seed: int) -> int:

@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from megalm.config.data import language_code
 from megalm.data.indexing import IndexOptions, write_index
 from megalm.data.jsonl import read_jsonl
 from megalm.data.tokenizer import Tokenizer
@@ -23,7 +24,6 @@ _TOKENIZER_TYPES = (
     "GPT2BPETokenizer",
     *_WORDPIECE_LOWERCASES,
 )
-_LANGUAGE_CODES = {"english": "en", "swedish": "sv"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output-prefix", required=True, help="PREFIX_KEY_document.bin and .idx are written")
     add("--json-keys", nargs="+", default=["text"], help="the keys to index; default: text")
     add("--split-sentences", action="store_true", help="one sequence a sentence; writes _sentence")
-    add("--lang", default="en", help="the sentences' language, as a code such as sv")
+    add(
+        "--lang",
+        type=language_code,
+        default="en",
+        help="the sentences' language, as a code such as sv",
+    )
     add("--append-eod", action="store_true", help="end each document with the end token")
     add("--workers", type=int, help="tokenizer threads; default: one for each core")
     add("--tokenizer-type", choices=_TOKENIZER_TYPES, default="HuggingFaceTokenizer")
@@ -54,9 +59,8 @@ def preprocess(args: Namespace) -> None:
             raise UserError(f"--workers must be at least 1; got {args.workers}.")
         os.environ["RAYON_NUM_THREADS"] = str(args.workers)
     tokenizer = _tokenizer(args)
-    language = _LANGUAGE_CODES.get(args.lang.lower(), args.lang.lower())
     options = IndexOptions(
-        sentence_language=language if args.split_sentences else None,
+        sentence_language=args.lang if args.split_sentences else None,
         append_eod=args.append_eod,
         add_special=not args.tokenizer_hf_no_include_special_tokens,
     )

@@ -50,6 +50,8 @@ def _indexed(
     def build(folder: Path) -> None:
         log.info("Indexing %s into the cache", name)
         documents = read_jsonl(file, text_key) if file else demo.documents()
+        if options.sentence_language is None:  # tokenized one by one, they would lose their spaces
+            documents = (" ".join(d) if isinstance(d, list) else d for d in documents)
         log.info("Indexed %s", write_index(documents, tokenizer, options, folder / "text", name))
 
     content = file_identity(file) if file else demo.documents()

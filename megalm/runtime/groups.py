@@ -1,5 +1,6 @@
 """Process groups: NCCL on CUDA, gloo on CPU."""
 
+import atexit
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.config import Layout
+from megalm.errors import UserError
 from megalm.runtime import cpu_shim, launch
 from megalm.runtime.devices import current_device
 from megalm.runtime.seeds import derive_seed
@@ -17,24 +19,18 @@ from megalm.runtime.seeds import derive_seed
 @contextmanager
 def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
     """Join the launcher's other processes and divide them as `layout` says."""
-    with cpu_shim.installed(), ExitStack() as cleanup:
-        if not dist.is_initialized():
-            _join()
-            cleanup.callback(dist.destroy_process_group)
+    join = _alone if launch.world_size() == 1 else _launched
+    with cpu_shim.installed(), join("nccl" if current_device().type == "cuda" else "gloo"):
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor,
             pipeline_model_parallel_size=layout.pipeline,
             virtual_pipeline_model_parallel_size=layout.chunks,
             create_gloo_process_groups=False,
         )
-        cleanup.callback(parallel_state.destroy_model_parallel)
         try:
             yield ProcessGroupCollection.use_mpu_process_groups()
-        except BaseException:
-            # Closing a group waits for its pending work, which the other ranks may never join.
-            if dist.get_world_size() > 1:
-                cleanup.pop_all()
-            raise
+        finally:
+            parallel_state.destroy_model_parallel()
 
 
 def solitary_groups() -> ProcessGroupCollection:
@@ -48,12 +44,7 @@ def solitary_groups() -> ProcessGroupCollection:
 @contextmanager
 def solitary() -> Iterator[None]:
     """Megatron's layers ignore their groups unless a default group exists. This lends them one."""
-    with cpu_shim.installed(), ExitStack() as cleanup:
-        if not dist.is_initialized():
-            # torch wraps the exception hook at every start, and never unwraps it.
-            cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            cleanup.callback(dist.destroy_process_group)
+    with cpu_shim.installed(), _alone("gloo"):
         yield
 
 
@@ -63,10 +54,43 @@ def seed_dropout(groups: ProcessGroupCollection, seed: int, step: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(derive_seed(seed, "dropout", step, *place))
 
 
-def _join() -> None:
-    dist.init_process_group(
-        "nccl" if current_device().type == "cuda" else "gloo",
-        store=dist.HashStore() if launch.world_size() == 1 else None,
-        rank=launch.rank(),
-        world_size=launch.world_size(),
-    )
+def require_agreement(value: object, subject: str) -> None:
+    """Ranks that differ here would train on without an error, and wrongly. Collective."""
+    values: list[object] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    for rank, other in enumerate(values):
+        if other != values[0]:
+            raise UserError(
+                f"Ranks 0 and {rank} disagree on {subject}: {values[0]} against {other}. "
+                "All nodes must see the same run folder, tokenizer and data."
+            )
+
+
+@contextmanager
+def _alone(backend: str) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        if not dist.is_initialized():
+            # torch wraps the exception hook at every start, and never unwraps it.
+            cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            cleanup.callback(dist.destroy_process_group)
+        yield
+
+
+@contextmanager
+def _launched(backend: str) -> Iterator[None]:
+    """The group lasts until exit. A second would find this one's keys in the launcher's store."""
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+        atexit.register(_leave)
+    try:
+        yield
+    except BaseException:
+        # Closing a group waits for its pending work, which the other ranks may never join.
+        atexit.unregister(_leave)
+        raise
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

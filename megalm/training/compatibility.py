@@ -5,6 +5,7 @@ from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig
+from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 
@@ -40,10 +41,15 @@ def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
 
 def check_weights(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
     def is_fixed(key: str) -> bool:
+        if key == "model.max_positions":
+            return config.model.has_position_table
         return key.startswith("model.") and key not in _RECIPE
 
     if changes := _changes(saved, config, tokenizer, is_fixed):
-        raise UserError(f"train.init_from: {saved.folder} holds another model: {changes}.")
+        raise UserError(
+            f"train.init_from: {saved.folder} holds another model: {changes}. "
+            "Take the model and tokenizer settings from that run's config.yaml."
+        )
 
 
 def _changes(
@@ -63,8 +69,10 @@ def _changes(
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:
-    return {
+    settings = {
         f"{section}.{name}": value
         for section, values in config.model_dump().items()
         for name, value in values.items()
     }
+    shares = (f"{float(share):g}" for share in parse_split(config.data.split))
+    return settings | {"data.split": ",".join(shares)}

@@ -65,8 +65,13 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
             "name a source in data.validation, or do without: data.split=100,0,0."
         )
     assert mixtures[0] is not None
+    total = sum(component.weight for component in mixtures[0].components)
     identity = [
-        {"weight": float(component.weight), "documents": len(documents), "tokens": corpus.tokens}
+        {
+            "share": float(component.weight / total),
+            "documents": len(documents),
+            "tokens": corpus.tokens,
+        }
         for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
     ]
     return Datasets(mixtures[0], mixtures[1], mixtures[2], identity)

@@ -51,13 +51,15 @@ def prepare(config: RunConfig, layout: Layout) -> Job:
             f"The tokenizer {tokenizer.name} has {len(tokenizer)} token ids, beyond the vocabulary "
             f"of {config.model.vocab_size} (model.vocab_size). Raise it, or set it to null."
         )
-    config = config.resolved(len(tokenizer))
-
     initial = None
+    if not saved and config.train.init_from is not None:
+        initial = folder.find(expand_path(config.train.init_from, "train.init_from"))
+    start = saved or initial
+    config = config.resolved(len(tokenizer), start.config.model.max_positions if start else None)
+
     if saved:
         compatibility.check_settings(saved, config, tokenizer)
-    elif config.train.init_from is not None:
-        initial = folder.find(expand_path(config.train.init_from, "train.init_from"))
+    if initial:
         compatibility.check_weights(initial, config, tokenizer)
     family = family_of(config, tokenizer)
     datasets = build_datasets(config, tokenizer, family)

@@ -7,7 +7,7 @@ from megalm.backends.choice import why_not_engine
 from megalm.config import Layout, RunConfig
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
-from megalm.runtime.groups import process_groups
+from megalm.runtime.groups import process_groups, require_agreement
 from megalm.training.datasets import log_datasets
 from megalm.training.divergence import Divergence
 from megalm.training.loader import Loader, eval_samples
@@ -30,6 +30,9 @@ def run(config: RunConfig, layout: Layout) -> None:
         return
     describe_run(job)
     with process_groups(layout) as groups:
+        require_agreement(done, "the step to resume from")
+        require_agreement(job.tokenizer.fingerprint, "the tokenizer")
+        require_agreement(job.datasets.identity, "the training data")
         trainer = Trainer(job, groups)
         _introduce(job, trainer)
         with closing(Reporter(job.config, done)) as reporter:
@@ -42,7 +45,7 @@ def run(config: RunConfig, layout: Layout) -> None:
 
 def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last: int) -> None:
     config, start = job.config, trainer.progress
-    divergence = Divergence()
+    divergence = Divergence(last)
     for batches in loader.training(job.datasets.train, start.samples, last - start.step):
         result = trainer.step(batches)
         reporter.step(result)
@@ -50,18 +53,20 @@ def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last:
         step = result.progress.step
         with reporter.clock_stopped():
             if step % config.eval.every == 0 or step == config.train.steps:
-                _evaluate(job, trainer, loader, reporter)
-            if step == last or (step % config.checkpoint.every == 0 and result.loss_is_finite):
+                divergence.check_evaluation(step, _evaluate(job, trainer, loader, reporter))
+            if result.loss_is_finite and (step % config.checkpoint.every == 0 or step == last):
                 save_checkpoint(job, trainer)
 
 
-def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> None:
+def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> float:
+    """Report each part's losses, and return their sum."""
     step, parts = trainer.progress.step, {"eval": job.datasets.validation}
     if step == job.config.train.steps:
         parts["test"] = job.datasets.test
     losses = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
     if losses:
         reporter.evaluation(step, losses)
+    return sum(sum(terms.values()) for terms in losses.values())
 
 
 def _introduce(job: Job, trainer: Trainer) -> None:

@@ -2,20 +2,22 @@
 
 import logging
 import shutil
+from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from megalm.checkpoint import folder
-from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.folder import FORMAT_VERSION, Checkpoint
 from megalm.checkpoint.tensors import save_state
-from megalm.config import dump_config
+from megalm.config import RunConfig, dump_config
 from megalm.errors import TrainingError, UserError
 from megalm.runtime import launch
 from megalm.training.prepare import Job
 from megalm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+_HEADING = "# Written by megalm"
 
 
 def describe_run(job: Job) -> None:
@@ -24,11 +26,21 @@ def describe_run(job: Job) -> None:
     if launch.rank() != 0:
         return
     try:
-        (run / "config.yaml").write_text(dump_config(job.config), encoding="utf-8")
+        _write_config(job.config, run / "config.yaml")
         (run / "tokenizer").mkdir(exist_ok=True)
         job.tokenizer.save(run / "tokenizer")
     except OSError as error:
         raise UserError(f"run.dir: cannot write to {run}: {error.strerror}.") from None
+
+
+def _write_config(config: RunConfig, file: Path) -> None:
+    if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
+        kept = shutil.copy(file, file.with_name("config.original.yaml"))
+        log.info("%s is now the resolved config; yours is kept as %s", file, kept)
+    # Without the one-off stop, this file can be given to --config to go on with the run.
+    train = config.train.model_copy(update={"stop_after": None})
+    text = dump_config(config.model_copy(update={"train": train}))
+    file.write_text(f"{_HEADING} (run folder format {FORMAT_VERSION})\n{text}", encoding="utf-8")
 
 
 def save_checkpoint(job: Job, trainer: Trainer) -> None:

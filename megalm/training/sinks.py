@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from megalm.config import RunConfig
-from megalm.errors import UserError
+from megalm.errors import TrainingError, UserError
 
 Metrics = dict[str, float | None]
 
@@ -31,7 +31,10 @@ class JsonLines:
     """Drops the lines after the resumed step, which the run is about to write again."""
 
     def __init__(self, file: Path, resumed_step: int) -> None:
-        self._file = file.open("a+b", buffering=0)
+        try:
+            self._file = file.open("a+b", buffering=0)
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {file}: {error.strerror}.") from None
         self._file.seek(0)
         kept = 0
         for line in self._file.read().splitlines(keepends=True):
@@ -46,7 +49,10 @@ class JsonLines:
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN or infinity.
         line = {"step": step} | dict.fromkeys(metrics) | _finite(metrics)
-        self._file.write(json.dumps(line).encode() + b"\n")
+        try:
+            self._file.write(json.dumps(line).encode() + b"\n")
+        except OSError as error:
+            raise TrainingError(f"Cannot write to {self._file.name}: {error.strerror}.") from None
 
     def close(self) -> None:
         self._file.close()

@@ -37,12 +37,18 @@ def test_every_prefix_of_a_blend_holds_the_weights(seed):
         assert earlier == seen[source]
         seen[source] += 1
         for weight, count in zip(weights, seen, strict=True):
-            assert abs(count - (index + 1) * weight / sum(weights)) < len(weights)
+            assert abs(count - (index + 1) * weight / sum(weights)) <= len(weights) / 2
 
 
 def test_equal_weights_take_strict_turns():
     order = Interleaving([Fraction(1)] * 6)
-    assert [order.locate(index) for index in range(14)] == [(i % 6, i // 6) for i in range(14)]
+    for turn in range(5):
+        draws = [order.locate(6 * turn + index) for index in range(6)]
+        assert sorted(draws) == [(source, turn) for source in range(6)]
+
+
+def test_light_sources_get_no_head_start():
+    assert Interleaving([Fraction(w) for w in (1, 1, 1, 997)]).counts(16) == [0, 0, 0, 16]
 
 
 class Numbers:
@@ -77,6 +83,7 @@ def test_shares_and_passes_are_described():
         "a: share 75.0%, 3.00 passes over 20 samples",
         "b: share 25.0%, 0.40 passes over 50 samples",
     ]
+    assert mixture().describe(1)[-1] == "  its weight is too small for it to be drawn"
 
 
 @pytest.mark.parametrize(("limit", "counts"), [(8, [6, 2]), (40, [20, 20]), (None, [20, 50])])

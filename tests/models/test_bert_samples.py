@@ -56,6 +56,11 @@ def test_words_are_masked_whole(tmp_path, unit, whole):
     assert (split_words == 0) == whole
 
 
+def test_a_row_that_is_one_long_word_is_masked_by_tokens(tmp_path):
+    ids = np.array([CLS, 6, *[7] * 97, SEP])
+    assert len(masker(tmp_path, unit="word").mask(ids, np.random.default_rng(0))[1]) == 15
+
+
 def test_ngram_lengths_fall_off_as_one_over_n(tmp_path):
     # So low a rate that spans seldom touch, on words of one token.
     masks, rng, runs = masker(tmp_path, unit="ngram", rate=0.01), np.random.default_rng(0), []

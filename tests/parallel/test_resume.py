@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+import megalm
+from megalm.runtime import launch
 from tests.helpers import metrics, saved_tensors, series, train, write_config
+from tests.ranks import RankError, run_ranks
 
 DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
 
@@ -41,3 +44,14 @@ def test_another_layout_goes_on_along_the_same_curve(tmp_path, model):
     resumed = train(file, *settings)
     for name in ("loss", "grad_norm", "eval_loss"):
         assert series(resumed, name) == pytest.approx(series(unbroken, name), abs=1e-4)
+
+
+def train_in_own_folder(file):
+    megalm.train(megalm.load_config(file, [f"run.dir={file.parent}/node{launch.rank()}"]))
+
+
+def test_nodes_that_do_not_share_the_run_folder_are_stopped(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    train(file, "train.stop_after=1", f"run.dir={tmp_path}/node0")
+    with pytest.raises(RankError, match="disagree on the step to resume from: 1 against 0"):
+        run_ranks(2, train_in_own_folder, file)

@@ -33,7 +33,11 @@ def bad_inputs(tmp_path):
     write_documents(tmp_path / "single", [[[5, 6]]] * 9)
     write_documents(tmp_path / "late", [[[5, 6]]] * 8 + [[[5], [6]]])
     write_documents(tmp_path / "early", [[[5], [6]]] + [[[5, 6]]] * 8)
-    for name, suffix, content in [("cut", "bin", b"\0" * 4), ("junk", "idx", b"junk")]:
+    for name, suffix, content in [
+        ("cut", "bin", b"\0" * 4),
+        ("junk", "idx", b"junk"),
+        ("nil", "bin", b""),
+    ]:
         write_documents(tmp_path / name, [[[5, 6], [7]]])
         (tmp_path / f"{name}.{suffix}").write_bytes(content)
     write_documents(tmp_path / "half", [[[5]]])
@@ -57,6 +61,7 @@ def bad_inputs(tmp_path):
         ("data.blend=other", "other is a folder"),
         ("data.blend=cut", "describes 12 bytes, and cut.bin has 4"),
         ("data.blend=junk", "not a readable indexed dataset"),
+        ("data.blend=nil", "the .bin is empty"),
         ("data.blend=high", "high holds the token id 203, beyond the vocabulary of 203"),
         ("data.validation=negative", "negative holds the token id -1"),
         ("model.vocab_size=100", "has 203 token ids, beyond the vocabulary of 100"),
@@ -129,6 +134,23 @@ def test_raw_text_is_indexed_once_and_again_when_it_or_the_tokenizer_changes(tmp
     assert token_count(file, f"data.blend={raw}") == 20 * 4
     write_vocabulary(tmp_path, [piece for piece in PIECES if piece != "w57"])
     assert token_count(file, f"data.blend={raw}") == 20 * 5  # now w5 and ##7
+
+
+def test_gpt_reads_a_list_of_sentences_with_their_spaces(tmp_path):
+    raw = write_jsonl(tmp_path / "a.jsonl", [["The cat sat.", "The dog ran."]])
+    settings = (f"data={{blend: {raw}, validation: {raw}}}", "tokenizer.name=demo:bpe")
+    job = prepared(write_config(tmp_path, "gpt"), *settings)
+    ids = job.datasets.validation.row(0, 0).ids
+    assert [ids.tolist()] == job.tokenizer.encode(["The cat sat. The dog ran."])
+
+
+def test_a_damaged_cache_entry_is_named(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    prepared(file)
+    for array in tmp_path.glob(".megalm-cache/ids-*/array.npy"):
+        array.write_bytes(b"")
+    with pytest.raises(UserError, match=r"ids-\w+ is damaged"):
+        prepared(file)
 
 
 def test_broken_or_foreign_libraries_are_hidden_from_megatron(tmp_path):

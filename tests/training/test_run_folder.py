@@ -80,6 +80,30 @@ def test_resuming_something_else_is_refused(file, tmp_path):
     assert (run / "config.yaml").read_text() == before
 
 
+def test_the_same_settings_spelt_otherwise_resume(file, tmp_path):
+    train(file, "train.stop_after=1")
+    blend = f"data.blend=[20, {tmp_path}/source0.bin, 10, {tmp_path}/source1]"
+    run = train(file, blend, "data.split=[0.8, 0.15, 0.05]", "model={kv_heads: 4, ffn_size: 128}")
+    assert series(run, "samples") == [12, 24, 36, 48, 60]
+
+
+def test_a_users_config_in_the_run_folder_is_kept_and_the_stop_is_not(file, tmp_path):
+    own = tmp_path / "run/config.yaml"
+    own.parent.mkdir()
+    own.write_text(text := "# my notes\n" + file.read_text())
+    train(own, "train.stop_after=1")
+    assert series(train(own), "samples")[-1] == 60
+    assert own.with_name("config.original.yaml").read_text() == text
+
+
+@pytest.mark.parametrize(("positions", "length"), [("rope", 40), ("learned", 10)])
+def test_init_from_allows_another_length_that_the_weights_cover(file, tmp_path, positions, length):
+    settings = (f"model.positions={positions}", "train.steps=1")
+    second = (f"train.init_from={train(file, *settings)}", f"run.dir={tmp_path}/second")
+    run = train(file, *settings, *second, f"data.seq_length={length}")
+    assert series(run, "tokens") == [12 * length]
+
+
 def test_init_from_takes_the_weights_and_starts_the_count_again(file, tmp_path):
     first = train(file)
     settings = (f"train.init_from={first}", f"run.dir={tmp_path}/second")
@@ -128,12 +152,14 @@ class Marker:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("damage", ["pickle", "truncation", "manifest", "version"])
+@pytest.mark.parametrize("damage", ["pickle", "no index", "truncation", "manifest", "version"])
 def test_a_bad_checkpoint_is_named_and_runs_no_code(file, tmp_path, damage):
     saved = train(file, "train.steps=1") / "checkpoints/step_00000001"
     manifest = saved / "manifest.json"
     if damage == "pickle":
         (saved / "tensors/.metadata").write_bytes(pickle.dumps(Marker(tmp_path / "ran")))
+    elif damage == "no index":
+        (saved / "tensors/.metadata").unlink()
     elif damage == "truncation":
         for shard in saved.glob("tensors/*.distcp"):
             shard.write_bytes(shard.read_bytes()[:1000])

@@ -77,9 +77,13 @@ def test_fp16_skips_overflows_and_holds_the_rate_until_the_scale_fits(tmp_path):
     assert steps[skips]["skipped_updates"] == skips
 
 
-def test_a_diverged_run_stops_with_a_message(tmp_path):
-    settings = ("optimizer.lr=1e30", "train={steps: 99, global_batch_size: 3}", "model.layers=1")
-    with pytest.raises(TrainingError, match="loss has not been finite for 3 steps"):
-        train(write_config(tmp_path, "gpt"), *settings, "checkpoint.every=2")
-    assert series(tmp_path / "run", "loss")[-1] is None
+@pytest.mark.parametrize(
+    ("steps", "symptom"),
+    [(99, "loss has not been finite for 3 steps"), (2, "last loss"), (1, "held-out loss")],
+)
+def test_a_diverged_run_fails_and_is_not_saved(tmp_path, steps, symptom):
+    settings = ("optimizer.lr=1e30", f"train.steps={steps}", "checkpoint.every=2")
+    with pytest.raises(TrainingError, match=symptom):
+        train(write_config(tmp_path, "gpt"), *settings)
+    assert None in metrics(tmp_path / "run")[-1].values()
     assert not (tmp_path / "run/checkpoints").exists()

@@ -25,7 +25,10 @@ class Masker:
 
     def mask(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The row as the model sees it, and the positions to predict, in order."""
-        chosen = self._choose(ids, rng)
+        budget = max(1, round(self._rate * len(ids)))
+        chosen = self._choose(ids, self._continues_word[ids], budget, rng)
+        if 2 * len(chosen) < budget:  # the words are too long, as in text without spaces
+            chosen = self._choose(ids, np.zeros(len(ids), dtype=bool), budget, rng)
         fate = rng.random(len(chosen))
         stand_ins = np.where(
             fate < _MASKED, self._mask, rng.integers(self._tokenizer_size, size=len(chosen))
@@ -34,12 +37,13 @@ class Masker:
         hidden[chosen] = np.where(fate < _MASKED + _REPLACED, stand_ins, ids[chosen])
         return hidden, chosen
 
-    def _choose(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _choose(
+        self, ids: np.ndarray, continues_word: np.ndarray, budget: int, rng: np.random.Generator
+    ) -> np.ndarray:
         """Spans of words in random order, each cut short where it would pass the budget, reach
         an earlier span, or cross a [SEP]."""
-        budget = max(1, round(self._rate * len(ids)))
         is_marker = (ids == self.cls) | (ids == self.sep)
-        begins = is_marker | ~self._continues_word[ids]
+        begins = is_marker | ~continues_word
         begins[1:] |= is_marker[:-1]  # a passage that was cut may begin inside a word
         word_at = np.flatnonzero(begins)
         edges = [*word_at.tolist(), len(ids)]
