@@ -9,7 +9,6 @@ for each. Every case runs in a process of its own, one after another.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +26,8 @@ from megalm.data.tokenizer_files import load_tokenizer
 ROOT = Path(__file__).resolve().parent.parent
 PEER_SCRIPTS = (ROOT / ".gpu/peers.py", ROOT.parent / "shared/gpu/peers.py")
 PEERS = ("megatron", "hf", "compiled")
-MICRO_BATCHES, WARM_UP_STEPS, TIMED_STEPS = 8, 4, 7
+MICRO_BATCHES = 8
+STEPS = 30  # to warm up and to empty the loader's queue, and as many again to time
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 Result = dict[str, Any]
@@ -68,7 +68,7 @@ def write_data(work: Workload, folder: Path, tokens: int) -> None:
 def measure_ours(case: str, shrink: bool) -> list[Result]:
     work = WORKLOADS[case.partition(":")[0]]
     model = work.model | ({"layers": 1, "hidden_size": 16, "heads": 2} if shrink else {})
-    rows, length = (2, 32) if shrink else (work.rows, work.length)
+    rows, length, steps = (2, 32, 2) if shrink else (work.rows, work.length, STEPS)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_data(work, folder, tokens=MICRO_BATCHES * rows * length)
@@ -78,13 +78,13 @@ def measure_ours(case: str, shrink: bool) -> list[Result]:
             "tokenizer": {"name": str(folder / "vocab.txt")},
             "data": {"blend": str(folder / "data"), "split": "100,0,0", "seq_length": length},
             "train": {
-                "steps": WARM_UP_STEPS + TIMED_STEPS,
+                "steps": 2 * steps,
                 "global_batch_size": MICRO_BATCHES * rows,
                 "micro_batch_size": rows,
                 "precision": work.precision,
             },
             "optimizer": {"lr": 1e-4, "initial_loss_scale": 1024},
-            "log": {"every": 1},
+            "log": {"every": steps},
         }
         (folder / "config.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "megalm", "train", "--config", str(folder / "config.json")]
@@ -93,14 +93,12 @@ def measure_ours(case: str, shrink: bool) -> list[Result]:
         if done.returncode:
             return []
         lines = (folder / "run/metrics.jsonl").read_text().splitlines()
-    timed = [json.loads(line) for line in lines[WARM_UP_STEPS:]]
-    last = timed[-1]
+    # One line covers the warm-up and the next all timed steps, so waits for data count in full.
+    last = json.loads(lines[-1])
     result = {
         "case": case,
-        "tokens_per_s": round(statistics.median(step["tokens_per_s"] for step in timed)),
-        "mfu": round(statistics.median(step["mfu"] for step in timed), 4)
-        if "mfu" in last
-        else None,
+        "tokens_per_s": round(last["tokens_per_s"]),
+        "mfu": round(last["mfu"], 4) if "mfu" in last else None,
         "peak_gib": round(last["peak_memory_gib"], 1) if "peak_memory_gib" in last else None,
         "loss": last["loss"],
         "gpu": gpu_name(),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.transformer import TransformerConfig
@@ -23,6 +24,9 @@ class EngineKernels(Kernels):
 
     def __init__(self) -> None:
         self.specs = TESpecProvider()
+        # Megatron's fusions compile again for each mode and shape. Past torch's limit of 8 they
+        # run eagerly, and a recomputation would draw other dropout than its forward pass did.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         self._on_cudnn: dict[tuple[object, ...], bool] = {}
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -50,17 +54,15 @@ class EngineKernels(Kernels):
 
 
 def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
-    """Try one row. The model's config has turned every other backend off."""
+    """Try one row, laid out as Megatron's projection gives it. The other backends are off."""
+    if engine.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
+        return False
     config, device = engine.config, current_device()
-    q, k, v = (
-        torch.zeros(
-            (longest, heads // config.tensor_model_parallel_size, config.kv_channels),
-            dtype=config.params_dtype,
-            device=device,
-            requires_grad=True,
-        )
-        for heads in (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
-    )
+    groups, channels = config.num_query_groups, config.kv_channels
+    widths = [config.num_attention_heads // groups * channels, channels, channels]
+    shape = longest, groups // config.tensor_model_parallel_size, sum(widths)
+    mixed = torch.zeros(shape, dtype=config.params_dtype, device=device, requires_grad=True)
+    q, k, v = (x.reshape(longest, -1, channels) for x in mixed.split(widths, dim=-1))
     try:
         engine(q, k, v, None, mask_type, packed_seq_params=Segments.of([longest], longest, device))
     except ValueError as error:

@@ -1,5 +1,6 @@
 """Each step's micro-batches for one data-parallel rank."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from megalm.config import RunConfig
 from megalm.data.mixture import Mixture
 from megalm.models.family import Batch, Family
+from megalm.runtime import launch
 from megalm.training.prepare import Job
 
 Draw = tuple[int, int]
@@ -42,8 +44,8 @@ class Loader:
         self, mixture: Mixture[Any], draws: Iterator[Sequence[Draw]]
     ) -> Iterator[list[Batch]]:
         workers = self._config.data.workers
-        if workers is None:  # on a CPU they would only compete with the model
-            workers = 2 if torch.cuda.is_available() else 0
+        if workers is None:
+            workers = _default_workers()
         size = self._config.train.micro_batch_size
         return iter(
             DataLoader(
@@ -56,6 +58,13 @@ class Loader:
                 generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
             )
         )
+
+
+def _default_workers() -> int:
+    if not torch.cuda.is_available():  # they would only compete with the model
+        return 0
+    spare_cores = len(os.sched_getaffinity(0)) // launch.local_world_size() - 1
+    return min(max(spare_cores, 1), 8)
 
 
 class _Steps(Dataset[list[Batch]]):

@@ -16,7 +16,7 @@ from megalm.models.family import Model
 from megalm.runtime.devices import DTYPES
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_BUCKET_ELEMENTS = 40_000_000  # Megatron's default for small data-parallel groups
+_BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
 
 
 class Optimizer:
@@ -97,7 +97,7 @@ def _replicate(model: Model, overlap: bool) -> DistributedDataParallel:
     overlap = overlap and ranks > 1
     # Only the first stage's backward pass is on the critical path, so only it gains from buckets.
     in_buckets = overlap and model.pre_process
-    bucket_size = max(_BUCKET_ELEMENTS, 1_000_000 * ranks) if in_buckets else None
+    bucket_size = _BUCKET_ELEMENTS_PER_RANK * max(ranks, 40) if in_buckets else None
     config = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,

@@ -1,6 +1,7 @@
-"""`pytest -m gpu`, on one GPU with Transformer Engine. It needs no network and no other files."""
+"""`pytest -m gpu`, on one Hopper or later GPU with Transformer Engine. It needs no network and no other files."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -21,6 +22,13 @@ pytestmark = [
 ]
 # Relative errors. Transformer Engine multiplies fp32 matrices in TF32.
 TOLERANCES = {"fp32": 1e-2, "fp16": 2e-2, "bf16": 8e-2}
+ON_CUDNN = "; cuDNN attention)"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Else earlier tests use up the recompilations, and later ones run the fusions eagerly."""
+    torch.compiler.reset()
 
 
 def relative_error(found, expected):
@@ -51,7 +59,9 @@ def test_torch_attention_is_the_definition(attend, dtype, causal, window):
 def test_te_and_torch_agree_in_logits_and_gradients(tmp_path, variant, precision):
     expected = logits_and_gradients(tmp_path, VARIANTS[variant], choose_kernels("torch"), "fp32")
     for name in ("te",) if precision == "fp32" else ("te", "torch"):
-        found = logits_and_gradients(tmp_path, VARIANTS[variant], choose_kernels(name), precision)
+        kernels = choose_kernels(name)
+        found = logits_and_gradients(tmp_path, VARIANTS[variant], kernels, precision)
+        assert (ON_CUDNN in kernels.describe()) == (name == "te" and precision != "fp32")
         assert found.keys() == expected.keys()
         errors = {key: relative_error(found[key], expected[key]) for key in expected}
         assert all(error < TOLERANCES[precision] for error in errors.values()), (name, errors)
@@ -60,19 +70,27 @@ def test_te_and_torch_agree_in_logits_and_gradients(tmp_path, variant, precision
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(("name", "tokenizer"), [("bert-base", "wordpiece"), ("gpt-125m", "bpe")])
 def test_full_size_models_learn_real_text(tmp_path, name, tokenizer, precision, capsys):
-    run = train(
-        ROOT / f"examples/configs/{name}.yaml",
-        f"run.dir={tmp_path}/run",
-        f"tokenizer.name=demo:{tokenizer}",
-        f"model.vocab_size={28996 if name == 'bert-base' else 50257}",
-        "data={blend: 'demo:text', split: '90,10,0'}",
-        f"train={{steps: 60, global_batch_size: 16, micro_batch_size: 8, precision: {precision}}}",
-        "optimizer.lr=3e-4",
-        "schedule.warmup_steps=15",
-    )
-    assert "Kernels: te" in capsys.readouterr().out
-    assert series(run, "eval_loss")[-1] < 0.75 * series(run, "loss")[0]
-    assert series(run, "skipped_updates")[-1] < 10
+    ends = {}
+    for kernels in ("te", "torch"):
+        run = train(
+            ROOT / f"examples/configs/{name}.yaml",
+            f"run.dir={tmp_path}/{kernels}",
+            f"tokenizer.name=demo:{tokenizer}",
+            f"model.vocab_size={28996 if name == 'bert-base' else 50257}",
+            "data={blend: 'demo:text', split: '90,10,0'}",
+            "train={steps: 100, global_batch_size: 16, micro_batch_size: 8}",
+            f"train={{precision: {precision}, kernels: {kernels}}}",
+            "optimizer.lr=3e-4",
+            "schedule.warmup_steps=20",
+        )
+        assert (ON_CUDNN in capsys.readouterr().out) == (kernels == "te")
+        assert series(run, "skipped_updates")[-1] < 10
+        ends[kernels] = series(run, "loss")[-1]
+        assert series(run, "eval_loss")[-1] < 0.75 * series(run, "loss")[0]
+        shutil.rmtree(run)
+    assert ends["te"] == pytest.approx(ends["torch"], rel=0.05)
+    if name == "gpt-125m":  # without context this text costs about 6.4; BERT takes far longer
+        assert ends["te"] < 6.0
 
 
 @pytest.mark.parametrize("order", [("te", "torch"), ("torch", "te")])

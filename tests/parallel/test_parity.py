@@ -5,7 +5,9 @@ import functools
 import pytest
 import torch
 
+from megalm.training import optimizer
 from tests.helpers import saved_tensors, series, train, write_config
+from tests.ranks import run_ranks
 
 MODELS = {
     "bert": ("bert", "model.short_pairs=0.3", "model.masking.unit=ngram"),
@@ -66,6 +68,19 @@ def test_layout_gives_one_ranks_numbers(run_of, model, layout):
     assert expected.keys() == found.keys()
     for key in (key for key in expected if key.startswith("exp_avg.")):
         torch.testing.assert_close(found[key], expected[key], atol=1e-5, rtol=1e-4, msg=key)
+
+
+def train_in_small_buckets(file, *overrides):
+    optimizer._BUCKET_ELEMENTS_PER_RANK = 200  # about 8 buckets, as a large model has
+    return train(file, *overrides)
+
+
+def test_overlap_in_many_buckets_gives_one_ranks_numbers(run_of, tmp_path):
+    family, *settings = MODELS["bert"]
+    file = write_config(tmp_path, family)
+    run, _ = run_ranks(2, train_in_small_buckets, file, *settings, "eval.every=2")
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert series(run, name) == pytest.approx(series(run_of("bert", 1), name), abs=1e-4)
 
 
 @pytest.mark.parametrize("layout", ["tp2-pp2", "pp2-interleaved"])

@@ -16,9 +16,9 @@ class Masker:
             tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask")
         )
         self._rate, self._tokenizer_size = config.rate, len(tokenizer)
+        self._by_words = config.unit != "token"
         self._continues_word = np.zeros(vocab_size, dtype=bool)
-        if config.unit != "token":
-            self._continues_word[: len(tokenizer)] = tokenizer.word_continuations()
+        self._continues_word[: len(tokenizer)] = tokenizer.word_continuations()
         # A span of n words has a probability in proportion to 1/n.
         odds = 1 / np.arange(1, (config.max_words if config.unit == "ngram" else 1) + 1)
         self._span_thresholds = np.cumsum(odds / odds.sum())[:-1]
@@ -26,9 +26,11 @@ class Masker:
     def mask(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The row as the model sees it, and the positions to predict, in order."""
         budget = max(1, round(self._rate * len(ids)))
-        chosen = self._choose(ids, self._continues_word[ids], budget, rng)
-        if 2 * len(chosen) < budget:  # the words are too long, as in text without spaces
-            chosen = self._choose(ids, np.zeros(len(ids), dtype=bool), budget, rng)
+        is_marker = (ids == self.cls) | (ids == self.sep)
+        chosen = self._choose_words(ids, is_marker, budget, rng) if self._by_words else None
+        # In text without spaces the words may be too long to fill the budget.
+        if chosen is None or 2 * len(chosen) < budget:
+            chosen = np.sort(rng.permutation(np.flatnonzero(~is_marker))[:budget])
         fate = rng.random(len(chosen))
         stand_ins = np.where(
             fate < _MASKED, self._mask, rng.integers(self._tokenizer_size, size=len(chosen))
@@ -37,13 +39,12 @@ class Masker:
         hidden[chosen] = np.where(fate < _MASKED + _REPLACED, stand_ins, ids[chosen])
         return hidden, chosen
 
-    def _choose(
-        self, ids: np.ndarray, continues_word: np.ndarray, budget: int, rng: np.random.Generator
+    def _choose_words(
+        self, ids: np.ndarray, is_marker: np.ndarray, budget: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Spans of words in random order, each cut short where it would pass the budget, reach
         an earlier span, or cross a [SEP]."""
-        is_marker = (ids == self.cls) | (ids == self.sep)
-        begins = is_marker | ~continues_word
+        begins = is_marker | ~self._continues_word[ids]
         begins[1:] |= is_marker[:-1]  # a passage that was cut may begin inside a word
         word_at = np.flatnonzero(begins)
         edges = [*word_at.tolist(), len(ids)]
