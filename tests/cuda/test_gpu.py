@@ -1,4 +1,4 @@
-"""`pytest -m gpu`, on one Hopper or later GPU with Transformer Engine. It needs no network and no other files."""
+"""`pytest -m gpu`, on one Hopper or later GPU with Transformer Engine, and with no network."""
 
 import json
 import shutil
