@@ -40,6 +40,8 @@ def import_megatron() -> None:
     # Many modules warn at import that there is no CUDA, or that they fall back to torch.
     # The run's log says so once.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # Megatron 0.21 calls two collectives by names that torch 2.14 deprecates.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module("megatron.core")
         importlib.import_module("megatron.core.models.mimo")  # the optimizer imports it later
