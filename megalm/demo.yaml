@@ -15,9 +15,9 @@ model:
   masking: {unit: token, rate: 0.25}
 tokenizer: {name: "demo:wordpiece"}
 data: {blend: "demo:text", split: "97,3,0", split_order: random, seq_length: 16}
-train: {steps: 700, global_batch_size: 64, micro_batch_size: 64, precision: fp32}
+train: {steps: 500, global_batch_size: 64, micro_batch_size: 64, precision: fp32}
 optimizer: {lr: 3.0e-3}
 schedule: {kind: wsd, warmup_steps: 50, decay_share: 0.3}
-eval: {every: 350}
+eval: {every: 250}
 log: {every: 50}
-checkpoint: {every: 350, keep: 1}
+checkpoint: {every: 250, keep: 1}

@@ -66,7 +66,8 @@ def write_config(directory, family):
         "tokenizer": {"name": str(write_vocabulary(directory))},
         "data": {"blend": [2, str(first), 1, str(second)], "split": "80,15,5", "seq_length": 23},
         "train": {"steps": 5, "global_batch_size": 12, "micro_batch_size": 3, "precision": "fp32"},
-        "optimizer": {"lr": 3e-3, "weight_decay": 0.1},
+        # With a smaller eps, Adam turns the rounding of a gradient near 0 into a visible update.
+        "optimizer": {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1},
         "schedule": {"warmup_steps": 0},
         "log": {"every": 1},
     }
