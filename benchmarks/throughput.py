@@ -65,7 +65,7 @@ def write_data(work: Workload, folder: Path, tokens: int) -> None:
     write_index(texts, tokenizer, IndexOptions(), folder / "data", "the benchmark")
 
 
-def measure_ours(case: str, shrink: bool) -> list[Result]:
+def measure_ours(case: str, shrink: bool, gpu: str) -> Result | None:
     work = WORKLOADS[case.partition(":")[0]]
     model = work.model | ({"layers": 1, "hidden_size": 16, "heads": 2} if shrink else {})
     rows, length, steps = (2, 32, 2) if shrink else (work.rows, work.length, STEPS)
@@ -91,19 +91,18 @@ def measure_ours(case: str, shrink: bool) -> list[Result]:
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         print(done.stdout, file=sys.stderr)
         if done.returncode:
-            return []
+            return None
         lines = (folder / "run/metrics.jsonl").read_text().splitlines()
     # One line covers the warm-up and the next all timed steps, so waits for data count in full.
     last = json.loads(lines[-1])
-    result = {
+    return {
         "case": case,
         "tokens_per_s": round(last["tokens_per_s"]),
         "mfu": round(last["mfu"], 4) if "mfu" in last else None,
         "peak_gib": round(last["peak_memory_gib"], 1) if "peak_memory_gib" in last else None,
         "loss": last["loss"],
-        "gpu": gpu_name(),
+        "gpu": gpu,
     }
-    return [result]
 
 
 def gpu_name() -> str:
@@ -112,9 +111,10 @@ def gpu_name() -> str:
     return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
 
 
-def measure_peer(case: str, script: Path) -> list[Result]:
+def measure_peer(case: str, script: Path) -> Result | None:
     done = subprocess.run([sys.executable, script, case], stdout=subprocess.PIPE, text=True)
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    return json.loads(lines[-1]) if lines else None
 
 
 def print_table(cases: list[str], results: dict[str, Result]) -> None:
@@ -153,15 +153,15 @@ def main() -> None:
             parser.error(f"unknown case {case}; choose from {' '.join(known)}")
         if not case.endswith(":megalm") and not args.peers:
             parser.error(f"{case} needs the peers' script: name it with --peers")
-    if not args.shrink and gpu_name() == "CPU":
+    gpu = gpu_name()
+    if not args.shrink and gpu == "CPU":
         parser.error("there is no GPU; --shrink tries the script without one")
 
     results = {}
     for case in cases:
         is_ours = case.endswith(":megalm")
-        for result in (
-            measure_ours(case, args.shrink) if is_ours else measure_peer(case, args.peers)
-        ):
+        result = measure_ours(case, args.shrink, gpu) if is_ours else measure_peer(case, args.peers)
+        if result is not None:
             print(json.dumps(result), flush=True)
             results[case] = result
     print_table(cases, results)
