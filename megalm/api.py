@@ -37,7 +37,7 @@ def train(config: RunConfig) -> Path:
 
 
 def load(path: str | os.PathLike[str]) -> "LoadedModel":
-    """The model of a checkpoint, or of a run's latest one."""
+    """The model of a checkpoint, of a run's latest one, or of BLT weights under Meta's names."""
     import_megatron()
     from megalm.inference.model import load_model
 

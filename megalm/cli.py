@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from megalm import api
+from megalm.commands import check, evaluate, generate, patch
 from megalm.config import load_config
 from megalm.data import preprocess
 from megalm.demo import run_demo
@@ -46,14 +47,23 @@ def _parser() -> ArgumentParser:
         added.set_defaults(run=run, parser=added)
         return added
 
-    train = command("train", _train, "Train a model, or resume the run in run.dir.")
-    train.add_argument("--config", required=True, metavar="FILE", help="a YAML or JSON config")
-    train.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=10")
+    def with_config(added: ArgumentParser) -> ArgumentParser:
+        added.add_argument("--config", required=True, metavar="FILE", help="a YAML or JSON config")
+        added.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=10")
+        return added
+
+    with_config(command("train", _train, "Train a model, or resume the run in run.dir."))
+    check.add_arguments(
+        with_config(command("check", check.run, "Show a config's parameters, rates and memory."))
+    )
     demo = command("demo", _demo, "Train a small BERT on built-in text, and fill some masks.")
     demo.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=100")
     preprocess.add_arguments(
         command("preprocess", preprocess.preprocess, "Tokenize JSONL into an indexed dataset.")
     )
+    patch.add_arguments(command("patch", patch.run, "Cut a corpus into patches by its entropies."))
+    evaluate.add_arguments(command("eval", evaluate.run, "Score a model on held-out text."))
+    generate.add_arguments(command("generate", generate.run, "Continue a text with GPT or BLT."))
     return parser
 
 

@@ -33,6 +33,11 @@ class Attention(torch.nn.Module):
         self, q: Tensor, k: Tensor, v: Tensor, _: None, packed_seq_params: Segments, **__: Any
     ) -> Tensor:
         """[tokens, heads, channels] in and out; `k` and `v` may have fewer heads."""
+        if (cache := packed_seq_params.cache) is not None:
+            seen = cache.add(self, k, v, self.window)
+            if packed_seq_params.first_position:
+                q, k, v = (x.transpose(0, 1)[None] for x in (q, *seen))
+                return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)[0].transpose(0, 1)
         dropout = self.dropout if self.training else 0.0
         channels = q.shape[-1]
         if spare := -channels % 8:  # the fused kernels need a multiple of 8; zeros add nothing

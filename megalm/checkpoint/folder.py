@@ -7,10 +7,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from megalm.checkpoint.tensors import load_weights
 from megalm.config import RunConfig, parse_config
+from megalm.data.patches.patcher import FOLDER, Patcher
 from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_files import open_tokenizer
 from megalm.errors import UserError
+from megalm.models.family import Model
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -38,6 +41,12 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer:
         return open_tokenizer(self.folder / "tokenizer", self.config.tokenizer.name)
+
+    def patcher(self) -> Patcher | None:
+        return Patcher.read(self.folder / FOLDER)
+
+    def load_into(self, model: Model) -> None:
+        load_weights(model, self.tensors)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -86,10 +95,13 @@ def latest(run: Path) -> Checkpoint | None:
     return Checkpoint.read(folders[-1]) if folders else None
 
 
-def find(path: Path) -> Checkpoint:
+def look_for(path: Path) -> Checkpoint | None:
     """The checkpoint at `path`, or the latest of the run there."""
-    found = Checkpoint.read(path) if (path / _MANIFEST).exists() else latest(path)
-    if found is None:
+    return Checkpoint.read(path) if (path / _MANIFEST).exists() else latest(path)
+
+
+def find(path: Path) -> Checkpoint:
+    if (found := look_for(path)) is None:
         problem = "holds no megalm checkpoint" if path.exists() else "does not exist"
         raise UserError(
             f"{path} {problem}. Name a run folder, or a step folder in its checkpoints."

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from megalm.errors import UserError
-from megalm.models.family import Model
-from megalm.models.weights import Piece, pieces
+from megalm.models.family import Model, Piece
+from megalm.models.weights import pieces
 
 WEIGHTS = "weights"
 

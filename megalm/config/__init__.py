@@ -1,16 +1,21 @@
 """The typed description of a run, and how it is read from a file."""
 
+from megalm.config.blt import BltConfig, PatchingConfig
 from megalm.config.files import dump_config, load_config, parse_config
 from megalm.config.layout import Layout
-from megalm.config.models import BertConfig, GptConfig, MaskingConfig, TransformerShape
+from megalm.config.models import BertConfig, GptConfig, MaskingConfig, StackConfig
 from megalm.config.run import RunConfig
+from megalm.config.shape import TransformerShape
 
 __all__ = [
     "BertConfig",
+    "BltConfig",
     "GptConfig",
     "Layout",
     "MaskingConfig",
+    "PatchingConfig",
     "RunConfig",
+    "StackConfig",
     "TransformerShape",
     "dump_config",
     "load_config",

@@ -52,7 +52,12 @@ def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
     family = str(given).lower()
     if not isinstance(model, dict) or family not in MODEL_CONFIGS:
         found = "it is not set" if given is None else f"got {given!r}"
-        raise UserError(f"{origin}: model.family must be {' or '.join(MODEL_CONFIGS)}; {found}")
+        raise UserError(
+            f"{origin}: model.family must be one of {', '.join(MODEL_CONFIGS)}; {found}"
+        )
+    required = MODEL_CONFIGS[family].required_tokenizer
+    if required and tree.get("tokenizer") in (None, {}, {"name": None}):
+        tree = tree | {"tokenizer": {"name": required}}
     try:
         return RunConfig.model_validate(tree | {"model": model | {"family": family}})
     except ValidationError as error:

@@ -11,9 +11,7 @@ from megalm.errors import UserError
 class Layout:
     """The defaults are one process."""
 
-    stage_layers: tuple[
-        int, ...
-    ]  # in the order of the forward pass; stage s is on rank s % pipeline
+    stage_layers: tuple[int, ...]  # in forward order; stage s is on rank s % pipeline
     data: int = 1
     tensor: int = 1
     pipeline: int = 1
@@ -86,9 +84,18 @@ def _stage_layers(config: RunConfig) -> tuple[int, ...]:
             f"model.layers ({layers}) is too few for parallel.pipeline x parallel.interleave = "
             f"{stages} stages. Use fewer stages."
         )
-    # The last stage also runs the head, so it is never one of those that take a spare layer.
-    each, spare = divmod(layers, stages)
-    return tuple(each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages))
+    return _balanced(layers, stages, *config.model.end_costs(config.data.seq_length))
+
+
+def _balanced(layers: int, stages: int, first_cost: float, last_cost: float) -> tuple[int, ...]:
+    """Each layer goes to the stage with the least work. A tie goes to the later one, which holds
+    the activations of fewer micro-batches."""
+    counts, extra = [0] * stages, [0.0] * stages
+    extra[0] += first_cost
+    extra[-1] += last_cost
+    for _ in range(layers):
+        counts[min(reversed(range(stages)), key=lambda s: counts[s] + extra[s])] += 1
+    return tuple(counts)
 
 
 def _micro_batches(config: RunConfig, data: int) -> int:

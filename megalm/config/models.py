@@ -4,57 +4,36 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from megalm.config.blt import BltConfig
 from megalm.config.section import BelowOne, Section, Share
+from megalm.config.shape import TransformerShape, check_multiple, check_rope
+
+_VOCAB_MULTIPLE = 64  # rows on each tensor rank
 
 
-class TransformerShape(Section):
-    """The settings of a model that is one stack of transformer layers."""
+class StackConfig(TransformerShape):
+    """A model that is embeddings, one stack of layers, and a head over the vocabulary."""
 
-    family: str
-    layers: PositiveInt = 12
-    hidden_size: PositiveInt = 768
-    heads: PositiveInt = 12
-    ffn_size: PositiveInt | None = None
-    vocab_size: PositiveInt | None = None
     max_positions: PositiveInt | None = None
-    dropout: BelowOne = 0.0
-    attention_dropout: BelowOne = 0.0
-    norm_eps: PositiveFloat = 1e-5
     tie_embeddings: bool = True
     init_std: PositiveFloat = 0.02
     scale_residual_init: bool = True
-
-    @model_validator(mode="after")
-    def _heads_divide_the_width(self) -> Self:
-        if self.hidden_size % self.heads:
-            raise ValueError(
-                f"model.hidden_size ({self.hidden_size}) must be a multiple of "
-                f"model.heads ({self.heads})"
-            )
-        return self
-
-    @property
-    def head_size(self) -> int:
-        return self.hidden_size // self.heads
-
-    @property
-    def ffn_width(self) -> int:
-        return self.ffn_size or 4 * self.hidden_size
 
     @property
     def has_position_table(self) -> bool:
         return True
 
-    def derived_defaults(self) -> dict[str, object]:
-        """The keys whose default follows from other keys, with their values."""
-        return {"ffn_size": self.ffn_width}
+    def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
+        learnt = start.max_positions if isinstance(start, StackConfig) else None
+        positions = self.max_positions or max(seq_length, learnt or 0)
+        return super().derived_defaults(seq_length, start) | {"max_positions": positions}
 
-    def tensor_split_sizes(self) -> dict[str, int]:
-        """The sizes that tensor parallelism cuts, by key."""
-        return {"heads": self.heads, "ffn_size": self.ffn_width}
+    def stored_vocabulary(self, tensor: int) -> int:
+        unit = _VOCAB_MULTIPLE * tensor
+        return -(-super().stored_vocabulary(tensor) // unit) * unit
 
-    def shortest_row(self) -> int:
-        return 1
+    def longest_row(self) -> int | None:
+        return self.max_positions
 
 
 class MaskingConfig(Section):
@@ -63,7 +42,7 @@ class MaskingConfig(Section):
     max_words: PositiveInt = 3
 
 
-class BertConfig(TransformerShape):
+class BertConfig(StackConfig):
     family: Literal["bert"] = "bert"
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne = 0.1
@@ -94,14 +73,15 @@ class BertConfig(TransformerShape):
     def has_embedding_norm(self) -> bool:
         return self.norm_position == "post" if self.embedding_norm is None else self.embedding_norm
 
-    def derived_defaults(self) -> dict[str, object]:
-        return super().derived_defaults() | {"embedding_norm": self.has_embedding_norm}
+    def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
+        own = {"embedding_norm": self.has_embedding_norm}
+        return super().derived_defaults(seq_length, start) | own
 
     def shortest_row(self) -> int:
         return 5 if self.sentence_order else 3
 
 
-class GptConfig(TransformerShape):
+class GptConfig(StackConfig):
     family: Literal["gpt"] = "gpt"
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
@@ -114,15 +94,9 @@ class GptConfig(TransformerShape):
 
     @model_validator(mode="after")
     def _heads_are_consistent(self) -> Self:
-        if self.heads % self.key_value_heads:
-            raise ValueError(
-                f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
-            )
-        if self.positions == "rope" and self.head_size % 2:
-            raise ValueError(
-                "RoPE turns pairs of channels, so model.hidden_size / model.heads must be even, "
-                f"not {self.head_size}"
-            )
+        check_multiple("heads", self.heads, "kv_heads", self.key_value_heads)
+        if self.positions == "rope":
+            check_rope("hidden_size", "heads", self.head_size)
         return self
 
     @property
@@ -133,11 +107,19 @@ class GptConfig(TransformerShape):
     def has_position_table(self) -> bool:
         return self.positions == "learned"
 
-    def derived_defaults(self) -> dict[str, object]:
-        return super().derived_defaults() | {"kv_heads": self.key_value_heads}
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
+        return super().derived_defaults(seq_length, start) | {"kv_heads": self.key_value_heads}
 
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {"kv_heads": self.key_value_heads}
 
 
-MODEL_CONFIGS: dict[str, type[TransformerShape]] = {"bert": BertConfig, "gpt": GptConfig}
+MODEL_CONFIGS: dict[str, type[TransformerShape]] = {
+    "bert": BertConfig,
+    "gpt": GptConfig,
+    "blt": BltConfig,
+}

@@ -12,10 +12,12 @@ from pydantic import (
     model_validator,
 )
 
+from megalm.config.blt import BltConfig
 from megalm.config.data import DataConfig
 from megalm.config.models import BertConfig, GptConfig
 from megalm.config.paths import expand_path
 from megalm.config.section import BelowOne, Section, Share
+from megalm.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -45,6 +47,7 @@ class OptimizerConfig(Section):
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
+    decay_all: bool | None = None
     clip: NonNegativeFloat = 1.0
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
     loss_scale_window: PositiveInt = 1000
@@ -87,7 +90,7 @@ class RunConfig(Section):
     """Everything that defines a run. `docs/config.md` describes each key."""
 
     run: RunSection
-    model: Annotated[BertConfig | GptConfig, Field(discriminator="family")]
+    model: Annotated[BertConfig | GptConfig | BltConfig, Field(discriminator="family")]
     tokenizer: TokenizerConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
@@ -106,9 +109,16 @@ class RunConfig(Section):
                 f"data.seq_length ({length}) leaves no room for text; "
                 f"this model needs at least {model.shortest_row()}"
             )
-        if model.max_positions and length > model.max_positions:
+        if (longest := model.longest_row()) and length > longest:
+            raise ValueError(f"data.seq_length ({length}) exceeds model.max_positions ({longest})")
+        return self
+
+    @model_validator(mode="after")
+    def _tokenizer_suits_the_model(self) -> Self:
+        if self.model.required_tokenizer not in (None, self.tokenizer.name):
             raise ValueError(
-                f"data.seq_length ({length}) exceeds model.max_positions ({model.max_positions})"
+                f"a {self.model.family} model reads {self.model.required_tokenizer}, and "
+                f"tokenizer.name is {self.tokenizer.name}; leave it out"
             )
         return self
 
@@ -123,13 +133,23 @@ class RunConfig(Section):
             return self.run_dir.resolve().parent / ".megalm-cache"
         return expand_path(self.data.cache_dir, "data.cache_dir")
 
-    def resolved(self, tokenizer_size: int, positions: int | None = None) -> Self:
+    def check_vocabulary(self, tokenizer_size: int) -> None:
+        if (self.model.vocab_size or tokenizer_size) < tokenizer_size:
+            raise UserError(
+                f"The tokenizer {self.tokenizer.name} has {tokenizer_size} token ids, beyond the "
+                f"vocabulary of {self.model.vocab_size} (model.vocab_size). Raise it, or set it to "
+                "null."
+            )
+
+    def resolved(self, tokenizer_size: int, start: Section | None = None) -> Self:
         """This config with the model's defaults filled in, as a run folder stores it.
 
-        `positions` are those of the weights that the run starts from.
+        `start` is the model whose weights the run starts from.
         """
-        sizes = {
-            "vocab_size": self.model.vocab_size or tokenizer_size,
-            "max_positions": self.model.max_positions or max(self.data.seq_length, positions or 0),
-        } | self.model.derived_defaults()
-        return self.model_copy(update={"model": self.model.model_copy(update=sizes)})
+        model, optimizer = self.model, self.optimizer
+        sizes = model.derived_defaults(self.data.seq_length, start)
+        sizes["vocab_size"] = model.vocab_size or tokenizer_size
+        if optimizer.decay_all is None:
+            optimizer = optimizer.model_copy(update={"decay_all": model.decays_all})
+        filled = {"model": model.model_copy(update=sizes), "optimizer": optimizer}
+        return self.model_copy(update=filled)

@@ -2,7 +2,8 @@
 
 import logging
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ class Corpus:
     """Megatron unmaps its arrays when the dataset is collected, so only copies leave this class."""
 
     def __init__(self, name: str, prefix: Path, cache: Cache) -> None:
-        self.name = name
+        self.name, self.prefix = name, prefix
         self._cache = cache
         files = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
         try:
@@ -52,8 +53,25 @@ class Corpus:
         """An array that is computed once from this corpus and `key`."""
         return self._cache.array(kind, [*self._identity, *key], build)
 
+    def derived_corpus(
+        self, kind: str, key: list[object], write: Callable[[Path], object]
+    ) -> "Corpus":
+        """An indexed dataset that is written once, at the prefix that `write` is given."""
+        entry = self._cache.entry(kind, [*self._identity, *key], lambda at: write(at / kind))
+        return Corpus(self.name, entry / kind, self._cache)
+
+    def sibling(self, suffix: str) -> "Corpus":
+        """An indexed dataset that lies beside this one."""
+        return Corpus(self.name, Path(f"{self.prefix}{suffix}"), self._cache)
+
     def read(self, start: int, end: int) -> np.ndarray:
         return self._view(int(start), int(end)).astype(np.int32)
+
+    def document_blocks(self, tokens: int) -> Iterator[np.ndarray]:
+        """Runs of whole documents with about this many tokens, as slices of `document_starts`."""
+        cuts = self.document_starts.searchsorted(np.arange(tokens, self.tokens, tokens))
+        for first, last in pairwise(np.unique([0, *cuts, self.documents])):
+            yield self.document_starts[first : last + 1]
 
     def sequence_starts(self, sequences: np.ndarray) -> np.ndarray:
         """The token at which each sequence starts; one past the last gives the token count."""

@@ -35,7 +35,7 @@ def _document(line: str, key: str) -> Document:
         ) from None
     if not isinstance(record, dict):
         raise ValueError(f'expected a JSON object such as {{"{key}": "..."}}')
-    value = record[key if key in record else _other_spelling(key, list(record))]
+    value = record[key if key in record else other_spelling(key, list(record))]
     for text in value if isinstance(value, list) else [value]:
         if not isinstance(text, str):
             raise ValueError(f'"{key}" must be text or a list of texts; got {json.dumps(text):.40}')
@@ -43,7 +43,7 @@ def _document(line: str, key: str) -> Document:
     return value
 
 
-def _other_spelling(key: str, names: list[str]) -> str:
+def other_spelling(key: str, names: list[str]) -> str:
     matches = [name for name in names if name.strip().lower() == key.strip().lower()]
     if len(matches) != 1:
         raise ValueError(

@@ -1,7 +1,8 @@
-"""One interface over `tokenizers` and `sentencepiece`."""
+"""One interface over `tokenizers`, `sentencepiece` and plain bytes."""
 
 import hashlib
 import json
+import re
 import string
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
+from megalm.config.blt import BYTE_TOKENIZER
 from megalm.errors import UserError
 
 # Roles have their `transformers` names. These spellings apply where the files declare none.
@@ -25,6 +27,8 @@ USUAL_SPELLINGS = {
 
 
 class Tokenizer(ABC):
+    document_start: int | None = None  # if set, every document lies between it and the end token
+
     def __init__(self, name: str, pieces: list[str], declared: Mapping[str, str]) -> None:
         self.name = name
         self.pieces = pieces  # by id
@@ -41,6 +45,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         """The ids of each text; with `add_special`, inside the tokenizer's own start and end."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens."""
 
     @abstractmethod
     def serialize(self) -> bytes:
@@ -65,14 +73,34 @@ class Tokenizer(ABC):
 
     def word_continuations(self) -> list[bool]:
         """For each id, whether it goes on with the word before it."""
-        pieces = self.pieces
-        marks = {mark: sum(p.startswith(mark) for p in pieces) for mark in ("##", "▁", "Ġ")}
-        mark = max(marks, key=marks.__getitem__)
+        pieces, mark = self.pieces, self._word_mark()
         if mark == "##":  # WordPiece, or a vocabulary with no marks at all
             return [piece.startswith("##") for piece in pieces]
         # The others mark a word's start with their sign for a space; Ċ is byte-level BPE's newline.
         starts = (mark, "Ċ", *string.punctuation)
         return [piece.startswith("<0x") or not piece.startswith(starts) for piece in pieces]
+
+    def byte_lengths(self) -> list[int]:
+        """The bytes of text that each id stands for; 1 for a special token.
+
+        WordPiece forgets the spaces, so one is counted before each piece that starts a word.
+        """
+        mark, special = self._word_mark(), set(self.special.values())
+
+        def length(piece: str) -> int:
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                return 1
+            if mark == "Ġ":  # byte-level BPE spells each byte as one character
+                return len(piece)
+            if mark == "▁":
+                return len(piece.replace(mark, " ").encode())
+            return len(piece.removeprefix(mark).encode()) + piece[:1].isalnum()
+
+        return [1 if at in special else length(piece) for at, piece in enumerate(self.pieces)]
+
+    def _word_mark(self) -> str:
+        marks = {mark: sum(p.startswith(mark) for p in self.pieces) for mark in ("##", "▁", "Ġ")}
+        return max(marks, key=marks.__getitem__)
 
     def _save_roles(self, folder: Path, tokenizer_class: str | None) -> None:
         settings = {f"{role}_token": self.pieces[token] for role, token in self.special.items()}
@@ -97,6 +125,9 @@ class FastTokenizer(Tokenizer):
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids))
+
     def serialize(self) -> bytes:
         return self._backend.to_str().encode()
 
@@ -115,9 +146,41 @@ class SentencePieceTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         return self._model.encode(list(texts))  # a SentencePiece model has no template to add
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode(list(ids))
+
     def serialize(self) -> bytes:
         return self._model.serialized_model_proto()
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.model").write_bytes(self.serialize())
         self._save_roles(folder, None)
+
+
+class ByteTokenizer(Tokenizer):
+    """The Byte Latent Transformer's 260 ids."""
+
+    BOS, EOS, FIRST_BYTE = 1, 2, 4
+    FILE = "byte_tokenizer.json"
+    document_start = BOS
+
+    def __init__(self) -> None:
+        special = ["<pad>", "<start>", "<eos>", "<delimiter>"]
+        super().__init__(BYTE_TOKENIZER, special + [f"<0x{b:02X}>" for b in range(256)], {})
+
+    def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
+        """Its start and end belong to a document, not to each text."""
+        return [[byte + self.FIRST_BYTE for byte in text.encode()] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        values = (token - self.FIRST_BYTE for token in ids)
+        return bytes(value for value in values if 0 <= value < 256).decode(errors="replace")
+
+    def byte_lengths(self) -> list[int]:
+        return [1] * len(self)
+
+    def serialize(self) -> bytes:
+        return json.dumps({"format_version": 1, "pieces": self.pieces}).encode()
+
+    def save(self, folder: Path) -> None:
+        (folder / self.FILE).write_bytes(self.serialize())

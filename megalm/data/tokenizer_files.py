@@ -1,4 +1,4 @@
-"""Finding and reading a tokenizer: a file, a folder, a hub name or one of the demo's."""
+"""Finding and reading a tokenizer: a file, a folder, a hub name or a built-in one."""
 
 import json
 import unicodedata
@@ -9,20 +9,29 @@ from pathlib import Path
 import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
+from megalm.config.blt import BYTE_TOKENIZER
 from megalm.config.paths import expand_path
 from megalm.data import demo
-from megalm.data.tokenizer import USUAL_SPELLINGS, FastTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.data.tokenizer import (
+    USUAL_SPELLINGS,
+    ByteTokenizer,
+    FastTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
 from megalm.errors import UserError
 
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _HUB_FILES = ["tokenizer*", "vocab.*", "merges.txt", "*.model", "config.json", *_ROLE_FILES]
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
+    if name == BYTE_TOKENIZER:
+        return ByteTokenizer()
     if name in demo.TOKENIZERS:
         return FastTokenizer(name, demo.TOKENIZERS[name](), {})
     path = expand_path(name, "the tokenizer")
-    return open_tokenizer(path if path.exists() else _download(name), name)
+    return open_tokenizer(path if path.exists() else _from_hub(name, download), name)
 
 
 def open_tokenizer(path: Path, name: str) -> Tokenizer:
@@ -81,6 +90,8 @@ def _from_file(file: Path, name: str) -> Tokenizer:
 
 
 def _from_folder(folder: Path, name: str) -> Tokenizer:
+    if (folder / ByteTokenizer.FILE).exists():
+        return ByteTokenizer()
     for file in ("tokenizer.json", "tokenizer.model"):
         if (folder / file).exists():
             return _from_file(folder / file, name)
@@ -107,7 +118,7 @@ def _declared_roles(folder: Path) -> dict[str, str]:
     return declared
 
 
-def _download(name: str) -> Path:
+def _from_hub(name: str, download: bool) -> Path:
     looks_like_a_path = name.startswith(("/", ".", "~", "$")) or name.count("/") > 1
     if looks_like_a_path or name.lower().endswith((".json", ".txt", ".model")):
         raise UserError(f"The tokenizer {name} does not exist.")
@@ -116,8 +127,12 @@ def _download(name: str) -> Path:
 
     disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        return Path(
+            snapshot_download(name, allow_patterns=_HUB_FILES, local_files_only=not download)
+        )
     except Exception as error:  # the hub client passes on its HTTP library's errors
+        if not download:
+            raise UserError(f"The tokenizer {name} is not on this machine yet.") from None
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"The tokenizer {name} is no file or folder here, and the Hugging Face Hub did not "

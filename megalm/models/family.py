@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -32,9 +35,37 @@ class Batch:
     counts: dict[str, int]  # targets of each loss term
     tokens: int  # real ones, without filler
     flops: float  # of the forward and backward pass
+    target_bytes: int = 0  # the text that the targets stand for, if the model predicts all of it
+    dropped_tokens: int = 0  # read for these rows, and left out of them
 
     def tensor(self, name: str) -> Tensor:
         return upload(torch.from_numpy(self.arrays[name]), current_device()).long()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A caller's padded rows. Each tensor is [batch, length]."""
+
+    ids: Tensor
+    real: Tensor
+    token_types: Tensor | None = None
+    patch_ends: Tensor | None = None  # whether a token is the last of its patch
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows of a parameter, as a rectangle of a whole tensor."""
+
+    key: str
+    whole_shape: tuple[int, ...]
+    offset: tuple[int, ...]  # in the whole tensor
+    parameter: torch.nn.Parameter
+    rows: slice  # of the parameter
+    is_copy: bool  # another tensor or pipeline rank holds the original
+
+    @property
+    def data(self) -> Tensor:
+        return self.parameter.data[self.rows]
 
 
 @dataclass(frozen=True)
@@ -51,7 +82,8 @@ class Site:
 
     @property
     def stage(self) -> int:
-        return (self.chunk or 0) * self.layout.pipeline + self.groups.pp.rank()
+        pipeline = self.layout.pipeline
+        return (self.chunk or 0) * pipeline + self.groups.pp.rank() if pipeline > 1 else 0
 
     @property
     def is_first(self) -> bool:
@@ -61,11 +93,17 @@ class Site:
     def is_last(self) -> bool:
         return self.stage == len(self.layout.stage_layers) - 1
 
+    def without_pipeline(self, layers: int) -> Self:
+        """For a stack that lies whole on this stage."""
+        layout = replace(self.layout, stage_layers=(layers,), pipeline=1)
+        return replace(self, layout=layout, chunk=None)
+
 
 class Model(LanguageModule):
     """One stage of a model. Its `sharded_state_dict` names tensors alike for both kernel sets."""
 
     vocab_size: int  # rows beyond it are padding, and are neither scored nor stored
+    initial_cutoff: float | None = None  # of the initial normal draws, in standard deviations
 
     @abstractmethod
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
@@ -76,12 +114,20 @@ class Model(LanguageModule):
         """What the next stage needs; on the last, the summed loss of each term."""
 
     @abstractmethod
-    def logits(self, ids: Tensor, real: Tensor, token_types: Tensor | None) -> Tensor:
-        """For a whole model: [real tokens, vocabulary] from padded [batch, length] inputs."""
+    def logits(self, inputs: Inputs) -> Tensor:
+        """For a whole model: [real tokens, vocabulary]."""
 
     @abstractmethod
-    def initial_std(self, key: str) -> float:
+    def initial_std(self, piece: Piece) -> float:
         """The standard deviation of a matrix at the start."""
+
+    def unreplicated_pieces(self) -> Sequence[Piece]:
+        """Weights that no other rank holds. They are fp32, and no parameters of this module."""
+        return ()
+
+    def during_step(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
+        """Entered on every rank around a step's passes, to give those weights their gradients."""
+        return nullcontext()
 
 
 class Family[Row](ABC):
@@ -89,6 +135,13 @@ class Family[Row](ABC):
 
     terms: Sequence[str]  # the loss is the sum of these terms' means over the global batch
     index_options: IndexOptions  # how raw text is indexed
+
+    def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
+        """Prepare all sources for `samples`. Returns what a resumed run must find the same."""
+        return {}
+
+    def save_preparation(self, folder: Path) -> None:  # noqa: B027
+        """Store what it takes, beside the tokenizer, to prepare more text as the sources were."""
 
     @abstractmethod
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[Row]:

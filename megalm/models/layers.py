@@ -1,11 +1,13 @@
 """Megatron's `TransformerConfig` and `TransformerBlock`, from our settings and kernel set."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
@@ -34,9 +36,8 @@ def transformer_config(
     *,
     activation: str,
     bias: bool = True,
-    kv_heads: int | None = None,
     rms_norm: bool = False,
-    rope: bool = False,
+    rope: Literal["halves", "interleaved"] | None = None,
     window: int | None = None,
 ) -> TransformerConfig:
     dtype, fuses = DTYPES[site.precision], site.kernels.fuses_elementwise
@@ -48,7 +49,7 @@ def transformer_config(
         hidden_size=shape.hidden_size,
         ffn_hidden_size=shape.ffn_width,
         num_attention_heads=shape.heads,
-        num_query_groups=kv_heads,
+        num_query_groups=shape.key_value_heads,
         window_size=(window - 1, 0) if window else None,
         hidden_dropout=shape.dropout,
         attention_dropout=shape.attention_dropout,
@@ -64,7 +65,8 @@ def transformer_config(
         attention_backend=AttnBackend.fused,
         cuda_graph_modules=[],  # Megatron warns about its own default
         bias_dropout_fusion=fuses,
-        apply_rope_fusion=fuses and rope,
+        apply_rope_fusion=fuses and rope is not None,
+        rotary_interleaved=rope == "interleaved",
         cross_entropy_loss_fusion=fuses,
         cross_entropy_fusion_impl="native",  # Transformer Engine's refuses fp16
         gradient_accumulation_fusion=site.kernels.fuses_weight_gradient,
@@ -118,9 +120,18 @@ def _parallelism(site: Site) -> dict[str, Any]:
 
 
 def transformer_block(
-    config: TransformerConfig, site: Site, *, longest: int, causal: bool, post_norm: bool = False
+    config: TransformerConfig,
+    site: Site,
+    *,
+    longest: int,
+    causal: bool,
+    post_norm: bool = False,
+    bare: bool = False,
 ) -> TransformerBlock:
-    """This stage's layers; on the last stage of a pre-norm model, also the final norm."""
+    """This stage's layers; on the last stage of a pre-norm model, also the final norm.
+
+    A `bare` block has no final norm, and takes its input as an argument on every stage.
+    """
     specs = site.kernels.specs
     norm = specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
     if specs.fuse_layernorm_and_linear() and not post_norm:
@@ -151,12 +162,20 @@ def transformer_block(
     return TransformerBlock(
         config,
         TransformerBlockSubmodules([layer] * site.layout.stage_layers[site.stage], norm),
-        post_layer_norm=not post_norm,
-        pre_process=site.is_first,
+        post_layer_norm=not (post_norm or bare),
+        pre_process=site.is_first or bare,
         post_process=site.is_last,
         pg_collection=site.groups,
         vp_stage=site.chunk,
     )
+
+
+def dropout(hidden: Tensor, config: TransformerConfig, training: bool) -> Tensor:
+    """Outside a block. Tensor ranks draw alike, unless they hold different tokens."""
+    if not (training and config.hidden_dropout):
+        return hidden
+    with get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
+        return F.dropout(hidden, config.hidden_dropout)
 
 
 class PostNormLayer(TransformerLayer):

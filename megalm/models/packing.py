@@ -28,11 +28,15 @@ def pack(parts: Sequence[np.ndarray], size: int, filler: int = 0) -> np.ndarray:
     return np.concatenate([*parts, spare], dtype=np.int32)
 
 
+def with_filler(lengths: Sequence[int], size: int, longest: int) -> np.ndarray:
+    """The filler forms segments of its own, so real tokens never attend to it."""
+    whole, rest = divmod(size - sum(lengths), longest)
+    return np.array([*lengths, *[longest] * whole, *[rest] * bool(rest)], dtype=np.int32)
+
+
 def segments_and_positions(
     lengths: Sequence[int], size: int, longest: int
 ) -> dict[str, np.ndarray]:
-    """The filler forms segments of its own, so real tokens never attend to it."""
-    whole, rest = divmod(size - sum(lengths), longest)
-    filled = np.array([*lengths, *[longest] * whole, *[rest] * bool(rest)], dtype=np.int32)
+    filled = with_filler(lengths, size, longest)
     starts = np.cumsum(filled, dtype=np.int32) - filled
     return {"lengths": filled, "positions": np.arange(size, dtype=np.int32) - starts.repeat(filled)}

@@ -2,11 +2,9 @@
 
 import copy
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -16,13 +14,11 @@ from torch import Tensor
 
 from megalm.backends.kernels import has_apex_weight_gradient
 from megalm.backends.segments import Segments
-from megalm.config import TransformerShape
+from megalm.config import StackConfig
 from megalm.errors import UserError
-from megalm.models.family import NO_TARGET, Batch, Model, Site
-from megalm.models.layers import transformer_block
+from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
+from megalm.models.layers import dropout, transformer_block
 from megalm.runtime.devices import current_device
-
-_VOCAB_MULTIPLE = 64  # rows on each tensor rank
 
 
 class Stack(Model):
@@ -35,7 +31,7 @@ class Stack(Model):
 
     def __init__(
         self,
-        shape: TransformerShape,
+        shape: StackConfig,
         config: TransformerConfig,
         site: Site,
         *,
@@ -51,8 +47,7 @@ class Stack(Model):
         self.pre_process, self.post_process, self.vp_stage = site.is_first, site.is_last, site.chunk
         self.share_embeddings_and_output_weights = shape.tie_embeddings
         self.token_types = token_types
-        unit = _VOCAB_MULTIPLE * site.layout.tensor
-        self.padded_vocab_size = -(-self.vocab_size // unit) * unit
+        self.padded_vocab_size = shape.stored_vocabulary(site.layout.tensor)
         self._norm = site.kernels.specs.layer_norm()
 
         if site.is_first:
@@ -101,8 +96,8 @@ class Stack(Model):
         if self.pre_process or self.post_process:
             self.setup_embeddings_and_output_layer()
 
-    def initial_std(self, key: str) -> float:
-        joins_residual = key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+    def initial_std(self, piece: Piece) -> float:
+        joins_residual = piece.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
         if joins_residual and self.shape.scale_residual_init:
             return self.shape.init_std / math.sqrt(2 * self.shape.layers)
         return self.shape.init_std
@@ -115,7 +110,8 @@ class Stack(Model):
         if self.pre_process:
             types = batch.tensor("token_types") if self.token_types else None
             embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
-        hidden = self._transform(embedded, batch.arrays["lengths"].tolist(), self.longest)
+        segments = Segments.of(batch.arrays["lengths"].tolist(), self.longest, current_device())
+        hidden = self._transform(embedded, segments)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -141,7 +137,8 @@ class Stack(Model):
         losses = self.compute_language_model_loss(targets[None], logits)[0]
         return torch.where(targets != NO_TARGET, losses, 0.0).sum()
 
-    def logits(self, ids: Tensor, real: Tensor, token_types: Tensor | None) -> Tensor:
+    def logits(self, inputs: Inputs) -> Tensor:
+        ids, real, token_types = inputs.ids, inputs.real, inputs.token_types
         length = ids.shape[1]
         if self.rope is None and length > self.longest:
             raise UserError(
@@ -155,7 +152,7 @@ class Stack(Model):
         positions = torch.arange(length, device=ids.device).expand_as(ids)
         embedded = self._embed(ids[real], positions[real], types if self.token_types else None)
         lengths = [count for count in real.sum(dim=1).tolist() if count]
-        hidden = self._transform(embedded, lengths, length)
+        hidden = self._transform(embedded, Segments.of(lengths, length, ids.device))
         return self._vocabulary_logits(hidden)[:, 0, : self.vocab_size]
 
     def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
@@ -163,16 +160,14 @@ class Stack(Model):
         hidden = self.embedding(ids[None], positions[None], None if types is None else types[None])
         if self.embedding_norm is not None:
             hidden = self.embedding_norm(hidden)
-        is_shared_out = self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if is_shared_out else nullcontext():
-            return F.dropout(hidden, self.shape.dropout, self.training)
+        return dropout(hidden, self.config, self.training)
 
-    def _transform(self, embedded: Tensor | None, lengths: list[int], longest: int) -> Tensor:
+    def _transform(self, embedded: Tensor | None, segments: Segments) -> Tensor:
+        angles = None
+        if self.rope is not None:
+            angles = self.rope(segments.max_seqlen_q, segments.first_position, packed_seq=True)
         return self.decoder(
-            embedded,
-            attention_mask=None,
-            rotary_pos_emb=None if self.rope is None else self.rope(longest, packed_seq=True),
-            packed_seq_params=Segments.of(lengths, longest, current_device()),
+            embedded, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=segments
         )
 
     def _vocabulary_logits(self, hidden: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ from typing import Any
 from megalm.config import RunConfig
 from megalm.data.tokenizer import Tokenizer
 from megalm.models.bert.family import BertFamily
+from megalm.models.blt.family import BltFamily
 from megalm.models.family import Family
 from megalm.models.gpt.family import GptFamily
 
 _FAMILIES: dict[str, Callable[[RunConfig, Tokenizer], Family[Any]]] = {
     "bert": BertFamily,
     "gpt": GptFamily,
+    "blt": BltFamily,
 }
 
 

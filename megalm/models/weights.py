@@ -4,7 +4,6 @@ Initialisation and checkpoints both work on these pieces.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,24 +11,10 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from torch import Tensor
 
-from megalm.models.family import Model
+from megalm.models.family import Model, Piece
 from megalm.runtime.seeds import derive_seed
 
 _BLOCK_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Piece:
-    key: str
-    whole_shape: tuple[int, ...]
-    offset: tuple[int, ...]  # in the whole tensor
-    parameter: torch.nn.Parameter
-    rows: slice  # of the parameter
-    is_copy: bool  # another tensor or pipeline rank holds the original
-
-    @property
-    def data(self) -> Tensor:
-        return self.parameter.data[self.rows]
 
 
 def pieces(model: Model) -> list[Piece]:
@@ -51,7 +36,7 @@ def pieces(model: Model) -> list[Piece]:
                     Piece(part.key, whole_shape, part.global_offset, parameter, held, is_copy)
                 )
             row += part.local_shape[0]
-    return found
+    return [*found, *model.unreplicated_pieces()]
 
 
 def fill(model: Model, read_rows: Callable[[Piece, int, int], Tensor]) -> None:
@@ -72,10 +57,16 @@ def _initial_rows(model: Model, seed: int, piece: Piece, start: int, end: int) -
     # Each block of rows has its own seed, so that a rank draws little more than it keeps.
     first, skipped = divmod(start, _BLOCK_ROWS)
     blocks = [
-        np.random.default_rng(derive_seed(seed, "weights", piece.key, block)).standard_normal(
-            (_BLOCK_ROWS, piece.whole_shape[1]), dtype=np.float32
-        )
+        _normal(derive_seed(seed, "weights", piece.key, block), piece.whole_shape[1], model)
         for block in range(first, -(-end // _BLOCK_ROWS))
     ]
     rows = np.concatenate(blocks)[skipped : skipped + end - start]
-    return torch.from_numpy(rows) * model.initial_std(piece.key)
+    return torch.from_numpy(rows).mul_(model.initial_std(piece))
+
+
+def _normal(seed: int, width: int, model: Model) -> np.ndarray:
+    generator = np.random.default_rng(seed)
+    values = generator.standard_normal((_BLOCK_ROWS, width), dtype=np.float32)
+    while model.initial_cutoff and (beyond := np.abs(values) > model.initial_cutoff).any():
+        values[beyond] = generator.standard_normal(int(beyond.sum()), dtype=np.float32)
+    return values

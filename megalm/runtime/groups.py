@@ -37,7 +37,7 @@ def solitary_groups() -> ProcessGroupCollection:
     """Groups of this process alone, for a whole model. Build and run it under `solitary()`."""
     alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
     return ProcessGroupCollection(
-        tp=alone, pp=alone, cp=alone, dp_cp=alone, embd=None, gtp_remat=None
+        tp=alone, pp=alone, cp=alone, dp_cp=alone, intra_dist_opt=alone, embd=None, gtp_remat=None
     )
 
 

@@ -1,9 +1,10 @@
 """Whether a checkpoint belongs to the run that would start from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.weights import Weights
 from megalm.config import RunConfig
 from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
@@ -19,12 +20,18 @@ _RECIPE = (
     "model.masking",
     "model.short_pairs",
     "model.isolate_documents",
+    "model.init_scaling",
+    "model.global_init_std",
+    "model.patching",
+    "model.row_bytes",
 )
 _NEW_RUN = "Restore the old settings, or give the new run another run.dir."
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
     def is_fixed(key: str) -> bool:
+        if key.startswith("model.patching."):  # `check_data` compares the rule that results
+            return False
         return key in _SAMPLE_ORDER or (key.startswith("model.") and key not in _REGULARISATION)
 
     if changes := _changes(saved, config, tokenizer, is_fixed):
@@ -39,21 +46,21 @@ def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
         )
 
 
-def check_weights(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
+def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> None:
     def is_fixed(key: str) -> bool:
         if key == "model.max_positions":
             return config.model.has_position_table
-        return key.startswith("model.") and key not in _RECIPE
+        return key.startswith("model.") and not key.startswith(_RECIPE)
 
     if changes := _changes(saved, config, tokenizer, is_fixed):
         raise UserError(
             f"train.init_from: {saved.folder} holds another model: {changes}. "
-            "Take the model and tokenizer settings from that run's config.yaml."
+            "Give this run the same settings."
         )
 
 
 def _changes(
-    saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer, is_fixed: Callable[[str], bool]
+    saved: Weights, config: RunConfig, tokenizer: Tokenizer, is_fixed: Callable[[str], bool]
 ) -> str:
     old, new = _flat(saved.config), _flat(config)
     keys = ["model.family"] if old["model.family"] != new["model.family"] else filter(is_fixed, new)
@@ -69,10 +76,12 @@ def _changes(
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:
-    settings = {
-        f"{section}.{name}": value
-        for section, values in config.model_dump().items()
-        for name, value in values.items()
-    }
+    def leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            if isinstance(value, dict):
+                yield from leaves(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
     shares = (f"{float(share):g}" for share in parse_split(config.data.split))
-    return settings | {"data.split": ",".join(shares)}
+    return dict(leaves(config.model_dump(mode="json"), "")) | {"data.split": ",".join(shares)}

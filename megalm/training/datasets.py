@@ -32,8 +32,9 @@ class Datasets:
     identity: list[dict[str, Any]]  # unlike the paths, this stays when the files move
 
 
-def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> Datasets:
-    data, seed = config.data, config.run.seed
+def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> list[list[Part]]:
+    """The documents for training, for validation and for testing."""
+    data = config.data
     shares = parse_split(data.split)
     if data.validation is not None:  # what the split would have held out is trained on
         shares = [shares[0] + shares[1], Fraction(0), shares[2]]
@@ -46,7 +47,7 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
     test: list[Part] = []
     for source in parse_blend(data.blend):
         corpus = corpus_of(source, "data.blend")
-        split_seed = derive_seed(seed, "split") if data.split_order == "random" else None
+        split_seed = derive_seed(config.run.seed, "split") if data.split_order == "random" else None
         cut = split_documents(corpus.documents, shares, split_seed)
         for parts, share, documents in zip((train, validation, test), shares, cut, strict=True):
             if share:
@@ -54,9 +55,14 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
     for source in parse_blend(data.validation) if data.validation is not None else []:
         corpus = corpus_of(source, "data.validation")
         validation.append((source, corpus, Spans(np.array([0, corpus.documents]))))
+    return [train, validation, test]
 
+
+def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> Datasets:
+    train, validation, test = open_parts(config, tokenizer, family)
+    preparation = family.accept(list(dict.fromkeys(part[1] for part in train + validation)))
     mixtures = [
-        _mixture(family, parts, use, derive_seed(seed, use))
+        _mixture(family, parts, use, derive_seed(config.run.seed, use))
         for parts, use in ((train, "training"), (validation, "validation"), (test, "test"))
     ]
     if validation and mixtures[1] is None:
@@ -71,6 +77,7 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
             "share": float(component.weight / total),
             "documents": len(documents),
             "tokens": corpus.tokens,
+            **preparation,
         }
         for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
     ]

@@ -48,9 +48,9 @@ class Bar:
 
 
 def _fields(metrics: Metrics, seconds_left: float) -> list[str]:
-    mfu = metrics.get("mfu")
+    mfu, bits = metrics.get("mfu"), metrics.get("bits_per_byte")
     return [
-        f"loss {metrics['loss']:.4f}",
+        f"loss {metrics['loss']:.4f}" + ("" if bits is None else f", {bits:.3f} bits per byte"),
         f"{metrics['tokens_per_s']:,.0f} tokens/s",
         "MFU n/a" if mfu is None else f"MFU {mfu:.1%}",
         f"{timedelta(seconds=round(seconds_left))} left",

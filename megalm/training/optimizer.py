@@ -27,10 +27,17 @@ class Optimizer:
         )
         (self._sharded,) = self._chain.chained_optimizers
         self._adam = self._sharded.optimizer
+        # In Megatron's own Adam, they take part in its unscaling, overflow check and clipping.
+        self._unreplicated = [p.parameter for model in models for p in model.unreplicated_pieces()]
+        for parameter in self._unreplicated:
+            parameter.tensor_model_parallel = True  # type: ignore[attr-defined]  # no duplicate
+        if self._unreplicated:
+            self._adam.add_param_group({"params": self._unreplicated, "wd_mult": 1.0})
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
         for group in self._adam.param_groups:
             # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
-            group["weight_decay"] = config.optimizer.weight_decay * group["wd_mult"]
+            share = 1.0 if config.optimizer.decay_all else group["wd_mult"]
+            group["weight_decay"] = config.optimizer.weight_decay * share
             if self._is_torch:
                 group["fused"] = True
         self._sharded.init_state_fn(self._adam)
@@ -65,6 +72,10 @@ class Optimizer:
             tensors = {WEIGHTS: state["param"]} | {name: state[name] for name in _MOMENTS}
             start = sharded._get_model_param_range_map(parameter)["param"].start
             slices[parameter] = Slice(start, tensors)
+        for parameter in self._unreplicated:
+            state = self._adam.state[parameter]
+            tensors = {WEIGHTS: parameter.data} | {name: state[name] for name in _MOMENTS}
+            slices[parameter] = Slice(0, {name: x.view(-1) for name, x in tensors.items()})
         return slices
 
     def loss_scale(self) -> dict[str, float]:

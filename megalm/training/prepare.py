@@ -8,6 +8,7 @@ from megalm.backends.choice import choose_kernels
 from megalm.backends.kernels import Kernels
 from megalm.checkpoint import folder
 from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
 from megalm.data.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ class Job:
     family: Family[Any]
     datasets: Datasets
     resume_from: Checkpoint | None
-    init_from: Checkpoint | None
+    init_from: Weights | None
 
 
 def prepare(config: RunConfig, layout: Layout) -> Job:
@@ -46,16 +47,12 @@ def prepare(config: RunConfig, layout: Layout) -> Job:
         tokenizer = saved.tokenizer()  # a resumed run needs no network
     else:
         tokenizer = load_tokenizer(config.tokenizer.name)
-    if (config.model.vocab_size or len(tokenizer)) < len(tokenizer):
-        raise UserError(
-            f"The tokenizer {tokenizer.name} has {len(tokenizer)} token ids, beyond the vocabulary "
-            f"of {config.model.vocab_size} (model.vocab_size). Raise it, or set it to null."
-        )
+    config.check_vocabulary(len(tokenizer))
     initial = None
     if not saved and config.train.init_from is not None:
-        initial = folder.find(expand_path(config.train.init_from, "train.init_from"))
+        initial = find_weights(expand_path(config.train.init_from, "train.init_from"))
     start = saved or initial
-    config = config.resolved(len(tokenizer), start.config.model.max_positions if start else None)
+    config = config.resolved(len(tokenizer), start.config.model if start else None)
 
     if saved:
         compatibility.check_settings(saved, config, tokenizer)

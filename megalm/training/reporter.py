@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from megalm.config import RunConfig
+from megalm.models.scores import Scores
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops
 from megalm.training.display import Bar, Display, Lines
@@ -46,13 +47,13 @@ class Reporter:
             self._write(step, metrics)
             self._start_interval()
 
-    def evaluation(self, step: int, losses: dict[str, dict[str, float]]) -> None:
-        """`losses` holds each term's mean, under `eval` and at the end also `test`."""
+    def evaluation(self, step: int, parts: dict[str, Scores]) -> None:
+        """The parts are `eval`, and at the end also `test`."""
         metrics: Metrics = {}
-        for part, terms in losses.items():
-            metrics |= _loss_metrics(terms, f"{part}_")
+        for part, scores in parts.items():
+            metrics |= {f"{part}_{name}": value for name, value in scores.metrics().items()}
         self._write(step, metrics)
-        summary = (f"{part} loss {metrics[f'{part}_loss']:.4f}" for part in losses)
+        summary = (f"{part} {scores}" for part, scores in parts.items())
         log.info("step %d/%d | %s", step, self._steps, " | ".join(summary))
 
     @contextmanager
@@ -72,19 +73,23 @@ class Reporter:
         self._started = time.perf_counter()
 
     def _metrics(self, result: StepResult, seconds: float) -> Metrics:
-        progress = result.progress
-        metrics = _loss_metrics(result.losses, "") | {
+        progress, interval = result.progress, [step.scores for step in self._interval]
+        tokens = sum(scores.tokens for scores in interval)
+        metrics: Metrics = {
+            **result.scores.metrics(),
             "lr": result.lr,
             "grad_norm": result.grad_norm,
-            "tokens_per_s": sum(step.tokens for step in self._interval) / seconds,
+            "tokens_per_s": tokens / seconds,
             "samples": progress.samples,
             "tokens": progress.tokens,
             "skipped_updates": progress.step - progress.updates,
         }
+        if dropped := sum(scores.dropped_tokens for scores in interval):
+            metrics["dropped_share"] = dropped / (dropped + tokens)
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         if self._peak_flops:
-            metrics["mfu"] = sum(step.flops for step in self._interval) / seconds / self._peak_flops
+            metrics["mfu"] = sum(scores.flops for scores in interval) / seconds / self._peak_flops
         if torch.cuda.is_available():
             metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics
@@ -92,10 +97,3 @@ class Reporter:
     def _write(self, step: int, metrics: Metrics) -> None:
         for sink in self._sinks:
             sink.write(step, metrics)
-
-
-def _loss_metrics(terms: dict[str, float], prefix: str) -> Metrics:
-    metrics: Metrics = {f"{prefix}loss": sum(terms.values())}
-    if len(terms) > 1:
-        metrics |= {f"{prefix}{term}_loss": value for term, value in terms.items()}
-    return metrics

@@ -63,10 +63,10 @@ def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) ->
     step, parts = trainer.progress.step, {"eval": job.datasets.validation}
     if step == job.config.train.steps:
         parts["test"] = job.datasets.test
-    losses = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
-    if losses:
-        reporter.evaluation(step, losses)
-    return sum(sum(terms.values()) for terms in losses.values())
+    scores = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
+    if scores:
+        reporter.evaluation(step, scores)
+    return sum(part.loss for part in scores.values())
 
 
 def _introduce(job: Job, trainer: Trainer) -> None:

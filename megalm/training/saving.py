@@ -29,6 +29,7 @@ def describe_run(job: Job) -> None:
         _write_config(job.config, run / "config.yaml")
         (run / "tokenizer").mkdir(exist_ok=True)
         job.tokenizer.save(run / "tokenizer")
+        job.family.save_preparation(run)
     except OSError as error:
         raise UserError(f"run.dir: cannot write to {run}: {error.strerror}.") from None
 
@@ -61,6 +62,7 @@ def save_checkpoint(job: Job, trainer: Trainer) -> None:
         dist.barrier()
         save_state(trainer.models, optimizer.slices(), partial.tensors)
         if leads:
+            job.family.save_preparation(partial.folder)
             partial.write_description(job.tokenizer)
             partial.folder.rename(final)
             folder.keep_latest(run, job.config.checkpoint.keep)

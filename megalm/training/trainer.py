@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from megalm.checkpoint.folder import Checkpoint, Progress
-from megalm.checkpoint.tensors import load_state, load_weights
+from megalm.checkpoint.tensors import load_state
 from megalm.models.family import Batch, Model, Site
+from megalm.models.scores import Amounts, Scores
 from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
 from megalm.runtime.devices import current_device
@@ -26,16 +29,14 @@ from megalm.training.prepare import Job
 @dataclass(frozen=True)
 class StepResult:
     progress: Progress  # after the step
-    losses: dict[str, float]  # the mean of each term over the global batch
+    scores: Scores  # over the global batch
     lr: float
     grad_norm: float | None  # None if the update was skipped
     loss_scale: float | None
-    tokens: int
-    flops: float
 
     @property
     def loss_is_finite(self) -> bool:
-        return math.isfinite(sum(self.losses.values()))
+        return math.isfinite(self.scores.loss)
 
 
 class Trainer:
@@ -54,39 +55,38 @@ class Trainer:
         before = self.progress
         seed_dropout(self._groups, self._config.run.seed, before.step + 1)
         # The counts are summed first, so that each micro-batch can be weighted by its targets.
-        totals = self._summed_over_replicas(self._amounts(batches))
-        counts = totals[: len(self._terms)].clamp(min=1)
+        amounts = self._summed_over_replicas(Amounts.of(batches, self._terms))
         # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
-        weights = (len(batches) * self._layout.data / counts).float()
+        weights = (len(batches) * self._layout.data / amounts.counts.clamp(min=1)).float()
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
         lr = learning_rate(self._config, before.updates)
         loss_scale = self.optimizer.loss_scale().get("scale")
         grad_norm = self.optimizer.step(lr)
 
-        losses, (tokens, flops) = self._means(sums, counts), totals[-2:].tolist()
+        scores = self._scores(sums, amounts)
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + (grad_norm is not None),
             samples=before.samples + self._config.train.global_batch_size,
-            tokens=before.tokens + int(tokens),
+            tokens=before.tokens + scores.tokens,
         )
-        return StepResult(self.progress, losses, lr, grad_norm, loss_scale, int(tokens), flops)
+        return StepResult(self.progress, scores, lr, grad_norm, loss_scale)
 
     @torch.no_grad()
-    def evaluate(self, steps: Iterable[list[Batch]]) -> dict[str, float]:
-        """The mean of each loss term."""
-        sums, counts = self._zeros(), self._zeros()
+    def evaluate(self, steps: Iterable[list[Batch]]) -> Scores:
+        sums, amounts = self._zeros(), Amounts.of([], self._terms)
         for batches in steps:
-            counts += self._amounts(batches)[: len(self._terms)]
+            amounts += Amounts.of(batches, self._terms)
             sums += self._forward_backward(batches, None)
-        return self._means(sums, self._summed_over_replicas(counts).clamp(min=1))
+        return self._scores(sums, self._summed_over_replicas(amounts))
 
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
-        held = (piece for model in self.models for piece in pieces(model) if not piece.is_copy)
+        find = pieces if self._groups.dp.rank() == 0 else methodcaller("unreplicated_pieces")
+        held = (piece for model in self.models for piece in find(model) if not piece.is_copy)
         count = torch.tensor(sum(piece.data.numel() for piece in held), device=current_device())
-        dist.all_reduce(count, group=self._groups.mp)
+        dist.all_reduce(count)
         return int(count)
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
@@ -102,7 +102,7 @@ class Trainer:
         )
         model = job.family.build(site)
         if job.init_from:
-            load_weights(model, job.init_from.tensors)
+            job.init_from.load_into(model)
         elif not job.resume_from:
             initialize(model, job.config.run.seed)
         return model
@@ -121,15 +121,18 @@ class Trainer:
         def forward(micro_batches: Iterator[Batch], stage: Any) -> tuple[Any, Callable[..., Any]]:
             return stage(next(micro_batches)), partial(self._loss, weights)
 
-        sums = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=[iter(batches) for _ in replicas],
-            model=replicas,
-            num_microbatches=len(batches),
-            seq_length=batches[0].size,
-            micro_batch_size=1,
-            forward_only=weights is None,
-        )
+        with ExitStack() as stages:
+            for model in self.models:
+                stages.enter_context(model.during_step(batches))
+            sums = get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=[iter(batches) for _ in replicas],
+                model=replicas,
+                num_microbatches=len(batches),
+                seq_length=batches[0].size,
+                micro_batch_size=1,
+                forward_only=weights is None,
+            )
         return sum(sums, self._zeros())
 
     def _loss(self, weights: Tensor | None, terms: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -137,19 +140,13 @@ class Trainer:
         sums = torch.stack([terms[term] for term in self._terms])
         return (sums if weights is None else sums * weights).sum(), sums.detach()
 
-    def _amounts(self, batches: list[Batch]) -> Tensor:
-        """The targets of each term, then the tokens and the FLOPs."""
-        rows = [[*(b.counts[term] for term in self._terms), b.tokens, b.flops] for b in batches]
-        return torch.tensor(rows, dtype=torch.float64).sum(dim=0).to(current_device())
+    def _summed_over_replicas(self, amounts: Amounts) -> Amounts:
+        dist.all_reduce(amounts.values, group=self._groups.dp)
+        return amounts
 
-    def _summed_over_replicas(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values, group=self._groups.dp)
-        return values
-
-    def _means(self, sums: Tensor, counts: Tensor) -> dict[str, float]:
+    def _scores(self, sums: Tensor, amounts: Amounts) -> Scores:
         dist.all_reduce(sums)  # the last stage's tensor ranks each bring the same sums
-        means = sums / self._layout.tensor / counts
-        return dict(zip(self._terms, means.tolist(), strict=True))
+        return amounts.scores(sums / self._layout.tensor)
 
     def _zeros(self) -> Tensor:
         return torch.zeros(len(self._terms), dtype=torch.float64, device=current_device())

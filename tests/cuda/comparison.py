@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from megalm.models.family import Inputs
 from megalm.models.weights import fill, pieces
 from megalm.runtime.devices import current_device
 from megalm.runtime.seeds import derive_seed
@@ -36,5 +37,5 @@ def logits_and_gradients(directory, shape, kernels, precision):
         results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in pieces(model)}
         with torch.no_grad():
             inputs = (torch.tensor(x, device=current_device()) for x in (ids, real))
-            results["logits"] = model.logits(*inputs, None)
+            results["logits"] = model.logits(Inputs(*inputs))
     return {key: tensor.float().cpu() for key, tensor in results.items()}

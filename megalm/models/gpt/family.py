@@ -1,5 +1,7 @@
 from collections.abc import Sequence
 
+import numpy as np
+
 from megalm.config import GptConfig, RunConfig
 from megalm.data.corpus import Corpus
 from megalm.data.indexing import IndexOptions
@@ -20,6 +22,8 @@ class GptFamily(Family[GptRow]):
         assert isinstance(config.model, GptConfig) and config.model.vocab_size
         self._config, self._shape = config, config.model
         self._head_weights = config.model.hidden_size * config.model.vocab_size
+        self._byte_lengths = np.ones(config.model.vocab_size, dtype=np.int64)
+        self._byte_lengths[: len(tokenizer)] = tokenizer.byte_lengths()
 
     def build_model(self, site: Site) -> Gpt:
         return Gpt(self._shape, site)
@@ -39,13 +43,13 @@ class GptFamily(Family[GptRow]):
         arrays = segments_and_positions(lengths, size, self._config.data.seq_length)
         arrays["ids"] = pack([row.ids for row in rows], size)
         arrays["targets"] = pack([row.targets for row in rows], size, NO_TARGET)
-        targets = int((arrays["targets"] != NO_TARGET).sum())
-        flops = matrix_flops(self._head_weights, targets) + stack_flops(
-            shape,
-            lengths,
-            kv_heads=shape.kv_heads,
-            gated=shape.activation == "swiglu",
-            causal=True,
-            window=shape.window,
+        targets = arrays["targets"][arrays["targets"] != NO_TARGET]
+        flops = stack_flops(shape, lengths, causal=True, window=shape.window)
+        return Batch(
+            arrays=arrays,
+            size=size,
+            counts={"next_token": len(targets)},
+            tokens=sum(lengths),
+            flops=flops + matrix_flops(self._head_weights, len(targets)),
+            target_bytes=int(self._byte_lengths[targets].sum()),
         )
-        return Batch(arrays, size, {"next_token": targets}, sum(lengths), flops)

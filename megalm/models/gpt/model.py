@@ -1,5 +1,7 @@
+import torch
 from torch import Tensor
 
+from megalm.backends.segments import KeyValueCache, Segments
 from megalm.config import GptConfig
 from megalm.models.family import Batch, Site
 from megalm.models.layers import transformer_config
@@ -14,9 +16,8 @@ class Gpt(Stack):
             site,
             activation=shape.activation,
             bias=shape.bias,
-            kv_heads=shape.key_value_heads,
             rms_norm=shape.norm == "rmsnorm",
-            rope=rope,
+            rope="halves" if rope else None,
             window=shape.window,
         )
         super().__init__(
@@ -26,3 +27,14 @@ class Gpt(Stack):
 
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"next_token": self.token_loss(hidden, batch.tensor("targets"))}
+
+    def packed_logits(self, ids: Tensor, positions: Tensor, segments: Segments) -> Tensor:
+        """For a whole model: [tokens, vocabulary] from [tokens]."""
+        hidden = self._transform(self._embed(ids, positions, None), segments)
+        return self._vocabulary_logits(hidden)[:, 0, : self.vocab_size]
+
+    def continued_logits(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
+        """Of the ids that follow those in the cache."""
+        segments = cache.next(len(ids), ids.device)
+        positions = segments.first_position + torch.arange(len(ids), device=ids.device)
+        return self.packed_logits(ids, positions, segments)

@@ -1,0 +1,8 @@
+"""torchrun --nproc-per-node N examples/pretrain_blt.py --config FILE [key=value ...]"""
+
+import sys
+
+from megalm.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]], family="blt")

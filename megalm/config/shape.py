@@ -1,0 +1,94 @@
+"""What the `model` sections of all families share."""
+
+from typing import ClassVar, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from megalm.config.section import BelowOne, Section
+
+
+class TransformerShape(Section):
+    """One stack of transformer layers: the one that pipeline stages divide."""
+
+    required_tokenizer: ClassVar[str | None] = None
+    row_unit: ClassVar[str] = "tokens"  # of `data.seq_length`
+    decays_all: ClassVar[bool] = False  # the default of `optimizer.decay_all`
+
+    family: str
+    layers: PositiveInt = 12
+    hidden_size: PositiveInt = 768
+    heads: PositiveInt = 12
+    ffn_size: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    dropout: BelowOne = 0.0
+    attention_dropout: BelowOne = 0.0
+    norm_eps: PositiveFloat = 1e-5
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        check_multiple("hidden_size", self.hidden_size, "heads", self.heads)
+        return self
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.heads
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_size or 4 * self.hidden_size
+
+    @property
+    def is_gated(self) -> bool:
+        return False
+
+    @property
+    def has_position_table(self) -> bool:
+        return False
+
+    @property
+    def layer_matrix_weights(self) -> int:
+        attention = 2 * (self.hidden_size + self.head_size * self.key_value_heads)
+        return self.hidden_size * (attention + (3 if self.is_gated else 2) * self.ffn_width)
+
+    def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
+        """The keys whose default follows from other keys, with their values.
+
+        `start` is the model whose weights the run starts from.
+        """
+        return {"ffn_size": self.ffn_width}
+
+    def tensor_split_sizes(self) -> dict[str, int]:
+        """The sizes that tensor parallelism cuts, by key."""
+        return {"heads": self.heads, "ffn_size": self.ffn_width}
+
+    def stored_vocabulary(self, tensor: int) -> int:
+        """The rows of the embeddings and the head, with their padding."""
+        assert self.vocab_size, "the config must be resolved"
+        return self.vocab_size
+
+    def end_costs(self, seq_length: int) -> tuple[float, float]:
+        """What the first and the last stage compute beside their layers, in layers."""
+        return 0.0, 0.5
+
+    def shortest_row(self) -> int:
+        return 1
+
+    def longest_row(self) -> int | None:
+        return None
+
+
+def check_multiple(key: str, size: int, unit_key: str, unit: int) -> None:
+    if size % unit:
+        raise ValueError(f"model.{key} ({size}) must be a multiple of model.{unit_key} ({unit})")
+
+
+def check_rope(width_key: str, heads_key: str, head_size: int) -> None:
+    if head_size % 2:
+        raise ValueError(
+            f"RoPE turns pairs of channels, so model.{width_key} / model.{heads_key} must be even, "
+            f"not {head_size}"
+        )

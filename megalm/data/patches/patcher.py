@@ -1,0 +1,85 @@
+"""What it takes to patch more text alike: the rule, and the entropy model if the rule needs one.
+
+Patched data, a run and each of its checkpoints keep this in a folder.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from megalm.config import PatchingConfig
+from megalm.errors import UserError
+
+FORMAT_VERSION = 1
+FOLDER = "patcher"  # in a run or a checkpoint
+MODEL_FOLDER = "entropy_model"
+RECORD = "patcher.json"
+
+
+@dataclass(frozen=True)
+class Patcher:
+    rule: PatchingConfig  # without a threshold if entropies are stored, but no patches yet
+    model_name: str | None = None  # as the user gave it
+    model_fingerprint: str | None = None
+    model_folder: Path | None = None  # None if no copy is at hand
+    text_fingerprint: str | None = None  # of the bytes that it lies beside
+
+    def __str__(self) -> str:
+        if self.rule.mode != "entropy":
+            return str(self.rule)
+        if self.model_name is None:
+            return f"{self.rule}, from stored entropies"
+        return f"{self.rule}, by the entropy model {self.model_name} ({self.model_fingerprint})"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Equal for patchers that cut alike."""
+        return {"rule": str(self.rule), "entropy_model": self.model_fingerprint}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        file, model = folder / RECORD, folder / MODEL_FOLDER
+        if not file.exists():
+            return None
+        try:
+            record = json.loads(file.read_bytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")
+            return cls(
+                PatchingConfig(**record["rule"]),
+                record["entropy_model"]["name"],
+                record["entropy_model"]["fingerprint"],
+                model if model.is_dir() else None,
+                record["text_fingerprint"],
+            )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{file} is damaged ({error}). Restore it, or patch again.") from None
+
+    def record(self) -> str:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "rule": self.rule.model_dump(),
+            "entropy_model": {"name": self.model_name, "fingerprint": self.model_fingerprint},
+            "text_fingerprint": self.text_fingerprint,
+        }
+        return json.dumps(record, indent=1)
+
+    def write_record(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        partial = folder / f"{RECORD}.partial"
+        partial.write_text(self.record())
+        partial.replace(folder / RECORD)
+
+    def copy_model(self, folder: Path) -> None:
+        shutil.rmtree(folder / MODEL_FOLDER, ignore_errors=True)
+        if self.model_folder is not None:
+            (folder / MODEL_FOLDER).mkdir(parents=True)
+            for file in self.model_folder.iterdir():  # without the modes of a read-only source
+                shutil.copyfile(file, folder / MODEL_FOLDER / file.name)
+
+
+def folder_beside(prefix: Path) -> Path:
+    """Where patched data keeps its patcher."""
+    return Path(f"{prefix}.patcher")

@@ -1,0 +1,145 @@
+"""Entropies and patch lengths, as indexed datasets beside the bytes.
+
+    PREFIX.entropies.bin, .idx    one float16 for each token, stored as the uint16 of its bits
+    PREFIX.patches.bin, .idx      int32 lengths
+    PREFIX.patcher/               what made them
+
+Both have one sequence for each document.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from megalm.config import PatchingConfig
+from megalm.data.corpus import Corpus
+from megalm.data.pair import PairWriter
+from megalm.data.patches.patcher import RECORD, Patcher, folder_beside
+from megalm.data.patches.rules import finished_lengths, patch_ends
+from megalm.data.tokenizer import ByteTokenizer
+from megalm.errors import UserError
+
+_ENTROPIES, _PATCHES = ".entropies", ".patches"
+_BLOCK_TOKENS = 1 << 20
+_FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole documents."""
+
+    ids: np.ndarray
+    entropies: np.ndarray | None
+    edges: np.ndarray  # where each document starts, and the last one ends
+
+    def patch_lengths(self, rule: PatchingConfig) -> np.ndarray:
+        return finished_lengths(patch_ends(rule, self.ids, self.entropies, self.edges[:-1]))
+
+
+def text_fingerprint(corpus: Corpus) -> str:
+    """Of the document lengths and a sample of the text, so that it is quick for any size."""
+    digest = hashlib.sha256(np.ascontiguousarray(corpus.document_starts).data)
+    for at in range(0, corpus.tokens, max(corpus.tokens // _FINGERPRINT_SAMPLES, 1)):
+        digest.update(corpus.read(at, min(at + _FINGERPRINT_TOKENS, corpus.tokens)).data)
+    return digest.hexdigest()[:16]
+
+
+def check_documents(corpus: Corpus) -> None:
+    first = corpus.read(0, corpus.document_starts[1])
+    if not len(first) or (first[0], first[-1]) != (ByteTokenizer.BOS, ByteTokenizer.EOS):
+        raise UserError(
+            f"{corpus.name} does not hold byte documents, which lie between the ids 1 and 2. "
+            "Name the raw text, or preprocess it with --tokenizer-model bytes."
+        )
+
+
+def stored_patcher(corpus: Corpus) -> Patcher | None:
+    folder = folder_beside(corpus.prefix)
+    patcher = Patcher.read(folder)
+    if patcher and patcher.text_fingerprint != text_fingerprint(corpus):
+        raise UserError(
+            f"{corpus.name} has changed since its entropies were computed. Delete {folder}, and "
+            "run `megalm patch` again."
+        )
+    return patcher
+
+
+def write_entropies(corpus: Corpus, parts: Iterable[np.ndarray], patcher: Patcher) -> None:
+    """`parts` follow the corpus's tokens."""
+    folder = folder_beside(corpus.prefix)
+    patcher = replace(patcher, rule=PatchingConfig(), text_fingerprint=text_fingerprint(corpus))
+    with PairWriter(Path(f"{corpus.prefix}{_ENTROPIES}"), np.uint16) as pair:
+        for part in parts:
+            pair.add_values(part.astype(np.float16).view(np.uint16))
+        pair.add_lengths(np.diff(corpus.document_starts))
+        pair.commit()
+        patcher.write_record(folder)
+
+
+def blocks(corpus: Corpus, with_entropies: bool, most: int | None = None) -> Iterator[Block]:
+    """All of the corpus, or at most this many blocks from all over it."""
+    entropies = corpus.sibling(_ENTROPIES) if with_entropies else None
+    if entropies and entropies.tokens != corpus.tokens:
+        raise UserError(f"{entropies.prefix}.bin is not of {corpus.name}. Copy it again.")
+    runs = list(corpus.document_blocks(_BLOCK_TOKENS))
+    for edges in runs[:: -(-len(runs) // (most or len(runs)))]:
+        start, end = edges[0], edges[-1]
+        bits = entropies.read(start, end).astype(np.uint16) if entropies else None
+        yield Block(
+            corpus.read(start, end), None if bits is None else bits.view(np.float16), edges - start
+        )
+
+
+def has_patches(corpus: Corpus) -> bool:
+    return Path(f"{corpus.prefix}{_PATCHES}.idx").exists()
+
+
+def store_patches(corpus: Corpus, patcher: Patcher) -> None:
+    """Cut the corpus by its stored entropies."""
+    record = {folder_beside(corpus.prefix) / RECORD: patcher.record()}
+    _write_patches(corpus, patcher.rule, Path(f"{corpus.prefix}{_PATCHES}"), record)
+
+
+def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patcher]:
+    """The patch lengths: the stored ones if they follow `wanted`, else new ones in the cache."""
+    check_documents(corpus)
+    patcher = Patcher(wanted)
+    if wanted.mode == "entropy":
+        stored = stored_patcher(corpus)
+        if stored is None:
+            raise UserError(
+                f"{corpus.name} has no entropies to be patched by. Run `megalm patch` on it and "
+                "name the result, or set model.patching.mode to space or static."
+            )
+        patcher = replace(stored, rule=_completed(wanted, stored.rule, corpus.name))
+        if patcher == stored and has_patches(corpus):
+            return corpus.sibling(_PATCHES), patcher
+    patches = corpus.derived_corpus(
+        "patches", [patcher.identity], lambda at: _write_patches(corpus, patcher.rule, at, {})
+    )
+    return patches, patcher
+
+
+def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> PatchingConfig:
+    if wanted.threshold is not None:
+        return wanted
+    if stored.threshold is None:
+        raise UserError(
+            f"{name} has entropies, but no threshold. Set model.patching.threshold, or let "
+            "`megalm patch --patch-size` find one."
+        )
+    return stored.model_copy(update={"max_length": wanted.max_length or stored.max_length})
+
+
+def _write_patches(
+    corpus: Corpus, rule: PatchingConfig, prefix: Path, companions: Mapping[Path, str]
+) -> None:
+    with PairWriter(prefix, np.int32) as pair:
+        for block in blocks(corpus, rule.mode == "entropy"):
+            lengths = block.patch_lengths(rule)
+            pair.add_values(lengths)
+            pair.add_lengths(np.diff(np.cumsum(lengths).searchsorted(block.edges, side="right")))
+        pair.commit(companions)

@@ -1,0 +1,52 @@
+"""Scoring a saved model on held-out text, with nothing but its run and that text."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from megalm.config import RunConfig
+from megalm.data.sources import open_source
+from megalm.data.spans import Spans
+from megalm.errors import UserError
+from megalm.inference.model import LoadedModel
+from megalm.inference.scoring import score
+from megalm.models.scores import Scores
+from megalm.models.table import family_of
+from megalm.patching.like_a_run import with_entropies
+from megalm.training.datasets import open_parts
+
+
+def evaluate(loaded: LoadedModel, split: str, data: str | None) -> dict[str, Scores]:
+    """For each source of the run's `split`, or for all of the source `data`."""
+    with TemporaryDirectory() as scratch:
+        config, tokenizer = _scoring_config(loaded, Path(scratch), data is None), loaded.tokenizer
+        family = family_of(config, tokenizer)
+        if data is None:
+            _, validation, test = open_parts(config, tokenizer, family)
+            parts = [part[1:] for part in (test if split == "test" else validation)]
+        else:
+            corpus = open_source(data, "--data", config, tokenizer, family.index_options)
+            parts = [(corpus, Spans(np.array([0, corpus.documents])))]
+        results = {}
+        for corpus, documents in parts:
+            if loaded.cutter is not None:
+                corpus = with_entropies(corpus, loaded.cutter)
+            family.accept([corpus])
+            if len(samples := family.samples(corpus, documents, training=False)):
+                rows = config.train.micro_batch_size
+                results[corpus.name] = score(loaded.module, family, samples, rows, config.run.seed)
+    if not results:
+        subject = data or f"The run's {split} part"
+        raise UserError(f"{subject} gives no sample. Name other text with --data.")
+    return results
+
+
+def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:
+    config = loaded.config
+    changes: dict[str, object] = {"parallel": type(config.parallel)()}
+    if not (own_data and config.cache_dir.is_dir()):
+        changes["data"] = config.data.model_copy(update={"cache_dir": str(scratch)})
+    if loaded.cutter is not None:
+        changes["model"] = config.model.model_copy(update={"patching": loaded.cutter.patcher.rule})
+    return config.model_copy(update=changes)

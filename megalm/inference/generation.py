@@ -1,0 +1,85 @@
+"""Continuing a text, one token at a time."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalm.backends.segments import KeyValueCache
+from megalm.errors import UserError
+from megalm.inference.cutter import GrowingCuts
+from megalm.inference.model import LoadedModel
+from megalm.models.blt.continuation import BltContinuation
+from megalm.models.blt.model import Blt
+from megalm.models.gpt.model import Gpt
+from megalm.runtime.devices import current_device
+from megalm.runtime.groups import solitary
+
+log = logging.getLogger(__name__)
+
+Extend = Callable[[np.ndarray], Tensor]  # the logits of the ids that follow the earlier ones
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_k: int | None = None
+    seed: int = 0
+
+
+def prompt_ids(loaded: LoadedModel, prompt: str) -> list[int]:
+    """As a document begins in training."""
+    tokenizer = loaded.tokenizer
+    (ids,) = tokenizer.encode([prompt])
+    if tokenizer.document_start is not None:
+        return [tokenizer.document_start, *ids]
+    return ids or [tokenizer.require("eos", "an empty prompt")]
+
+
+@torch.no_grad()
+def generate(
+    loaded: LoadedModel, prompt: Sequence[int], most: int, sampling: Sampling
+) -> list[int]:
+    """The new ids, up to and without an end token."""
+    extend, end = continuation(loaded), loaded.tokenizer.special.get("eos")
+    shape = loaded.config.model
+    if shape.has_position_table and len(prompt) + most - 1 > (room := shape.longest_row() or 0):
+        if len(prompt) > room:
+            raise UserError(f"The prompt has {len(prompt)} tokens; the model has {room} positions.")
+        most = room - len(prompt) + 1
+        log.warning("The model has %d positions, which leaves room for %d new tokens.", room, most)
+
+    def tokens() -> Iterator[int]:
+        generator, new = torch.Generator().manual_seed(sampling.seed), np.array(prompt)
+        for _ in range(most):
+            logits = extend(new)[-1, : len(loaded.tokenizer)].cpu()
+            if (token := _choose(logits, sampling, generator)) == end:
+                return
+            yield token
+            new = np.array([token])
+
+    with solitary():
+        return list(tokens())
+
+
+def continuation(loaded: LoadedModel) -> Extend:
+    model = loaded.module
+    if isinstance(model, Gpt):
+        cache, device = KeyValueCache(), current_device()
+        return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
+    if not isinstance(model, Blt):
+        raise UserError(f"A {loaded.config.model.family} model does not continue text.")
+    assert loaded.cutter is not None
+    cuts, state = GrowingCuts(loaded.cutter), BltContinuation(model)
+    return lambda ids: state.extend(ids, cuts.extend(ids))
+
+
+def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    best = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    chances = ((best.values - best.values[0]) / sampling.temperature).softmax(dim=0)
+    return int(best.indices[torch.multinomial(chances, 1, generator=generator)])

@@ -1,0 +1,74 @@
+"""Rows as the index arrays that the model works from. None is larger than the bytes.
+
+A patch that does not end within its row is read by no byte, so it is left out. Its bytes, and
+the filler, are pooled into one last patch, which nothing real reads either.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from megalm.config.blt import HASH_PRIMES, BltConfig, NgramConfig
+from megalm.data.tokenizer import ByteTokenizer
+from megalm.models.blt.samples import BltRow
+from megalm.models.family import NO_TARGET
+from megalm.models.packing import pack, with_filler
+
+
+def ngram_rows(ids: np.ndarray, ngrams: NgramConfig) -> np.ndarray:
+    """[tokens, tables]: the row that the n-gram ending at each token has in each table."""
+    longest = max(ngrams.sizes, default=1)
+    padded = np.concatenate([np.zeros(longest, dtype=np.int64), ids], dtype=np.int64)
+    rows = np.empty((len(ids), ngrams.functions, len(ngrams.sizes)), dtype=np.int64)
+    for function, prime in enumerate(HASH_PRIMES[: ngrams.functions]):
+        total = np.zeros(len(ids), dtype=np.int64)
+        for size in range(1, longest + 1):
+            # The oldest token has the lowest power. The sum wraps as a signed 64-bit integer.
+            total = padded[longest - size + 1 :][: len(ids)] + prime * total
+            for table in np.flatnonzero(np.array(ngrams.sizes) == size):
+                rows[:, function, table] = total % ngrams.rows
+    return rows.reshape(len(ids), ngrams.tables)
+
+
+def byte_segments(row: BltRow) -> list[int]:
+    return _lengths(np.flatnonzero(row.ids == ByteTokenizer.EOS), len(row.ids))
+
+
+def patch_segments(row: BltRow, isolate_documents: bool) -> list[int]:
+    patch_of = np.cumsum(row.ends) - row.ends
+    last = patch_of[(row.ids == ByteTokenizer.EOS) & isolate_documents]
+    return _lengths(last, int(row.ends.sum()))
+
+
+def row_arrays(
+    rows: Sequence[BltRow], shape: BltConfig, sizes: tuple[int, int], longest: tuple[int, int]
+) -> dict[str, np.ndarray]:
+    """`sizes` and `longest` are in bytes and in patches: of the batch, and of a segment."""
+    byte_size, patch_size = sizes
+    spare, first = patch_size - 1, 0
+    pooled_into, reads = [], []
+    for row in rows:
+        finished = np.cumsum(row.ends)
+        own = finished - row.ends
+        pooled_into.append(np.where(own < finished[-1], first + own, spare))
+        reads.append(first + finished - 1)  # the last byte of a patch reads that patch
+        first += int(finished[-1])
+    assert first <= spare
+    ngrams = [ngram_rows(row.ids, shape.ngrams) for row in rows]
+    filler = np.zeros((byte_size - sum(map(len, ngrams)), shape.ngrams.tables), dtype=np.int64)
+    in_bytes = [length for row in rows for length in byte_segments(row)]
+    in_patches = [n for row in rows for n in patch_segments(row, shape.isolate_documents)]
+    return {
+        "ids": pack([row.ids for row in rows], byte_size),
+        "targets": pack([row.targets for row in rows], byte_size, NO_TARGET),
+        "ngrams": np.concatenate([*ngrams, filler], dtype=np.int32),
+        "pooled_into": pack(pooled_into, byte_size, spare),
+        "reads": pack(reads, byte_size, spare),
+        "byte_segments": with_filler(in_bytes, byte_size, longest[0]),
+        "patch_segments": with_filler(in_patches, patch_size, longest[1]),
+    }
+
+
+def _lengths(last: np.ndarray, total: int) -> list[int]:
+    """Of the segments that end at `last`, and of what remains."""
+    return np.diff(np.union1d(last[last < total] + 1, [0, total])).tolist()

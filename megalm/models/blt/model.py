@@ -1,0 +1,267 @@
+"""One pipeline stage of a Byte Latent Transformer.
+
+The first stage also holds the local encoder, and the last the local decoder. States are
+[count, 1, width]; under sequence parallelism they are a tensor rank's share of the count.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
+from torch import Tensor
+
+from megalm.backends.segments import Segments
+from megalm.config.blt import BltConfig, GatedStack
+from megalm.models.blt import pipeline
+from megalm.models.blt.batches import row_arrays
+from megalm.models.blt.cross import (
+    Core,
+    CrossAttention,
+    bytes_read_slots,
+    patch_maxima,
+    slots_read_bytes,
+)
+from megalm.models.blt.samples import BltRow
+from megalm.models.blt.tables import NgramTables
+from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
+from megalm.models.layers import dropout, transformer_block, transformer_config
+from megalm.runtime.devices import current_device
+
+
+class Blt(Model):
+    """Modules are registered in the order they run, which overlapped communication relies on."""
+
+    model_type = ModelType.encoder_or_decoder
+    initial_cutoff = 3.0
+    share_embeddings_and_output_weights = False
+
+    def __init__(self, shape: BltConfig, row_patches: int, site: Site) -> None:
+        assert shape.vocab_size and shape.row_bytes, "the config must be resolved"
+        # Each local layer is a block of its own, as cross-attentions come between them.
+        local = site.without_pipeline(layers=1)
+        encoder, decoder = (
+            _stack_config(stack.model_copy(update={"layers": 1}), local, shape.local.window)
+            for stack in (shape.encoder, shape.decoder)
+        )
+        super().__init__(_stack_config(shape, site, None), site.groups)
+        self.shape, self.vocab_size = shape, shape.vocab_size
+        self.pre_process, self.post_process, self.vp_stage = site.is_first, site.is_last, site.chunk
+        self._longest_bytes, self._longest_patches = shape.row_bytes, row_patches
+        self._shares = site.layout.tensor if site.layout.sequence else 1
+        self._received: Tensor | None = None
+        self._ropes = torch.nn.ModuleDict(
+            {
+                str(size): RotaryEmbedding(
+                    size, 1.0, True, rotary_base=shape.rope_base, cp_group=self.cp_group
+                )
+                for size in {stack.head_size for stack in (shape.encoder, shape, shape.decoder)}
+            }
+        )
+        self.tables = None
+        if shape.ngrams.tables and not site.chunk:  # every rank has a share, with its first stage
+            self.tables = NgramTables(shape.ngrams, shape.local.hidden_size, site)
+        if site.is_first:
+            self._build_encoder(encoder, local)
+        self.global_stack = transformer_block(
+            self.config, site, longest=row_patches, causal=True, bare=True
+        )
+        if site.is_last:
+            self._build_decoder(decoder, local)
+
+    def _build_encoder(self, config: TransformerConfig, site: Site) -> None:
+        shape, width = self.shape, config.hidden_size
+        self.embedding = self._replicated(torch.nn.Embedding(self.vocab_size, width))
+        self.encoder_blocks = [
+            self._block(f"encoder_{n}", config, site) for n in range(shape.encoder.layers)
+        ]
+        self.pool_projection = self._linear(width, shape.slot_width)
+        self.encoder_crosses = [
+            self._cross(f"encoder_cross_{n}", config, site, slots_read_bytes)
+            for n in range(shape.encoder_crosses)
+        ]
+        self.global_projection: torch.nn.Module = torch.nn.Identity()
+        if shape.global_projection_weights:
+            self.global_projection = self._linear(shape.slot_width, shape.hidden_size)
+
+    def _build_decoder(self, config: TransformerConfig, site: Site) -> None:
+        shape, width = self.shape, config.hidden_size
+        self.slot_projection = self._linear(shape.hidden_size, shape.slot_width)
+        self.decoder_crosses: list[CrossAttention] = []
+        self.decoder_blocks: list[TransformerBlock] = []
+        for n in range(shape.decoder.layers):
+            if n < shape.decoder_crosses:
+                cross = self._cross(f"decoder_cross_{n}", config, site, bytes_read_slots)
+                self.decoder_crosses.append(cross)
+            self.decoder_blocks.append(self._block(f"decoder_{n}", config, site))
+        norm = site.kernels.specs.layer_norm(rms_norm=True)
+        self.final_norm = norm(config=config, hidden_size=width, eps=shape.norm_eps)
+        self.output_layer = self._linear(width, self.vocab_size)
+
+    def _block(self, name: str, config: TransformerConfig, site: Site) -> TransformerBlock:
+        block = transformer_block(config, site, longest=self._longest_bytes, causal=True, bare=True)
+        self.add_module(name, block)
+        return block
+
+    def _cross(
+        self, name: str, config: TransformerConfig, site: Site, core: Core
+    ) -> CrossAttention:
+        cross = CrossAttention(config, site, self.shape.cross_heads, self.shape.cross.slots, core)
+        self.add_module(name, cross)
+        return cross
+
+    def _linear(self, inputs: int, outputs: int) -> torch.nn.Module:
+        return self._replicated(torch.nn.Linear(inputs, outputs, bias=False))
+
+    def _replicated(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Whole on each tensor rank: it is small, and what follows needs all of its output."""
+        module.weight.sequence_parallel = self.config.sequence_parallel  # type: ignore[union-attr]
+        return module
+
+    def initial_std(self, piece: Piece) -> float:
+        shape, std = self.shape, piece.whole_shape[1] ** -0.5
+        found = re.match(r"(encoder|decoder|global)_\D*(\d+)\.", piece.key)
+        if found is None:
+            return std
+        stack = {"encoder": shape.encoder, "global": shape, "decoder": shape.decoder}[found[1]]
+        if stack is shape and shape.global_init_std:
+            return shape.global_init_std
+        divisors = {
+            "layer": math.sqrt(2 * (int(found[2]) + 1)),
+            "stack": math.sqrt(2 * (stack.layers + 1)),
+            "width": stack.hidden_size / 4096,
+            "none": 1.0,
+        }
+        return std / divisors[shape.init_scaling]
+
+    def unreplicated_pieces(self) -> Sequence[Piece]:
+        return self.tables.pieces if self.tables else ()
+
+    def during_step(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
+        if self.tables is None:
+            return nullcontext()
+        own = batches if self.pre_process else ()
+        return self.tables.serving(self._tensor_share(batch.tensor("ngrams")) for batch in own)
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self._received = received[0]
+
+    def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
+        output = self._run(batch, self._longest_bytes, self._longest_patches)
+        if not self.post_process:
+            return output
+        targets = self._own(batch.tensor("targets"))
+        loss = F.cross_entropy(output, targets, ignore_index=NO_TARGET, reduction="sum")
+        if self.config.sequence_parallel:
+            loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, self.tp_group)
+        return {"next_byte": loss}
+
+    def logits(self, inputs: Inputs) -> Tensor:
+        assert inputs.patch_ends is not None
+        tensors = inputs.ids, inputs.patch_ends, inputs.real
+        rows = [
+            BltRow(ids[real], np.zeros(0, dtype=np.int32), ends[real])
+            for ids, ends, real in zip(*(tensor.cpu().numpy() for tensor in tensors), strict=True)
+            if real.any()
+        ]
+        sizes = sum(len(row.ids) for row in rows), 1 + sum(int(row.ends.sum()) for row in rows)
+        longest = inputs.ids.shape[1]
+        arrays = row_arrays(rows, self.shape, sizes, (longest, longest))
+        return self._run(Batch(arrays, 0, {}, sizes[0], 0), longest, longest)
+
+    def _run(self, batch: Batch, longest_bytes: int, longest_patches: int) -> Tensor:
+        """The logits on the last stage; before it, what the next one needs."""
+        byte_lengths = batch.arrays["byte_segments"].tolist()
+        patch_lengths = batch.arrays["patch_segments"].tolist()
+        in_bytes = Segments.of(byte_lengths, longest_bytes, current_device())
+        if self.pre_process:
+            states = self.encode(batch.tensor("ids"), batch.tensor("ngrams"), in_bytes)
+            bytes_ = states[-1]
+            patches = self.pool(states, batch.tensor("pooled_into"), sum(patch_lengths))
+        else:
+            received, self._received = self._received, None
+            assert received is not None
+            counts = sum(patch_lengths) // self._shares, sum(byte_lengths) // self._shares
+            patches, bytes_ = pipeline.separated(received, *counts, self.shape.local.hidden_size)
+        in_patches = Segments.of(patch_lengths, longest_patches, current_device())
+        patches = self.through(self.global_stack, patches, in_patches)
+        if not self.post_process:
+            return pipeline.joined(patches, bytes_, batch.size // self._shares)
+        return self.decode(bytes_, self.memories(patches), batch.tensor("reads"), in_bytes)
+
+    def encode(self, ids: Tensor, ngrams: Tensor, segments: Segments) -> list[Tensor]:
+        """The byte states that each of the encoder's cross-attentions reads."""
+        hidden = self.embedding(self._own(ids))
+        if self.tables:
+            rows = self.tables.look_up(self._tensor_share(ngrams))
+            if not self.config.sequence_parallel:
+                rows = self._gathered(rows, partial_gradients=False)
+            hidden = hidden + rows
+        states = [dropout(hidden[:, None], self.config, self.training)]
+        for block in self.encoder_blocks:
+            states.append(self.through(block, states[-1], segments))
+        return states[-len(self.encoder_crosses) :]
+
+    def pool(self, states: Sequence[Tensor], patch_of: Tensor, patches: int) -> Tensor:
+        """The input of the global stack."""
+        whole = states[0]
+        if self.config.sequence_parallel:  # a patch may straddle two ranks' shares
+            whole = self._gathered(whole, partial_gradients=True)
+        maxima = self._own(patch_maxima(whole, patch_of, patches))
+        slots = self.pool_projection(maxima).view(-1, 1, maxima.shape[-1])
+        for cross, state in zip(self.encoder_crosses, states, strict=True):
+            slots = cross(slots, cross.memory(state), patch_of)
+        return self.global_projection(slots.view(-1, 1, self.shape.slot_width))
+
+    def memories(self, patches: Tensor) -> Iterator[Tensor]:
+        """What each of the decoder's cross-attentions reads, computed when it is asked for."""
+        slots = self.slot_projection(patches).view(-1, 1, self.shape.local.hidden_size)
+        return (cross.memory(slots) for cross in self.decoder_crosses)
+
+    def decode(
+        self, hidden: Tensor, memories: Iterable[Tensor], reads: Tensor, segments: Segments
+    ) -> Tensor:
+        """[bytes, vocabulary] in fp32."""
+        crosses = zip(self.decoder_crosses, memories, strict=True)
+        for block in self.decoder_blocks:
+            if pair := next(crosses, None):
+                hidden = pair[0](hidden, pair[1], reads)
+            hidden = self.through(block, hidden, segments)
+        return self.output_layer(self.final_norm(hidden))[:, 0].float()
+
+    def through(self, block: TransformerBlock, hidden: Tensor, segments: Segments) -> Tensor:
+        """Positions restart with each segment, which RoPE's relative angles do not notice."""
+        rope = self._ropes[str(block.config.kv_channels)]
+        angles = rope(segments.max_seqlen_q, segments.first_position, packed_seq=True)
+        return block(hidden, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=segments)
+
+    def _gathered(self, share: Tensor, partial_gradients: bool) -> Tensor:
+        return tensor_parallel.gather_from_sequence_parallel_region(
+            share, tensor_parallel_output_grad=partial_gradients, group=self.tp_group
+        )
+
+    def _tensor_share(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self.tp_group.size())[self.tp_group.rank()]
+
+    def _own(self, whole: Tensor) -> Tensor:
+        return self._tensor_share(whole) if self.config.sequence_parallel else whole
+
+
+def _stack_config(stack: GatedStack, site: Site, window: int | None) -> TransformerConfig:
+    return transformer_config(
+        stack,
+        site,
+        activation="swiglu",
+        bias=False,
+        rms_norm=True,
+        rope="interleaved",
+        window=window,
+    )

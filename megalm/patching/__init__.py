@@ -1,0 +1,1 @@
+"""Giving a corpus its entropies and patches, ahead of training."""

@@ -1,0 +1,128 @@
+"""The memory that each rank needs. The state is counted, and the activations are estimated."""
+
+import math
+from dataclasses import dataclass
+
+from megalm.config import BertConfig, BltConfig, Layout, RunConfig, TransformerShape
+from megalm.plan.parameters import held_by_rank, table_share
+
+_FP32 = 4
+_DISTINCT_NGRAMS = 1 / 3  # of the lookups in four rows of English
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """In bytes."""
+
+    ranks: tuple[int, int]  # the first and the last that hold this stage
+    parameters: int  # a count, with the share of the n-gram tables
+    weights: int
+    gradients: int
+    optimizer: int
+    tables: int  # their weights, gradients and moments
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.tables + self.activations
+
+
+def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
+    """One entry for each pipeline rank. `config` must be resolved."""
+    activations, peers = _Activations(config, layout), layout.data * layout.tensor
+    tables = table_share(config.model, peers * layout.pipeline)
+    state = 2 * _FP32 if activations.value == _FP32 else 3 * _FP32  # moments, and master weights
+    memory = []
+    for rank in range(layout.pipeline):
+        held = held_by_rank(config.model, layout, rank)
+        memory.append(
+            RankMemory(
+                ranks=(rank * peers, (rank + 1) * peers - 1),
+                parameters=held + tables,
+                weights=held * activations.value,
+                gradients=held * _FP32,
+                optimizer=held * state // layout.data,
+                tables=tables * 4 * _FP32,
+                activations=round(activations.of_rank(rank)),
+            )
+        )
+    return memory
+
+
+class _Activations:
+    """What full rows keep for their backward pass, under fused attention and without dropout."""
+
+    def __init__(self, config: RunConfig, layout: Layout) -> None:
+        self.value = _FP32 if config.train.precision == "fp32" else 2
+        self._shape, self._layout = config.model, layout
+        self._rows = config.train.micro_batch_size
+        self._positions = self._rows * config.data.seq_length
+        self._recomputes = config.train.recompute == "full"
+
+    def of_rank(self, rank: int) -> float:
+        layout, chunks = self._layout, self._layout.chunks or 1
+        # Forward passes that a schedule makes before its first backward pass, and one more.
+        ahead = layout.pipeline - rank - 1
+        passes = 1 + (2 * ahead + (chunks - 1) * layout.pipeline if chunks > 1 else ahead)
+        in_flight = min(passes / chunks, layout.micro_batches)
+        layers = sum(layout.stage_layers[rank :: layout.pipeline])
+        total = self._stack(self._shape, self._positions, layers, in_flight)
+        if rank == 0:
+            total += self._before(in_flight)
+        return total + (self._after() if rank == layout.pipeline - 1 else 0)
+
+    def _stack(self, stack: TransformerShape, tokens: int, layers: int, in_flight: float) -> float:
+        width, keys = stack.hidden_size, stack.head_size * stack.key_value_heads
+        inner = 2 * (width + keys) + (3 if stack.is_gated else 2) * stack.ffn_width
+        layer = self._size(tokens, 4 * width, inner)
+        if self._recomputes and layers:
+            return in_flight * layers * self._size(tokens, width, 0) + layer
+        return in_flight * layers * layer
+
+    def _before(self, in_flight: float) -> float:
+        shape, layout = self._shape, self._layout
+        if not isinstance(shape, BltConfig):
+            return 0
+        bytes_, width = self._bytes(shape), shape.local.hidden_size
+        kept = shape.encoder_crosses * self._cross(
+            shape, self._positions * shape.cross.slots, bytes_
+        )
+        kept += self._size(self._positions, 2 * shape.slot_width, 0)
+        total = self._stack(shape.encoder, bytes_, shape.encoder.layers, in_flight)
+        if layout.data * layout.tensor * layout.pipeline > 1:  # borrowed rows, and their gradient
+            lookups = bytes_ / layout.tensor * (layout.micro_batches if layout.pipeline > 1 else 1)
+            rows = shape.ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / shape.ngrams.rows)
+            total += shape.ngrams.tables * rows * width * (self.value + _FP32)
+        return total + in_flight * kept + self._cross_core(shape) * (layout.pipeline > 1)
+
+    def _after(self) -> float:
+        shape, tensor = self._shape, self._layout.tensor
+        logits = shape.stored_vocabulary(tensor) * (self.value + _FP32)
+        if not isinstance(shape, BltConfig):
+            scored = shape.masking.rate if isinstance(shape, BertConfig) else 1
+            return self._positions * scored * logits / tensor
+        bytes_ = self._bytes(shape)
+        cross = self._cross(shape, bytes_, self._positions * shape.cross.slots)
+        blocks = self._stack(shape.decoder, bytes_, shape.decoder.layers, 1)
+        return blocks + shape.decoder_crosses * cross + self._cross_core(shape) + bytes_ * logits
+
+    def _cross(self, shape: BltConfig, queries: int, keys: int) -> float:
+        width = shape.local.hidden_size
+        return self._size(queries + keys, 2 * width, 2 * width)
+
+    def _cross_core(self, shape: BltConfig) -> float:
+        """One at a time holds gathered keys and values, and a gradient, in fp32."""
+        return 3 * _FP32 * self._bytes(shape) * shape.slot_width / self._layout.tensor
+
+    def _bytes(self, shape: BltConfig) -> int:
+        assert shape.row_bytes
+        return self._rows * shape.row_bytes
+
+    def _size(self, tokens: int, outer: int, inner: int) -> float:
+        """Tensor ranks divide the `inner` values; the `outer` ones only with the sequence."""
+        tensor = self._layout.tensor
+        return (
+            tokens
+            * self.value
+            * (outer / (tensor if self._layout.sequence else 1) + inner / tensor)
+        )
