@@ -25,6 +25,14 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is abse
 SPECIAL = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]"]
 PIECES = [*SPECIAL, *(f"##{n}" if n % 4 == 3 else f"w{n}" for n in range(5, 203))]
 CLS, SEP, MASK = 1, 2, 3
+# Its widths do not divide each other, nor its table rows by the ranks. Some rows are cut off.
+BLT = {
+    "ffn_size": 48,
+    "local": {"hidden_size": 24, "heads": 4, "ffn_size": 40, "decoder_layers": 2, "window": 11},
+    "ngrams": {"sizes": [3, 6], "rows": 101},
+    "patching": {"mode": "space"},
+    "row_bytes": 140,
+}
 
 
 def write_vocabulary(directory, pieces=PIECES):
@@ -56,6 +64,12 @@ def uneven_documents(seed, count=60):
     return [[sentence() for _ in range(rng.integers(1, 6))] for _ in range(count)]
 
 
+def write_short_texts(directory):
+    file, lines = directory / "short.jsonl", (f"Line {n}: {'naïve ' * (n % 7)}" for n in range(80))
+    file.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    return file
+
+
 def write_config(directory, family):
     """A very small run on a blend of two indexed sources, without dropout."""
     first, second = (write_documents(directory / f"source{n}", uneven_documents(n)) for n in (0, 1))
@@ -71,6 +85,10 @@ def write_config(directory, family):
         "schedule": {"warmup_steps": 0},
         "log": {"every": 1},
     }
+    if family == "blt":
+        config["model"] = {"family": family, **shape, **BLT}
+        config["tokenizer"] = None
+        config["data"]["blend"] = [2, "demo:text", 1, str(write_short_texts(directory))]
     file = directory / f"{family}.json"
     file.write_text(json.dumps(config))
     return file

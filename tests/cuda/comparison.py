@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from megalm.models.blt.samples import BltRow
 from megalm.models.family import Inputs
 from megalm.models.weights import fill, pieces
 from megalm.runtime.devices import current_device
@@ -24,18 +25,27 @@ def logits_and_gradients(directory, shape, kernels, precision):
     labels = np.where(rng.random(ids.shape) < 0.3, ids, -1)
     is_bert = shape["family"] == "bert"
     rows = bert_rows(ids, real, ids % 2, labels, [0, 1, 1, 0]) if is_bert else gpt_rows(ids, real)
-    with built(directory, SIZE | shape, LENGTH, None, kernels, precision) as (family, model):
+    inputs, size = [ids, real], SIZE
+    if shape["family"] == "blt":
+        ids[:, 20::45] = 2  # several documents
+        ends = (rng.random(ids.shape) < 0.25) | (np.arange(LENGTH) == 0)
+        rows = [BltRow(r.ids, r.targets, e[: len(r.ids)]) for r, e in zip(rows, ends, strict=True)]
+        inputs, size = [ids, real, 0 * ids, ends], SIZE | {"vocab_size": 260}
+    with built(directory, size | shape, LENGTH, None, kernels, precision) as (family, model):
         fill(model, random_rows)
         # As under Megatron's DDP: a fused layer adds to `main_grad` and leaves `grad` meaningless.
         for parameter in model.parameters():
             parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.grad_added_to_main_grad = False
-        (64 * sum(mean_losses(family, model, rows).values())).backward()  # clear of fp16 underflow
+        with model.during_step(family.collate([rows])):
+            (64 * sum(mean_losses(family, model, rows).values())).backward()  # against underflow
+        for piece in model.unreplicated_pieces():
+            piece.parameter.main_grad = piece.parameter.grad
         for p in model.parameters():
             if not p.grad_added_to_main_grad or getattr(p, "zero_out_wgrad", False):
                 p.main_grad += p.grad
         results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in pieces(model)}
         with torch.no_grad():
-            inputs = (torch.tensor(x, device=current_device()) for x in (ids, real))
-            results["logits"] = model.logits(Inputs(*inputs))
+            on_device = (torch.tensor(x, device=current_device()) for x in inputs)
+            results["logits"] = model.logits(Inputs(*on_device))
     return {key: tensor.float().cpu() for key, tensor in results.items()}

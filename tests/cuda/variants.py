@@ -6,4 +6,10 @@ VARIANTS = {
     "bert-post-norm": {"family": "bert", "norm_position": "post", "activation": "gelu_tanh"},
     "gpt": {"family": "gpt", "activation": "gelu_tanh"},
     "llama": {"family": "gpt", **LLAMA, "kv_heads": 2, "window": 9, "tie_embeddings": False},
+    "blt": {
+        "family": "blt",
+        "kv_heads": 2,
+        "local": {"hidden_size": 64, "heads": 4, "decoder_layers": 2, "window": 9},
+        "ngrams": {"rows": 101},
+    },
 }

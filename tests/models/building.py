@@ -20,7 +20,9 @@ from tests.helpers import PIECES, write_vocabulary
 @contextmanager
 def built(directory, model, length, weights=None, kernels=None, precision="fp32"):
     """The family and its model. `weights` are whole tensors by checkpoint key, all of them used."""
-    vocabulary = write_vocabulary(directory, PIECES[: model["vocab_size"]])
+    vocabulary = "bytes"
+    if model["family"] != "blt":
+        vocabulary = write_vocabulary(directory, PIECES[: model["vocab_size"]])
     tree = {
         "run": {"dir": str(directory)},
         "model": {"dropout": 0, "attention_dropout": 0} | model,

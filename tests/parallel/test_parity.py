@@ -1,6 +1,7 @@
 """Every layout gives one rank's numbers."""
 
 import functools
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ from tests.ranks import run_ranks
 MODELS = {
     "bert": ("bert", "model.short_pairs=0.3", "model.masking.unit=ngram"),
     "gpt": ("gpt", "model.isolate_documents=true"),
+    "blt": ("blt",),
+    "blt-variant": (
+        "blt",
+        "model={kv_heads: 2, hidden_size: 48, patching: {mode: static}, ngrams: {rows: 3}}",
+        "model.local={encoder_layers: 2, kv_heads: 2, decoder_heads: 2}",
+        "model.cross={heads: 2, every_encoder_layer: true, every_decoder_layer: false}",
+    ),
     "post-norm": ("bert", "model.norm_position=post", "model.sentence_order=false"),
     "llama": (
         "gpt",
@@ -36,12 +44,15 @@ LAYOUTS = {
         "parallel.interleave=2",
         "parallel.stage_layers=[0, 2, 1, 1]",
     ),
+    "pp4": (4, "parallel.pipeline=4", "parallel.stage_layers=[1, 1, 1, 1]"),
     "dp2-tp2-sequence": (4, TENSOR, SEQUENCE),
     "tp2-pp2-sequence-recompute": (4, TENSOR, PIPELINE, SEQUENCE, "train.recompute=full"),
 }
+REQUIRED, COMBINED = list(LAYOUTS)[:5], list(LAYOUTS)[-2:]
 CASES = [
-    *((model, layout) for model in ("bert", "gpt") for layout in list(LAYOUTS)[:-1]),
-    *((model, layout) for model in ("post-norm", "llama") for layout in list(LAYOUTS)[-2:]),
+    *product(("bert", "gpt"), [name for name in list(LAYOUTS)[:-1] if name != "pp4"]),
+    *product(("post-norm", "llama", "blt-variant"), COMBINED),
+    *product(["blt"], [*REQUIRED, "pp4", "dp2-pp2-interleaved-uneven"]),
 ]
 
 
@@ -93,7 +104,7 @@ def test_initial_weights_are_the_same_bits(run_of, layout):
     assert all(torch.equal(found[key], expected[key]) for key in weights)
 
 
-@pytest.mark.parametrize("model", ["bert", "post-norm", "llama"])
+@pytest.mark.parametrize("model", ["bert", "post-norm", "llama", "blt"])
 def test_recomputation_repeats_the_dropout(run_of, model):
     layout = (*LAYOUTS["tp2-sequence"], "model.dropout=0.2", "model.attention_dropout=0.2")
     plain = run_of(model, *layout)
@@ -105,7 +116,9 @@ def test_recomputation_repeats_the_dropout(run_of, model):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 5e-3)])
-@pytest.mark.parametrize(("model", "layout"), [("bert", "dp2-tp2-sequence"), ("llama", "pp2")])
+@pytest.mark.parametrize(
+    ("model", "layout"), [("bert", "dp2-tp2-sequence"), ("llama", "pp2"), ("blt", "pp2")]
+)
 def test_half_precision_follows_fp32(run_of, model, layout, precision, tolerance):
     settings = (f"train.precision={precision}", "optimizer.initial_loss_scale=1024")
     half, full = run_of(model, *LAYOUTS[layout], *settings), run_of(model, 1)

@@ -18,6 +18,7 @@ def without_speed(run):
     [
         ("gpt", 1, ()),
         ("bert", 2, ("train.precision=bf16",)),
+        ("blt", 2, ("train.precision=fp16", "optimizer.initial_loss_scale=4194304")),
         # The scale halves until the gradients fit, and doubles again across the stop.
         ("gpt", 2, ("parallel.tensor=2", "train.precision=fp16", "optimizer.loss_scale_window=3")),
     ],
@@ -33,9 +34,12 @@ def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings)
     torch.testing.assert_close(saved_tensors(resumed), saved_tensors(unbroken), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("model", ["model.family=bert", "model={activation: swiglu, kv_heads: 2}"])
-def test_another_layout_goes_on_along_the_same_curve(tmp_path, model):
-    file = write_config(tmp_path, "gpt")
+@pytest.mark.parametrize(
+    ("family", "model"),
+    [("bert", "model={}"), ("gpt", "model={activation: swiglu, kv_heads: 2}"), ("blt", "model={}")],
+)
+def test_another_layout_goes_on_along_the_same_curve(tmp_path, family, model):
+    file = write_config(tmp_path, family)
     settings = (model, "train.steps=8", "train.micro_batch_size=2")
     unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken")
     train(file, *settings, "train.stop_after=2", "parallel.tensor=2", ranks=4)

@@ -1,0 +1,119 @@
+"""`megalm check` against built models."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import megalm
+from megalm.cli import main
+from megalm.config import Layout
+from megalm.models.weights import pieces
+from megalm.plan.memory import memory_by_rank
+from megalm.plan.parameters import parameter_count
+from megalm.training.loader import Loader
+from megalm.training.prepare import prepare
+from tests.cuda.variants import VARIANTS
+from tests.helpers import ROOT, write_config
+from tests.models.building import built
+
+CONFIGS = ROOT / "examples/configs"
+MORE = {
+    "bert-bare": {
+        "family": "bert",
+        "sentence_order": False,
+        "token_types": 0,
+        "output_bias": False,
+    },
+    "bert-untied": {"family": "bert", "tie_embeddings": False, "embedding_norm": True},
+    "gpt-gated": {"family": "gpt", "activation": "swiglu", "kv_heads": 1},
+}
+
+
+def check(capsys, name, *arguments):
+    main(["check", "--config", str(CONFIGS / f"{name}.yaml"), *arguments])
+    return capsys.readouterr().out
+
+
+def job_of(tmp_path, family, *settings):
+    config = megalm.load_config(write_config(tmp_path, family), settings)
+    return prepare(config, Layout.of(config, 1))
+
+
+@pytest.mark.parametrize("shape", (VARIANTS | MORE).values(), ids=VARIANTS | MORE)
+def test_parameters_are_those_of_the_built_model(tmp_path, shape):
+    job = job_of(tmp_path, shape["family"], f"model={json.dumps(shape)}")
+    (planned,) = memory_by_rank(job.config, job.layout)
+    with built(tmp_path, job.config.model.model_dump(), 23) as (_, model):
+        assert parameter_count(job.config.model) == sum(p.data.numel() for p in pieces(model))
+        held = [*model.parameters(), *(piece.parameter for piece in model.unreplicated_pieces())]
+    assert planned.parameters == sum(parameter.numel() for parameter in held)
+
+
+@pytest.mark.parametrize("family", ["gpt", "blt"])
+def test_the_activations_estimate_is_near_what_a_pass_keeps(tmp_path, family):
+    """On CPU, torch's RMSNorm keeps two more copies than a fused one, which the estimate has."""
+    full_rows = ["model={patching: {mode: static}, row_bytes: null}"] if family == "blt" else []
+    job = job_of(tmp_path, family, "data.seq_length=64", *full_rows)
+    batch = next(Loader(job, 0).training(job.datasets.train, 0, 1))[0]
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with built(tmp_path, job.config.model.model_dump(), 64) as (_, model):
+        with (
+            model.during_step([batch]),
+            torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
+        ):
+            output = model(batch)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+        measured = sum(size for pointer, size in kept.items() if pointer not in weights)
+    assert output
+    estimate = memory_by_rank(job.config, job.layout)[0].activations
+    print(family, estimate / measured)
+    assert 0.6 < estimate / measured < 1.2
+
+
+def test_blt_7b_is_counted_without_torch():
+    program = (
+        "import sys; from megalm.cli import main; main(sys.argv[1:]); "
+        "assert 'torch' not in sys.modules"
+    )
+    arguments = ["--config", CONFIGS / "blt-7b.yaml", "--lr-at", "0,1000,2000", "--json"]
+    plan = json.loads(subprocess.check_output([sys.executable, "-c", program, "check", *arguments]))
+    assert plan["parameters"] == 10_553_570_560
+    assert plan["lr"] == {"0": 0, "1000": 2e-4, "2000": 4e-4}
+    assert (plan["family"], plan["steps"], plan["global_batch_size"]) == ("blt", 240_000, 1024)
+    assert "data/corpus" in plan["notes"][0]
+
+
+def test_each_ranks_memory_is_printed(capsys):
+    layout = ("--world-size", "256", "parallel={tensor: 2, pipeline: 4, sequence: true}")
+    text = check(capsys, "blt-7b", *layout)
+    assert "layers per stage [8, 9, 9, 6]" in text
+    memory = json.loads(check(capsys, "blt-7b", *layout, "--json"))["memory"]
+    assert [rank["ranks"] for rank in memory] == [[0, 63], [64, 127], [128, 191], [192, 255]]
+    for rank in memory:
+        assert rank["tables"] == pytest.approx(16 * 3_840_015_360 / 256, rel=1e-3)
+        line = next(line for line in text.splitlines() if f" {rank['ranks'][0]}-" in line)
+        assert line.endswith(f" {rank['total'] / 2**30:.2f}")
+
+
+def test_a_tensor_size_that_the_local_heads_refuse(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        check(capsys, "blt-7b", "parallel.tensor=8")
+    error = capsys.readouterr().err
+    assert "model.local.heads (20)" in error and "fit this model: 1, 2, 4." in error
+
+
+def test_what_is_missing_is_a_note(capsys):
+    missing = ("tokenizer.name=./gone.json", "data.blend=$NOT_SET/x", "run.dir=$NEITHER")
+    plan = json.loads(check(capsys, "gpt-125m", *missing, "--json"))
+    assert plan["parameters"] is None
+    assert all(name in " ".join(plan["notes"]) for name in ("gone.json", "NOT_SET", "NEITHER"))
+    plan = json.loads(check(capsys, "gpt-125m", *missing, "model.vocab_size=50257", "--json"))
+    assert plan["parameters"] == 124_439_808 + 1024 * 768  # GPT-2, with twice its positions

@@ -1,0 +1,59 @@
+"""GPT and BLT report bits per byte over the same bytes of a text."""
+
+import json
+import math
+
+import pytest
+import torch.nn.functional as F
+
+import megalm
+from megalm.cli import main
+from tests.blt.making import texts, write_jsonl
+from tests.helpers import ROOT, series, train
+
+TEXTS = texts(3, 60)
+BYTES = sum(len(text.encode()) for text in TEXTS)
+
+
+def run_on_the_texts(tmp_path, family, *settings):
+    file = write_jsonl(tmp_path / "held-out.jsonl", TEXTS)
+    common = (f"run.dir={tmp_path}/run", "train={steps: 1, global_batch_size: 4}", "model.layers=1")
+    config = ROOT / f"examples/configs/{family}-tiny.yaml"
+    return train(config, *common, f"data.validation={file}", *settings), file
+
+
+@pytest.mark.parametrize(
+    ("family", "tokenizer"), [("gpt", "demo:bpe"), ("gpt", "bytes"), ("blt", "bytes")]
+)
+def test_it_is_the_texts_summed_loss_over_its_bytes(tmp_path, family, tokenizer, capsys):
+    one_row = ("data.seq_length=256", *(["model.row_bytes=null"] if family == "blt" else []))
+    run, file = run_on_the_texts(tmp_path, family, f"tokenizer.name={tokenizer}", *one_row)
+    model = megalm.load(run)
+    start = [1] if tokenizer == "bytes" else []
+    end = model.tokenizer.special["eos"]
+    ids = [token for own in model.tokenizer.encode(TEXTS) for token in (*start, *own, end)]
+    logits = model.logits([ids[:-1]])[0]
+    nats = F.cross_entropy(logits, logits.new_tensor(ids[1:]).long(), reduction="sum").item()
+    # Each mark of a document's start or end counts as a byte, and the first token is no target.
+    first = 1 if start else len(model.tokenizer.decode(ids[:1]).encode())
+    expected = nats / math.log(2) / (BYTES + len(TEXTS) * (1 + len(start)) - first)
+    assert series(run, "eval_bits_per_byte") == [pytest.approx(expected, rel=1e-5)]
+    capsys.readouterr()
+    main(["eval", str(run), "--data", str(file), "--json"])
+    (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
+    assert scores["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
+    (loss,), (bits,) = series(run, "loss"), series(run, "bits_per_byte")
+    assert (bits == pytest.approx(loss / math.log(2))) == (tokenizer == "bytes")
+
+
+def test_blt_logs_the_share_of_bytes_that_packing_drops(tmp_path, capsys):
+    static = "model={patching: {mode: static, size: 4}, row_bytes: 79}"
+    long_text = write_jsonl(tmp_path / "long.jsonl", ["x" * (4 * 28 * 8 - 2)])
+    run, _ = run_on_the_texts(tmp_path, "blt", static, f"data.blend={long_text}")
+    assert "drops about 28.6% of the bytes (100% of the rows are cut" in capsys.readouterr().out
+    assert series(run, "dropped_share") == [pytest.approx(32 / 111)]
+
+
+def test_bert_reports_none(tmp_path):
+    run, _ = run_on_the_texts(tmp_path, "bert", "model.sentence_order=false")
+    assert series(run, "eval_loss") and not series(run, "eval_bits_per_byte")
