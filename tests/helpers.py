@@ -87,7 +87,7 @@ def write_config(directory, family):
     }
     if family == "blt":
         config["model"] = {"family": family, **shape, **BLT}
-        config["tokenizer"] = None
+        config |= {"tokenizer": None, "eval": {"batches": 2}}
         config["data"]["blend"] = [2, "demo:text", 1, str(write_short_texts(directory))]
     file = directory / f"{family}.json"
     file.write_text(json.dumps(config))

@@ -54,7 +54,7 @@ def test_parameters_are_those_of_the_built_model(tmp_path, shape):
 
 @pytest.mark.parametrize("family", ["gpt", "blt"])
 def test_the_activations_estimate_is_near_what_a_pass_keeps(tmp_path, family):
-    """On CPU, torch's RMSNorm keeps two more copies than a fused one, which the estimate has."""
+    """On CPU, torch's RMSNorm keeps two more copies than the fused one that is estimated."""
     full_rows = ["model={patching: {mode: static}, row_bytes: null}"] if family == "blt" else []
     job = job_of(tmp_path, family, "data.seq_length=64", *full_rows)
     batch = next(Loader(job, 0).training(job.datasets.train, 0, 1))[0]
@@ -74,8 +74,7 @@ def test_the_activations_estimate_is_near_what_a_pass_keeps(tmp_path, family):
         measured = sum(size for pointer, size in kept.items() if pointer not in weights)
     assert output
     estimate = memory_by_rank(job.config, job.layout)[0].activations
-    print(family, estimate / measured)
-    assert 0.6 < estimate / measured < 1.2
+    assert {"gpt": 0.9, "blt": 0.65}[family] < estimate / measured < 1.1
 
 
 def test_blt_7b_is_counted_without_torch():

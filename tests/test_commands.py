@@ -66,7 +66,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         while True:  # reading fails once the other end has closed
             screen += terminal.read(4096)
     assert process.wait() == 0
-    bar = r"━.*6/6.*loss \d\.\d+ \| [\d,]+ tokens/s \| MFU [\d.]+% \| 0:00:00 left"
+    bar = r"━.*6/6.*loss \d\.\d+, .* \| [\d,]+ tokens/s \| MFU [\d.]+% \| 0:00:00 left"
     assert re.search(bar, screen.decode())
     assert [line["step"] for line in metrics(tmp_path / "runs/gpt-tiny")] == [1, 6, 6]
 

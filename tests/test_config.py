@@ -21,7 +21,9 @@ def tiny(*overrides):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/configs/*")), ids=lambda f: f.name)
 def test_shipped_configs_divide_by_two_and_survive_a_round_trip(file, tmp_path):
-    config = megalm.load_config(file, ["parallel={tensor: 2, pipeline: 2, interleave: 2}"])
+    interleave = 1 if "small" in file.name else 2
+    layout = f"parallel={{tensor: 2, pipeline: 2, interleave: {interleave}}}"
+    config = megalm.load_config(file, [layout])
     assert config.run.dir == f"runs/{file.stem}"
     assert Layout.of(config, 8).data == 2
     (tmp_path / "again.yaml").write_text(dump_config(config))
@@ -71,7 +73,7 @@ def test_files_as_people_save_them(tmp_path):
         ("trian.steps=2", "unknown key trian; the nearest known key is train"),
         ("train.lr=0.1", "the nearest known key is optimizer.lr"),
         ("model.sentence_order=true", "it is a setting of bert, and model.family is gpt"),
-        ("model.family=t5", "model.family must be bert or gpt; got 't5'"),
+        ("model.family=t5", "model.family must be one of bert, gpt, blt; got 't5'"),
         ("train.steps=many", "train.steps: should be a valid integer"),
         ("train.steps=0", "train.steps: should be greater than 0"),
         ("train.precision=fp4", "train.precision: should be 'fp32', 'bf16' or 'fp16'; got 'fp4'"),

@@ -1,4 +1,4 @@
-# A Byte Latent Transformer that a CPU trains in five minutes, for a megabyte of text. See docs/blt.md.
+# A Byte Latent Transformer for a CPU and a megabyte of text. See docs/blt.md.
 model:
   family: blt
   layers: 4
@@ -15,7 +15,7 @@ data:
 train:
   steps: 600
   global_batch_size: 8
-  micro_batch_size: 8
+  micro_batch_size: 4
   precision: fp32
 optimizer:
   lr: 5.0e-3

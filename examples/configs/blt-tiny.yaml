@@ -1,4 +1,4 @@
-# A Byte Latent Transformer that trains on a CPU in under a minute, with nothing to download or prepare.
+# A Byte Latent Transformer that trains on a CPU, with nothing to download or prepare.
 # It divides by 2 for data, tensor and pipeline parallelism.
 model:
   family: blt

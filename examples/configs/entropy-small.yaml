@@ -1,4 +1,4 @@
-# An entropy model that a CPU trains in two minutes, for a megabyte of text. See docs/blt.md.
+# An entropy model for a CPU and a megabyte of text. See docs/blt.md.
 model:
   family: gpt
   layers: 2
@@ -22,7 +22,7 @@ data:
 train:
   steps: 500
   global_batch_size: 16
-  micro_batch_size: 16
+  micro_batch_size: 8
   precision: fp32
 optimizer:
   lr: 8.0e-3

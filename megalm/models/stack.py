@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -134,6 +135,10 @@ class Stack(Model):
         # so autograd need not know of this and the logits need not be copied.
         first_row = self.tp_group.rank() * logits.shape[-1]
         logits.data[..., max(self.vocab_size - first_row, 0) :] = -math.inf
+        if self.tp_group.size() == 1 and not torch.is_grad_enabled():
+            # Megatron's loss calls collectives even then, which a loaded model's groups lack.
+            scores = logits[:, 0].float()
+            return F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         losses = self.compute_language_model_loss(targets[None], logits)[0]
         return torch.where(targets != NO_TARGET, losses, 0.0).sum()
 

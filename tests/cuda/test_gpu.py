@@ -1,8 +1,11 @@
 """`pytest -m gpu`, on one Hopper or later GPU with Transformer Engine, and with no network."""
 
+import gc
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +13,17 @@ import megalm
 from megalm.backends.attention import flash_attention, grouped_attention
 from megalm.backends.choice import choose_kernels
 from megalm.backends.segments import Segments
+from megalm.cli import main
+from megalm.config import Layout
+from megalm.inference.entropy import EntropyModel
+from megalm.inference.generation import Sampling, generate
 from megalm.runtime.devices import current_device
+from megalm.runtime.groups import process_groups
+from megalm.training.loader import Loader
+from megalm.training.prepare import prepare
+from megalm.training.trainer import Trainer
+from tests.blt.making import byte_ids, texts
+from tests.blt.test_generation import uncached_greedy
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
 from tests.helpers import ROOT, series, train, write_config
@@ -93,11 +106,57 @@ def test_full_size_models_learn_real_text(tmp_path, name, tokenizer, precision, 
         assert ends["te"] < 6.0
 
 
+def losses_of_blt_1b(directory, kernels):
+    """With a tenth of the table rows, as one GPU cannot hold the state of them all."""
+    settings = [
+        f"run.dir={directory}/{kernels}",
+        "model={ngrams: {rows: 50002}, patching: {mode: space}}",
+        "data={blend: 'demo:text', split: 100, workers: 0}",
+        f"train={{steps: 20, global_batch_size: 2, kernels: {kernels}}}",
+        "schedule.warmup_steps=5",
+    ]
+    config = megalm.load_config(ROOT / "examples/configs/blt-1b.yaml", settings)
+    job = prepare(config, Layout.of(config, 1))
+    with process_groups(job.layout) as groups:
+        trainer = Trainer(job, groups)  # not `train`, which would save 22 GB
+        steps = list(map(trainer.step, Loader(job, 0).training(job.datasets.train, 0, 20)))
+    assert (ON_CUDNN in job.kernels.describe()) == (kernels == "te")
+    assert steps[-1].progress.updates == 20
+    return [step.scores.loss for step in steps]
+
+
+def test_blt_1b_learns_in_bf16_alike_on_both_kernel_sets(tmp_path):
+    losses = {}
+    for kernels in ("te", "torch"):
+        losses[kernels] = losses_of_blt_1b(tmp_path, kernels)
+        gc.collect()
+        torch.cuda.empty_cache()
+    assert losses["te"][0] == pytest.approx(losses["torch"][0], rel=0.005)
+    assert losses["te"][-1] == pytest.approx(losses["torch"][-1], rel=0.05)
+    assert losses["te"][-1] < 0.65 * losses["te"][0]
+
+
+def test_text_is_patched_trained_on_and_continued(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(ROOT / "examples/configs/entropy-small.yaml", "train.steps=50")
+    judge, ids = EntropyModel(Path("runs/entropy-small")), np.array(byte_ids(texts()[0]))
+    exact = judge.of_document(ids)
+    judge.lower_precision("bf16")
+    np.testing.assert_allclose(judge.of_document(ids), exact, atol=0.15)
+    main(["patch", "--input=demo:text", "--output-prefix=c", "--entropy-model=runs/entropy-small"])
+    settings = ("data.blend=c", "train={steps: 50, precision: bf16}")
+    model = megalm.load(train(ROOT / "examples/configs/blt-small.yaml", *settings))
+    prompt = byte_ids("The value")[:-1]
+    assert generate(model, prompt, 20, Sampling()) == uncached_greedy(model, prompt, 20)
+
+
 @pytest.mark.parametrize("order", [("te", "torch"), ("torch", "te")])
-@pytest.mark.parametrize("variant", ["bert", "llama"])
+@pytest.mark.parametrize("variant", ["bert", "llama", "blt"])
 def test_a_checkpoint_moves_between_the_kernel_sets(tmp_path, variant, order):
     file = write_config(tmp_path, VARIANTS[variant]["family"])
-    model = VARIANTS[variant] | {"hidden_size": 256, "init_std": 0.02}
+    model = (
+        VARIANTS[variant] | {"hidden_size": 256} | ({} if variant == "blt" else {"init_std": 0.02})
+    )
     settings = (
         f"model={json.dumps(model)}",
         "train={steps: 12, precision: bf16}",

@@ -9,6 +9,7 @@ import pytest
 import torch
 from megatron.core.ops.norm import fused_layer_norm
 from megatron.core.tensor_parallel import layers
+from megatron.core.transformer import TransformerConfig
 
 from megalm.backends.torch import TorchKernels
 from tests.cuda.comparison import logits_and_gradients
@@ -40,10 +41,13 @@ def test_a_checkpoint_passes_through_the_engines_layers_unchanged(tmp_path, vari
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_fusions_that_te_turns_on_compute_the_same(tmp_path, variant):
-    """Uncompiled, and without RoPE, whose fusion is a CUDA kernel."""
-    shape = {key: value for key, value in VARIANTS[variant].items() if key != "positions"}
-    fusing = TorchKernels()
+def test_the_fusions_that_te_turns_on_compute_the_same(tmp_path, variant, monkeypatch):
+    """Uncompiled, and without RoPE's, which is a CUDA kernel."""
+    monkeypatch.setattr(
+        "megalm.models.layers.TransformerConfig",
+        lambda **settings: TransformerConfig(**settings | {"apply_rope_fusion": False}),
+    )
+    shape, fusing = VARIANTS[variant], TorchKernels()
     fusing.fuses_elementwise = True
     with torch.compiler.set_stance("force_eager"):
         fused = logits_and_gradients(tmp_path, shape, fusing, "fp32")

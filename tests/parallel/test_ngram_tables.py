@@ -10,6 +10,7 @@ import megalm
 from megalm.config import Layout
 from megalm.models.weights import pieces
 from megalm.plan.memory import memory_by_rank
+from megalm.plan.parameters import parameter_count
 from megalm.runtime import launch
 from megalm.runtime.groups import process_groups
 from megalm.training.loader import Loader
@@ -37,7 +38,7 @@ def one_step(file, overrides):
         return {
             "table_bytes": sum(storages.values()),
             "parameters": sum(p.numel() for p in model.parameters()) + model.tables._weight.numel(),
-            "whole_model": trainer.parameter_count(),
+            "whole_model": (trainer.parameter_count(), parameter_count(job.config.model)),
             "rows_sent": sum(
                 len(c.args[1]) for c in exchange.call_args_list if c.args[1].ndim == 2
             ),
@@ -53,7 +54,8 @@ def test_two_ranks_hold_half_each_as_the_plan_says(tmp_path, overrides):
         assert rank["table_bytes"] == pytest.approx(16 * ROWS * TABLES * WIDTH / 2, rel=1e-4)
         assert rank["table_bytes"] == pytest.approx(rank["planned"].tables, rel=1e-4)
         assert rank["parameters"] == rank["planned"].parameters
-        assert rank["whole_model"] == 68_440 + ROWS * TABLES * WIDTH
+        counted, planned = rank["whole_model"]
+        assert counted == planned > ROWS * TABLES * WIDTH
     sent = first["rows_sent"] + second["rows_sent"]  # each row once, and once its gradient
     if not overrides:
         assert sent == 2 * sum(first["distinct"][1:] + second["distinct"][1:])

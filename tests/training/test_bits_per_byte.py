@@ -54,6 +54,11 @@ def test_blt_logs_the_share_of_bytes_that_packing_drops(tmp_path, capsys):
     assert series(run, "dropped_share") == [pytest.approx(32 / 111)]
 
 
-def test_bert_reports_none(tmp_path):
+def test_bert_reports_none(tmp_path, capsys):
     run, _ = run_on_the_texts(tmp_path, "bert", "model.sentence_order=false")
-    assert series(run, "eval_loss") and not series(run, "eval_bits_per_byte")
+    assert not series(run, "eval_bits_per_byte")
+    capsys.readouterr()
+    main(["eval", str(run), "--json"])
+    (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
+    assert scores.keys() == {"loss", "tokens"}
+    assert [scores["loss"]] == pytest.approx(series(run, "eval_loss"), rel=0.05)  # other masks
