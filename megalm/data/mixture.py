@@ -1,12 +1,17 @@
 """A weighted blend of sources, as one endless, seeded sequence of rows."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Protocol
+from itertools import batched
+from typing import NamedTuple, Protocol
 
 from megalm.data.order import Interleaving, shuffled
 from megalm.runtime.seeds import derive_seed
+
+_BULK = 64  # rows made at once; the arrays of many more would not fit in a core's cache
 
 
 class Samples[Row](Protocol):
@@ -22,6 +27,25 @@ class Samples[Row](Protocol):
     def row(self, item: int, pass_seed: int, row_seed: int) -> Row:
         """All rows of a pass share `pass_seed`; `row_seed` is new for every draw."""
         ...
+
+
+class Pick(NamedTuple):
+    """The arguments of `Samples.row`."""
+
+    item: int
+    pass_seed: int
+    row_seed: int
+
+
+class BulkSamples[Row](ABC):
+    """A base for samples that are cheaper to make several at a time."""
+
+    @abstractmethod
+    def rows(self, picks: Sequence[Pick]) -> list[Row]:
+        """Of one or more picks. A row must not depend on the others that are made with it."""
+
+    def row(self, item: int, pass_seed: int, row_seed: int) -> Row:
+        return self.rows([Pick(item, pass_seed, row_seed)])[0]
 
 
 @dataclass(frozen=True)
@@ -47,11 +71,15 @@ class Mixture[Row]:
         return [(source, draw) for source, count in enumerate(counts) for draw in range(count)]
 
     def row(self, source: int, draw: int) -> Row:
-        samples = self.components[source].samples
-        pass_, at = divmod(draw, len(samples))
-        pass_seed = derive_seed(self._seed, source, pass_)
-        item = shuffled(at, len(samples), pass_seed)
-        return samples.row(item, pass_seed, derive_seed(pass_seed, item))
+        return self.components[source].samples.row(*self._pick(source, draw))
+
+    def rows(self, draws: Sequence[tuple[int, int]]) -> list[Row]:
+        """The `row` of each draw, made in bulk where the source can."""
+        by_source = defaultdict(list)
+        for source, draw in draws:
+            by_source[source].append(self._pick(source, draw))
+        made = {s: _rows(self.components[s].samples, picks) for s, picks in by_source.items()}
+        return [next(made[source]) for source, _ in draws]
 
     def describe(self, samples: int) -> list[str]:
         """Each source's share, and the passes over it that the first `samples` draws make."""
@@ -60,6 +88,13 @@ class Mixture[Row]:
     def describe_distinct(self, limit: int | None) -> list[str]:
         counts = self._distinct_counts(limit)
         return self._describe(list(map(Fraction, counts)), counts)
+
+    def _pick(self, source: int, draw: int) -> Pick:
+        size = len(self.components[source].samples)
+        pass_, at = divmod(draw, size)
+        pass_seed = derive_seed(self._seed, source, pass_)
+        item = shuffled(at, size, pass_seed)
+        return Pick(item, pass_seed, derive_seed(pass_seed, item))
 
     def _distinct_counts(self, limit: int | None) -> list[int]:
         """By the weights, but the turns of a source that has run out go to the others."""
@@ -86,3 +121,9 @@ class Mixture[Row]:
                 lines.append("  its weight is too small for it to be drawn")
             lines.extend(f"  {note}" for note in component.samples.notes)
         return lines
+
+
+def _rows[Row](samples: Samples[Row], picks: list[Pick]) -> Iterator[Row]:
+    if isinstance(samples, BulkSamples):
+        return (row for some in batched(picks, _BULK) for row in samples.rows(some))
+    return (samples.row(*pick) for pick in picks)

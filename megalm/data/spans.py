@@ -1,6 +1,6 @@
 """A subset of the integers, stored as runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,13 @@ class Spans:
 
     def __getitem__(self, index: int) -> int:
         return self._run_from(index)[0]
+
+    def take(self, indices: Sequence[int]) -> np.ndarray:
+        if min(indices) < 0 or max(indices) >= len(self):
+            raise IndexError(indices)
+        at = np.array(indices)
+        runs = self._counts.searchsorted(at, side="right") - 1
+        return self.edges[runs, 0] + at - self._counts[runs]
 
     def map(self, edge: Callable[[np.ndarray], np.ndarray]) -> "Spans":
         """`edge` must never decrease."""

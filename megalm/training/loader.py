@@ -72,6 +72,6 @@ class _Steps(Dataset[list[Batch]]):
         self._mixture, self._family, self._count, self._size = mixture, family, count, size
 
     def __getitem__(self, draws: Sequence[Draw]) -> list[Batch]:
-        rows = [self._mixture.row(*draw) for draw in draws]
+        rows = self._mixture.rows(draws)
         starts = range(0, self._count * self._size, self._size)
         return self._family.collate([rows[start : start + self._size] for start in starts])

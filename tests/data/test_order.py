@@ -1,12 +1,13 @@
 import json
 from collections import Counter
 from fractions import Fraction
+from itertools import batched, pairwise
 
 import numpy as np
 import pytest
 
 from megalm.config.data import parse_split
-from megalm.data.mixture import Component, Mixture
+from megalm.data.mixture import BulkSamples, Component, Mixture
 from megalm.data.order import Interleaving, shuffled
 from megalm.data.spans import Spans
 from megalm.data.split import split_documents, split_sizes
@@ -64,6 +65,11 @@ class Numbers:
         return item, row_seed
 
 
+class BulkNumbers(BulkSamples, Numbers):
+    def rows(self, picks):
+        return [(pick.item, pick.row_seed) for pick in picks]
+
+
 def mixture(seed=1):
     sources = [Component("a", Fraction(3), Numbers(20)), Component("b", Fraction(1), Numbers(50))]
     return Mixture(sources, seed)
@@ -76,6 +82,48 @@ def test_each_pass_reads_every_sample_once_in_a_new_order():
     assert first != second
     assert len({seed for _, seed in rows}) == 40
     assert first != [mixture(seed=2).row(0, draw)[0] for draw in range(20)]
+
+
+def random_sources(seed):
+    """With weights from 1 to 10,000, and from 1 to 40 samples."""
+    rng = np.random.default_rng(seed)
+    return [
+        Component(
+            f"s{n}",
+            Fraction(int(10 ** rng.uniform(0, 4))),
+            (Numbers, BulkNumbers)[n % 2](int(rng.integers(1, 41))),
+        )
+        for n in range(rng.integers(2, 7))
+    ]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_blend_reads_whole_passes_and_nothing_past_the_end_of_a_source(seed):
+    sources = random_sources(seed)
+    blend = Mixture(sources, seed)
+    draws = [blend.draw(index) for index in range(500)]
+    rows, items = blend.rows(draws), [[] for _ in sources]
+    assert rows == [blend.row(*draw) for draw in draws]
+    assert blend.rows([]) == []
+    for (source, _), (item, _) in zip(draws, rows, strict=True):
+        items[source].append(item)
+    for source, read in zip(sources, items, strict=True):
+        share = source.weight / sum(other.weight for other in sources)
+        assert abs(len(read) - 500 * share) <= len(sources) / 2
+        for pass_ in batched(read, len(source.samples)):
+            assert len(set(pass_)) == len(pass_)
+            assert set(pass_) <= set(range(len(source.samples)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_exactly_the_sources_that_are_never_drawn_are_called_too_light(seed):
+    sources = random_sources(seed)
+    blend = Mixture(sources, seed)
+    for samples in (1, 10, 100, 1000):
+        drawn = {sources[blend.draw(index)[0]].name for index in range(samples)}
+        lines = pairwise(blend.describe(samples))
+        told = {line.partition(":")[0] for line, note in lines if "too small" in note}
+        assert told == {source.name for source in sources} - drawn
 
 
 def test_shares_and_passes_are_described():
@@ -97,6 +145,18 @@ def test_spans_number_their_members_and_go_round():
     spans = Spans(np.array([[2, 5], [7, 7], [9, 11]]))
     assert list(spans) == [2, 3, 4, 9, 10]
     assert list(spans.runs(2, 5)) == [(4, 5), (9, 11), (2, 4)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_spans_give_many_members_at_once(seed):
+    rng = np.random.default_rng(seed)
+    edges = np.sort(rng.integers(40, size=16)).reshape(-1, 2)
+    members = [member for start, end in edges for member in range(start, end)]
+    indices = rng.integers(len(members), size=50).tolist()
+    assert Spans(edges).take(indices).tolist() == [members[index] for index in indices]
+    for outside in (-1, len(members)):
+        with pytest.raises(IndexError):
+            Spans(edges).take([0, outside])
 
 
 @pytest.mark.parametrize("documents", [1, 2, 3, 23, 500])

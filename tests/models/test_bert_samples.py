@@ -1,15 +1,19 @@
 from collections import Counter
+from dataclasses import astuple
+from fractions import Fraction
+from itertools import batched
 
 import numpy as np
 import pytest
 
 from megalm.config import MaskingConfig
+from megalm.data.mixture import Component, Mixture
 from megalm.data.spans import Spans
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.models.bert.masking import Masker
 from megalm.models.bert.samples import Passages, SentencePairs
 from megalm.models.packing import padded_size
-from tests.helpers import CLS, MASK, PIECES, SEP, corpus_of, write_vocabulary
+from tests.helpers import CLS, MASK, PIECES, SEP, corpus_of, uneven_documents, write_vocabulary
 from tests.models.building import built
 
 
@@ -18,13 +22,17 @@ def masker(directory, pieces=PIECES, **settings):
     return Masker(MaskingConfig(**settings), tokenizer, 2000)
 
 
+def mask_one(masks, ids, seed=0):
+    return masks.mask([ids], [np.random.default_rng(seed)])[0]
+
+
 def masked_rows(directory, count, **settings):
     """Rows of 512 tokens in two parts. Ids that leave 3 when divided by 4 continue a word."""
     rng, masks = np.random.default_rng(0), masker(directory, **settings)
-    for _ in range(count):
+    for seed in range(1, count + 1):
         ids = rng.integers(5, len(PIECES), size=512)
         ids[[0, 200, -1]] = CLS, SEP, SEP
-        yield ids, *masks.mask(ids, rng)
+        yield ids, *mask_one(masks, ids, seed)
 
 
 def original(row):
@@ -56,16 +64,64 @@ def test_words_are_masked_whole(tmp_path, unit, whole):
     assert (split_words == 0) == whole
 
 
+def plainly_chosen(ids, rng, unit, rate, max_words):
+    """The rule, one token at a time. It shares only the order of its draws with the masker."""
+    budget, chosen = max(1, round(rate * len(ids))), []
+    text = [at for at, token in enumerate(ids) if token not in (CLS, SEP)]
+    if unit != "token":
+        words = []
+        for at, token in enumerate(ids):
+            if PIECES[token].startswith("##") and at - 1 in text:
+                words[-1].append(at)
+            else:
+                words.append([at])
+        odds = [1 / n for n in range(1, 1 + (max_words if unit == "ngram" else 1))]
+        for first, draw in zip(rng.permutation(len(words)), rng.random(len(words)), strict=True):
+            span = next(n for n in range(1, 99) if draw < sum(odds[:n]) / sum(odds))
+            for word in words[first : first + span]:
+                if word[0] not in text or word[0] in chosen or len(chosen + word) > budget:
+                    break
+                chosen += word
+    if len(chosen) < budget / 2:
+        chosen = [text[at] for at in rng.permutation(len(text))[:budget]]
+    return sorted(chosen)
+
+
+@pytest.mark.parametrize("unit", ["token", "word", "ngram"])
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_masked_together_each_follow_the_plain_rule(tmp_path, unit, seed):
+    rng = np.random.default_rng(seed)
+    settings = {"unit": unit, "rate": [0.15, 0.5, 1][seed % 3], "max_words": 2 + seed}
+
+    def part():  # from empty to long, and from no word pieces to nothing else
+        is_piece = rng.random(rng.choice([0, 1, 5, 60])) < rng.choice([0, 0.3, 0.9, 1])
+        return [*np.where(is_piece, 7, 6), SEP]
+
+    rows = [np.array([CLS, *part(), *(part() if n % 2 else [])]) for n in range(40)]
+    rngs = [np.random.default_rng([seed, n]) for n in range(40)]
+    for n, (hidden, chosen) in enumerate(masker(tmp_path, **settings).mask(rows, rngs)):
+        expected = plainly_chosen(rows[n].tolist(), np.random.default_rng([seed, n]), **settings)
+        assert chosen.tolist() == expected
+        assert np.array_equal(np.delete(hidden, chosen), np.delete(rows[n], chosen))
+
+
+def test_random_tokens_come_evenly_from_the_tokenizer_and_not_its_padding(tmp_path):
+    hidden, _ = mask_one(masker(tmp_path, rate=1), np.array([CLS, *[6] * 200_000, SEP]))
+    counts = np.bincount(hidden[1:-1])
+    assert len(counts) == len(PIECES)
+    assert np.delete(counts, [MASK, 6]) == pytest.approx(20_000 / len(PIECES), abs=40)
+
+
 def test_a_row_that_is_one_long_word_is_masked_by_tokens(tmp_path):
     ids = np.array([CLS, 6, *[7] * 97, SEP])
-    assert len(masker(tmp_path, unit="word").mask(ids, np.random.default_rng(0))[1]) == 15
+    assert len(mask_one(masker(tmp_path, unit="word"), ids, 0)[1]) == 15
 
 
 def test_ngram_lengths_fall_off_as_one_over_n(tmp_path):
     # So low a rate that spans seldom touch, on words of one token.
-    masks, rng, runs = masker(tmp_path, unit="ngram", rate=0.01), np.random.default_rng(0), []
-    for _ in range(30):
-        _, chosen = masks.mask(np.full(20_000, 6), rng)
+    masks, runs = masker(tmp_path, unit="ngram", rate=0.01), []
+    for seed in range(30):
+        _, chosen = mask_one(masks, np.array([CLS, *[6] * 20_000, SEP]), seed)
         runs += map(len, np.split(chosen, np.flatnonzero(np.diff(chosen) > 1) + 1))
     shares = np.bincount(runs)[1:4] / len(runs)
     assert shares == pytest.approx(np.array([6, 3, 2]) / 11, abs=0.03)
@@ -76,7 +132,7 @@ def test_ngram_lengths_fall_off_as_one_over_n(tmp_path):
 )
 def test_the_count_is_the_rounded_rate_and_at_least_one(tmp_path, length, count):
     ids = np.array([CLS, *[6] * (length - 2), SEP])
-    assert len(masker(tmp_path).mask(ids, np.random.default_rng(0))[1]) == count
+    assert len(mask_one(masker(tmp_path), ids, 0)[1]) == count
 
 
 @pytest.mark.parametrize("pad", [0, 4, 150])
@@ -84,9 +140,9 @@ def test_the_pad_id_makes_no_difference(tmp_path, pad):
     """Id 0 is an ordinary word unless it is the pad."""
     pieces = ["w0", *PIECES[1:4], "w4", *PIECES[5:], "[UNK]"]
     ids = np.array([CLS, *[0, 8, 9] * 20, SEP])
-    expected = masker(tmp_path, pieces, rate=0.5).mask(ids, np.random.default_rng(1))
+    expected = mask_one(masker(tmp_path, pieces, rate=0.5), ids, 1)
     pieces[pad] = "[PAD]"
-    hidden, chosen = masker(tmp_path, pieces, rate=0.5).mask(ids, np.random.default_rng(1))
+    hidden, chosen = mask_one(masker(tmp_path, pieces, rate=0.5), ids, 1)
     assert np.array_equal(hidden, expected[0])
     assert np.array_equal(chosen, expected[1])
     assert 0 in ids[chosen]
@@ -139,6 +195,44 @@ def test_the_longer_half_is_trimmed_at_both_ends_and_the_share_is_told(tmp_path)
         text = sorted(set(original(samples.row(0, 0, seed))) - {CLS, SEP})
         assert text == [10, 11, 12, *range(text[3], text[3] + 57)]
         assert 200 < text[3] < 360
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pairs_are_trimmed_as_if_one_token_at_a_time(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    documents, length = numbered(rng.integers(1, 30, size=(2, 2))), int(rng.integers(8, 40))
+    corpus = corpus_of(tmp_path, documents)
+    samples = SentencePairs(corpus, Spans(np.array([0, 2])), length, masker(tmp_path), 0.0, 1)
+    for row in Mixture([Component("a", Fraction(1), samples)], seed).rows(
+        [(0, n) for n in range(20)]
+    ):
+        ids = original(row)
+        halves = documents[ids[1] // 1000][:: -1 if row.swapped else 1]
+        sizes = [len(half) for half in halves]
+        while sum(sizes) > length - 3:
+            sizes[sizes[1] >= sizes[0]] -= 1
+        expected = [CLS]
+        for half, size in zip(halves, sizes, strict=True):
+            expected += [*half[half.index(ids[len(expected)]) :][:size], SEP]
+        assert ids == expected
+        assert len(ids) == sum(sizes) + 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_is_the_same_whatever_is_made_with_it(tmp_path, seed):
+    rng, masks = np.random.default_rng(seed), masker(tmp_path, unit="ngram")
+    corpus = corpus_of(tmp_path, uneven_documents(seed))
+    documents = Spans(np.array([[0, 20], [35, 60]]))
+    sources = (
+        Passages(corpus, documents, 24, masks),
+        SentencePairs(corpus, documents, 24, masks, 0.2, 1),
+    )
+    mixture = Mixture([Component("a", Fraction(1), samples) for samples in sources], seed)
+    draws = [mixture.draw(index) for index in rng.integers(500, size=200).tolist()]
+    alone = [astuple(mixture.row(*draw)) for draw in draws]
+    for size in (7, 200):
+        together = [astuple(row) for some in batched(draws, size) for row in mixture.rows(some)]
+        np.testing.assert_equal(together, alone)
 
 
 def test_short_pairs_have_their_share(tmp_path):

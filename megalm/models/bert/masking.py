@@ -1,11 +1,19 @@
-"""Choosing the tokens that BERT must predict, and hiding them."""
+"""Choosing the tokens that BERT must predict, and hiding them.
+
+A call into numpy costs more than its work on one row, so rows are masked together, end to end.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
+from numpy.random import Generator
 
 from megalm.config import MaskingConfig
 from megalm.data.tokenizer import Tokenizer
 
-_MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens; the rest stay as they are
+_REPLACED, _KEPT = 0.1, 0.1  # of the chosen tokens; the rest become [MASK]
+_MARKER, _CHOSEN = 1 << 30, 1 << 31  # in place of a word's size; both pass any budget
 
 
 class Masker:
@@ -17,46 +25,79 @@ class Masker:
         )
         self._rate, self._tokenizer_size = config.rate, len(tokenizer)
         self._by_words = config.unit != "token"
+        self._is_text = np.ones(vocab_size, dtype=bool)
         self._continues_word = np.zeros(vocab_size, dtype=bool)
         self._continues_word[: len(tokenizer)] = tokenizer.word_continuations()
+        self._is_text[[self.cls, self.sep]] = self._continues_word[[self.cls, self.sep]] = False
         # A span of n words has a probability in proportion to 1/n.
         odds = 1 / np.arange(1, (config.max_words if config.unit == "ngram" else 1) + 1)
-        self._span_thresholds = np.cumsum(odds / odds.sum())[:-1]
+        self._share_of_shorter_spans = ((odds.cumsum() - odds) / odds.sum()).tolist()
 
-    def mask(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The row as the model sees it, and the positions to predict, in order."""
-        budget = max(1, round(self._rate * len(ids)))
-        is_marker = (ids == self.cls) | (ids == self.sep)
-        chosen = self._choose_words(ids, is_marker, budget, rng) if self._by_words else None
-        # In text without spaces the words may be too long to fill the budget.
-        if chosen is None or 2 * len(chosen) < budget:
-            chosen = np.sort(rng.permutation(np.flatnonzero(~is_marker))[:budget])
-        fate = rng.random(len(chosen))
-        stand_ins = np.where(
-            fate < _MASKED, self._mask, rng.integers(self._tokenizer_size, size=len(chosen))
-        )
-        hidden = ids.copy()
-        hidden[chosen] = np.where(fate < _MASKED + _REPLACED, stand_ins, ids[chosen])
-        return hidden, chosen
+    def without_markers(self, ids: np.ndarray) -> np.ndarray:
+        return ids[self._is_text.take(ids)]
+
+    def mask(
+        self, rows: Sequence[np.ndarray], rngs: Sequence[Generator]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each row as the model sees it, and the positions to predict, in order.
+
+        Rows end with [SEP] and draw from their own generators, so none affects another.
+        """
+        ids, bounds = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+        budgets = [max(1, round(self._rate * len(row))) for row in rows]
+        is_text = self._is_text.take(ids)
+        if self._by_words:
+            is_chosen = self._choose_words(ids, is_text, bounds, budgets, rngs)
+        else:
+            is_chosen = np.zeros(len(ids), dtype=bool)
+        places = [slice(*ends) for ends in pairwise(bounds.tolist())]
+        chosen = []
+        for place, budget, rng in zip(places, budgets, rngs, strict=True):
+            (at,) = is_chosen[place].nonzero()
+            # In text without spaces the words may be too long to fill the budget.
+            if 2 * len(at) < budget:
+                at = np.sort(rng.permutation(is_text[place].nonzero()[0])[:budget])
+            chosen.append(at)
+        counts = [len(at) for at in chosen]
+        fate = np.concatenate([rng.random(count) for rng, count in zip(rngs, counts, strict=True)])
+        self._hide(ids, np.concatenate(chosen) + bounds[:-1].repeat(counts), fate)
+        return [(ids[place], at) for place, at in zip(places, chosen, strict=True)]
+
+    def _hide(self, ids: np.ndarray, at: np.ndarray, fate: np.ndarray) -> None:
+        # A fate below _REPLACED is uniform in that range, so it picks the random token too.
+        random_ids = (fate / _REPLACED * self._tokenizer_size).astype(ids.dtype)
+        others = np.where(fate < _REPLACED + _KEPT, ids[at], self._mask)
+        ids[at] = np.where(random_ids < self._tokenizer_size, random_ids, others)
 
     def _choose_words(
-        self, ids: np.ndarray, is_marker: np.ndarray, budget: int, rng: np.random.Generator
+        self,
+        ids: np.ndarray,
+        is_text: np.ndarray,
+        bounds: np.ndarray,
+        budgets: list[int],
+        rngs: Sequence[Generator],
     ) -> np.ndarray:
         """Spans of words in random order, each cut short where it would pass the budget, reach
         an earlier span, or cross a [SEP]."""
-        begins = is_marker | ~self._continues_word[ids]
-        begins[1:] |= is_marker[:-1]  # a passage that was cut may begin inside a word
-        word_at = np.flatnonzero(begins)
-        edges = [*word_at.tolist(), len(ids)]
-        is_free = [*(~is_marker[word_at]).tolist(), False]
-        spans = 1 + self._span_thresholds.searchsorted(rng.random(len(word_at)))
-        chosen: list[int] = []
-        for first, span in zip(rng.permutation(len(word_at)).tolist(), spans.tolist(), strict=True):
-            for word in range(first, first + span):
-                if not is_free[word] or len(chosen) + edges[word + 1] - edges[word] > budget:
+        begins = np.ones(len(ids) + 1, dtype=bool)
+        # A passage that was cut may begin inside a word.
+        begins[1:-1] = ~(self._continues_word.take(ids[1:]) & is_text[:-1])
+        (edges,) = begins.nonzero()
+        sizes = edges[1:] - edges[:-1]
+        costs = np.where(is_text.take(edges[:-1]), sizes, _MARKER)
+        # Few words are visited, and views, unlike lists, make Python numbers of only those.
+        cost_of, shares = costs.data, self._share_of_shorter_spans
+        words = pairwise(edges.searchsorted(bounds).tolist())
+        for (start, end), budget, rng in zip(words, budgets, rngs, strict=True):
+            firsts = np.arange(start, end)
+            rng.shuffle(firsts)
+            for word, draw in zip(firsts.data, rng.random(end - start).data, strict=True):
+                for shorter in shares:
+                    if draw < shorter or (cost := cost_of[word]) > budget:
+                        break
+                    cost_of[word] = _CHOSEN
+                    budget -= cost
+                    word += 1
+                if not budget:
                     break
-                is_free[word] = False
-                chosen.extend(range(edges[word], edges[word + 1]))
-            if len(chosen) == budget:
-                break
-        return np.array(sorted(chosen), dtype=np.int32)
+        return (costs == _CHOSEN).repeat(sizes)

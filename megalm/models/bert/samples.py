@@ -3,12 +3,18 @@
 A corpus is cut into rows once. Each pass shuffles them anew, and each draw masks anew.
 """
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from megatron.core.datasets.helpers import build_mapping
+from numpy.random import PCG64, Generator
+from numpy.random.bit_generator import ISeedSequence
+from numpy.typing import DTypeLike
 
 from megalm.data.corpus import Corpus
+from megalm.data.mixture import BulkSamples, Pick
 from megalm.data.spans import Spans
 from megalm.errors import UserError
 from megalm.models.bert.masking import Masker
@@ -25,7 +31,7 @@ class BertRow:
     swapped: bool
 
 
-class Passages:
+class Passages(BulkSamples[BertRow]):
     """A row for each document. A long document gives several, so that no token is lost."""
 
     notes = ()
@@ -39,13 +45,14 @@ class Passages:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> BertRow:
-        at = self._rows[item]
-        text = _read(self._corpus, self._starts[at], self._starts[at + 1], self._masker)
-        return _row([text], False, self._masker, np.random.default_rng(row_seed))
+    def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
+        at = self._rows.take([pick.item for pick in picks])
+        texts = _read(self._corpus, self._starts[np.array([at, at + 1])], self._masker)
+        parts = [[text] for text in texts]
+        return _rows(parts, [False] * len(parts), self._masker, _generators(picks))
 
 
-class SentencePairs:
+class SentencePairs(BulkSamples[BertRow]):
     """Sentences of one document, gathered to the row's length by Megatron's helper.
 
     Each draw cuts them in two at a random sentence end, and swaps the halves half the time.
@@ -97,19 +104,17 @@ class SentencePairs:
             notes.append(f"{1 - kept / gathered:.1%} of the tokens are trimmed to fit the rows")
         return notes
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> BertRow:
-        rng = np.random.default_rng(row_seed)
-        first, last, target, _ = self._table[:, self._rows[item]].tolist()
-        cut, swapped = rng.integers(first + 1, last), bool(rng.random() < 0.5)
-        start, middle, end = self._corpus.sequence_starts(np.array([first, cut, last]))
-        a = _read(self._corpus, start, middle, self._masker)
-        b = _read(self._corpus, middle, end, self._masker)
-        if swapped:
-            a, b = b, a
-        # The longer half gives way first, and B on a tie.
-        keep_a = min(len(a), max((target + 1) // 2, target - len(b)))
-        halves = [_trimmed(a, keep_a, rng), _trimmed(b, target - keep_a, rng)]
-        return _row(halves, swapped, self._masker, rng)
+    def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
+        rngs = _generators(picks)
+        first, last, targets, _ = self._table[:, self._rows.take([pick.item for pick in picks])]
+        place, order = np.array([rng.random(2) for rng in rngs]).T
+        cut = first + 1 + (place * (last - first - 1)).astype(np.int64)
+        edges = self._corpus.sequence_starts(np.concatenate([first, cut, last])).reshape(3, -1)
+        swapped = order < 0.5
+        a = _read(self._corpus, np.where(swapped, edges[1:], edges[:2]), self._masker)
+        b = _read(self._corpus, np.where(swapped, edges[:2], edges[1:]), self._masker)
+        parts = list(map(_fitted, a, b, targets.tolist(), rngs))
+        return _rows(parts, swapped.tolist(), self._masker, rngs)
 
 
 def _passages(corpus: Corpus, room: int) -> np.ndarray:
@@ -133,23 +138,48 @@ def _pairs(corpus: Corpus, room: int, short_share: float, seed: int) -> np.ndarr
     return np.ascontiguousarray(table)
 
 
-def _read(corpus: Corpus, start: int, end: int, masker: Masker) -> np.ndarray:
+class _HashedSeed(ISeedSequence):
+    """Starts a generator in a third of the time that numpy's `SeedSequence` takes."""
+
+    def __init__(self, seed: int) -> None:
+        self._hash = hashlib.shake_128(b"%d" % seed)
+
+    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> np.ndarray:
+        return np.frombuffer(self._hash.digest(8 * n_words), dtype, n_words)
+
+
+def _generators(picks: Sequence[Pick]) -> list[Generator]:
+    seeds = [_HashedSeed(pick.row_seed) for pick in picks]
+    return [Generator(PCG64(seed)) for seed in seeds]  # type: ignore[arg-type]  # narrow stubs
+
+
+def _read(corpus: Corpus, starts_and_ends: np.ndarray, masker: Masker) -> list[np.ndarray]:
     """Megatron-LM's preprocessing stores [CLS] and [SEP] around each sentence by default."""
-    tokens = corpus.read(start, end)
-    return tokens[(tokens != masker.cls) & (tokens != masker.sep)]
+    return [masker.without_markers(corpus.read(*run)) for run in starts_and_ends.T.tolist()]
 
 
-def _trimmed(tokens: np.ndarray, keep: int, rng: np.random.Generator) -> np.ndarray:
+def _fitted(a: np.ndarray, b: np.ndarray, room: int, rng: Generator) -> list[np.ndarray]:
+    """The longer half gives way first, and B on a tie."""
+    keep_a = min(len(a), max((room + 1) // 2, room - len(b)))
+    return [_trimmed(a, keep_a, rng), _trimmed(b, room - keep_a, rng)]
+
+
+def _trimmed(tokens: np.ndarray, keep: int, rng: Generator) -> np.ndarray:
     """Each token too many goes from the front or the back, at random."""
-    front = rng.binomial(max(len(tokens) - keep, 0), 0.5)
+    if len(tokens) <= keep:
+        return tokens
+    front = rng.binomial(len(tokens) - keep, 0.5)
     return tokens[front : front + keep]
 
 
-def _row(
-    parts: list[np.ndarray], swapped: bool, masker: Masker, rng: np.random.Generator
-) -> BertRow:
-    closed = (piece for part in parts for piece in (part, [masker.sep]))
-    ids = np.concatenate([[masker.cls], *closed], dtype=np.int32)
-    token_types = np.arange(len(ids)) >= len(parts[0]) + 2
-    hidden, masked_at = masker.mask(ids, rng)
-    return BertRow(hidden, token_types, masked_at, ids[masked_at], swapped)
+def _rows(
+    texts: list[list[np.ndarray]], swapped: list[bool], masker: Masker, rngs: list[Generator]
+) -> list[BertRow]:
+    cls, sep = np.array([[masker.cls], [masker.sep]], dtype=np.int32)
+    whole = [np.concatenate([cls, *[x for part in parts for x in (part, sep)]]) for parts in texts]
+    masked, rows = masker.mask(whole, rngs), []
+    for parts, is_swapped, ids, (hidden, at) in zip(texts, swapped, whole, masked, strict=True):
+        token_types = np.zeros(len(ids), dtype=bool)
+        token_types[len(parts[0]) + 2 :] = True
+        rows.append(BertRow(hidden, token_types, at, ids[at], is_swapped))
+    return rows
