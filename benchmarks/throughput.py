@@ -20,7 +20,8 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from megalm.data.indexing import IndexOptions, write_index
+from megalm.data.indexing import IndexJob, write_index
+from megalm.data.reading.files import list_files
 from megalm.data.tokenizer_files import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,7 +63,9 @@ def write_data(work: Workload, folder: Path, tokens: int) -> None:
     lengths = rng.integers(*work.sentence_tokens, size=(documents, work.sentences))
     texts = ([" ".join(rng.choice(words, length)) for length in row] for row in lengths)
     tokenizer = load_tokenizer(str(folder / "vocab.txt"))
-    write_index(texts, tokenizer, IndexOptions(), folder / "data", "the benchmark")
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    files = list_files([str(folder / "text.jsonl")], "the benchmark")
+    write_index(IndexJob("the benchmark", files, tokenizer), folder / "data")
 
 
 def measure_ours(case: str, shrink: bool, gpu: str) -> Result | None:

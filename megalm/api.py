@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megalm.config import Layout, RunConfig, files
-from megalm.config.paths import check_sources_exist
+from megalm.data.locating import check_sources
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
@@ -24,7 +24,7 @@ def train(config: RunConfig) -> Path:
     """Train, or resume, and return the run folder. Under a launcher, every rank calls this."""
     print_log()
     layout = Layout.of(config, launch.world_size())
-    check_sources_exist(config.data)
+    check_sources(config.data)
     if layout.tensor > 1:
         # With one hardware queue, a collective starts before the matrix product that hides it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")

@@ -3,11 +3,11 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from megalm import api
-from megalm.commands import check, evaluate, generate, patch
+from megalm.commands import check, data, evaluate, generate, patch, preprocess, tokenizer
 from megalm.config import load_config
-from megalm.data import preprocess
 from megalm.demo import run_demo
 from megalm.errors import TrainingError, UserError
 
@@ -42,8 +42,8 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="megalm", description="Pretrain language models on Megatron-Core.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, summary: str) -> ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
+    def command(name: str, run: object, summary: str, among: Any = commands) -> ArgumentParser:
+        added = among.add_parser(name, help=summary, description=summary)
         added.set_defaults(run=run, parser=added)
         return added
 
@@ -59,8 +59,14 @@ def _parser() -> ArgumentParser:
     demo = command("demo", _demo, "Train a small BERT on built-in text, and fill some masks.")
     demo.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=100")
     preprocess.add_arguments(
-        command("preprocess", preprocess.preprocess, "Tokenize JSONL into an indexed dataset.")
+        command("preprocess", preprocess.run, "Tokenize raw text into an indexed dataset.")
     )
+    tokenizer.add_arguments(command("tokenizer", tokenizer.run, "Learn a tokenizer from raw text."))
+    datasets = command("data", None, "Look at, merge or prepare indexed datasets.")
+    tasks = datasets.add_subparsers(required=True, metavar="TASK")
+    data.add_info_arguments(command("info", data.run_info, "Show counts and samples.", tasks))
+    data.add_merge_arguments(command("merge", data.run_merge, "Join datasets end to end.", tasks))
+    with_config(command("prepare", data.run_prepare, "Fill a run's cache, without a GPU.", tasks))
     patch.add_arguments(command("patch", patch.run, "Cut a corpus into patches by its entropies."))
     evaluate.add_arguments(command("eval", evaluate.run, "Score a model on held-out text."))
     generate.add_arguments(command("generate", generate.run, "Continue a text with GPT or BLT."))

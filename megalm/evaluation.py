@@ -1,11 +1,14 @@
 """Scoring a saved model on held-out text, with nothing but its run and that text."""
 
+from contextlib import chdir, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig
+from megalm.data.locating import check_sources
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
 from megalm.errors import UserError
@@ -14,16 +17,20 @@ from megalm.inference.scoring import score
 from megalm.models.scores import Scores
 from megalm.models.table import family_of
 from megalm.patching.like_a_run import with_entropies
-from megalm.training.datasets import open_parts
+from megalm.training.datasets import Part, open_parts
 
 
 def evaluate(loaded: LoadedModel, split: str, data: str | None) -> dict[str, Scores]:
     """For each source of the run's `split`, or for all of the source `data`."""
-    with TemporaryDirectory() as scratch:
+    with (
+        TemporaryDirectory() as scratch,
+        chdir(_folder_of_sources(loaded) if data is None else "."),
+    ):
         config, tokenizer = _scoring_config(loaded, Path(scratch), data is None), loaded.tokenizer
         family = family_of(config, tokenizer)
         if data is None:
-            _, validation, test = open_parts(config, tokenizer, family)
+            train, validation, test = open_parts(config, tokenizer, family)
+            _check_same_sources(loaded, train)
             parts = [part[1:] for part in (test if split == "test" else validation)]
         else:
             corpus = open_source(data, "--data", config, tokenizer, family.index_options)
@@ -40,6 +47,31 @@ def evaluate(loaded: LoadedModel, split: str, data: str | None) -> dict[str, Sco
         subject = data or f"The run's {split} part"
         raise UserError(f"{subject} gives no sample. Name other text with --data.")
     return results
+
+
+def _folder_of_sources(loaded: LoadedModel) -> str:
+    """Where training started, unless the sources have moved here since."""
+    if not isinstance(loaded.weights, Checkpoint):
+        raise UserError(f"{loaded.weights.folder} names no data. Name a text with --data.")
+    with suppress(OSError, UserError), chdir(loaded.weights.started_in):
+        check_sources(loaded.config.data)
+        return loaded.weights.started_in
+    try:
+        check_sources(loaded.config.data)
+    except UserError as error:
+        raise UserError(f"{error} To score another text, name it with --data.") from None
+    return "."
+
+
+def _check_same_sources(loaded: LoadedModel, train: list[Part]) -> None:
+    """The split of another text would not be held out."""
+    assert isinstance(loaded.weights, Checkpoint)
+    for (_, corpus, documents), saved in zip(train, loaded.weights.data, strict=True):
+        if (len(documents), corpus.tokens) != (saved["documents"], saved["tokens"]):
+            raise UserError(
+                f"{corpus.name} has changed since the run: it had {saved['tokens']:,} tokens, and "
+                f"has {corpus.tokens:,}. Restore it, or name a held-out text with --data."
+            )
 
 
 def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:

@@ -34,6 +34,7 @@ class Checkpoint:
     progress: Progress
     loss_scale: dict[str, float]
     data: list[dict[str, Any]]  # the share and size of each training source
+    started_in: str  # the folder that the config's paths are relative to
 
     @property
     def tensors(self) -> Path:
@@ -61,6 +62,7 @@ class Checkpoint:
                 Progress(**manifest["progress"]),
                 manifest["loss_scale"],
                 manifest["data"],
+                manifest["started_in"],
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -76,6 +78,7 @@ class Checkpoint:
             "progress": asdict(self.progress),
             "loss_scale": self.loss_scale,
             "data": self.data,
+            "started_in": self.started_in,
             "config": self.config.model_dump(mode="json"),
         }
         (self.folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))

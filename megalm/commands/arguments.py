@@ -1,9 +1,14 @@
 """Types for argparse, which reports their errors under the flag's name."""
 
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
+
+_THOUSANDS = r"[,_ ](?=\d{3}(?!\d))"
+_POWERS = {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}
 
 
 def number[T: (int, float)](kind: type[T], least: float = -math.inf) -> Callable[[str], T]:
@@ -19,6 +24,24 @@ def number[T: (int, float)](kind: type[T], least: float = -math.inf) -> Callable
         return value
 
     return parse
+
+
+def count(given: str) -> int:
+    """As people write large numbers: 3000000, 3,000,000, 3e6 or 3M."""
+    found = re.fullmatch(
+        r"(\d+(?:\.\d+)?(?:e\d{1,2})?)([kmbgt]?)", re.sub(_THOUSANDS, "", given).lower()
+    )
+    value = Fraction(found[1]) * 1000 ** _POWERS[found[2]] if found else 0
+    if value < 1 or value % 1:
+        raise ArgumentTypeError(f"expected a whole number such as 5000, 3e9 or 3B; got {given!r}")
+    return int(value)
+
+
+def shard(given: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", given)
+    if not found or int(found[1]) >= int(found[2]):
+        raise ArgumentTypeError(f"expected I/N with I from 0 to N - 1, as in 0/8; got {given!r}")
+    return int(found[1]), int(found[2])
 
 
 def path(given: str) -> Path:

@@ -3,13 +3,14 @@
 import json
 import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from megalm.commands import arguments
 from megalm.config import Layout, RunConfig, load_config
-from megalm.config.data import parse_blend
-from megalm.config.paths import expand_path, find_source
+from megalm.config.paths import expand_path
+from megalm.data.locating import check_source, named_sources
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.errors import UserError
 from megalm.plan.memory import RankMemory, memory_by_rank
@@ -61,10 +62,8 @@ def run(args: Namespace) -> None:
 
 def _missing_files(config: RunConfig) -> list[str]:
     data, notes = config.data, []
-    checks = [
-        (find_source, source.name, key)
-        for key, blend in (("data.blend", data.blend), ("data.validation", data.validation))
-        for source in ([] if blend is None else parse_blend(blend))
+    checks: list[tuple[Callable[[str, str], object], str, str]] = [
+        (check_source, name, key) for name, key in named_sources(data)
     ]
     paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir}
     paths["train.init_from"] = config.train.init_from

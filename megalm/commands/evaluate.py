@@ -5,7 +5,7 @@ import math
 from argparse import ArgumentParser, Namespace
 
 from megalm.commands import arguments
-from megalm.config.paths import find_source
+from megalm.data.locating import check_source
 from megalm.errors import UserError
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
     if launch.world_size() > 1:
         raise UserError("megalm eval runs in one process. Start it without a launcher.")
     if args.data is not None:
-        find_source(args.data, "--data")
+        check_source(args.data, "--data")
     print_log(to_stderr=True)
     import_megatron()
     from megalm.evaluation import evaluate

@@ -1,13 +1,13 @@
 """`megalm patch`."""
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from megalm.commands import arguments
+from megalm.commands import arguments, reading
 from megalm.config import PatchingConfig
-from megalm.config.paths import find_source
+from megalm.data.locating import indexed_prefix
 from megalm.data.patches.patcher import FOLDER, Patcher, folder_beside
+from megalm.data.reading.files import list_files
 from megalm.errors import UserError
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
@@ -18,9 +18,8 @@ _USUAL_PATCH_SIZE = 4.5
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, number = parser.add_argument, arguments.number
-    add("--input", help="a JSONL or Arrow file, or the prefix of indexed bytes")
+    add("--input", help="a raw file, glob, folder or URL, or the prefix of indexed bytes")
     add("--output-prefix", type=arguments.path, help="default for indexed bytes: beside them")
-    add("--text-key", default="text", help="the key or column of a raw file's text")
     add(
         "--entropy-model",
         type=arguments.path,
@@ -34,9 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     form("--monotonic", action="store_true", help="compare the entropy's rise with the threshold")
     form("--min-rise", type=number(float), help="also ask for a rise of more than this")
     add("--max-length", type=number(int, 1), help="cut longer patches")
-    add("--shard", type=_shard, metavar="I/N", help="score only share I of N, counted from 0")
+    add(
+        "--shard",
+        type=arguments.shard,
+        metavar="I/N",
+        help="score only share I of N, counted from 0",
+    )
     add("--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU that has it")
-    add("--batch-bytes", type=number(int, 1), help="default: 16,384; on a GPU, 65,536")
+    add("--batch-bytes", type=number(int, 1), help="default: 16,384; on a GPU, about 70,000")
     add(
         "--show",
         type=arguments.text,
@@ -44,6 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="only print this text's patches: as --input (patched data or a BLT run) is cut, "
         "or by --entropy-model and --threshold",
     )
+    reading.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -57,12 +62,15 @@ def run(args: Namespace) -> None:
 def _patch(args: Namespace) -> None:
     if args.input is None:
         raise UserError("Name the text to patch with --input, or a text to look at with --show.")
-    source = find_source(args.input, "--input")
-    prefix = args.output_prefix or (source if source and not source.is_file() else None)
+    indexed = indexed_prefix(args.input, "--input")
+    files = list_files([args.input if indexed is None else f"{indexed}.bin"], "--input")
+    prefix = args.output_prefix or indexed
     if prefix is None:
         raise UserError(f"{args.input} is raw text, so --output-prefix must say where it goes.")
-    if prefix.is_dir() or prefix.is_file():
-        raise UserError(f"--output-prefix {prefix} exists. Give a new name, such as data/corpus.")
+    if prefix.exists() or prefix.suffix in (".bin", ".idx"):
+        raise UserError(
+            f"--output-prefix {prefix} names a file or folder. Try one like data/corpus."
+        )
     import_megatron()
     from megalm.patching.job import PatchJob, run_job
     from megalm.patching.scoring import Share
@@ -73,12 +81,14 @@ def _patch(args: Namespace) -> None:
     size = None if args.threshold is not None else args.patch_size or _USUAL_PATCH_SIZE
     job = PatchJob(
         name=args.input,
-        source=source,
+        files=files,
+        indexed=indexed,
         prefix=prefix,
         rule=_rule(args),
         patch_size=size,
         entropy_model=args.entropy_model,
-        text_key=args.text_key,
+        reading=reading.options(args),
+        skip_bad=args.on_error == "skip",
         share=Share(shard, shards, launch.rank(), ranks),
         precision=args.precision,
         batch_tokens=args.batch_bytes,
@@ -124,10 +134,3 @@ def _rule(args: Namespace) -> PatchingConfig:
         min_rise=args.min_rise,
         max_length=args.max_length,
     )
-
-
-def _shard(given: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", given)
-    if not found or int(found[1]) >= int(found[2]):
-        raise ArgumentTypeError(f"expected I/N with I from 0 to N - 1, as in 0/8; got {given!r}")
-    return int(found[1]), int(found[2])

@@ -1,5 +1,6 @@
 """The `data` section, and the short notations that it allows."""
 
+import codecs
 import math
 import re
 from dataclasses import dataclass
@@ -10,7 +11,12 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from megalm.config.section import Section
 
-_LANGUAGE_NAMES = {"english": "en", "swedish": "sv"}
+_LANGUAGE_NAMES = {  # those that Megatron-LM's --lang takes
+    "czech": "cs", "danish": "da", "dutch": "nl", "english": "en", "estonian": "et",
+    "finnish": "fi", "french": "fr", "german": "de", "greek": "el", "italian": "it",
+    "malayalam": "ml", "norwegian": "no", "polish": "pl", "portuguese": "pt", "russian": "ru",
+    "slovene": "sl", "spanish": "es", "swedish": "sv", "turkish": "tr",
+}  # fmt: skip
 
 Blend = str | list[int | float | str]
 
@@ -27,7 +33,10 @@ class DataConfig(Section):
     split: str = "980,10,10"
     split_order: Literal["file", "random"] = "file"
     seq_length: PositiveInt = 512
-    text_key: str = "text"
+    text_key: str | None = None
+    text_unit: Literal["line", "paragraph", "file"] = "line"
+    encoding: str = "utf-8"
+    on_error: Literal["stop", "skip"] = "stop"
     language: str = "en"
     cache_dir: str | None = None
     workers: NonNegativeInt | None = None
@@ -46,10 +55,23 @@ class DataConfig(Section):
         parse_split(text)
         return text
 
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, value: str) -> str:
+        return encoding_name(value)
+
     @field_validator("language", mode="before")
     @classmethod
     def _is_a_language(cls, value: Any) -> str:
         return language_code("no" if value is False else str(value))  # YAML reads `no` as false
+
+
+def encoding_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # refuses the codecs that are not for text
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, ValueError):
+        raise ValueError(f"expected an encoding such as cp1252; got {encoding!r}") from None
 
 
 def language_code(language: str) -> str:

@@ -133,6 +133,10 @@ class RunConfig(Section):
             return self.run_dir.resolve().parent / ".megalm-cache"
         return expand_path(self.data.cache_dir, "data.cache_dir")
 
+    @property
+    def eval_samples(self) -> int | None:
+        return self.eval.batches and self.eval.batches * self.train.global_batch_size
+
     def check_vocabulary(self, tokenizer_size: int) -> None:
         if (self.model.vocab_size or tokenizer_size) < tokenizer_size:
             raise UserError(

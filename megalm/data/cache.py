@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +19,28 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def entry(self, kind: str, key: Sequence[object], build: Callable[[Path], object]) -> Path:
-        """The folder that `build` filled for this key. Of many processes, one builds it."""
-        digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
-        entry = self._folder / f"{kind}-{digest}"
+    def entry(
+        self,
+        kind: str,
+        key: Sequence[object],
+        build: Callable[[Path], object],
+        *,
+        resumes: bool = False,
+    ) -> Path:
+        """The folder that `build` filled for this key. Of many processes, one builds it.
+
+        One that `resumes` finds in the folder what a killed build left.
+        """
+        entry = self._place(kind, key)
         partial = entry.with_suffix(".partial")
         try:
             if not entry.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 with FileLock(entry.with_suffix(".lock")):
                     if not entry.exists():
-                        shutil.rmtree(partial, ignore_errors=True)
-                        partial.mkdir()
+                        if not resumes:
+                            shutil.rmtree(partial, ignore_errors=True)
+                        partial.mkdir(exist_ok=True)
                         build(partial)
                         partial.rename(entry)
         except OSError as error:
@@ -38,6 +49,17 @@ class Cache:
                 "Point data.cache_dir at a writable folder with room."
             ) from None
         return entry
+
+    def remember(self, key: Sequence[object], entry: Path) -> None:
+        """Give an entry a second key, in place of any earlier entry with it."""
+        if self.recalled(key) != entry:
+            with suppress(OSError):  # a read-only cache still serves
+                self._place("latest", key).write_text(entry.name)
+
+    def recalled(self, key: Sequence[object]) -> Path | None:
+        note = self._place("latest", key)
+        name = note.read_text() if note.exists() else ""
+        return self._folder / name if name and (self._folder / name).is_dir() else None
 
     def array(
         self, kind: str, key: Sequence[object], build: Callable[[], np.ndarray]
@@ -48,6 +70,10 @@ class Cache:
             return np.asarray(np.load(entry / "array.npy", mmap_mode="r"))
         except (OSError, ValueError, EOFError):
             raise UserError(f"The cache entry {entry} is damaged. Delete that folder.") from None
+
+    def _place(self, kind: str, key: Sequence[object]) -> Path:
+        digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
+        return self._folder / f"{kind}-{digest}"
 
 
 def file_identity(file: Path) -> list[object]:

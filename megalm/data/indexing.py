@@ -1,94 +1,214 @@
-"""Tokenizing documents into an indexed dataset."""
+"""Tokenizing raw files into an indexed dataset, in a job that can be killed and resumed."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import chain, islice
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import sentencex
 
-from megalm.data.jsonl import Document
-from megalm.data.pair import PairWriter, Summary
+from megalm.data.encoding import Encoded, Encoder, IndexOptions, encode_batches
+from megalm.data.pair import PairWriter, rejects_file
+from megalm.data.progress import indexing_progress
+from megalm.data.reading.files import InputFile
+from megalm.data.reading.pieces import Reading, pieces_of
+from megalm.data.reading.record import Document, ReadOptions, Reject
+from megalm.data.sentences import check_language
+from megalm.data.sidecar import Sidecar, TokenizerMark
+from megalm.data.tally import Tally, document_lengths
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 
-FORMAT_VERSION = 1
-_BATCH_CHARACTERS = 1 << 20
+log = logging.getLogger(__name__)
+
+_BATCH_CHARACTERS = 1 << 19
+_SECONDS_BETWEEN_SAVES = 2.0
+_SECONDS_WORTH_KEEPING = 60.0  # of work, when a mistake ends the job
+_MOST_DEFAULT_WORKERS = 32  # one process reads for them all
+_SUSPECT_UNKNOWN_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class IndexOptions:
-    sentence_language: str | None = None  # split into sentences, by this language's rules
-    append_eod: bool = False
-    add_special: bool = False
+class IndexJob:
+    name: str  # of the input, for messages
+    files: Sequence[InputFile]
+    tokenizer: Tokenizer
+    options: IndexOptions = field(default_factory=IndexOptions)
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    key: int = 0  # which of `reading.keys` to index; a record that is bad in any is bad in all
+    skip_bad: bool = False
+    shard: tuple[int, int] = (0, 1)
+    max_tokens: int | None = None
+    workers: int | None = None
+
+    def settings(self) -> list[object]:
+        """Beside the files, all that decides the output."""
+        cutter = [hashlib.sha256(self.tokenizer.serialize()).hexdigest(), self.tokenizer.special]
+        rules = [asdict(self.options), asdict(self.reading), self.key, self.max_tokens]
+        return [*cutter, *rules]
 
 
-def sidecar(prefix: Path) -> Path:
-    """The file beside a pair that records its format version and tokenizer."""
-    return Path(f"{prefix}.megalm.json")
+@dataclass
+class _Batch:
+    """Where a batch's documents came from."""
+
+    rejects: list[tuple[int, Reject]] = field(default_factory=list)  # after so many documents
+    position: tuple[int, int] = (0, 0)
+    share_done: float = 0.0
 
 
 def write_index(
-    documents: Iterable[Document],
-    tokenizer: Tokenizer,
-    options: IndexOptions,
-    prefix: Path,
-    origin: str,
-) -> Summary:
-    """Write `prefix.bin`, `prefix.idx` and their sidecar. A failure leaves none of them."""
-    dtype = np.dtype(np.uint16 if len(tokenizer) < 65500 else np.int32)  # Megatron's rule
-    with PairWriter(prefix, dtype) as pair:
-        for sequences in _tokenize(documents, tokenizer, options):
-            pair.add_document(sequences)
-        summary = pair.summary()
-        if not summary.sequences:
-            raise UserError(f"{origin} holds no text.")
-        record = {
-            "format_version": FORMAT_VERSION,
-            "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
-        }
-        description = json.dumps(record | asdict(options) | asdict(summary), indent=1)
-        pair.commit({sidecar(prefix): description})
-    return summary
+    job: IndexJob, prefix: Path, on_estimate: Callable[[float], None] = lambda _: None
+) -> Tally:
+    """Write the pair, its sidecar and any rejects. A failure leaves none of them.
+
+    `on_estimate` learns early how many tokens there will be.
+    """
+    if note := job.options.sentence_language and check_language(job.options.sentence_language):
+        log.warning("%s", note)
+    indexer = _Indexer(job)
+    with PairWriter(prefix, indexer.encoder.dtype, indexer.can_resume) as pair:
+        try:
+            tally = indexer.run(pair, on_estimate)
+        except (UserError, OSError):
+            pair.keeps_progress = pair.keeps_progress and indexer.seconds > _SECONDS_WORTH_KEEPING
+            if pair.keeps_progress:
+                log.info("The work so far is kept in %s, for the next try.", pair.folder)
+            raise
+        pair.commit(_sidecar(job, tally).beside(prefix))
+    return tally
 
 
-def _tokenize(
-    documents: Iterable[Document], tokenizer: Tokenizer, options: IndexOptions
-) -> Iterator[list[list[int]]]:
-    """Each document's sequences. An empty document has none, as in Megatron-LM."""
-    start = tokenizer.document_start
-    marks_ends = options.append_eod or start is not None
-    eod = tokenizer.require("eos", "marking document ends") if marks_ends else None
-    for batch in _batches(_texts(document, options) for document in documents):
-        texts = list(chain.from_iterable(batch))
-        encoded = iter(tokenizer.encode(texts, add_special=options.add_special))
-        for document in batch:
-            sequences = [ids for ids in islice(encoded, len(document)) if ids]
-            if start is not None:
-                sequences = sequences or [[]]
-                sequences[0].insert(0, start)
-            if sequences and eod is not None:
-                sequences[-1].append(eod)
-            yield sequences
+def warn_of_losses(name: str, prefix: Path, counts: dict[str, Any]) -> None:
+    if rejected := counts["rejected"]:
+        log.warning("%s: %d bad record(s) skipped; see %s", name, rejected, rejects_file(prefix))
+    if (
+        share := (counts["unknown_tokens"] or 0) / max(counts["tokens"], 1)
+    ) > _SUSPECT_UNKNOWN_SHARE:
+        log.warning("%s: %.0f%% of the tokens are unknown to the tokenizer.", name, 100 * share)
 
 
-def _texts(document: Document, options: IndexOptions) -> list[str]:
-    if isinstance(document, list):
-        return document
-    if options.sentence_language is None:
-        return [document]
-    sentences = sentencex.segment(options.sentence_language, document)
-    return [stripped for sentence in sentences if (stripped := sentence.strip())]
+class _Indexer:
+    def __init__(self, job: IndexJob) -> None:
+        self._job, self._settings = job, job.settings()
+        self._pieces = pieces_of(job.files, job.reading, job.shard)
+        self.encoder = Encoder(job.tokenizer, job.options)
+        self._tally, self._tokens = Tally(unknown_tokens=0), 0
+        self._first_reject: Reject | None = None
+        self._started = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def can_resume(self, note: dict[str, Any]) -> bool:
+        """Files that were not yet reached may have been mended meanwhile."""
+        is_allowed = self._job.skip_bad or not note["tally"]["rejected"]
+        return is_allowed and note["made_of"] == self._made_of(note["position"][0])
+
+    def run(self, pair: PairWriter, on_estimate: Callable[[float], None]) -> Tally:
+        job, position = self._job, self._resume(pair)
+        workers = job.workers or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
+        results = encode_batches(self.encoder, self._batches(position), workers)
+        saved, documents = self.seconds, self._tally.documents
+        with closing(results), indexing_progress() as show:
+            for number, (batch, encoded) in enumerate(results):
+                documents += len(encoded.counts)
+                if self._write(pair, batch, encoded):
+                    log.info("Stopping, as --max-tokens is reached.")
+                    break
+                if number == 0 and batch.share_done:
+                    on_estimate(self._tokens / batch.share_done)
+                share = max(batch.share_done, self._tokens / (job.max_tokens or np.inf))
+                show(share, documents, self._tokens)
+                if self.seconds - saved >= _SECONDS_BETWEEN_SAVES:
+                    self._save(pair, batch.position)
+                    saved = self.seconds
+        if not self._tokens and job.shard[1] == 1:
+            why = f" The first bad record: {self._first_reject}." if self._first_reject else ""
+            raise UserError(f"{job.name} holds no text.{why}")
+        return self._tally
+
+    def _batches(self, position: tuple[int, int]) -> Iterator[tuple[_Batch, list[Document]]]:
+        job, reading = self._job, Reading(self._pieces, self._job.reading)
+        batch, size = _Batch(), 0
+        documents: list[Document] = []
+        for record in reading.records(position):
+            if isinstance(record, Reject):
+                batch.rejects.append((len(documents), record))
+                if not job.skip_bad:
+                    break
+                size += 200 + len(record.content)
+            else:
+                documents.append(text := record[job.key])
+                size += 16 + (len(text) if isinstance(text, str) else sum(map(len, text)))
+            if size >= _BATCH_CHARACTERS:
+                batch.position, batch.share_done = reading.position, reading.share_done()
+                yield batch, documents
+                batch, documents, size = _Batch(), [], 0
+        if size or batch.rejects:
+            batch.position, batch.share_done = reading.position, 1.0
+            yield batch, documents
+
+    def _write(self, pair: PairWriter, batch: _Batch, encoded: Encoded) -> bool:
+        """Whether enough tokens are written. What follows the last needed document is unread."""
+        tally, rejects = self._tally, batch.rejects
+        wanted = (self._job.max_tokens or np.inf) - self._tokens
+        if is_last := len(encoded.values) >= wanted:
+            through = np.cumsum(document_lengths(encoded.lengths, encoded.counts))
+            encoded = encoded.first(int(through.searchsorted(wanted)) + 1)
+            rejects = [entry for entry in rejects if entry[0] < len(encoded.counts)]
+        for _, reject in rejects:
+            if not self._job.skip_bad:
+                raise UserError(
+                    f"{reject}. Mend it, or pass over bad records with --on-error skip "
+                    "(in a config, data.on_error)."
+                )
+            pair.add_reject(reject.as_line())
+            self._first_reject = self._first_reject or reject
+        pair.add_values(encoded.values)
+        pair.add_lengths(encoded.lengths, encoded.counts)
+        tally.add(encoded.lengths, encoded.counts)
+        tally.rejected += len(rejects)
+        tally.unplaced_characters += int(encoded.unplaced.sum())
+        unknown = self._job.tokenizer.count_unknown(encoded.values)
+        tally.unknown_tokens = (tally.unknown_tokens or 0) + unknown
+        self._tokens += len(encoded.values)
+        return is_last
+
+    def _save(self, pair: PairWriter, position: tuple[int, int]) -> None:
+        note = {"position": position, "seconds": self.seconds, "tally": self._tally.stored()}
+        pair.save(note | {"made_of": self._made_of(position[0])})
+        pair.keeps_progress = True
+
+    def _resume(self, pair: PairWriter) -> tuple[int, int]:
+        if pair.note is None:
+            return 0, 0
+        self._tally, pair.keeps_progress = Tally.restored(pair.note["tally"]), True
+        self._tokens = self._tally.tokens
+        self._started -= pair.note["seconds"]
+        log.info("Resuming after %s documents", f"{self._tally.documents:,}")
+        return tuple(pair.note["position"])
+
+    def _made_of(self, last_piece: int) -> str:
+        read = [[p.file.identity, p.start, p.stop] for p in self._pieces[: last_piece + 1]]
+        return _digest([self._settings, read])
 
 
-def _batches(documents: Iterable[list[str]]) -> Iterator[list[list[str]]]:
-    batch, characters = [], 0
-    for document in documents:
-        batch.append(document)
-        characters += 1 + sum(map(len, document))
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+def _sidecar(job: IndexJob, tally: Tally) -> Sidecar:
+    shard = None
+    if job.shard[1] > 1:
+        whole = [[Path(file.path).name, file.size] for file in job.files]
+        digest = _digest([whole, asdict(job.reading), job.key])
+        shard = {"index": job.shard[0], "count": job.shard[1], "input": digest}
+    return Sidecar(TokenizerMark.of(job.tokenizer), asdict(job.options), tally.counts(), shard)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,111 +1,222 @@
-"""Writing Megatron's `.bin`/`.idx` pair.
+"""Megatron's `.bin`/`.idx` pair, written and read in order with a fixed amount of memory.
 
-Megatron's own builder imports torch and keeps its index in Python lists, so the pair is written
-here, and read back with Megatron's `IndexedDataset`.
+Megatron's own classes import torch and keep a new index in Python lists, so preprocessing uses
+these. Training reads with Megatron's `IndexedDataset`.
+
+The index is a header, each sequence's length (int32) and byte offset (int64), and the sequence at
+which each document starts, followed by their count (int64).
 """
 
+import json
 import os
+import shutil
 import struct
-from array import array
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from megalm.errors import UserError
 
-_DTYPE_CODES = {np.dtype(np.uint16): 8, np.dtype(np.int32): 4}
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_MAGIC = b"MMIDIDX\x00\x00"
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 1 << 18
+_PARTS = ("values", "lengths", "ends", "rejects")
+_PROGRESS_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Summary:
-    documents: int
-    empty_documents: int
-    sequences: int
-    tokens: int
+def rejects_file(prefix: Path) -> Path:
+    return Path(f"{prefix}.rejects.jsonl")
 
-    def __str__(self) -> str:
-        empty = f" ({self.empty_documents:,} empty)" if self.empty_documents else ""
-        return (
-            f"{self.documents:,} documents{empty}, {self.sequences:,} sequences, "
-            f"{self.tokens:,} tokens"
-        )
+
+def copy_pair(source: Path, prefix: Path) -> None:
+    for suffix in (".bin", ".idx"):
+        partial = shutil.copyfile(f"{source}{suffix}", Path(f"{prefix}{suffix}.partial"))
+        partial.replace(f"{prefix}{suffix}")
 
 
 class PairWriter:
-    """A context manager. Nothing takes its final name before `commit`."""
+    """A context manager. All lies in the folder `PREFIX.partial` until `commit`.
 
-    def __init__(self, prefix: Path, dtype: Any) -> None:
-        self._prefix, self._dtype = prefix, np.dtype(dtype)
-        self._partial: dict[Path, Path] = {}
-        self._lengths, self._document_ends = array("i"), array("q", [0])
+    If a killed job saved a note there, and `resumes` accepts it, writing goes on from that point.
+    """
+
+    def __init__(
+        self, prefix: Path, dtype: Any, resumes: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        self._prefix, self._dtype, self._resumes = prefix, np.dtype(dtype), resumes
+        self.folder = Path(f"{prefix}.partial")
+        self.note: Any = None
+        self.keeps_progress = False  # after a failure
 
     def __enter__(self) -> Self:
         try:
-            self._prefix.parent.mkdir(parents=True, exist_ok=True)
-            self._values = self._staged(Path(f"{self._prefix}.bin")).open("wb")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with ExitStack() as stack:
+                stack.enter_context(FileLock(self.folder / "lock", timeout=2))
+                self._files = {name: (self.folder / name).open("ab") for name in _PARTS}
+                self._rewind()
+                self._lock = stack.pop_all()
+        except Timeout:
+            raise UserError(f"Another job is writing {self._prefix}.bin.") from None
         except OSError as error:
             raise self._unwritable(error) from None
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with suppress(OSError):  # only after a failure is anything left to flush
-            self._values.close()
-        for file in self._partial.values():
-            file.unlink(missing_ok=True)
+        for file in self._files.values():
+            with suppress(OSError):  # only after a failure is anything left to flush
+                file.close()
+        if error is None or not self.keeps_progress:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.close()
+        with suppress(OSError):  # NFS keeps the lock's file for as long as it is open
+            self.folder.rmdir()
         if isinstance(error, OSError):
             raise self._unwritable(error) from None
 
-    def add_document(self, sequences: Sequence[Sequence[int]]) -> None:
-        self.add_values(np.fromiter(chain.from_iterable(sequences), self._dtype))
-        self._lengths.extend(map(len, sequences))
-        self._document_ends.append(len(self._lengths))
-
     def add_values(self, values: np.ndarray) -> None:
         """`add_lengths` says how they divide into documents."""
-        self._values.write(values.astype(self._dtype, copy=False).tobytes())
+        self._files["values"].write(np.ascontiguousarray(values, self._dtype).data)
 
-    def add_lengths(self, lengths: np.ndarray) -> None:
-        """Documents of one sequence each."""
-        first = len(self._lengths) + 1
-        self._lengths.frombytes(lengths.astype(np.int32).tobytes())
-        self._document_ends.frombytes(np.arange(first, first + len(lengths)).tobytes())
+    def add_lengths(self, lengths: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Of the sequences of whole documents, which have `counts` of them, or else one each."""
+        before = self._files["lengths"].tell() // 4
+        ends = before + np.cumsum(np.ones_like(lengths) if counts is None else counts, dtype="<i8")
+        self._files["lengths"].write(lengths.astype("<i4").data)
+        self._files["ends"].write(ends.data)
 
-    def summary(self) -> Summary:
-        return Summary(
-            documents=len(self._document_ends) - 1,
-            empty_documents=int((np.diff(self._document_ends) == 0).sum()),
-            sequences=len(self._lengths),
-            tokens=int(np.sum(self._lengths, dtype=np.int64)),
-        )
+    def add_reject(self, line: bytes) -> None:
+        self._files["rejects"].write(line)
+
+    def save(self, note: object) -> None:
+        """Make this a point to resume from."""
+        sizes = {name: _flushed(file) for name, file in self._files.items()}
+        record = {"format_version": _PROGRESS_VERSION, "sizes": sizes, "note": note}
+        self._staged("progress.new", json.dumps(record)).replace(self.folder / "progress.json")
 
     def commit(self, companions: Mapping[Path, str] = {}) -> None:
         """`companions` are text files that must appear with the pair."""
-        self._values.close()
-        for file, text in companions.items():
-            self._staged(file).write_text(text)
+        sizes = {name: _flushed(file) for name, file in self._files.items()}
         index = Path(f"{self._prefix}.idx")
-        self._write_index(self._staged(index))
+        moves = {self._staged(str(n), text): to for n, (to, text) in enumerate(companions.items())}
+        if sizes["rejects"]:
+            moves[self.folder / "rejects"] = rejects_file(self._prefix)
+        moves[self.folder / "values"] = Path(f"{self._prefix}.bin")
+        moves[self._write_index(sizes["lengths"] // 4, sizes["ends"] // 8)] = index
         # The index goes first and comes last, so it never stands beside another run's values.
         index.unlink(missing_ok=True)
-        for file, written in self._partial.items():
-            written.replace(file)
+        rejects_file(self._prefix).unlink(missing_ok=True)
+        for written, final in moves.items():
+            written.replace(final)
 
-    def _staged(self, file: Path) -> Path:
-        return self._partial.setdefault(file, Path(f"{file}.{os.getpid()}.partial"))
+    def _rewind(self) -> None:
+        sizes, progress = dict.fromkeys(_PARTS, 0), self.folder / "progress.json"
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            saved = json.loads(progress.read_bytes())
+            is_there = all(self._files[name].tell() >= saved["sizes"][name] for name in _PARTS)
+            is_ours = saved["format_version"] == _PROGRESS_VERSION
+            if is_ours and is_there and self._resumes(saved["note"]):
+                sizes, self.note = saved["sizes"], saved["note"]
+        if self.note is None:
+            progress.unlink(missing_ok=True)
+        for name, file in self._files.items():
+            file.seek(file.truncate(sizes[name]))
 
-    def _write_index(self, file: Path) -> None:
-        lengths, ends = np.asarray(self._lengths), np.asarray(self._document_ends)
-        byte_offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._dtype.itemsize
-        with file.open("wb") as index:
-            index.write(b"MMIDIDX\x00\x00")
-            index.write(struct.pack("<QBQQ", 1, _DTYPE_CODES[self._dtype], len(lengths), len(ends)))
-            for table in (lengths, byte_offsets, ends):
-                index.write(table.data)
+    def _staged(self, name: str, text: str) -> Path:
+        with (self.folder / name).open("wb") as file:
+            file.write(text.encode())
+            _flushed(file)
+        return self.folder / name
+
+    def _write_index(self, sequences: int, documents: int) -> Path:
+        code = next(code for code, name in _TYPES.items() if self._dtype == name)
+        with (self.folder / "index").open("wb") as index:
+            index.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
+            for lengths in _blocks(self.folder / "lengths", "<i4", 0, sequences):
+                index.write(lengths.data)
+            tokens = 0
+            for lengths in _blocks(self.folder / "lengths", "<i4", 0, sequences):
+                through = tokens + np.cumsum(lengths, dtype="<i8")
+                index.write(((through - lengths) * self._dtype.itemsize).data)
+                tokens = through[-1]
+            index.write(bytes(8))
+            for ends in _blocks(self.folder / "ends", "<i8", 0, documents):
+                index.write(ends.data)
+            _flushed(index)
+        return self.folder / "index"
 
     def _unwritable(self, error: OSError) -> UserError:
-        return UserError(f"Cannot write {self._prefix}.bin and .idx: {error.strerror}.")
+        advice = "Make room, or choose another place"
+        if self.keeps_progress:
+            advice += f". The same command goes on from what {self.folder} holds"
+        return UserError(f"Cannot write {self._prefix}.bin and .idx: {error.strerror}. {advice}.")
+
+
+class PairReader:
+    def __init__(self, prefix: Path) -> None:
+        self.prefix, self._bin, self._idx = prefix, Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        try:
+            with self._idx.open("rb") as index:
+                magic, version, code, self.sequences, edges = _HEADER.unpack(
+                    index.read(_HEADER.size)
+                )
+            if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
+                raise ValueError("the index is not one of token ids")
+            self.dtype, self.documents = np.dtype(_TYPES[code]), edges - 1
+            self._edges_at = _HEADER.size + 12 * self.sequences
+            if self._idx.stat().st_size < self._edges_at + 8 * edges:
+                raise ValueError("the index is cut short")
+            self.tokens = self._first_token(self.sequences)
+            if self.tokens * self.dtype.itemsize != self._bin.stat().st_size:
+                raise ValueError("one is cut short, or from another run")
+        except (OSError, ValueError, struct.error) as error:
+            raise UserError(
+                f"{prefix}.bin and .idx are not a readable indexed dataset ({error}). "
+                "Copy or preprocess them again."
+            ) from None
+
+    def values(self) -> Iterator[np.ndarray]:
+        return _blocks(self._bin, self.dtype, 0, self.tokens)
+
+    def lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For runs of documents: their sequences' lengths, and how many sequences each has."""
+        first = 0
+        for ends in _blocks(self._idx, "<i8", self._edges_at + 8, self.documents):
+            yield self._lengths(first, int(ends[-1])), np.diff(ends, prepend=first)
+            first = int(ends[-1])
+
+    def document(self, number: int, most_tokens: int) -> np.ndarray:
+        edges = np.fromfile(self._idx, "<i8", 2, offset=self._edges_at + 8 * number)
+        start, end = map(self._first_token, edges.tolist())
+        count = min(end - start, most_tokens)
+        return np.fromfile(self._bin, self.dtype, count, offset=start * self.dtype.itemsize)
+
+    def _lengths(self, first: int, last: int) -> np.ndarray:
+        return np.fromfile(self._idx, "<i4", last - first, offset=_HEADER.size + 4 * first)
+
+    def _first_token(self, sequence: int) -> int:
+        """By the end of the sequence before, which also serves past the last one."""
+        if not sequence:
+            return 0
+        at = _HEADER.size + 4 * self.sequences + 8 * (sequence - 1)
+        (offset,) = np.fromfile(self._idx, "<i8", 1, offset=at).tolist()
+        return offset // self.dtype.itemsize + int(self._lengths(sequence - 1, sequence)[0])
+
+
+def _blocks(file: Path, dtype: Any, offset: int, count: int) -> Iterator[np.ndarray]:
+    with file.open("rb") as content:
+        content.seek(offset)
+        for at in range(0, count, _BLOCK):
+            yield np.fromfile(content, dtype, min(_BLOCK, count - at))
+
+
+def _flushed(file: BinaryIO) -> int:
+    """Its size, once all of it is on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    return file.tell()

@@ -1,40 +1,59 @@
 """From the names in `data.blend` to corpora that suit the run's tokenizer."""
 
-import hashlib
-import json
 import logging
-from collections.abc import Iterable
-from dataclasses import astuple
+import math
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
-from megalm.config import PatchingConfig, RunConfig
-from megalm.config.paths import find_source
-from megalm.data import arrow, demo
-from megalm.data.cache import Cache, file_identity
+from megalm.config import RunConfig
+from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.data.cache import Cache
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import FORMAT_VERSION, IndexOptions, sidecar, write_index
-from megalm.data.jsonl import Document, read_jsonl
-from megalm.data.patches.patcher import Patcher
-from megalm.data.patches.store import write_entropies
+from megalm.data.encoding import IndexOptions
+from megalm.data.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.locating import indexed_prefix
+from megalm.data.patches.arrow import copy_entropies
+from megalm.data.reading.files import UnreachableError, is_url, list_files
+from megalm.data.reading.record import ReadOptions
+from megalm.data.sidecar import Sidecar
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_FAR_MORE = 10
+_FEW_TOKENS = 100_000
+
 
 def open_source(
-    name: str, key: str, config: RunConfig, tokenizer: Tokenizer, options: IndexOptions
+    name: str,
+    key: str,
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    options: IndexOptions,
+    used_tokens: float = math.inf,
 ) -> Corpus:
-    """Raw text is indexed into the cache with `options`; an indexed pair is read where it lies."""
-    cache, path = Cache(config.cache_dir), find_source(name, key)
-    if path is None or path.is_file():
-        path = _indexed(name, path, config.data.text_key, tokenizer, options, cache)
-    corpus = Corpus(name, path, cache)
+    """Raw text is indexed into the cache with `options`; an indexed pair is read where it lies.
+
+    The run reads at most `used_tokens` of it.
+    """
+    cache, data = Cache(config.cache_dir), config.data
+    if (prefix := indexed_prefix(name, key)) is None:
+        job = IndexJob(
+            name=name,
+            files=(),
+            tokenizer=tokenizer,
+            options=replace(options, join_sentences=options.sentence_language is None),
+            reading=ReadOptions((data.text_key,), data.encoding, data.text_unit),
+            skip_bad=data.on_error == "skip",
+        )
+        prefix = _indexed(job, key, cache, used_tokens) / "text"
+    corpus = Corpus(name, prefix, cache)
+    if sidecar := Sidecar.read(prefix):
+        sidecar.require(tokenizer, name, "tokenizer.name")
+        warn_of_losses(name, prefix, sidecar.counts)
     check_ids(corpus, config.model.vocab_size or len(tokenizer), key)
-    _check_sidecar(sidecar(path), name, tokenizer)
     return corpus
 
 
@@ -48,66 +67,36 @@ def check_ids(corpus: Corpus, vocab_size: int, key: str) -> None:
         )
 
 
-def index_raw(
-    name: str,
-    file: Path | None,
-    text_key: str,
-    tokenizer: Tokenizer,
-    options: IndexOptions,
-    prefix: Path,
-) -> None:
-    documents = read_raw(file, text_key)
-    if options.sentence_language is None:  # tokenized one by one, they would lose their spaces
-        documents = (" ".join(d) if isinstance(d, list) else d for d in documents)
-    log.info("Indexed %s", write_index(documents, tokenizer, options, prefix, name))
-
-
-def read_raw(file: Path | None, text_key: str) -> Iterable[Document]:
-    if file is None:
-        return demo.documents()
-    return (arrow.read_texts if arrow.is_arrow(file) else read_jsonl)(file, text_key)
-
-
-def copy_entropies(file: Path, corpus: Corpus) -> None:
-    """Store the entropies that a raw file holds, if any, beside the bytes that it gave."""
-    if arrow.is_arrow(file) and arrow.has_entropies(file):
-        entropies = arrow.read_entropies(file, np.diff(corpus.document_starts))
-        write_entropies(corpus, entropies, Patcher(PatchingConfig()))
-
-
-def _indexed(
-    name: str,
-    file: Path | None,
-    text_key: str,
-    tokenizer: Tokenizer,
-    options: IndexOptions,
-    cache: Cache,
-) -> Path:
-    def build(folder: Path) -> None:
-        log.info("Indexing %s into the cache", name)
-        index_raw(name, file, text_key, tokenizer, options, folder / "text")
-        if file and isinstance(tokenizer, ByteTokenizer):
-            with TemporaryDirectory() as scratch:
-                copy_entropies(file, Corpus(name, folder / "text", Cache(Path(scratch))))
-
-    content = file_identity(file) if file else demo.documents()
-    cutter = hashlib.sha256(tokenizer.serialize()).hexdigest()
-    key = [content, text_key, cutter, tokenizer.special, astuple(options)]
-    return cache.entry("text", key, build) / "text"
-
-
-def _check_sidecar(file: Path, name: str, tokenizer: Tokenizer) -> None:
-    if not file.exists():  # Megatron-LM writes none
-        return
+def _indexed(job: IndexJob, key: str, cache: Cache, used_tokens: float) -> Path:
+    """The cache entry. Of a remote source that cannot be reached, the one that was built last."""
+    settings = [*job.settings(), job.skip_bad]
+    is_remote = is_url(name := expand_name(job.name, key))
     try:
-        record = json.loads(file.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{name} was written by a newer megalm. Upgrade to read it.")
-        made_by, fingerprint = record["tokenizer"]["name"], record["tokenizer"]["fingerprint"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{file} is unreadable. Delete it, or preprocess again.") from None
-    if fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"{name} was made with the tokenizer {made_by}, whose vocabulary differs from that of "
-            f"{tokenizer.name}. Set tokenizer.name to it, or preprocess again."
-        )
+        job = replace(job, files=list_files([job.name], key))
+    except UnreachableError as error:
+        if entry := cache.recalled([name, *settings]):
+            log.warning("%s Using its copy in the cache.", error)
+            return entry
+        raise
+
+    def warn_of_excess(tokens: float) -> None:
+        if job.name != DEMO_TEXT and tokens > max(_FAR_MORE * used_tokens, _FEW_TOKENS):
+            log.warning(
+                "%s holds about %s tokens, and this run reads at most %s of them. To index only "
+                "what it needs, run `megalm preprocess --max-tokens %d` and name the result in %s.",
+                *(job.name, f"{float(f'{tokens:.2g}'):,.0f}", f"{used_tokens:,.0f}"),
+                *(math.ceil(1.1 * used_tokens), key),
+            )
+
+    def build(folder: Path) -> None:
+        log.info("Indexing %s into the cache", job.name)
+        log.info("Indexed %s", write_index(job, folder / "text", warn_of_excess))
+        if isinstance(job.tokenizer, ByteTokenizer):
+            with TemporaryDirectory() as scratch:
+                copy_entropies(job.files, Corpus(job.name, folder / "text", Cache(Path(scratch))))
+
+    content = [file.identity for file in job.files]
+    entry = cache.entry("text", [content, *settings], build, resumes=True)
+    if is_remote:
+        cache.remember([name, *settings], entry)
+    return entry

@@ -5,14 +5,17 @@ import json
 import re
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import tokenizers
 
 from megalm.config.blt import BYTE_TOKENIZER
+from megalm.data import quick_bpe, smiles
 from megalm.errors import UserError
 
 # Roles have their `transformers` names. These spellings apply where the files declare none.
@@ -24,6 +27,14 @@ USUAL_SPELLINGS = {
     "unk": ("[UNK]", "<unk>"),
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
 }
+_PROBE = "The Quick brown fox åt 12 Éclairs, didn't he? CC(=O)Cl"
+_GAP = re.compile(r"(?<=\w)[ \n](?=\w)")
+_LONG_TEXT = 1 << 16  # characters; `tokenizers` takes over 100 bytes of memory for each
+
+
+def packed(ids: Sequence[int]) -> bytes:
+    """As int32."""
+    return array("i", ids).tobytes()
 
 
 class Tokenizer(ABC):
@@ -46,6 +57,22 @@ class Tokenizer(ABC):
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         """The ids of each text; with `add_special`, inside the tokenizer's own start and end."""
 
+    def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
+        """The same ids without special tokens, by the fastest way."""
+        return list(map(packed, self.encode(texts)))
+
+    def template(self) -> tuple[list[int], list[int]]:
+        """What `add_special` puts before and after a text."""
+        return [], []
+
+    def unplaced(self, texts: Sequence[str]) -> int:
+        """Characters that are left out without an unknown token in their place."""
+        return 0
+
+    def count_unknown(self, ids: np.ndarray) -> int:
+        unknown = self.special.get("unk")  # GPT-2 has none, and names its end token instead
+        return 0 if unknown in (None, self.special.get("eos")) else int((ids == unknown).sum())
+
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens."""
@@ -62,6 +89,11 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whichever files they came from."""
         return hashlib.sha256(json.dumps(self.pieces).encode()).hexdigest()[:16]
+
+    @cached_property
+    def cuts(self) -> str:
+        """Tells apart most tokenizers that share a vocabulary, as by their letter case."""
+        return hashlib.sha256(packed(self.encode([_PROBE])[0])).hexdigest()[:16]
 
     def require(self, role: str, purpose: str) -> int:
         if role not in self.special:
@@ -104,6 +136,8 @@ class Tokenizer(ABC):
 
     def _save_roles(self, folder: Path, tokenizer_class: str | None) -> None:
         settings = {f"{role}_token": self.pieces[token] for role, token in self.special.items()}
+        if "<bos>" in settings.values():
+            settings["bos_token"] = "<bos>"
         if tokenizer_class:
             settings["tokenizer_class"] = tokenizer_class
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
@@ -116,14 +150,54 @@ class FastTokenizer(Tokenizer):
         # Published files often carry the limits of a downstream task, which would cut documents.
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self._backend, self._cuts_smiles = backend, smiles.cuts_smiles(backend)
         pieces = {token: piece for piece, token in backend.get_vocab().items()}
         size = max(pieces, default=-1) + 1
-        super().__init__(name, [pieces.get(token, "") for token in range(size)], declared)
+        # RoBERTa ends with </s>, and has <|endoftext|> among its ordinary pieces.
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        marked = {r: s for r, usual in USUAL_SPELLINGS.items() for s in usual[::-1] if s in added}
+        by_id = [pieces.get(token, "") for token in range(size)]
+        super().__init__(name, by_id, marked | {role: s for role, s in declared.items() if s})
 
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
+
+    def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
+        done = self._quick.encode_packed(texts) if self._quick else [None] * len(texts)
+        pairs = list(zip(texts, done, strict=True))
+        short = iter(self.encode([t for t, ids in pairs if ids is None and len(t) <= _LONG_TEXT]))
+
+        def slowly(text: str) -> bytes:
+            if len(text) <= _LONG_TEXT:
+                return packed(next(short))
+            return b"".join(packed(self.encode([part])[0]) for part in self._parts(text))
+
+        return [slowly(text) if ids is None else ids for text, ids in pairs]
+
+    def template(self) -> tuple[list[int], list[int]]:
+        encoding = self._backend.encode(_PROBE)
+        own = [at for at, text in enumerate(encoding.sequence_ids) if text is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def unplaced(self, texts: Sequence[str]) -> int:
+        return sum(map(smiles.unplaced, texts)) if self._cuts_smiles else 0
+
+    @cached_property
+    def _quick(self) -> quick_bpe.QuickBpe | None:
+        return quick_bpe.QuickBpe(self._backend) if quick_bpe.suits(self._backend) else None
+
+    def _parts(self, text: str) -> Iterator[str]:
+        """Cut between two words, for the kinds of tokenizer whose ids that cannot change."""
+        backend, start = self._backend, 0
+        added = backend.get_added_tokens_decoder().values()
+        is_bert = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+        is_bert &= isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer | None)
+        if (is_bert or self._quick) and not any(" " in t.content or t.rstrip for t in added):
+            while gap := _GAP.search(text, start + _LONG_TEXT):
+                yield text[start : gap.start()]
+                start = gap.start()
+        yield text[start:]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids))
@@ -144,10 +218,11 @@ class SentencePieceTokenizer(Tokenizer):
         super().__init__(name, pieces, own | dict(declared))
 
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
-        return self._model.encode(list(texts))  # a SentencePiece model has no template to add
+        """A SentencePiece model has no template to add."""
+        return self._model.encode(list(texts), num_threads=1)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode(list(ids))
+        return self._model.decode([token for token in ids if token < len(self)])
 
     def serialize(self) -> bytes:
         return self._model.serialized_model_proto()
@@ -171,6 +246,10 @@ class ByteTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         """Its start and end belong to a document, not to each text."""
         return [[byte + self.FIRST_BYTE for byte in text.encode()] for text in texts]
+
+    def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
+        first = np.int32(self.FIRST_BYTE)
+        return [(np.frombuffer(text.encode(), np.uint8) + first).tobytes() for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         values = (token - self.FIRST_BYTE for token in ids)

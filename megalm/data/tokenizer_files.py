@@ -10,8 +10,9 @@ import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 from megalm.config.blt import BYTE_TOKENIZER
-from megalm.config.paths import expand_path
-from megalm.data import demo
+from megalm.config.paths import expand_name, expand_path
+from megalm.data import demo, smiles
+from megalm.data.cache import Cache
 from megalm.data.tokenizer import (
     USUAL_SPELLINGS,
     ByteTokenizer,
@@ -30,8 +31,18 @@ def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
         return ByteTokenizer()
     if name in demo.TOKENIZERS:
         return FastTokenizer(name, demo.TOKENIZERS[name](), {})
-    path = expand_path(name, "the tokenizer")
+    path = Path(name := expand_name(name, "the tokenizer"))
     return open_tokenizer(path if path.exists() else _from_hub(name, download), name)
+
+
+def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:
+    """One from the hub is kept in the cache, so that other ranks and later runs need no network."""
+    if name in (BYTE_TOKENIZER, *demo.TOKENIZERS) or expand_path(name, "the tokenizer").exists():
+        return load_tokenizer(name)
+    key = [expand_name(name, "the tokenizer")]
+    return open_tokenizer(
+        cache.entry("tokenizer", key, lambda to: load_tokenizer(name).save(to)), name
+    )
 
 
 def open_tokenizer(path: Path, name: str) -> Tokenizer:
@@ -49,16 +60,25 @@ def reading_tokenizer(name: str) -> Iterator[None]:
         raise UserError(f"Cannot read the tokenizer {name}: {error}") from None
 
 
-def wordpiece_from_vocabulary(file: Path, lowercase: bool | None = None) -> Tokenizer:
-    """Unless told, fold letter case and accents only if the vocabulary shows none."""
-    pieces = file.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+def from_vocabulary(file: Path, lowercase: bool | None = None) -> Tokenizer:
+    """WordPiece or SMILES, by its special tokens.
+
+    If told, WordPiece folds letter case and accents together, as BERT's own does. Otherwise it
+    folds each only if the vocabulary shows none.
+    """
+    pieces = [line.rstrip(" \t") for line in file.read_text("utf-8-sig").rstrip().split("\n")]
+    if "[CLS]" not in pieces and {smiles.START, smiles.END, smiles.UNKNOWN} <= set(pieces):
+        return FastTokenizer(str(file), smiles.backend_of(pieces), {})
     if missing := [piece for piece in ("[UNK]", "[CLS]", "[SEP]") if piece not in pieces]:
-        raise UserError(f"{file} is not a WordPiece vocabulary: it lacks {', '.join(missing)}.")
+        raise UserError(
+            f"{file} is not a vocabulary: it lacks {', '.join(missing)} for WordPiece, and one of "
+            f"{smiles.START}, {smiles.END} and {smiles.UNKNOWN} for SMILES."
+        )
     letters = {c for piece in pieces if not piece.startswith(("[", "<")) for c in piece}
+    decomposed = unicodedata.normalize("NFD", "".join(letters))
+    accents = lowercase is None and any(unicodedata.category(c) == "Mn" for c in decomposed)
     if lowercase is None:
         lowercase = all(c == c.lower() for c in letters)
-    decomposed = unicodedata.normalize("NFD", "".join(letters))
-    accents = any(unicodedata.category(c) == "Mn" for c in decomposed)
     built = BertWordPieceTokenizer(
         {piece: token for token, piece in enumerate(pieces)},
         lowercase=lowercase,
@@ -85,7 +105,7 @@ def _from_file(file: Path, name: str) -> Tokenizer:
             beside = _declared_roles(file.parent) if file.name == "tokenizer.model" else {}
             return SentencePieceTokenizer(name, file, beside)
         case ".txt":
-            return wordpiece_from_vocabulary(file)
+            return from_vocabulary(file)
     raise UserError(f"{file} is not a tokenizer: expected a tokenizer.json, .model or vocab.txt.")
 
 
@@ -97,7 +117,9 @@ def _from_folder(folder: Path, name: str) -> Tokenizer:
             return _from_file(folder / file, name)
     if not any((folder / file).exists() for file in ("tokenizer_config.json", "config.json")):
         if (folder / "vocab.txt").exists():
-            return wordpiece_from_vocabulary(folder / "vocab.txt")
+            return from_vocabulary(folder / "vocab.txt")
+        if all((folder / file).exists() for file in ("vocab.json", "merges.txt")):
+            return bpe_from_vocabulary(folder / "vocab.json", folder / "merges.txt")
         raise UserError(f"{name} holds no tokenizer.json, tokenizer.model or vocab.txt.")
     if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
         raise UserError(f"{name} describes a model, but holds no vocabulary.")

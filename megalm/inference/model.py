@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalm.checkpoint.weights import find_weights
-from megalm.config import BltConfig, RunConfig
+from megalm.checkpoint.weights import Weights, find_weights
+from megalm.config import BltConfig
 from megalm.data.patches.patcher import Patcher
 from megalm.data.patches.rules import ends_of
-from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.inference.cutter import Cutter
 from megalm.inference.whole import whole_model
-from megalm.models.family import Inputs, Model
+from megalm.models.family import Inputs
 from megalm.runtime.devices import current_device
 from megalm.runtime.groups import solitary
 
@@ -24,10 +23,9 @@ from megalm.runtime.groups import solitary
 class LoadedModel:
     """In fp32, on the GPU if there is one. Only `logits` and `config` are public."""
 
-    def __init__(
-        self, module: Model, config: RunConfig, tokenizer: Tokenizer, cutter: Cutter | None
-    ) -> None:
-        self.module, self.config, self.tokenizer, self.cutter = module, config, tokenizer, cutter
+    def __init__(self, weights: Weights, cutter: Cutter | None) -> None:
+        self.weights, self.config, self.cutter = weights, weights.config, cutter
+        self.module, self.tokenizer = whole_model(weights), weights.tokenizer()
 
     @torch.no_grad()
     def logits(
@@ -87,12 +85,11 @@ def load_model(path: Path, entropy_model: Path | None = None) -> LoadedModel:
     shape, cutter = weights.config.model, None
     if isinstance(shape, BltConfig):
         patcher = weights.patcher() or Patcher(shape.patching)
-        cutter = Cutter(
-            replace(patcher, model_folder=entropy_model or patcher.model_folder), str(path)
-        )
+        folder = entropy_model or patcher.model_folder
+        cutter = Cutter(replace(patcher, model_folder=folder and folder.absolute()), str(path))
     if entropy_model and (cutter is None or cutter.patcher.rule.mode != "entropy"):
         raise UserError(f"{path} is not patched by entropy, so it has no use for --entropy-model.")
-    return LoadedModel(whole_model(weights), weights.config, weights.tokenizer(), cutter)
+    return LoadedModel(weights, cutter)
 
 
 def _given_ends(lengths: np.ndarray, tokens: int, row: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from megalm.backends.segments import upload
 from megalm.config import Layout
 from megalm.config.run import Precision
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import IndexOptions
+from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
 from megalm.runtime.devices import DTYPES, current_device

@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,11 +19,17 @@ from megalm.config import PatchingConfig
 from megalm.config.run import Precision
 from megalm.data.cache import Cache
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import IndexOptions
+from megalm.data.encoding import IndexOptions
+from megalm.data.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.pair import copy_pair
 from megalm.data.patches import store
+from megalm.data.patches.arrow import copy_entropies
 from megalm.data.patches.patcher import MODEL_FOLDER, Patcher, folder_beside
 from megalm.data.patches.threshold import find_threshold
-from megalm.data.sources import check_ids, copy_entropies, index_raw
+from megalm.data.reading.files import InputFile
+from megalm.data.reading.pieces import pieces_of
+from megalm.data.reading.record import ReadOptions
+from megalm.data.sources import check_ids
 from megalm.data.tokenizer import ByteTokenizer
 from megalm.errors import UserError
 from megalm.inference.entropy import EntropyModel
@@ -31,19 +37,20 @@ from megalm.patching.scoring import Scoring, Share
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_BYTES = 1 << 20
-_AFRESH = "Choose another --output-prefix, or delete the files that begin with this one."
+_SAMPLES, _SAMPLED_BYTES = 64, 1 << 20
 
 
 @dataclass(frozen=True)
 class PatchJob:
     name: str  # of the input, for messages
-    source: Path | None  # a raw file or an indexed prefix; None for the demo's text
+    files: list[InputFile]  # raw text, or the .bin of
+    indexed: Path | None  # this prefix
     prefix: Path
     rule: PatchingConfig  # if it has no threshold, `patch_size` finds one
     patch_size: float | None = None
     entropy_model: Path | None = None  # not needed where entropies are stored
-    text_key: str = "text"
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    skip_bad: bool = False
     share: Share = field(default_factory=Share)
     precision: Precision | None = None
     batch_tokens: int | None = None
@@ -63,7 +70,7 @@ def run_job(job: PatchJob) -> None:
                 corpus = _bytes(job, Cache(Path(scratch)))
                 scoring = _plan_scoring(job, corpus, model)
             if scoring is not None and model is not None:
-                _score(job, model, scoring)
+                scoring.run(batch_tokens(model, job.batch_tokens))
             with lock:
                 if scoring is None or _join(job, corpus, scoring):
                     _cut(job, corpus)
@@ -76,52 +83,60 @@ def run_job(job: PatchJob) -> None:
 
 def _bytes(job: PatchJob, cache: Cache) -> Corpus:
     """The byte dataset at the job's prefix, which is written unless it is there already."""
-    source, prefix = job.source, job.prefix
-    is_raw = source is None or source.is_file()
-    if is_raw or (source and source.resolve() != prefix.resolve()):
-        note, origin = Path(f"{prefix}.source.json"), _origin(job, is_raw)
+    indexed, prefix = job.indexed, job.prefix
+    if indexed is None or indexed.resolve() != prefix.resolve():
+        note, origin = Path(f"{prefix}.source.json"), _origin(job)
         if not Path(f"{prefix}.idx").exists():
             note.write_text(origin)
-            if is_raw:
-                index_raw(job.name, source, job.text_key, ByteTokenizer(), IndexOptions(), prefix)
-            elif source:
-                store.check_documents(Corpus(job.name, source, cache))
-                copy_pair(source, prefix)
+            if indexed is None:
+                _index(job)
+            else:
+                store.check_documents(source := Corpus(job.name, indexed, cache))
+                if job.entropy_model is None:
+                    store.copy_stored_entropies(source, prefix)
+                copy_pair(indexed, prefix)
         elif not note.exists() or note.read_text() != origin:
-            raise UserError(f"{prefix}.bin holds another text than {job.name}. {_AFRESH}")
+            raise UserError(
+                f"{prefix}.bin holds another text than {job.name}. Choose a new prefix."
+            )
     corpus = Corpus(str(prefix), prefix, cache)
     store.check_documents(corpus)
     return corpus
 
 
-def _origin(job: PatchJob, is_raw: bool) -> str:
+def _index(job: PatchJob) -> None:
+    options = IndexOptions(join_sentences=True)
+    raw = IndexJob(
+        job.name, job.files, ByteTokenizer(), options, job.reading, skip_bad=job.skip_bad
+    )
+    log.info("Indexed %s", tally := write_index(raw, job.prefix))
+    warn_of_losses(job.name, job.prefix, tally.counts())
+
+
+def _origin(job: PatchJob) -> str:
     """Tells an input from another, and stays when it is copied or mounted elsewhere."""
-    digest, size = hashlib.sha256(job.text_key.encode()), 0
-    if job.source is not None:
-        file = job.source if is_raw else Path(f"{job.source}.bin")
-        size = file.stat().st_size
-        with file.open("rb") as content:
-            for at in range(0, size, max(size // 64, _SAMPLED_BYTES)):
-                content.seek(at)
-                digest.update(content.read(_SAMPLED_BYTES))
-    return json.dumps({"format_version": 1, "size": size, "sample": digest.hexdigest()[:16]})
-
-
-def copy_pair(source: Path, prefix: Path) -> None:
-    for suffix in (".bin", ".idx"):
-        partial = shutil.copyfile(f"{source}{suffix}", Path(f"{prefix}{suffix}.partial"))
-        partial.replace(f"{prefix}{suffix}")
+    sizes = [file.size for file in job.files]
+    digest = hashlib.sha256(json.dumps([sizes, asdict(job.reading)]).encode())
+    for stretch in range(_SAMPLES):
+        for first in pieces_of(job.files, job.reading, (stretch, _SAMPLES))[:1]:
+            with first.file.open() as content:
+                content.seek(first.start)
+                digest.update(content.read(min(first.stop - first.start, _SAMPLED_BYTES)))
+    return json.dumps({"format_version": 1, "size": sum(sizes), "sample": digest.hexdigest()[:16]})
 
 
 def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> Scoring | None:
     """None if the entropies are there already."""
     stored = store.stored_patcher(corpus)
-    if stored is None and model is None and job.source is not None:
-        copy_entropies(job.source, corpus)
+    if stored is None and model is None:
+        copy_entropies(job.files, corpus)
         stored = store.stored_patcher(corpus)
     if stored is not None:
+        afresh = f"Choose another --output-prefix, or delete {folder_beside(job.prefix)}."
         if model and stored.model_fingerprint != model.fingerprint:
-            raise UserError(f"{job.prefix} has the entropies of another model. {_AFRESH}")
+            raise UserError(f"{job.prefix} has the entropies of another model. {afresh}")
+        if job.precision not in (None, stored.precision):
+            raise UserError(f"{job.prefix} has entropies of another precision. {afresh}")
         return None
     if model is None:
         raise UserError(f"{job.name} has no stored entropies. Name a model with --entropy-model.")
@@ -131,6 +146,7 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         model_name=str(job.entropy_model),
         model_fingerprint=model.fingerprint,
         text_fingerprint=store.text_fingerprint(corpus),
+        precision=job.precision or ("bf16" if _has_bf16() else "fp32"),
     )
     begun = Patcher.read(job.work_folder)
     if begun is None:
@@ -141,17 +157,23 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
             f"{job.work_folder} holds parts that another entropy model or text began. Go on with "
             f"--entropy-model {job.work_folder / MODEL_FOLDER}, or delete that folder."
         )
+    elif begun.precision != wanted.precision:
+        raise UserError(
+            f"{job.work_folder} holds parts in {begun.precision}. Go on with --precision "
+            f"{begun.precision}, or delete that folder."
+        )
+    model.lower_precision(wanted.precision or "fp32")
     return Scoring(corpus, model, job.work_folder, job.share)
 
 
-def _score(job: PatchJob, model: EntropyModel, scoring: Scoring) -> None:
-    has_bf16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
-    model.lower_precision(job.precision or ("bf16" if has_bf16 else "fp32"))
-    scoring.run(batch_tokens(model, job.batch_tokens))
+def _has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def batch_tokens(model: EntropyModel, wanted: int | None = None) -> int:
-    return max(wanted or (1 << 16 if torch.cuda.is_available() else 1 << 14), model.context)
+    """On a GPU the smallest part, which ends up to a chunk late, fits into one batch."""
+    usual = (1 << 16) + model.context if torch.cuda.is_available() else 1 << 14
+    return max(wanted or usual, model.context)
 
 
 def _join(job: PatchJob, corpus: Corpus, scoring: Scoring) -> bool:
@@ -174,7 +196,7 @@ def _cut(job: PatchJob, corpus: Corpus) -> None:
     if job.patch_size is not None:
         rule = rule.model_copy(update={"threshold": find_threshold(corpus, rule, job.patch_size)})
     patcher = replace(stored, rule=rule)
-    if patcher != stored or not store.has_patches(corpus):
+    if patcher != stored or not store.has_patches(corpus, stored):
         store.store_patches(corpus, patcher)
     patches = store.open_patches(corpus, rule)[0].tokens
     print(

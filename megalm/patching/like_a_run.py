@@ -8,10 +8,11 @@ import numpy as np
 from megalm.config import PatchingConfig
 from megalm.data.cache import Cache
 from megalm.data.corpus import Corpus
+from megalm.data.pair import copy_pair
 from megalm.data.patches import store
 from megalm.data.patches.patcher import Patcher
 from megalm.inference.cutter import Cutter
-from megalm.patching.job import batch_tokens, copy_pair
+from megalm.patching.job import batch_tokens
 
 
 def with_entropies(corpus: Corpus, cutter: Cutter) -> Corpus:

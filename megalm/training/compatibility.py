@@ -5,7 +5,7 @@ from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
-from megalm.config import RunConfig
+from megalm.config import BltConfig, RunConfig
 from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
@@ -36,6 +36,18 @@ def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -
 
     if changes := _changes(saved, config, tokenizer, is_fixed):
         raise UserError(f"Cannot resume from {saved.folder}: {changes}. {_NEW_RUN}")
+
+
+def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
+    """A run that took its threshold from the data keeps it when the data is cut anew."""
+    model, patcher = config.model, saved.patcher()
+    if not isinstance(model, BltConfig) or patcher is None or model.patching.threshold is not None:
+        return config
+    if (model.patching.mode, patcher.rule.mode) != ("entropy", "entropy"):
+        return config
+    longest = model.patching.max_length or patcher.rule.max_length
+    rule = patcher.rule.model_copy(update={"max_length": longest})
+    return config.model_copy(update={"model": model.model_copy(update={"patching": rule})})
 
 
 def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """The training, validation and test data of a run."""
 
 import logging
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -39,14 +40,19 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
     if data.validation is not None:  # what the split would have held out is trained on
         shares = [shares[0] + shares[1], Fraction(0), shares[2]]
 
-    def corpus_of(source: Source, key: str) -> Corpus:
-        return open_source(source.name, key, config, tokenizer, family.index_options)
+    def corpus_of(source: Source, key: str, used_tokens: float = math.inf) -> Corpus:
+        return open_source(source.name, key, config, tokenizer, family.index_options, used_tokens)
+
+    sources = parse_blend(data.blend)
+    rows = config.train.steps * config.train.global_batch_size
+    tokens = rows * (getattr(config.model, "row_bytes", None) or data.seq_length) / shares[0]
 
     train: list[Part] = []
     validation: list[Part] = []
     test: list[Part] = []
-    for source in parse_blend(data.blend):
-        corpus = corpus_of(source, "data.blend")
+    for source in sources:
+        weight = source.weight / sum(s.weight or 0 for s in sources) if source.weight else 1
+        corpus = corpus_of(source, "data.blend", float(tokens * weight))
         split_seed = derive_seed(config.run.seed, "split") if data.split_order == "random" else None
         cut = split_documents(corpus.documents, shares, split_seed)
         for parts, share, documents in zip((train, validation, test), shares, cut, strict=True):

@@ -8,17 +8,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from megalm.config import RunConfig
 from megalm.data.mixture import Mixture
 from megalm.models.family import Batch, Family
 from megalm.runtime import launch
 from megalm.training.prepare import Job
 
 Draw = tuple[int, int]
-
-
-def eval_samples(config: RunConfig) -> int | None:
-    return config.eval.batches and config.eval.batches * config.train.global_batch_size
 
 
 class Loader:
@@ -37,7 +32,7 @@ class Loader:
 
     def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
         """The same samples each time. The last step may be partly empty."""
-        steps = batched(mixture.distinct_draws(eval_samples(self._config)), self._global)
+        steps = batched(mixture.distinct_draws(self._config.eval_samples), self._global)
         return self._load(mixture, (s[self._own.start :: self._own.step] for s in steps))
 
     def _load(

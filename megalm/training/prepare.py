@@ -11,26 +11,31 @@ from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
+from megalm.data.cache import Cache
 from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.tokenizer_files import fetch_tokenizer
 from megalm.errors import UserError
 from megalm.models.family import Family
 from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
 from megalm.training import compatibility
-from megalm.training.datasets import Datasets, build_datasets
+from megalm.training.datasets import Datasets, build_datasets, log_datasets
 
 
 @dataclass(frozen=True)
-class Job:
+class Inputs:
     config: RunConfig  # resolved
-    layout: Layout
-    kernels: Kernels
     tokenizer: Tokenizer
     family: Family[Any]
     datasets: Datasets
     resume_from: Checkpoint | None
     init_from: Weights | None
+
+
+@dataclass(frozen=True)
+class Job(Inputs):
+    layout: Layout
+    kernels: Kernels
 
 
 def prepare(config: RunConfig, layout: Layout) -> Job:
@@ -41,12 +46,22 @@ def prepare(config: RunConfig, layout: Layout) -> Job:
         config.run_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"run.dir: cannot create {config.run_dir}: {error.strerror}.") from None
+    return Job(layout=layout, kernels=kernels, **vars(_inputs(config)))
 
+
+def prepare_data(config: RunConfig) -> None:
+    """Fill the cache with all that the run will look for there. It takes no GPU or layout."""
+    inputs = _inputs(config)
+    samples = config.train.steps * config.train.global_batch_size
+    log_datasets(inputs.datasets, samples, config.eval_samples)
+
+
+def _inputs(config: RunConfig) -> Inputs:
     saved = folder.latest(config.run_dir)
     if saved and saved.config.tokenizer == config.tokenizer:
         tokenizer = saved.tokenizer()  # a resumed run needs no network
     else:
-        tokenizer = load_tokenizer(config.tokenizer.name)
+        tokenizer = fetch_tokenizer(config.tokenizer.name, Cache(config.cache_dir))
     config.check_vocabulary(len(tokenizer))
     initial = None
     if not saved and config.train.init_from is not None:
@@ -56,13 +71,14 @@ def prepare(config: RunConfig, layout: Layout) -> Job:
 
     if saved:
         compatibility.check_settings(saved, config, tokenizer)
+        config = compatibility.with_saved_patching(saved, config)
     if initial:
         compatibility.check_weights(initial, config, tokenizer)
     family = family_of(config, tokenizer)
     datasets = build_datasets(config, tokenizer, family)
     if saved:
         compatibility.check_data(saved, datasets.identity)
-    return Job(config, layout, kernels, tokenizer, family, datasets, saved, initial)
+    return Inputs(config, tokenizer, family, datasets, saved, initial)
 
 
 def _check_extras(config: RunConfig) -> None:

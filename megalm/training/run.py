@@ -10,7 +10,7 @@ from megalm.runtime.devices import device_name
 from megalm.runtime.groups import process_groups, require_agreement
 from megalm.training.datasets import log_datasets
 from megalm.training.divergence import Divergence
-from megalm.training.loader import Loader, eval_samples
+from megalm.training.loader import Loader
 from megalm.training.prepare import Job, prepare
 from megalm.training.reporter import Reporter
 from megalm.training.saving import describe_run, save_checkpoint
@@ -79,7 +79,7 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Kernels: %s; %s", kernels, train.precision)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     samples = start.samples + (train.steps - start.step) * train.global_batch_size
-    log_datasets(job.datasets, samples, eval_samples(job.config))
+    log_datasets(job.datasets, samples, job.config.eval_samples)
     if job.resume_from:
         log.info("Resuming from %s", job.resume_from.folder)
     elif job.init_from:

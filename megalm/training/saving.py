@@ -54,6 +54,7 @@ def save_checkpoint(job: Job, trainer: Trainer) -> None:
         trainer.progress,
         optimizer.loss_scale(),
         job.datasets.identity,
+        str(Path.cwd()),
     )
     try:
         if leads:

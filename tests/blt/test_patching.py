@@ -120,6 +120,7 @@ def test_shards_and_resuming_give_the_same_files(capsys, monkeypatch):
     assert "left to other workers" in capsys.readouterr().out
     write_metas(Path("other"), META_ENTROPY, seed=1)
     assert "another entropy model" in refused(capsys, patch, "parts", model="other")
+    assert "parts in fp32" in refused(capsys, patch, "parts", "--precision", "bf16")
     patch("parts", "--threshold", "3", "--shard", "2/3")
     patch("parts", "--threshold", "3", "--shard", "1/3")
     patch("parts", "--threshold", "3")
@@ -192,8 +193,23 @@ def test_sources_must_be_patched_alike():
     same = train(TINY, *SHORT, "data.blend=[a, a]", "run.dir=same")
     cut_anew = train(TINY, *SHORT, "data.blend=[a, b]", "model.patching.threshold=3")
     assert series(cut_anew, "loss") == series(same, "loss")
+    longer = (*SHORT, "data.blend=[b, b]", "run.dir=same", "train.steps=3")
     with pytest.raises(megalm.UserError, match=r"Cannot resume.*above 3\.0.*above 3\.5"):
-        train(TINY, *SHORT, "data.blend=[b, b]", "run.dir=same", "train.steps=3")
+        train(TINY, *longer, "model.patching.threshold=3.5")
+    assert record(train(TINY, *longer) / "patcher")["rule"]["threshold"] == 3
+
+
+def test_patches_of_another_cut_are_not_trusted():
+    patch("a", "--threshold", "3")
+    expected = series(train(TINY, *SHORT, "data.blend=a", "run.dir=before"), "loss")
+    patch("b", "--threshold", "3.5", source="a", model=None)
+    assert stored("b.entropies") == stored("a.entropies")
+    right = stored("a.patches")
+    for suffix in ("bin", "idx"):
+        shutil.copy(f"b.patches.{suffix}", f"a.patches.{suffix}")
+    assert series(train(TINY, *SHORT, "data.blend=a"), "loss") == expected
+    patch("a", "--threshold", "3")
+    assert stored("a.patches") == right != stored("b.patches")
 
 
 def test_stored_entropies_train_alike_and_generate_says_what_it_lacks(capsys):
@@ -265,14 +281,16 @@ def test_mistakes_are_named_and_lose_nothing(capsys):
     main(["preprocess", "--input=text.jsonl", "--output-prefix=t", "--tokenizer-model=demo:bpe"])
     for arguments, settings, cause in [
         (["c"], {"source": "more.jsonl"}, "holds another text"),
-        (["c"], {"model": "other"}, "entropies of another model"),
+        (["c"], {"model": "other"}, "another model. Choose another --output-prefix, or delete c.p"),
+        (["c", "--precision", "bf16"], {}, "of another precision"),
+        (["new.bin"], {}, "names a file"),
         (["c", "--patch-size", "5000"], {}, "the nearest is"),
         (["c", "--shard", "2/2"], {}, "from 0 to N - 1"),
         ([None], {}, "--output-prefix"),
         (["d"], {"model": None}, "--entropy-model"),
         (["d"], {"model": "nowhere"}, "nowhere does not exist"),
         (["e"], {"source": "short.arrow", "model": None}, "row 1: there are 4 entropies"),
-        (["f"], {"source": "broken.arrow", "model": None}, "as an Arrow IPC file"),
+        (["f"], {"source": "broken.arrow", "model": None}, "not a readable Arrow file"),
         ([None], {"source": "t_text_document"}, "does not hold byte documents"),
     ]:
         assert cause in refused(capsys, patch, *arguments, **settings)

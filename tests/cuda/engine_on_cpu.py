@@ -35,6 +35,7 @@ def main(file, other_run, *overrides):
     with (
         process_groups(job.layout) as groups,
         patch.object(job.family, "build_model", build_on_cpu),
+        patch("megalm.models.blt.tables.current_device", lambda: torch.device("cpu")),
         patch.object(backend, "has_cudnn_kernel", lambda *_: True),
     ):
         trainer = Trainer(job, groups)

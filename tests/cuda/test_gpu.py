@@ -42,6 +42,7 @@ ON_CUDNN = "; cuDNN attention)"
 def fresh_compiler():
     """Else earlier tests use up the recompilations, and later ones run the fusions eagerly."""
     torch.compiler.reset()
+    gc.collect()  # a finished trainer holds its state until then
 
 
 def relative_error(found, expected):

@@ -1,14 +1,16 @@
 import json
 
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
 import transformers
 
 from megalm import UserError
-from megalm.data import demo
+from megalm.data import demo, quick_bpe
+from megalm.data.tokenizer import packed
 from megalm.data.tokenizer_files import load_tokenizer
-from tests.helpers import SPECIAL, write_vocabulary
+from tests.helpers import SPECIAL, needs_shared, write_vocabulary
 
 TEXT = "The unhashable object raises TypeError."
 
@@ -105,3 +107,20 @@ def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
         (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         load_tokenizer(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("name", [*demo.TOKENIZERS, pytest.param("gpt2", marks=needs_shared)])
+def test_the_fast_ways_give_the_ids_of_tokenizers(name, monkeypatch):
+    """With characters that are letters only since Unicode 17, and texts that are cut in parts."""
+    monkeypatch.setattr(quick_bpe, "_FRESH_AFTER", 20_000)
+    monkeypatch.setattr("megalm.data.tokenizer._LONG_TEXT", 25)
+    rng = np.random.default_rng(0)
+    parts = [*" \n\t\r.1aé日😀\xa0\x85\x1c\u3000\u0301\u088f\U00010940", "  ", "'s", "'LL", "The"]
+    parts += ["<|endoftext|>", "[SEP]", " of the", *map(chr, rng.integers(128, 0xD000, 8))]
+    tokenizer = load_tokenizer(name)
+    for _ in range(3):
+        texts = ["".join(rng.choice(parts, rng.integers(30))) for _ in range(700)]
+        texts += demo.documents()[:20]
+        assert tokenizer.encode_packed(texts) == list(map(packed, tokenizer.encode(texts)))
+    if name != "demo:wordpiece":
+        assert None not in tokenizer._quick.encode_packed(demo.documents())

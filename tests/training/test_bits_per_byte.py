@@ -62,3 +62,20 @@ def test_bert_reports_none(tmp_path, capsys):
     (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
     assert scores.keys() == {"loss", "tokens"}
     assert [scores["loss"]] == pytest.approx(series(run, "eval_loss"), rel=0.05)  # other masks
+
+
+def test_eval_finds_the_runs_text_from_anywhere_and_no_other(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    file = write_jsonl(tmp_path / "text.jsonl", texts())
+    run = train(ROOT / "examples/configs/gpt-tiny.yaml", "train.steps=1", "data.blend=text.jsonl")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    write_jsonl(tmp_path / "elsewhere/text.jsonl", texts(20))
+    capsys.readouterr()
+    main(["eval", str(tmp_path / run), "--json"])
+    (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
+    assert [scores["loss"]] == pytest.approx(series(tmp_path / run, "eval_loss"))
+    write_jsonl(file, texts(20))
+    with pytest.raises(SystemExit, match="2"):
+        main(["eval", str(tmp_path / run)])
+    assert "text.jsonl has changed since the run" in capsys.readouterr().err

@@ -58,7 +58,7 @@ def bad_inputs(tmp_path):
         ("data.validation=absent", "data.validation: there is no file absent"),
         ("data.blend=wiki", "Did you mean wiki_text_sentence"),
         ("data.blend=half", "half.idx does not exist"),
-        ("data.blend=other", "other is a folder"),
+        ("data.blend=none/*.csv", "no file matches none/"),
         ("data.blend=cut", "describes 12 bytes, and cut.bin has 4"),
         ("data.blend=junk", "not a readable indexed dataset"),
         ("data.blend=nil", "the .bin is empty"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from megalm.config import PatchingConfig
+from megalm.config.run import Precision
 from megalm.errors import UserError
 
 FORMAT_VERSION = 1
@@ -25,6 +26,8 @@ class Patcher:
     model_fingerprint: str | None = None
     model_folder: Path | None = None  # None if no copy is at hand
     text_fingerprint: str | None = None  # of the bytes that it lies beside
+    precision: Precision | None = None  # that the entropies were computed in
+    patches: int | None = None  # stored beside those bytes
 
     def __str__(self) -> str:
         if self.rule.mode != "entropy":
@@ -53,6 +56,8 @@ class Patcher:
                 record["entropy_model"]["fingerprint"],
                 model if model.is_dir() else None,
                 record["text_fingerprint"],
+                record["precision"],
+                record["patches"],
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{file} is damaged ({error}). Restore it, or patch again.") from None
@@ -63,6 +68,8 @@ class Patcher:
             "rule": self.rule.model_dump(),
             "entropy_model": {"name": self.model_name, "fingerprint": self.model_fingerprint},
             "text_fingerprint": self.text_fingerprint,
+            "precision": self.precision,
+            "patches": self.patches,
         }
         return json.dumps(record, indent=1)
 

@@ -8,7 +8,7 @@ Both have one sequence for each document.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from megalm.config import PatchingConfig
 from megalm.data.corpus import Corpus
-from megalm.data.pair import PairWriter
+from megalm.data.pair import PairReader, PairWriter, copy_pair
 from megalm.data.patches.patcher import RECORD, Patcher, folder_beside
 from megalm.data.patches.rules import finished_lengths, patch_ends
 from megalm.data.tokenizer import ByteTokenizer
@@ -93,14 +93,26 @@ def blocks(corpus: Corpus, with_entropies: bool, most: int | None = None) -> Ite
         )
 
 
-def has_patches(corpus: Corpus) -> bool:
-    return Path(f"{corpus.prefix}{_PATCHES}.idx").exists()
+def copy_stored_entropies(source: Corpus, prefix: Path) -> None:
+    """For a copy of the source's bytes. Nothing happens if it has none."""
+    if patcher := stored_patcher(source):
+        copy_pair(Path(f"{source.prefix}{_ENTROPIES}"), Path(f"{prefix}{_ENTROPIES}"))
+        patcher.copy_model(folder_beside(prefix))
+        replace(patcher, rule=PatchingConfig(), patches=None).write_record(folder_beside(prefix))
+
+
+def has_patches(corpus: Corpus, stored: Patcher) -> bool:
+    """Whether the patches beside the corpus are those that its record speaks of."""
+    if not Path(f"{corpus.prefix}{_PATCHES}.idx").exists():
+        return False
+    found = PairReader(Path(f"{corpus.prefix}{_PATCHES}"))
+    return (found.documents, found.tokens) == (corpus.documents, stored.patches)
 
 
 def store_patches(corpus: Corpus, patcher: Patcher) -> None:
     """Cut the corpus by its stored entropies."""
-    record = {folder_beside(corpus.prefix) / RECORD: patcher.record()}
-    _write_patches(corpus, patcher.rule, Path(f"{corpus.prefix}{_PATCHES}"), record)
+    record = folder_beside(corpus.prefix) / RECORD
+    _write_patches(corpus, patcher, Path(f"{corpus.prefix}{_PATCHES}"), record)
 
 
 def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patcher]:
@@ -115,10 +127,10 @@ def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patche
                 "name the result, or set model.patching.mode to space or static."
             )
         patcher = replace(stored, rule=_completed(wanted, stored.rule, corpus.name))
-        if patcher == stored and has_patches(corpus):
+        if patcher == stored and has_patches(corpus, stored):
             return corpus.sibling(_PATCHES), patcher
     patches = corpus.derived_corpus(
-        "patches", [patcher.identity], lambda at: _write_patches(corpus, patcher.rule, at, {})
+        "patches", [patcher.identity], lambda at: _write_patches(corpus, patcher, at)
     )
     return patches, patcher
 
@@ -135,11 +147,13 @@ def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> Pat
 
 
 def _write_patches(
-    corpus: Corpus, rule: PatchingConfig, prefix: Path, companions: Mapping[Path, str]
+    corpus: Corpus, patcher: Patcher, prefix: Path, record: Path | None = None
 ) -> None:
+    rule, count = patcher.rule, 0
     with PairWriter(prefix, np.int32) as pair:
         for block in blocks(corpus, rule.mode == "entropy"):
             lengths = block.patch_lengths(rule)
             pair.add_values(lengths)
             pair.add_lengths(np.diff(np.cumsum(lengths).searchsorted(block.edges, side="right")))
-        pair.commit(companions)
+            count += len(lengths)
+        pair.commit({record: replace(patcher, patches=count).record()} if record else {})

@@ -4,7 +4,7 @@ import numpy as np
 
 from megalm.config import BertConfig, RunConfig
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import IndexOptions
+from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer

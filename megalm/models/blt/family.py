@@ -5,7 +5,7 @@ from typing import Any
 
 from megalm.config import BltConfig, RunConfig
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import IndexOptions
+from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
 from megalm.data.patches.patcher import FOLDER, Patcher, folder_beside
 from megalm.data.patches.store import open_patches

@@ -4,7 +4,7 @@ import numpy as np
 
 from megalm.config import GptConfig, RunConfig
 from megalm.data.corpus import Corpus
-from megalm.data.indexing import IndexOptions
+from megalm.data.encoding import IndexOptions
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
 from megalm.models.family import NO_TARGET, Batch, Family, Site

@@ -1,0 +1,138 @@
+"""`megalm data info`, `merge` and `prepare`."""
+
+import glob
+import json
+import logging
+import re
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import numpy as np
+
+from megalm.commands import arguments
+from megalm.config import load_config
+from megalm.data.locating import check_sources, indexed_prefix
+from megalm.data.merging import merge
+from megalm.data.pair import PairReader
+from megalm.data.sidecar import Sidecar
+from megalm.data.tally import Tally
+from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizer_files import load_tokenizer
+from megalm.errors import UserError
+from megalm.runtime.libraries import import_megatron
+from megalm.runtime.logs import print_log
+
+log = logging.getLogger(__name__)
+
+_SHOWN_TOKENS = 64
+
+
+def add_info_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prefixes", nargs="+", metavar="PREFIX", help="indexed prefixes, globs or folders")
+    add("--tokenizer", "--tokenizer-model", help="to decode with; default: the one that made it")
+    add("--samples", type=arguments.number(int, 0), default=3, help="documents shown; default: 3")
+    add("--json", action="store_true", help="print one JSON object for each dataset")
+
+
+def add_merge_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prefixes", nargs="*", metavar="PREFIX", help="indexed prefixes, globs or folders")
+    add("--input", nargs="+", action="extend", default=[], help="the same, as Megatron-LM has it")
+    add("--output-prefix", "--to", required=True, type=arguments.path, help="the new dataset")
+
+
+def run_info(args: Namespace) -> None:
+    print_log(to_stderr=True)
+    for prefix in _prefixes(args.prefixes):
+        reader, sidecar, tally = PairReader(prefix), Sidecar.read(prefix), Tally()
+        for lengths, counts in reader.lengths():
+            tally.add(lengths, counts)
+        if sidecar:
+            tally.unknown_tokens = sidecar.counts["unknown_tokens"]
+            tally.unplaced_characters = sidecar.counts["unplaced_characters"]
+            tally.rejected = sidecar.counts["rejected"]
+        tokenizer = _decoder(args.tokenizer, sidecar, prefix) if args.samples else None
+        numbers = np.linspace(0, reader.documents - 1, min(args.samples, reader.documents))
+        samples = {n: _sample(reader, n, tokenizer) for n in numbers.astype(int).tolist()}
+        made_by = sidecar.tokenizer.name if sidecar else None
+        if args.json:
+            about = {"prefix": str(prefix), "dtype": reader.dtype.name, "tokenizer": made_by}
+            details = {"lengths": tally.percentiles(), "samples": samples}
+            print(json.dumps({**about, **tally.counts(), **details}))
+            continue
+        print(
+            f"{prefix}: {tally}\n  Ids: {reader.dtype}, by {made_by or 'an unrecorded tokenizer'}"
+        )
+        for number, sample in samples.items():
+            print(f"  Document {number}: {sample!r}")
+
+
+def run_merge(args: Namespace) -> None:
+    prefixes = _prefixes(args.prefixes + args.input, args.output_prefix)
+    print(f"{args.output_prefix}: {merge(prefixes, args.output_prefix)}")
+    print("  From: " + ", ".join(map(str, prefixes)))
+
+
+def run_prepare(args: Namespace) -> None:
+    print_log()
+    config = load_config(args.config, args.overrides)
+    check_sources(config.data)
+    import_megatron()
+    from megalm.training.prepare import prepare_data
+
+    prepare_data(config)
+    log.info("The data and the tokenizer are ready. Their cache is %s", config.cache_dir)
+
+
+def _prefixes(names: list[str], left_out: Path | None = None) -> list[Path]:
+    """A shell's glob gives all files of a dataset, and each dataset counts once."""
+    prefixes: list[Path] = []
+    for name in names:
+        path = arguments.path(name)
+        if path.is_dir() and not Path(f"{path}.idx").exists():
+            found = [str(file) for file in path.glob("*.idx")] if path.suffix != ".partial" else []
+        elif glob.escape(name) != name and not Path(f"{path}.idx").exists():
+            found = glob.glob(f"{path}") + glob.glob(f"{path}.idx")  # noqa: PTH207 (any folder)
+        elif re.search(r"\.(bin|idx|megalm\.json|rejects\.jsonl)$", name):
+            found = [name]
+        elif prefix := indexed_prefix(name, "PREFIX"):
+            prefixes.append(prefix)
+            continue
+        else:
+            raise UserError(f"{name} is raw text. Index it first, with `megalm preprocess`.")
+        for file in sorted(found, key=_in_numeric_order):
+            prefix = Path(file).with_suffix("")
+            is_new = prefix not in prefixes and prefix.resolve() != (
+                left_out and left_out.resolve()
+            )
+            if file.endswith((".bin", ".idx")) and is_new:
+                prefixes.append(prefix)
+    if not prefixes:
+        raise UserError(f"There is no indexed dataset in {' '.join(names) or 'the arguments'}.")
+    return prefixes
+
+
+def _in_numeric_order(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _decoder(name: str | None, sidecar: Sidecar | None, prefix: Path) -> Tokenizer | None:
+    """A recorded tokenizer that is gone costs only the decoding."""
+    try:
+        if name is None and sidecar is None:
+            raise UserError(f"{prefix} does not record its tokenizer.")
+        tokenizer = load_tokenizer(name or (sidecar.tokenizer.name if sidecar else ""))
+        if sidecar:
+            sidecar.require(tokenizer, str(prefix), "--tokenizer")
+        return tokenizer
+    except UserError as error:
+        if name:
+            raise
+        log.warning("%s To see text in place of ids, give --tokenizer.", error)
+        return None
+
+
+def _sample(reader: PairReader, number: int, tokenizer: Tokenizer | None) -> str | list[int]:
+    ids = reader.document(number, _SHOWN_TOKENS).tolist()
+    return tokenizer.decode(ids) if tokenizer else ids

@@ -1,0 +1,144 @@
+"""Megatron-LM's tokenizer flags, and those of its flags that mean nothing here or cannot."""
+
+import logging
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from typing import Any
+
+from megalm.commands import arguments
+from megalm.config.paths import expand_path
+from megalm.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from megalm.data.tokenizer_files import (
+    bpe_from_vocabulary,
+    from_vocabulary,
+    load_tokenizer,
+    reading_tokenizer,
+)
+from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_HUGGING_FACE, _GPT2 = "HuggingFaceTokenizer", "GPT2BPETokenizer"
+_SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+# Without a file, Megatron-LM takes the published vocabulary.
+_PUBLISHED = {
+    "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
+    "BertWordPieceCase": "google-bert/bert-base-cased",
+    _GPT2: "openai-community/gpt2",
+}
+_TYPES = (_HUGGING_FACE, *_SENTENCEPIECE, *_PUBLISHED)
+
+# Each flag has as many values as its `nargs`. These do not change Megatron-LM's output either.
+_WITHOUT_EFFECT: dict[str, Any] = {
+    "--chat-template": 1,
+    "--chunk-size": 1,
+    "--disable-pad-vocab-size": 0,
+    "--keep-sequential-samples": 0,
+    "--legacy-tokenizer": 0,
+    "--log-interval": 1,
+    "--make-vocab-size-divisible-by": 1,
+    "--max-documents": 1,
+    "--no-pad-vocab-size": 0,
+    "--null-tokenizer-eod-id": 1,
+    "--null-tokenizer-pad-id": 1,
+    "--padded-vocab-size": 1,
+    "--partitions": 1,
+    "--tiktoken-num-special-tokens": 1,
+    "--tiktoken-pattern": 1,
+    "--tokenizer-hf-include-special-tokens": 0,
+    "--tokenizer-hf-no-use-fast": 0,
+    "--tokenizer-hf-use-fast": 0,
+    "--tokenizer-sentencepiece-legacy": 0,
+    "--use-gigatoken": 0,
+    "--vocab-extra-ids": 1,
+    "--vocab-size": 1,
+    "--workers-to-check": "+",
+}
+_SPACES = "spaces are treated as the SentencePiece model itself says"
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "--find-optimal-num-workers": (0, "--workers is one for each core by default"),
+    "--trust-remote-code": (0, "no remote code is run. A tokenizer.json needs none"),
+    "--tokenizer-metadata": (1, "name the tokenizer's own files"),
+    "--tokenizer-special-tokens": ("+", "add them to the tokenizer, so that training has them too"),
+    "--no-tokenizer-sentencepiece-ignore-extra-whitespaces": (0, _SPACES),
+    "--disable-tokenizer-sentencepiece-ignore-extra-whitespaces": (0, _SPACES),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the tokenizer").add_argument
+    add(
+        "--tokenizer-model",
+        "--tokenizer",
+        metavar="NAME",
+        help="a hub name, folder, tokenizer.json, .model or vocab.txt; or `bytes`",
+    )
+    add("--tokenizer-type", metavar="TYPE", help=f"not needed; one of {', '.join(_TYPES)}")
+    add("--vocab-file", "--vocab", type=arguments.path, help="for WordPiece, SMILES or GPT-2's BPE")
+    add("--merge-file", "--merges-file", type=arguments.path, help="for GPT-2's BPE")
+    add(
+        "--tokenizer-hf-no-include-special-tokens",
+        action="store_true",
+        help="leave out what the tokenizer puts around each text, such as [CLS] and [SEP]",
+    )
+    add("--dataset-impl", choices=("mmap",), help=SUPPRESS)
+    for flag, values in (_WITHOUT_EFFECT | {f: entry[0] for f, entry in _REFUSED.items()}).items():
+        how: Any = {"nargs": values} if values else {"action": "store_true"}
+        add(flag, dest=flag, help=SUPPRESS, **how)
+
+
+def check(args: Namespace) -> None:
+    for flag, (_, reason) in _REFUSED.items():
+        if getattr(args, flag):
+            raise UserError(f"{flag} is not supported: {reason}. Leave it out.")
+    if given := [flag for flag in _WITHOUT_EFFECT if getattr(args, flag)]:
+        order = " Documents keep their order." if "--partitions" in given else ""
+        log.info("Without effect here: %s.%s", ", ".join(given), order)
+
+
+def tokenizer(args: Namespace) -> Tokenizer:
+    kind = _type(args)
+    if kind in _PUBLISHED and args.vocab_file:
+        used = ["vocab_file", "merge_file"] if kind == _GPT2 else ["vocab_file"]
+    elif kind is None and not args.tokenizer_model and args.vocab_file:
+        used = ["vocab_file"]
+    else:
+        used = ["tokenizer_model"]
+    _check_files(args, kind, used)
+    files = [getattr(args, name) for name in used]
+    if used != ["tokenizer_model"]:
+        with reading_tokenizer(" and ".join(map(str, files))):
+            if kind == _GPT2:
+                return bpe_from_vocabulary(*files)
+            return from_vocabulary(files[0], None if kind is None else "LowerCase" in kind)
+    name = args.tokenizer_model or _PUBLISHED[kind or ""]
+    if kind in _SENTENCEPIECE and (file := expand_path(name, "--tokenizer-model")).is_file():
+        with reading_tokenizer(name):  # whatever its extension
+            return SentencePieceTokenizer(name, file, {})
+    return load_tokenizer(name)
+
+
+def _type(args: Namespace) -> str | None:
+    if args.tokenizer_type is None:
+        return _GPT2 if args.merge_file and not args.tokenizer_model else None
+    for kind in _TYPES:
+        if kind.lower() == args.tokenizer_type.lower():
+            return kind
+    raise UserError(
+        f"--tokenizer-type {args.tokenizer_type} is not supported. Leave it out and name the "
+        f"tokenizer with --tokenizer-model, or choose among {', '.join(_TYPES)}."
+    )
+
+
+def _check_files(args: Namespace, kind: str | None, used: list[str]) -> None:
+    subject = f"--tokenizer-type {kind}" if kind else "Preprocessing"
+    for name in ("tokenizer_model", "vocab_file", "merge_file"):
+        flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
+        if name in used and not given and (kind not in _PUBLISHED or name != "tokenizer_model"):
+            raise UserError(f"{subject} needs {flag}.")
+        if given and name not in used:
+            if kind in (None, _HUGGING_FACE) or (kind == _GPT2 and name == "merge_file"):
+                raise UserError(
+                    f"{subject} does not use {flag} as given. Name a tokenizer with "
+                    "--tokenizer-model alone, or its files with --vocab-file and --merge-file."
+                )
+            log.warning("%s does not use %s.", subject, flag)

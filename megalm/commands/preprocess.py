@@ -1,0 +1,68 @@
+"""`megalm preprocess`: raw text to indexed datasets, under Megatron-LM's flags."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from megalm.commands import arguments, megatron_flags, reading
+from megalm.config.data import language_code
+from megalm.data.encoding import IndexOptions
+from megalm.data.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.reading.files import is_url, list_files
+from megalm.errors import UserError
+from megalm.runtime.logs import print_log
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, nargs="+", action="extend", help="files, globs, folders or URLs")
+    add("--output-prefix", required=True, help="PREFIX_KEY_document.bin and .idx are written")
+    add("--append-eod", action="store_true", help="end each document with the end token")
+    add("--split-sentences", action="store_true", help="one sequence a sentence; writes _sentence")
+    add("--lang", type=_language, default="en", help="of the sentences, such as sv or swedish")
+    add("--keep-newlines", action="store_true", help="a sentence keeps the space that follows it")
+    add("--workers", type=arguments.number(int, 1), help="default: one for each core, up to 32")
+    part = parser.add_mutually_exclusive_group().add_argument
+    part("--shard", type=arguments.shard, metavar="I/N", help="only share I of N, counted from 0")
+    part("--max-tokens", type=arguments.count, metavar="N", help="stop there; as in 3e9 or 3B")
+    megatron_flags.add_arguments(parser)
+    reading.add_arguments(parser, several_keys=True)
+
+
+def run(args: Namespace) -> None:
+    print_log()
+    megatron_flags.check(args)
+    if is_url(args.output_prefix):
+        raise UserError(f"--output-prefix must be on a disk; got {args.output_prefix}.")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
+    job = IndexJob(
+        name=" ".join(args.input) if len(args.input) < 4 else "The input",
+        files=list_files(args.input, "--input"),
+        tokenizer=megatron_flags.tokenizer(args),
+        options=IndexOptions(
+            sentence_language=args.lang if args.split_sentences else None,
+            keep_newlines=args.keep_newlines and args.split_sentences,
+            append_eod=args.append_eod,
+            add_special=not args.tokenizer_hf_no_include_special_tokens,
+        ),
+        reading=reading.options(args),
+        skip_bad=args.on_error == "skip",
+        shard=args.shard or (0, 1),
+        max_tokens=args.max_tokens,
+        workers=args.workers,
+    )
+    shard = "_{:05d}-of-{:05d}".format(*args.shard) if args.shard else ""
+    level = "sentence" if args.split_sentences else "document"
+    for at, key in enumerate(job.reading.keys):
+        prefix = Path(f"{args.output_prefix}{shard}_{key or 'text'}_{level}").expanduser()
+        tally = write_index(replace(job, key=at), prefix)
+        print(f"{prefix}: {tally}")
+        warn_of_losses(job.name, prefix, tally.counts())
+
+
+def _language(given: str) -> str:
+    try:
+        return language_code(given)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None

@@ -1,0 +1,56 @@
+"""`megalm tokenizer`."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+
+from megalm.commands import arguments, reading
+from megalm.data.reading.files import list_files
+from megalm.data.reading.pieces import Reading, pieces_of
+from megalm.data.reading.record import Reject
+from megalm.data.vocabularies import LEARNERS, Lesson, learn
+from megalm.errors import UserError
+from megalm.runtime.logs import print_log
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, nargs="+", action="extend", help="files, globs, folders or URLs")
+    add("--kind", required=True, type=str.lower, choices=LEARNERS)
+    add("--vocab-size", type=arguments.count, default=32_000, help="the most; default: 32000")
+    add("--to", required=True, type=arguments.path, metavar="DIR", help="a new folder")
+    add("--lowercase", action="store_true", help="for wordpiece: fold letter case; accents stay")
+    add(
+        "--max-characters",
+        type=arguments.count,
+        default=200_000_000,
+        metavar="N",
+        help="learn from a random sample of about this size; default: 200M",
+    )
+    reading.add_arguments(parser)
+
+
+def run(args: Namespace) -> None:
+    print_log()
+    if args.lowercase and args.kind != "wordpiece":
+        raise UserError(f"--lowercase is for --kind wordpiece, not {args.kind}.")
+    if args.to.exists() and (not args.to.is_dir() or any(args.to.iterdir())):
+        raise UserError(f"--to {args.to} exists, and data may depend on it. Name a new folder.")
+    lesson = Lesson(args.kind, args.vocab_size, args.lowercase, args.max_characters)
+    tokenizer = learn(lesson, _texts(args), args.to)
+    print(f"{args.to}: {args.kind}, {len(tokenizer):,} pieces")
+    if len(tokenizer) < args.vocab_size:
+        print(f"  The text gives fewer than the {args.vocab_size:,} that were asked for.")
+
+
+def _texts(args: Namespace) -> Iterator[str]:
+    options = reading.options(args)
+    for record in Reading(pieces_of(list_files(args.input, "--input"), options), options).records():
+        if not isinstance(record, Reject):
+            yield from record[0] if isinstance(record[0], list) else [record[0]]
+        elif args.on_error == "skip":
+            log.warning("Skipped %s.", record)
+        else:
+            raise UserError(f"{record}. Mend it, or pass over bad records with --on-error skip.")

@@ -1,0 +1,134 @@
+"""From batches of documents to arrays of ids, on several cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+
+from megalm.data.reading.record import Document
+from megalm.data.sentences import split_sentences
+from megalm.data.tokenizer import Tokenizer, packed
+from megalm.errors import UserError
+
+
+@dataclass(frozen=True)
+class IndexOptions:
+    sentence_language: str | None = None  # split into sentences, by this language's rules
+    keep_newlines: bool = False
+    join_sentences: bool = False  # of a document that comes as a list
+    append_eod: bool = False
+    add_special: bool = False
+
+
+@dataclass(frozen=True)
+class Encoded:
+    values: np.ndarray
+    lengths: np.ndarray  # of the sequences
+    counts: np.ndarray  # of each document's sequences
+    unplaced: np.ndarray  # characters of each document that the tokenizer left out
+
+    def first(self, documents: int) -> "Encoded":
+        lengths = self.lengths[: self.counts[:documents].sum()]
+        values = self.values[: lengths.sum()]
+        return Encoded(values, lengths, self.counts[:documents], self.unplaced[:documents])
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, options: IndexOptions) -> None:
+        self.tokenizer, self.options = tokenizer, options
+        self.dtype = np.dtype(np.uint16 if len(tokenizer) < 65500 else np.int32)  # Megatron's rule
+        template = tokenizer.template() if options.add_special else ([], [])
+        self._before, self._after = map(packed, template)
+        start = tokenizer.document_start
+        self._start, self._end = packed([] if start is None else [start]), b""
+        if options.append_eod or start is not None:
+            self._end = packed([tokenizer.require("eos", "marking document ends")])
+
+    def __call__(self, documents: Sequence[Document]) -> Encoded:
+        """A document without tokens has no sequence, as in Megatron-LM."""
+        texts = [self._texts(document) for document in documents]
+        encoded = iter(self.tokenizer.encode_packed(list(chain.from_iterable(texts))))
+        if self._before or self._after:
+            encoded = (self._before + ids + self._after for ids in encoded)
+        sequences, counts = [], []
+        for own in texts:
+            parts = list(filter(None, islice(encoded, len(own))))
+            if self._start:
+                parts[:1] = [self._start + b"".join(parts[:1])]
+            if parts:
+                parts[-1] += self._end
+            sequences += parts
+            counts.append(len(parts))
+        return Encoded(
+            np.frombuffer(b"".join(sequences), np.int32).astype(self.dtype),
+            np.fromiter(map(len, sequences), np.int64) // 4,
+            np.array(counts, np.int64),
+            np.fromiter(map(self.tokenizer.unplaced, texts), np.int64),
+        )
+
+    def _texts(self, document: Document) -> list[str]:
+        options = self.options
+        if isinstance(document, list):  # tokenized one by one, they would lose their spaces
+            return [" ".join(document)] if options.join_sentences else document
+        if options.sentence_language is None:
+            return [document]
+        language = options.sentence_language
+        return split_sentences(document, language, keep_newlines=options.keep_newlines)
+
+
+def encode_batches[Label](
+    encoder: Encoder, batches: Iterable[tuple[Label, list[Document]]], workers: int
+) -> Generator[tuple[Label, Encoded], None, None]:
+    """In order, with few batches in flight. A short input is not worth starting workers for."""
+    batches = iter(batches)
+    for label, documents in islice(batches, 1 if workers > 1 else None):
+        yield label, encoder(documents)
+    context = multiprocessing.get_context("fork")  # the workers inherit the loaded tokenizer
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (encoder,))
+    waiting: deque[tuple[Label, Future[Encoded]]] = deque()
+    try:
+        for label, documents in batches:
+            waiting.append((label, pool.submit(_encode, documents)))
+            if len(waiting) > 2 * workers:
+                label, future = waiting.popleft()
+                yield label, future.result()
+        for label, future in waiting:
+            yield label, future.result()
+    except BrokenProcessPool:
+        raise UserError(
+            "A tokenizing process was killed, most likely for want of memory. Lower --workers, or "
+            "cut very long documents into shorter ones."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Else the workers of a killed job would wait for ever, and hold its lock."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _encode(documents: list[Document]) -> Encoded:
+    return _encoder(documents)

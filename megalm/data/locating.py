@@ -1,0 +1,52 @@
+"""Whether a source's name is an indexed prefix or raw text, and whether it is there."""
+
+import glob
+from pathlib import Path
+
+from megalm.config.data import DataConfig, parse_blend
+from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.data.reading.files import is_url, list_files
+from megalm.errors import UserError
+
+
+def indexed_prefix(name: str, key: str) -> Path | None:
+    """None for raw text."""
+    if name == DEMO_TEXT:
+        return None
+    path = Path(expanded := expand_name(name, key))
+    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+    if is_url(expanded):
+        if prefix != path:
+            raise UserError(f"{key}: an indexed dataset is memory-mapped. Copy {name} to a disk.")
+        return None
+    if prefix == path and path.is_file():
+        return None
+    missing = [file for file in (f"{prefix}.bin", f"{prefix}.idx") if not Path(file).is_file()]
+    if not missing:
+        return prefix
+    if len(missing) == 1:
+        raise UserError(f"{key}: {missing[0]} does not exist, and its partner needs it.")
+    if path.exists() or (prefix == path and glob.escape(expanded) != expanded):
+        return None
+    near = sorted(str(f)[:-4] for f in path.parent.glob("*.idx") if f.name.startswith(path.name))
+    hint = f" Did you mean {near[0]}?" if near else ""
+    raise UserError(f"{key}: there is no file {path}, and no {prefix}.bin with its .idx.{hint}")
+
+
+def check_source(name: str, key: str) -> None:
+    """Without the network."""
+    is_local = name != DEMO_TEXT and not is_url(expand_name(name, key))
+    if indexed_prefix(name, key) is None and is_local:
+        list_files([name], key, quiet=True)
+
+
+def named_sources(data: DataConfig) -> list[tuple[str, str]]:
+    """Each source's name, and the key that gives it."""
+    blends = {"data.blend": data.blend, "data.validation": data.validation}
+    return [(s.name, key) for key, blend in blends.items() if blend for s in parse_blend(blend)]
+
+
+def check_sources(data: DataConfig) -> None:
+    """A missing last source should not wait for the others to be indexed."""
+    for name, key in named_sources(data):
+        check_source(name, key)

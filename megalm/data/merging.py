@@ -1,0 +1,75 @@
+"""Joining indexed datasets end to end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from megalm.data.pair import PairReader, PairWriter, rejects_file
+from megalm.data.sidecar import Sidecar
+from megalm.data.tally import Tally
+from megalm.errors import UserError
+
+
+def merge(prefixes: Sequence[Path], output: Path) -> Tally:
+    if output.resolve() in (prefix.resolve() for prefix in prefixes):
+        raise UserError(f"{output} is one of the inputs. Choose another --output-prefix.")
+    known = {prefix: sidecar for prefix in prefixes if (sidecar := Sidecar.read(prefix))}
+    _check_alike(known)
+    _check_shards(known)
+    readers = [PairReader(prefix) for prefix in prefixes]
+    types = {reader.dtype for reader in readers}
+    tally = Tally()
+    with PairWriter(output, types.pop() if len(types) == 1 else np.int32) as pair:
+        for reader in readers:
+            for values in reader.values():
+                pair.add_values(values)
+            for lengths, counts in reader.lengths():
+                pair.add_lengths(lengths, counts)
+                tally.add(lengths, counts)
+            if (rejects := rejects_file(reader.prefix)).exists():
+                with rejects.open("rb") as lines:
+                    for line in lines:
+                        pair.add_reject(line)
+        counts_of = [sidecar.counts for sidecar in known.values()]
+        tally.rejected = sum(own["rejected"] for own in counts_of)
+        tally.unplaced_characters = sum(own["unplaced_characters"] for own in counts_of)
+        unknown = [own["unknown_tokens"] for own in counts_of]
+        if len(unknown) == len(prefixes) and None not in unknown:
+            tally.unknown_tokens = sum(unknown)
+        companions = {}
+        if first := next(iter(known.values()), None):
+            companions = replace(first, counts=tally.counts(), shard=None).beside(output)
+        else:
+            Sidecar.file(output).unlink(missing_ok=True)
+        pair.commit(companions)
+    return tally
+
+
+def _check_alike(known: dict[Path, Sidecar]) -> None:
+    for (a, first), (b, other) in zip(known.items(), list(known.items())[1:], strict=False):
+        if difference := other.tokenizer.difference(first.tokenizer):
+            raise UserError(f"{b} cannot be merged with {a}: it was made with {difference}.")
+        for option in ("append_eod", "add_special"):
+            if first.options[option] != other.options[option]:
+                flag = "--append-eod" if option == "append_eod" else "special tokens"
+                raise UserError(f"Of {a} and {b}, only one was made with {flag}.")
+
+
+def _check_shards(known: dict[Path, Sidecar]) -> None:
+    """A job of an array that failed would else take its documents away unnoticed."""
+    arrays = defaultdict(list)
+    for prefix, sidecar in known.items():
+        if sidecar.shard:
+            arrays[sidecar.shard["input"], sidecar.shard["count"]].append((sidecar.shard, prefix))
+    for (_, count), parts in arrays.items():
+        indexes = [shard["index"] for shard, _ in parts]
+        if missing := sorted(set(range(count)) - set(indexes)):
+            raise UserError(
+                f"Beside {parts[0][1]}, {len(missing)} of the {count} shards of the same input are "
+                f"missing. Run preprocess with --shard I/{count} for I in {missing[:20]}."
+            )
+        if indexes != list(range(count)):
+            raise UserError(f"The shards are named in the order {indexes}. Name each once, from 0.")

@@ -1,0 +1,75 @@
+"""Parquet and Arrow. pyarrow is slow to import, and most runs read neither."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from megalm.data.reading.columns import candidates, find_column
+from megalm.data.reading.record import FileError, ReadOptions, Record, Reject, as_document
+
+_ROWS_AT_A_TIME = 256
+
+
+def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    with _reading("Parquet"):
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        names = _text_columns(file.schema_arrow, options)
+        batches = file.iter_batches(_ROWS_AT_A_TIME, columns=names, use_threads=False)
+        yield from _records(batches, names, options)
+
+
+def read_arrow(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
+    with arrow_batches(stream) as (schema, batches):
+        yield from _records(batches, _text_columns(schema, options), options)
+
+
+@contextmanager
+def arrow_batches(stream: BinaryIO) -> Iterator[tuple[Any, Iterable[Any]]]:
+    """The schema and the batches, of the file form or of the stream form that `datasets` writes."""
+    import pyarrow
+
+    with _reading("Arrow"):
+        is_file_form = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        if is_file_form:
+            file = pyarrow.ipc.open_file(stream)
+            yield file.schema, map(file.get_batch, range(file.num_record_batches))
+        else:
+            reader = pyarrow.ipc.open_stream(stream)
+            yield reader.schema, reader
+
+
+@contextmanager
+def _reading(kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except pyarrow.ArrowException as error:
+        raise FileError(f" is not a readable {kind} file ({error})") from None
+
+
+def _text_columns(schema: Any, options: ReadOptions) -> list[str]:
+    """A table's only column of strings is evident, whatever its name."""
+    strings = [field.name for field in schema if "string" in str(field.type)]
+    if options.keys == (None,) and len(strings) == 1 and not candidates(schema.names, None):
+        return strings
+    try:
+        return [schema.names[find_column(schema.names, key)] for key in options.keys]
+    except ValueError as error:
+        raise FileError(f": {error}") from None
+
+
+def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> Iterator[Record]:
+    rows = (row for batch in batches for row in zip(*map(batch.column, names), strict=True))
+    for number, cells in enumerate(rows, start=1):
+        values: list[Any] = []
+        try:
+            values = [cell.as_py() for cell in cells]
+            texts = (v.decode(options.encoding) if isinstance(v, bytes) else v for v in values)
+            yield list(map(as_document, texts, names))
+        except ValueError as error:
+            cause = options.undecodable if isinstance(error, UnicodeError) else str(error)
+            yield Reject(number, cause, repr(values)[1:-1], "row")

@@ -1,0 +1,97 @@
+"""Plain text, and SMILES files."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
+from typing import BinaryIO
+
+from megalm.data.reading import record
+from megalm.data.reading.columns import candidates, find_column
+from megalm.data.reading.lines import check_line, is_blank, read_lines
+from megalm.data.reading.record import FileError, ReadOptions, Record, Reject
+
+_TITLE_LINES = 50
+_FIELD = re.compile(r"""[^\s,;|"']+""")
+_ATOM = r"\[[^\]]+\]|Br|Cl|[BCNOSPFIbcnosp*]"
+_MOLECULE = re.compile(rf"(?:{_ATOM}|[(>])(?:{_ATOM}|[-+().=#$:/\\~@?<>%0-9])*+")
+
+
+def read_text(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
+    """A document is a line, a run of lines between blank ones, or the file."""
+    lines = enumerate(read_lines(stream, options), start=1)
+    if options.text_unit == "line":
+        yield from (_joined([pair], options) for pair in lines if not is_blank(pair[1]))
+    elif options.text_unit == "paragraph":
+        runs = groupby(lines, key=lambda pair: is_blank(pair[1]))
+        yield from (_joined(run, options) for blank, run in runs if not blank)
+    else:
+        yield _joined(lines, options)
+
+
+def _joined(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Record:
+    parts: list[str] = []
+    size, fault = 0, None
+    for number, line in lines:
+        size += len(line)
+        if parts and size > record.RECORD_LIMIT:
+            return Reject(number - len(parts), record.TOO_LONG, parts[0][:1000])
+        parts.append(line)
+        try:
+            check_line(line, options)
+        except ValueError as error:
+            fault = fault or (number, str(error))
+    text = "".join(parts).rstrip("\n")
+    return Reject(*fault, text) if fault else [text] * len(options.keys)
+
+
+def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
+    """A molecule on each line: its first field, unless a header names another."""
+    lines = (
+        (number, line)
+        for number, line in enumerate(read_lines(stream, options), start=1)
+        if _FIELD.search(line)
+    )
+    head = list(islice(lines, _TITLE_LINES))
+    skipped, separator, column = _header([line for _, line in head], options)
+    for number, line in chain(head[skipped:], lines):
+        try:
+            check_line(line, options)
+            if not line.startswith("#"):
+                yield [_molecule(line, separator, column)] * len(options.keys)
+        except ValueError as error:
+            yield Reject(number, str(error), line.removesuffix("\n"))
+
+
+def header_names(line: str) -> tuple[str | None, list[str]]:
+    """The separator, where None is any white space, and the names."""
+    separator = next((mark for mark in "\t,;|" if mark in line), None)
+    return separator, [name.strip("\"'# \n") for name in line.lstrip("# ").split(separator)]
+
+
+def _header(lines: list[str], options: ReadOptions) -> tuple[int, str | None, int]:
+    """The lines up to and with the header, its separator and the molecules' column.
+
+    A title may speak of SMILES too, so the header is the last such line before any molecule.
+    """
+    found: tuple[int, str | None, int] = 0, None, 0
+    for at, line in enumerate(lines):
+        separator, names = header_names(line)
+        key = options.keys[0] if candidates(names, options.keys[0]) else None
+        try:
+            _molecule(line, *found[1:])
+            break
+        except ValueError:
+            if candidates(names, key):
+                try:
+                    found = at + 1, separator, find_column(names, key)
+                except ValueError as error:
+                    raise FileError(f": {error}") from None
+    return found
+
+
+def _molecule(line: str, separator: str | None, column: int) -> str:
+    cells = line.split(separator) if column else [line]
+    field = _FIELD.search(cells[column]) if column < len(cells) else None
+    if not field or not _MOLECULE.fullmatch(field[0]):
+        raise ValueError(f"expected a SMILES string; got {field[0] if field else ''!r:.60}")
+    return field[0]

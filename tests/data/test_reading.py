@@ -1,0 +1,288 @@
+"""Every way of saving a file gives its documents, or a message with the cause."""
+
+import base64
+import csv
+import functools
+import gzip
+import http.server
+import json
+import os
+import threading
+import zipfile
+
+import fsspec
+import numpy as np
+import pytest
+
+from megalm import UserError
+from megalm.data.reading import json_files, pieces, record
+from megalm.data.reading.record import Reject
+from tests.data.saving import (
+    COMPRESSORS,
+    FORMS,
+    columnar,
+    jsonl,
+    mds,
+    random_texts,
+    read,
+    save,
+    table,
+)
+from tests.helpers import SHARED, needs_shared
+
+TEXTS = random_texts(0)
+MOLECULES = ["CCO", "c1ccccc1[N+](=O)[O-]", "ClC/C=C\\Br.[Na+]", "C%10CC#N"]
+HABITS = {
+    "bom": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "blank-ends": lambda text: f"\n \n{text}\n\n",
+    "no-last-newline": lambda text: text.removesuffix("\n"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_random_documents_come_back_from_every_form(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(json_files, "_CHUNK", 7)
+    for seed, compression in enumerate(COMPRESSORS):
+        texts = random_texts(seed)
+        content = FORMS[name](texts)
+        assert read(save(tmp_path / name, content, compression)) == texts
+        if isinstance(content, str):
+            for habit, change in HABITS.items():
+                assert read(save(tmp_path / name, change(content), compression)) == texts, habit
+            assert read(save(tmp_path / name, content.encode("utf-16")), encoding="utf-16") == texts
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("names", [("id", "text", "n"), ("Full Text", "id"), ("text",)])
+@pytest.mark.parametrize("title", ["", "Export of text, 2024\n\n", 'The "best{0}{0}\nsep={0}\n'])
+def test_titles_and_empty_rows_in_tables(tmp_path, separator, names, title):
+    texts = random_texts(1, lines=False)
+    empty = separator * (len(names) - 1) + "\n"
+    content = title.format(separator) + table(texts, separator, names).replace("\n", "\n" + empty)
+    assert read(save(tmp_path / "a.csv", content)) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "expected"),
+    [
+        ("text\nHello, world\nA; b\n", {}, ["Hello, world", "A; b"]),
+        ("text,label\nonly\n,1\na,2,,\n", {}, ["only", "", "a"]),
+        ("type,text\ntext,a\ntext,b\n", {}, ["a", "b"]),
+        ('"id", "text"\n1, "a, b"\n', {}, ["a, b"]),
+        ("id,Canonical SMILES\n1,CCO\n", {}, ["CCO"]),
+        ("text,smiles\na,CCO\n", {"keys": ("SMILES",)}, ["CCO"]),
+        ("Title\nid;My Body\n1;a\n", {"keys": ("my_body",)}, ["a"]),
+        ('id\ttext\n1\t"Hi" she said\n', {"quoting": False}, ['"Hi" she said']),
+    ],
+)
+def test_typed_tables(tmp_path, content, settings, expected):
+    assert read(save(tmp_path / "a.csv", content), **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("head", "line"),
+    [
+        ("", "{}"),
+        ("", "{} name of it"),
+        ("SMILES Name\n", "{}\t7"),
+        ("# made today\n", '"{}";7'),
+        ("SMILES of my set\n\nzinc_id,smiles\n", "Z1,{}\n,"),
+        ("#id Smiles\n", "12 {}"),
+    ],
+)
+def test_smiles_files(tmp_path, head, line):
+    content = head + "".join(line.format(molecule) + "\n" for molecule in MOLECULES)
+    for change in HABITS.values():
+        assert read(save(tmp_path / "a.SMI", change(content))) == MOLECULES
+
+
+def test_smiles_under_other_names(tmp_path):
+    assert read(save(tmp_path / "a.jsonl", jsonl(MOLECULES, "SMILES"))) == MOLECULES
+    assert read(save(tmp_path / "a.txt", "\n".join(["smiles", *MOLECULES]))) == MOLECULES
+
+
+def test_plain_text(tmp_path):
+    lines = random_texts(2, lines=False)
+    for change in HABITS.values():
+        assert read(save(tmp_path / "a.txt", change("\n\n".join(lines) + "\n"))) == lines
+    file = save(tmp_path / "a.txt", "[1] a\r\nb\r\n \r\n\r\nc\r\n")
+    assert read(file, text_unit="paragraph") == ["[1] a\nb", "c"]
+    assert read(file, text_unit="file") == ["[1] a\nb\n \n\nc"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place", "cause"),
+    [
+        ("a.jsonl", '{"text":"a"}\n\n{"text": "b\n{"text":"c"}', "line 3", "one JSON object on"),
+        ("a.jsonl", '{"text":"a"}\n{"text":null}\n{"text":"c"}', "line 2", "got null"),
+        ("a.jsonl", '{"text":"a"}\n{"text":["b",1]}\n{"text":"c"}', "line 2", "got int"),
+        ("a.jsonl", '{"body":"b"}\n{"text":"a"}\n{"text":"c"}', "line 1", 'among ["body"]'),
+        ("a.jsonl", '["b"]\n{"text":"a"}\n{"text":"c"}', "line 1", "a JSON object"),
+        ("a.jsonl", '{"text":"a"}\n{"text":"\\ud800"}\n{"text":"c"}', "line 2", "surrogate"),
+        ("a.jsonl", b'{"text":"a"}\n{"text":"\xe5"}\n{"text":"c"}', "line 2", "--encoding"),
+        ("a.jsonl", '{"text":"a"}\n' + "[" * 10**5 + '\n{"text":"c"}', "line 2", "too deep"),
+        ("a.json", '[{"text":"a"},\n\n{"text":5},{"text":"c"}]', "line 3", "got int"),
+        ("a.txt", b"a\n\xe5\nc", "line 2", "--encoding"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3", "quotes do not pair"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,"c"\n', "line 3", "--no-quoting"),
+        ("a.csv", 'id,text\n"1\n",a\n2,b,b\n3,c\n', "line 4", "3 cell(s)"),
+        ("a.csv", "id,text,n\n1,a,1\nb,2\n3,c,3\n", "line 3", "2 cell(s)"),
+        ("a.csv", "id,text\n1,a\nid,text\n3,c\n", "line 3", "repeats the header"),
+        ("a.csv", b"id,text\n1,a\n2,\xe5\n3,c\n", "line 3", "--encoding"),
+        ("a.parquet", columnar({"text": ["a", None, "c"]}, "parquet"), "row 2", "got null"),
+        ("a.arrow", columnar({"text": [b"a", b"\xe5", b"c"]}, "file"), "row 2", "--encoding"),
+        ("a.mds", mds(["a", "?", "c"]).replace(b"?u", b"\xe5u"), "sample 2", "UTF-8"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_a_bad_record_is_named_and_takes_no_other_along(tmp_path, name, content, place, cause):
+    records = read(save(tmp_path / name, content))
+    (reject,) = (r for r in records if isinstance(r, Reject))
+    assert [r for r in records if r is not reject] == ["a", "c"]
+    assert str(reject).startswith(f"{tmp_path / name}, {place}: ") and cause in reject.cause
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.parquet"])
+def test_a_record_above_the_limit(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(record, "RECORD_LIMIT", 100)
+    content = FORMS.get(name, "\n".join)(["a" * 70, "b" * 500, "c"])
+    first, reject, last = read(save(tmp_path / name, content))
+    assert (first, reject.cause, last) == ("a" * 70, record.TOO_LONG, "c")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Title\nid;body\n1;a\n", r'line 2: no evident .* \["id", "body"\].*--json-keys'),
+        ("a.csv", "text,smiles\na,C\n", r'\["text", "smiles"\] could each'),
+        ("a.csv", table(TEXTS).encode("utf-16"), "--encoding"),
+        ("a.parquet", columnar({"a": ["x"], "b": ["y"]}, "parquet"), r'among \["a", "b"\]'),
+        ("a.parquet", FORMS["a.parquet"](TEXTS)[:-9], "not a readable Parquet"),
+        ("a.arrow", FORMS["stream.arrow"](TEXTS)[:-99], "a.arrow"),
+        ("a.json", '[{"text": "a"},\n{"text" "b"}]', "line 2: the array is not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* the end of the file"),
+        ("a.json", '["a",\n"b"] x', "line 2: there is more"),
+        ("a.json", "[" * 10**5, "too deep"),
+        ("a.json", json.dumps(["a" * 2000]), "longer than the limit"),
+        ("a.mds", mds(TEXTS)[:-3], "cut short"),
+        ("a.mds", mds(TEXTS, "pkl"), "holds pkl, not text"),
+        ("a.jsonl.gz", jsonl(TEXTS), "Not a gzipped"),
+        *[
+            (f"a.jsonl{name}", compress(jsonl(TEXTS).encode())[:-20], "damaged or cut short")
+            for name, compress in list(COMPRESSORS.items())[1:]
+        ],
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_a_file_that_cannot_be_read_on(tmp_path, name, content, message, monkeypatch):
+    monkeypatch.setattr(json_files, "_CHUNK", 64)
+    monkeypatch.setattr(record, "RECORD_LIMIT", 1000 if "limit" in message else 10**6)
+    with pytest.raises(UserError, match=message):
+        read(save(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shards_in_order_are_the_input_with_the_same_line_numbers(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE_BYTES", 90)
+    rng, files = np.random.default_rng(seed), [save(tmp_path / "empty.jsonl", "")]
+    for n, name in enumerate(["a.jsonl", *rng.choice(list(FORMS), 3)]):
+        content = FORMS[name](random_texts(seed + n, rng.integers(1, 20)))
+        if name == "a.jsonl":
+            content = content.replace("\n", "\r\n\nbad\n", 5) + "\ufeff" + content + "{"
+        files.append(save(tmp_path / f"{n}{name}", content, ".gz" if n % 2 else ""))
+    in_pieces = read(*files)
+    monkeypatch.setattr(pieces, "_PIECE_BYTES", 10**9)
+    assert read(*files) == in_pieces
+    for count in (2, 7, 50):
+        shards = [read(*files, shard=(index, count)) for index in range(count)]
+        assert [record for shard in shards for record in shard] == in_pieces
+        assert max(map(len, shards)) < len(in_pieces)
+
+
+def test_folders_globs_and_lists(tmp_path):
+    folder = tmp_path / "my [set]"
+    save(folder / "b.jsonl", jsonl(["2"]), ".gz")
+    save(folder / "a.JSONL", jsonl(["1"]))
+    save(tmp_path / "blob", jsonl(["3"]))
+    (folder / "c").mkdir()
+    (folder / "c/link.json").symlink_to(tmp_path / "blob")
+    for other in ("README.md", "state.json", ".hidden.jsonl", "x.megalm.json", "y.bin"):
+        save(folder / other, "?")
+    assert read(folder) == ["1", "2", "3"]
+    assert read(folder / "c", folder / "a.JSONL") == ["3", "1"]
+    assert read(f"{tmp_path}/*/[ab].*") == ["1", "2"]
+    save(tmp_path / "mixed/a.csv", "")
+    for names, message in [
+        ([folder, folder / "a.JSONL"], "twice"),
+        ([f"{tmp_path}/*.csv"], "no file matches"),
+        ([save(tmp_path / "mixed/notes.txt", "n").parent], "several kinds"),
+        ([save(tmp_path / "none/a.pdf", "").parent], "no raw text"),
+        ([os.devnull], "a pipe or a device"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read(*names)
+
+
+def test_urls(tmp_path):
+    file = save(tmp_path / "a.parquet", FORMS["a.parquet"](TEXTS))
+    save(tmp_path / "b.csv", table(TEXTS), ".zst")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.write(file, "in/a.parquet")
+    fsspec.filesystem("memory").pipe_file("/urls/a.parquet", file.read_bytes())
+    for url in (f"file://{file}", "memory://urls", f"zip://*/*.parquet::{tmp_path}/all.zip"):
+        assert read(url) == TEXTS
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert read(f"http://127.0.0.1:{server.server_port}/b.csv.zst?download=1") == TEXTS
+            with pytest.raises(UserError, match=r"gone\.csv"):
+                read(f"http://127.0.0.1:{server.server_port}/gone.csv")
+        finally:
+            server.shutdown()
+    with pytest.raises(UserError, match="Protocol not known"):
+        read("nothing://a/b.jsonl")
+
+
+def test_an_mds_folder_follows_its_index(tmp_path):
+    def entry(name, zipped):
+        return {"raw_data": {"basename": name}, "zip_data": zipped and {"basename": name + zipped}}
+
+    save(tmp_path / "train/z.mds", mds(TEXTS[:4]))
+    last = save(tmp_path / "train/1/a.mds", mds(TEXTS[4:]), ".zst")
+    shards = [entry("z.mds", None), entry("1/a.mds", ".zst")]
+    index = save(tmp_path / "train/index.json", json.dumps({"shards": shards}))
+    assert read(index.parent) == read(index) == TEXTS
+    with pytest.raises(UserError, match=r"Name one of them: .*train"):
+        read(tmp_path)
+    last.unlink()
+    with pytest.raises(UserError, match=r"a\.mds\.zst, which is missing"):
+        read(index.parent)
+
+
+@needs_shared
+def test_the_shard_of_mosaics_own_writer(tmp_path):
+    golden = json.loads((SHARED / "reference/golden-bert-gpt.json").read_text())
+    case = golden["mosaic_gpt"]["mds_and_batches"]
+    save(tmp_path / "index.json", json.dumps(case["index_json"]))
+    save(tmp_path / "shard.00000.mds", base64.b64decode(case["shard_00000_mds_base64"]))
+    assert read(tmp_path) == case["texts"]
+
+
+@needs_shared
+def test_the_real_corpora_saved_again(tmp_path):
+    with gzip.open(SHARED / "data/smiles-chembl.csv.gz", "rt") as file:
+        molecules = [row[0] for row in csv.reader(file)][1:]
+    assert read(SHARED / "data/smiles-chembl.csv.gz") == molecules
+    assert read(save(tmp_path / "a.smi", "\n".join(molecules))) == molecules
+    for file in (SHARED / "data").glob("*.jsonl"):
+        texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()]
+        assert read(file) == texts
+        for name in FORMS if isinstance(texts[0], str) else ("array.json", "a.parquet"):
+            content = FORMS[name](texts)
+            if isinstance(content, str):
+                content = functools.reduce(
+                    lambda text, f: f(text), [*HABITS.values()][::-1], content
+                )
+            assert read(save(tmp_path / name, content)) == texts, (file.name, name)
