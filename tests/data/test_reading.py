@@ -70,7 +70,9 @@ def test_titles_and_empty_rows_in_tables(tmp_path, separator, names, title):
         ("text,label\nonly\n,1\na,2,,\n", {}, ["only", "", "a"]),
         ("type,text\ntext,a\ntext,b\n", {}, ["a", "b"]),
         ('"id", "text"\n1, "a, b"\n', {}, ["a, b"]),
-        ("id,Canonical SMILES\n1,CCO\n", {}, ["CCO"]),
+        ("id, text\n1, a\n2, b, \n", {}, ["a", "b"]),
+        ("id, text\n1, a\n2,b\n", {}, [" a", "b"]),
+        ("id,Canonical SMILES\n1, CCO \n", {}, ["CCO"]),
         ("text,smiles\na,CCO\n", {"keys": ("SMILES",)}, ["CCO"]),
         ("Title\nid;My Body\n1;a\n", {"keys": ("my_body",)}, ["a"]),
         ('id\ttext\n1\t"Hi" she said\n', {"quoting": False}, ['"Hi" she said']),
@@ -123,6 +125,8 @@ def test_plain_text(tmp_path):
         ("a.jsonl", b'{"text":"a"}\n{"text":"\xe5"}\n{"text":"c"}', "line 2", "--encoding"),
         ("a.jsonl", '{"text":"a"}\n' + "[" * 10**5 + '\n{"text":"c"}', "line 2", "too deep"),
         ("a.json", '[{"text":"a"},\n\n{"text":5},{"text":"c"}]', "line 3", "got int"),
+        ("a.txt", "a\nb\0\nc", "line 2", "NUL"),
+        ("a.smi", "My molecules\nc", "line 1", "expected a SMILES string; got 'My'"),
         ("a.txt", b"a\n\xe5\nc", "line 2", "--encoding"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3", "quotes do not pair"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,"c"\n', "line 3", "--no-quoting"),
@@ -139,7 +143,7 @@ def test_plain_text(tmp_path):
 def test_a_bad_record_is_named_and_takes_no_other_along(tmp_path, name, content, place, cause):
     records = read(save(tmp_path / name, content))
     (reject,) = (r for r in records if isinstance(r, Reject))
-    assert [r for r in records if r is not reject] == ["a", "c"]
+    assert [r for r in records if r is not reject] == ["a", "c"][name == "a.smi" :]
     assert str(reject).startswith(f"{tmp_path / name}, {place}: ") and cause in reject.cause
 
 

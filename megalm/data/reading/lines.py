@@ -30,11 +30,16 @@ def read_lines(stream: BinaryIO, options: ReadOptions) -> Iterator[str]:
 
 
 def check_line(line: str, options: ReadOptions) -> None:
-    """Raises ValueError with the cause. NUL is how UTF-16 looks when it is read as bytes."""
+    """Raises ValueError with the cause."""
     if isinstance(line, Overlong):
         raise ValueError(record.TOO_LONG)
-    if "\0" in line or not is_encodable(line):
+    if not is_encodable(line):
         raise ValueError(options.undecodable)
+    if "\0" in line:
+        raise ValueError(
+            "it holds a NUL character. If the file is UTF-16, say so with --encoding (in a config, "
+            "data.encoding)"
+        )
 
 
 def is_blank(line: str) -> bool:

@@ -53,11 +53,13 @@ def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     )
     head = list(islice(lines, _TITLE_LINES))
     skipped, separator, column = _header([line for _, line in head], options)
+    has_begun = False  # after that, the tokenizer reports any character that is no SMILES
     for number, line in chain(head[skipped:], lines):
         try:
             check_line(line, options)
             if not line.startswith("#"):
-                yield [_molecule(line, separator, column)] * len(options.keys)
+                yield [_molecule(line, separator, column, has_begun)] * len(options.keys)
+                has_begun = True
         except ValueError as error:
             yield Reject(number, str(error), line.removesuffix("\n"))
 
@@ -89,9 +91,9 @@ def _header(lines: list[str], options: ReadOptions) -> tuple[int, str | None, in
     return found
 
 
-def _molecule(line: str, separator: str | None, column: int) -> str:
+def _molecule(line: str, separator: str | None, column: int, as_it_is: bool = False) -> str:
     cells = line.split(separator) if column else [line]
     field = _FIELD.search(cells[column]) if column < len(cells) else None
-    if not field or not _MOLECULE.fullmatch(field[0]):
+    if not field or not (as_it_is or _MOLECULE.fullmatch(field[0])):
         raise ValueError(f"expected a SMILES string; got {field[0] if field else ''!r:.60}")
     return field[0]

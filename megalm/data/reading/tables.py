@@ -74,7 +74,7 @@ def _cells(row: list[str], names: list[str], columns: list[int]) -> list[str]:
             f"it has {len(row)} cell(s), and the header has {len(names)}. Put quotes around text "
             "that holds the separator or a line break"
         )
-    return [row[column] for column in columns]
+    return [row[at].strip() if "smiles" in names[at].lower() else row[at] for at in columns]
 
 
 def _find_header(lines: list[str], options: ReadOptions) -> _Header:
@@ -85,7 +85,7 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header:
     headers = [
         _Header(at, names, dialect)
         for at in islice((at for at, line in enumerate(lines) if _has_content(line)), _TITLE_LINES)
-        for dialect in _dialects(lines[at], options)
+        for dialect in _dialects(lines[at:], options)
         for names in _rows(lines[at : at + 1], dialect, 1)
     ]
     naming = [h for h in headers if all(candidates(h.names, key) for key in options.keys)]
@@ -98,11 +98,16 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header:
     return max(headers, key=lambda header: min(sum(map(bool, header.names)), 2))
 
 
-def _dialects(line: str, options: ReadOptions) -> Iterator[dict[str, Any]]:
+def _dialects(lines: list[str], options: ReadOptions) -> Iterator[dict[str, Any]]:
+    """That the first line could be the header in."""
+    line, *below = islice(filter(_has_content, lines), 4)
     quoting = csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE
     present = sorted((mark for mark in _SEPARATORS if mark in line), key=line.count, reverse=True)
     for mark in present or _NO_SEPARATOR:
-        padded = line.count(f'{mark} "') == line.count(mark) > 0  # else its quotes would be text
+        # Typed tables have a space after each separator, in the header and in the rows.
+        spaces = line.count(f"{mark} ")
+        padded = spaces == line.count(mark) > 0
+        padded = padded and all(row.partition(mark)[2].startswith(" ") for row in below)
         yield {"delimiter": mark, "quoting": quoting, "skipinitialspace": padded}
 
 
