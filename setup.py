@@ -22,10 +22,12 @@ setup(
         "filelock>=3.13",
         "fsspec[http]>=2024.6",
         "gigatoken>=0.10",
+        "h5py>=3.10",
         "huggingface-hub>=1.0",
         "icu4py>=1.2",
         "numpy>=1.26",
         "omegaconf>=2.3",
+        "protobuf",  # for transformers to read a SentencePiece model
         "pyarrow>=15",
         "pydantic>=2.9",
         "pyyaml>=6",

@@ -70,7 +70,7 @@ def job_of(source: Path, tokenizer: str, sentence_order: bool, folder: Path) -> 
 
 
 def ours(job: Job) -> Work:
-    for batches in Loader(job, 0).training(job.datasets.train, 0, job.config.train.steps):
+    for batches in Loader(job, 0).training(job.datasets.train, 0, job.config.train.most_steps):
         yield GLOBAL_BATCH, sum(batch.tokens for batch in batches)
 
 

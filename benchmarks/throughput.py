@@ -50,7 +50,7 @@ BERT = {"family": "bert", "masking": {"unit": "token"}}
 SMILES = BERT | {"layers": 8, "hidden_size": 512, "heads": 8, "sentence_order": False}
 WORKLOADS = {
     "gpt": Workload({"family": "gpt"} | BASE, 50304, 16, 2048, "bf16", 1, (500, 4000)),
-    "bert": Workload(BERT | BASE | {"short_pairs": 0.1}, 32000, 62, 512, "fp16", 1000, (10, 40)),
+    "bert": Workload(BERT | BASE | {"short_rows": 0.1}, 32000, 62, 512, "fp16", 1000, (10, 40)),
     "smiles": Workload(SMILES, 2368, 512, 128, "bf16", 1, (18, 68)),
 }
 

@@ -1,14 +1,16 @@
 """A checkpoint's folder: how it is named, found, completed and retired."""
 
 import json
+import math
 import re
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from megalm.checkpoint.tensors import load_weights
 from megalm.config import RunConfig, parse_config
+from megalm.config.run import TrainConfig
 from megalm.data.patches.patcher import FOLDER, Patcher
 from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_files import open_tokenizer
@@ -25,6 +27,10 @@ class Progress:
     updates: int = 0  # steps, less those skipped for a gradient that was not finite
     samples: int = 0  # the position in the data
     tokens: int = 0
+    hours: float = field(default=0.0, compare=False)  # on the clock, over all starts
+
+    def completes(self, train: TrainConfig) -> bool:
+        return self.step >= train.most_steps or self.hours >= (train.hours or math.inf)
 
 
 @dataclass(frozen=True)
@@ -112,8 +118,8 @@ def find(path: Path) -> Checkpoint:
     return found
 
 
-def keep_latest(run: Path, count: int) -> None:
-    for folder in _saved(run)[:-count]:
+def keep_latest(run: Path, count: int | None) -> None:
+    for folder in _saved(run)[:-count] if count else []:
         # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
         shutil.rmtree(folder.rename(partial_folder(run)))
 

@@ -69,6 +69,7 @@ def run_info(args: Namespace) -> None:
 
 
 def run_merge(args: Namespace) -> None:
+    print_log()
     prefixes = _prefixes(args.prefixes + args.input, args.output_prefix)
     print(f"{args.output_prefix}: {merge(prefixes, args.output_prefix)}")
     print("  From: " + ", ".join(map(str, prefixes)))

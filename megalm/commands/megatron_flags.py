@@ -96,49 +96,36 @@ def check(args: Namespace) -> None:
 
 
 def tokenizer(args: Namespace) -> Tokenizer:
+    """Vocabulary files, where the type takes them, go before a name."""
     kind = _type(args)
-    if kind in _PUBLISHED and args.vocab_file:
-        used = ["vocab_file", "merge_file"] if kind == _GPT2 else ["vocab_file"]
-    elif kind is None and not args.tokenizer_model and args.vocab_file:
-        used = ["vocab_file"]
-    else:
-        used = ["tokenizer_model"]
-    _check_files(args, kind, used)
-    files = [getattr(args, name) for name in used]
-    if used != ["tokenizer_model"]:
+    used = ["tokenizer_model"]
+    if (args.vocab_file or args.merge_file) and kind not in _SENTENCEPIECE:
+        is_bpe = kind == _GPT2 or (args.merge_file and kind not in _PUBLISHED)
+        used = ["vocab_file", "merge_file"] if is_bpe else ["vocab_file"]
+    for name in ("tokenizer_model", "vocab_file", "merge_file"):
+        flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
+        if name in used and not given and (kind not in _PUBLISHED or name != "tokenizer_model"):
+            raise UserError(f"The tokenizer needs {flag}.")
+        if given and name not in used:
+            log.warning("%s is not used with these flags.", flag)
+    if "vocab_file" in used:
+        files = [getattr(args, name) for name in used]
         with reading_tokenizer(" and ".join(map(str, files))):
-            if kind == _GPT2:
+            if "merge_file" in used:
                 return bpe_from_vocabulary(*files)
-            return from_vocabulary(files[0], None if kind is None else "LowerCase" in kind)
-    name = args.tokenizer_model or _PUBLISHED[kind or ""]
+            return from_vocabulary(files[0], "LowerCase" in kind if kind in _PUBLISHED else None)
+    name = args.tokenizer_model or _PUBLISHED[kind]
     if kind in _SENTENCEPIECE and (file := expand_path(name, "--tokenizer-model")).is_file():
         with reading_tokenizer(name):  # whatever its extension
             return SentencePieceTokenizer(name, file, {})
     return load_tokenizer(name)
 
 
-def _type(args: Namespace) -> str | None:
-    if args.tokenizer_type is None:
-        return _GPT2 if args.merge_file and not args.tokenizer_model else None
+def _type(args: Namespace) -> str:
     for kind in _TYPES:
-        if kind.lower() == args.tokenizer_type.lower():
+        if kind.lower() == (args.tokenizer_type or _HUGGING_FACE).lower():
             return kind
     raise UserError(
         f"--tokenizer-type {args.tokenizer_type} is not supported. Leave it out and name the "
         f"tokenizer with --tokenizer-model, or choose among {', '.join(_TYPES)}."
     )
-
-
-def _check_files(args: Namespace, kind: str | None, used: list[str]) -> None:
-    subject = f"--tokenizer-type {kind}" if kind else "Preprocessing"
-    for name in ("tokenizer_model", "vocab_file", "merge_file"):
-        flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
-        if name in used and not given and (kind not in _PUBLISHED or name != "tokenizer_model"):
-            raise UserError(f"{subject} needs {flag}.")
-        if given and name not in used:
-            if kind in (None, _HUGGING_FACE) or (kind == _GPT2 and name == "merge_file"):
-                raise UserError(
-                    f"{subject} does not use {flag} as given. Name a tokenizer with "
-                    "--tokenizer-model alone, or its files with --vocab-file and --merge-file."
-                )
-            log.warning("%s does not use %s.", subject, flag)

@@ -77,16 +77,8 @@ class GatedStack(TransformerShape):
         return self.kv_heads or self.heads
 
     @property
-    def ffn_width(self) -> int:
-        return self.ffn_size or gated_width(self.hidden_size)
-
-    @property
     def is_gated(self) -> bool:
         return True
-
-
-def gated_width(hidden_size: int, multiplier: float = 1.0, multiple: int = 256) -> int:
-    return -(-int(multiplier * int(8 * hidden_size / 3)) // multiple) * multiple
 
 
 class LocalConfig(Section):
@@ -240,4 +232,5 @@ class BltConfig(GatedStack):
             heads=heads,
             **self.local.model_dump(include={"hidden_size", "kv_heads", "ffn_size"}),
             **self.model_dump(include={"family", "dropout", "attention_dropout", "norm_eps"}),
+            **self.model_dump(include={"ffn_scale", "ffn_multiple"}),
         )

@@ -28,7 +28,7 @@ class Source:
 
 
 class DataConfig(Section):
-    blend: Blend
+    blend: Blend | None = None
     validation: Blend | None = None
     split: str = "980,10,10"
     split_order: Literal["file", "random"] = "file"

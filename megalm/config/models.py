@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from megalm.config.blt import BltConfig
 from megalm.config.section import BelowOne, Section, Share
-from megalm.config.shape import TransformerShape, check_multiple, check_rope
+from megalm.config.shape import TransformerShape, check_multiple, check_rope, rounded_up
 
 _VOCAB_MULTIPLE = 64  # rows on each tensor rank
 
@@ -16,6 +16,8 @@ class StackConfig(TransformerShape):
 
     max_positions: PositiveInt | None = None
     tie_embeddings: bool = True
+    embedding_dropout: BelowOne | None = None
+    init: Literal["normal", "fan_in", "uniform_before_activation"] = "normal"
     init_std: PositiveFloat = 0.02
     scale_residual_init: bool = True
 
@@ -29,8 +31,7 @@ class StackConfig(TransformerShape):
         return super().derived_defaults(seq_length, start) | {"max_positions": positions}
 
     def stored_vocabulary(self, tensor: int) -> int:
-        unit = _VOCAB_MULTIPLE * tensor
-        return -(-super().stored_vocabulary(tensor) // unit) * unit
+        return rounded_up(super().stored_vocabulary(tensor), _VOCAB_MULTIPLE * tensor)
 
     def longest_row(self) -> int | None:
         return self.max_positions
@@ -40,6 +41,8 @@ class MaskingConfig(Section):
     unit: Literal["token", "word", "ngram"] = "word"
     rate: float = Field(default=0.15, gt=0, le=1)
     max_words: PositiveInt = 3
+    most: PositiveInt | None = None
+    within_room: bool = False
 
 
 class BertConfig(StackConfig):
@@ -52,7 +55,9 @@ class BertConfig(StackConfig):
     token_types: NonNegativeInt = 2
     output_bias: bool = True
     sentence_order: bool = True
-    short_pairs: Share = 0.0
+    gather_sentences: bool = False
+    longest_sentence: PositiveInt | None = None
+    short_rows: Share = 0.0
     masking: MaskingConfig = MaskingConfig()
 
     @model_validator(mode="after")
@@ -62,12 +67,17 @@ class BertConfig(StackConfig):
                 "the sentence-order head needs model.token_types of 2 or more; "
                 "raise it, or set model.sentence_order=false"
             )
-        if self.short_pairs and not self.sentence_order:
-            raise ValueError(
-                "model.short_pairs shortens sentence pairs, and without model.sentence_order "
-                "there are none; set model.short_pairs=0"
-            )
+        for key in ("short_rows", "longest_sentence"):
+            if getattr(self, key) and not self.has_rows_of_sentences:
+                raise ValueError(
+                    f"model.{key} is for rows of sentences, which need model.sentence_order or "
+                    "model.gather_sentences"
+                )
         return self
+
+    @property
+    def has_rows_of_sentences(self) -> bool:
+        return self.sentence_order or self.gather_sentences
 
     @property
     def has_embedding_norm(self) -> bool:
@@ -78,7 +88,17 @@ class BertConfig(StackConfig):
         return super().derived_defaults(seq_length, start) | own
 
     def shortest_row(self) -> int:
-        return 5 if self.sentence_order else 3
+        return 5 if self.has_rows_of_sentences else 3
+
+
+RowKind = Literal["windows", "blocks", "documents"]
+
+
+class RowsConfig(Section):
+    training: RowKind = "windows"
+    held_out: RowKind = "windows"
+    append_end: bool = True
+    score_end: bool = True
 
 
 class GptConfig(StackConfig):
@@ -91,6 +111,7 @@ class GptConfig(StackConfig):
     window: PositiveInt | None = None
     bias: bool = True
     isolate_documents: bool = False
+    rows: RowsConfig = RowsConfig()
 
     @model_validator(mode="after")
     def _heads_are_consistent(self) -> Self:

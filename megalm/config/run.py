@@ -1,7 +1,7 @@
 """`RunConfig`, and its sections other than `model` and `data`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -17,9 +17,11 @@ from megalm.config.data import DataConfig
 from megalm.config.models import BertConfig, GptConfig
 from megalm.config.paths import expand_path
 from megalm.config.section import BelowOne, Section, Share
+from megalm.config.shape import rounded_up
 from megalm.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
+RUN_LENGTHS = ("steps", "epochs", "hours")
 
 
 class RunSection(Section):
@@ -32,14 +34,29 @@ class TokenizerConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 1000
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    hours: PositiveFloat | None = None
     stop_after: PositiveInt | None = None
     global_batch_size: PositiveInt = 256
     micro_batch_size: PositiveInt = 16
+    fit_micro_batch: bool = False
     precision: Precision = "bf16"
     kernels: Literal["auto", "te", "torch"] = "auto"
     recompute: Literal["none", "selective", "full"] = "none"
     init_from: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_length(cls, values: Any) -> Any:
+        if isinstance(values, dict) and all(values.get(k) is None for k in RUN_LENGTHS):
+            return values | {"steps": 1000}
+        return values
+
+    @property
+    def most_steps(self) -> int:
+        """Once the data is known, only a run that the clock alone ends has no `steps`."""
+        return self.steps or 1 << 62
 
 
 class OptimizerConfig(Section):
@@ -48,16 +65,38 @@ class OptimizerConfig(Section):
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
     decay_all: bool | None = None
+    decay_ignores_peak: bool = False
     clip: NonNegativeFloat = 1.0
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
     loss_scale_window: PositiveInt = 1000
 
 
 class ScheduleConfig(Section):
-    kind: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
+    hours: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 100
+    warmup_share: Share | None = None
+    warmup_from_zero: bool = True
     final_ratio: Share = 0.1
+    final_lr: NonNegativeFloat | None = None
+    floor_steps: NonNegativeInt = 0
     decay_share: float = Field(default=0.1, gt=0, le=1)
+    cycle_share: PositiveFloat = 1.0
+    power: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _keys_belong_to_the_kind(self) -> Self:
+        if self.power and self.kind not in ("cosine", "inverse_power"):
+            raise ValueError(f"schedule.power does not apply to the kind {self.kind}")
+        if self.cycle_share != 1 and self.kind not in ("cosine", "wsd_inverse"):
+            raise ValueError(f"schedule.cycle_share does not apply to the kind {self.kind}")
+        counts_steps = self.floor_steps or not self.warmup_from_zero or "wsd" in self.kind
+        if self.hours and (counts_steps or self.warmup_share is None):
+            raise ValueError(
+                "with schedule.hours nothing is counted in steps: set schedule.warmup_share, and "
+                "use no floor_steps, warmup_from_zero=false or wsd kind"
+            )
+        return self
 
 
 class ParallelConfig(Section):
@@ -71,7 +110,7 @@ class ParallelConfig(Section):
 
 class CheckpointConfig(Section):
     every: PositiveInt = 500
-    keep: PositiveInt = 3
+    keep: PositiveInt | None = 3
 
 
 class EvalConfig(Section):
@@ -122,6 +161,14 @@ class RunConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _the_schedule_has_a_length(self) -> Self:
+        schedule = self.schedule
+        is_endless = schedule.kind in ("constant", "inverse_power") and not schedule.warmup_share
+        if not (self.train.steps or self.train.epochs or schedule.hours or is_endless):
+            raise ValueError("a run of train.hours alone needs schedule.hours, or a constant rate")
+        return self
+
     @property
     def run_dir(self) -> Path:
         return expand_path(self.run.dir, "run.dir")
@@ -136,6 +183,20 @@ class RunConfig(Section):
     @property
     def eval_samples(self) -> int | None:
         return self.eval.batches and self.eval.batches * self.train.global_batch_size
+
+    def with_train(self, **changes: object) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update=changes)})
+
+    def fitted(self, world_size: int) -> Self:
+        """Under `train.fit_micro_batch`, with the largest micro-batch that the layout allows."""
+        train, parallel = self.train, self.parallel
+        replicas = max(world_size // (parallel.tensor * parallel.pipeline), 1)
+        unit = replicas * (parallel.pipeline if parallel.interleave > 1 else 1)
+        if not train.fit_micro_batch:
+            return self
+        sizes = range(min(train.micro_batch_size, train.global_batch_size), 0, -1)
+        fitting = (size for size in sizes if train.global_batch_size % (size * unit) == 0)
+        return self.with_train(micro_batch_size=next(fitting, 1))
 
     def check_vocabulary(self, tokenizer_size: int) -> None:
         if (self.model.vocab_size or tokenizer_size) < tokenizer_size:
@@ -152,7 +213,7 @@ class RunConfig(Section):
         """
         model, optimizer = self.model, self.optimizer
         sizes = model.derived_defaults(self.data.seq_length, start)
-        sizes["vocab_size"] = model.vocab_size or tokenizer_size
+        sizes["vocab_size"] = model.vocab_size or rounded_up(tokenizer_size, model.vocab_multiple)
         if optimizer.decay_all is None:
             optimizer = optimizer.model_copy(update={"decay_all": model.decays_all})
         filled = {"model": model.model_copy(update=sizes), "optimizer": optimizer}

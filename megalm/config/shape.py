@@ -19,7 +19,10 @@ class TransformerShape(Section):
     hidden_size: PositiveInt = 768
     heads: PositiveInt = 12
     ffn_size: PositiveInt | None = None
+    ffn_scale: PositiveFloat = 1.0
+    ffn_multiple: PositiveInt | None = None
     vocab_size: PositiveInt | None = None
+    vocab_multiple: PositiveInt = 1
     dropout: BelowOne = 0.0
     attention_dropout: BelowOne = 0.0
     norm_eps: PositiveFloat = 1e-5
@@ -39,7 +42,9 @@ class TransformerShape(Section):
 
     @property
     def ffn_width(self) -> int:
-        return self.ffn_size or 4 * self.hidden_size
+        usual = 8 * self.hidden_size // 3 if self.is_gated else 4 * self.hidden_size
+        multiple = self.ffn_multiple or (256 if self.is_gated else 1)
+        return self.ffn_size or rounded_up(int(self.ffn_scale * usual), multiple)
 
     @property
     def is_gated(self) -> bool:
@@ -79,6 +84,10 @@ class TransformerShape(Section):
 
     def longest_row(self) -> int | None:
         return None
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def check_multiple(key: str, size: int, unit_key: str, unit: int) -> None:

@@ -202,11 +202,11 @@ class _Indexer:
 
 
 def _sidecar(job: IndexJob, tally: Tally) -> Sidecar:
-    shard = None
+    shard: dict[str, Any] | None = None
     if job.shard[1] > 1:
         whole = [[Path(file.path).name, file.size] for file in job.files]
-        digest = _digest([whole, asdict(job.reading), job.key])
-        shard = {"index": job.shard[0], "count": job.shard[1], "input": digest}
+        shard = {"index": job.shard[0], "count": job.shard[1], "input": _digest(whole)}
+        shard["settings"] = _digest([asdict(job.reading), job.key, asdict(job.options)])
     return Sidecar(TokenizerMark.of(job.tokenizer), asdict(job.options), tally.counts(), shard)
 
 

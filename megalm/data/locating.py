@@ -8,16 +8,16 @@ from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data.reading.files import is_url, list_files
 from megalm.errors import UserError
 
+NO_DATA = "The config names no training data. Add data.blend=PATH to the command."
+
 
 def indexed_prefix(name: str, key: str) -> Path | None:
-    """None for raw text."""
+    """None for raw text, and for a URL."""
     if name == DEMO_TEXT:
         return None
     path = Path(expanded := expand_name(name, key))
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     if is_url(expanded):
-        if prefix != path:
-            raise UserError(f"{key}: an indexed dataset is memory-mapped. Copy {name} to a disk.")
         return None
     if prefix == path and path.is_file():
         return None
@@ -48,5 +48,7 @@ def named_sources(data: DataConfig) -> list[tuple[str, str]]:
 
 def check_sources(data: DataConfig) -> None:
     """A missing last source should not wait for the others to be indexed."""
+    if data.blend is None:
+        raise UserError(NO_DATA)
     for name, key in named_sources(data):
         check_source(name, key)

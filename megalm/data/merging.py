@@ -1,5 +1,6 @@
 """Joining indexed datasets end to end."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from megalm.data.pair import PairReader, PairWriter, rejects_file
 from megalm.data.sidecar import Sidecar
 from megalm.data.tally import Tally
 from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def merge(prefixes: Sequence[Path], output: Path) -> Tally:
@@ -40,9 +43,13 @@ def merge(prefixes: Sequence[Path], output: Path) -> Tally:
         if len(unknown) == len(prefixes) and None not in unknown:
             tally.unknown_tokens = sum(unknown)
         companions = {}
-        if first := next(iter(known.values()), None):
-            companions = replace(first, counts=tally.counts(), shard=None).beside(output)
+        if len(known) == len(set(prefixes)):
+            companions = replace(known[prefixes[0]], counts=tally.counts(), shard=None).beside(
+                output
+            )
         else:
+            if known:
+                log.warning("Some inputs record no tokenizer. See to it that all share one.")
             Sidecar.file(output).unlink(missing_ok=True)
         pair.commit(companions)
     return tally
@@ -63,8 +70,15 @@ def _check_shards(known: dict[Path, Sidecar]) -> None:
     arrays = defaultdict(list)
     for prefix, sidecar in known.items():
         if sidecar.shard:
-            arrays[sidecar.shard["input"], sidecar.shard["count"]].append((sidecar.shard, prefix))
-    for (_, count), parts in arrays.items():
+            arrays[sidecar.shard["input"]].append((sidecar.shard, prefix))
+    for parts in arrays.values():
+        count, settings = parts[0][0]["count"], parts[0][0]["settings"]
+        for shard, prefix in parts:
+            if (shard["count"], shard["settings"]) != (count, settings):
+                raise UserError(
+                    f"{parts[0][1]} and {prefix} are shards of one input, but differ in their "
+                    "count, key or flags. Name one set, as with a glob."
+                )
         indexes = [shard["index"] for shard, _ in parts]
         if missing := sorted(set(range(count)) - set(indexes)):
             raise UserError(

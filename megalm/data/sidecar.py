@@ -39,7 +39,7 @@ class Sidecar:
     tokenizer: TokenizerMark
     options: dict[str, Any]
     counts: dict[str, Any]
-    shard: dict[str, Any] | None = None  # its index, their count, and a digest of the whole input
+    shard: dict[str, Any] | None = None  # its index, their count, and digests of their job
 
     @staticmethod
     def file(prefix: Path) -> Path:

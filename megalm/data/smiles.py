@@ -1,7 +1,7 @@
 """SMILES, cut by MoLFormer's rule: a token is one atom, bond, bracket or ring number."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -24,6 +24,10 @@ def backend_of(pieces: Sequence[str]) -> tokenizers.Tokenizer:
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens([piece for piece in SPECIAL if piece in ids])
     return backend
+
+
+def is_vocabulary(pieces: Collection[str]) -> bool:
+    return "[CLS]" not in pieces and all(mark in pieces for mark in (START, END, UNKNOWN))
 
 
 def cuts_smiles(backend: tokenizers.Tokenizer) -> bool:

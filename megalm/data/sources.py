@@ -7,14 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megalm.config import RunConfig
-from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.config.paths import DEMO_TEXT
 from megalm.data.cache import Cache
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
+from megalm.data.fetching import built_from, copied_pair
 from megalm.data.indexing import IndexJob, warn_of_losses, write_index
 from megalm.data.locating import indexed_prefix
 from megalm.data.patches.arrow import copy_entropies
-from megalm.data.reading.files import UnreachableError, is_url, list_files
+from megalm.data.premasked import Shards, are_premasked, write_premasked
 from megalm.data.reading.record import ReadOptions
 from megalm.data.sidecar import Sidecar
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
@@ -39,7 +40,7 @@ def open_source(
     The run reads at most `used_tokens` of it.
     """
     cache, data = Cache(config.cache_dir), config.data
-    if (prefix := indexed_prefix(name, key)) is None:
+    if (prefix := indexed_prefix(name, key) or copied_pair(name, key, cache)) is None:
         job = IndexJob(
             name=name,
             files=(),
@@ -48,7 +49,15 @@ def open_source(
             reading=ReadOptions((data.text_key,), data.encoding, data.text_unit),
             skip_bad=data.on_error == "skip",
         )
-        prefix = _indexed(job, key, cache, used_tokens) / "text"
+        prefix = built_from(
+            [name],
+            key,
+            cache,
+            [*job.settings(), job.skip_bad],
+            lambda files, at: _index(replace(job, files=files), at, key, used_tokens),
+        )
+    if Shards.read(prefix) and config.model.family != "bert":
+        raise UserError(f"{key}: {name} holds BERT's pre-masked rows, and no text.")
     corpus = Corpus(name, prefix, cache)
     if sidecar := Sidecar.read(prefix):
         sidecar.require(tokenizer, name, "tokenizer.name")
@@ -57,8 +66,10 @@ def open_source(
     return corpus
 
 
-def check_ids(corpus: Corpus, vocab_size: int, key: str) -> None:
+def check_ids(corpus: Corpus, vocab_size: int, key: str, offset: int = 0) -> None:
+    """`offset` is what was added to the stored ids."""
     lowest, highest = corpus.id_range()
+    highest -= offset
     if lowest < 0 or highest >= vocab_size:
         raise UserError(
             f"{key}: {corpus.name} holds the token id {lowest if lowest < 0 else highest}, beyond "
@@ -67,18 +78,7 @@ def check_ids(corpus: Corpus, vocab_size: int, key: str) -> None:
         )
 
 
-def _indexed(job: IndexJob, key: str, cache: Cache, used_tokens: float) -> Path:
-    """The cache entry. Of a remote source that cannot be reached, the one that was built last."""
-    settings = [*job.settings(), job.skip_bad]
-    is_remote = is_url(name := expand_name(job.name, key))
-    try:
-        job = replace(job, files=list_files([job.name], key))
-    except UnreachableError as error:
-        if entry := cache.recalled([name, *settings]):
-            log.warning("%s Using its copy in the cache.", error)
-            return entry
-        raise
-
+def _index(job: IndexJob, prefix: Path, key: str, used_tokens: float) -> None:
     def warn_of_excess(tokens: float) -> None:
         if job.name != DEMO_TEXT and tokens > max(_FAR_MORE * used_tokens, _FEW_TOKENS):
             log.warning(
@@ -88,15 +88,11 @@ def _indexed(job: IndexJob, key: str, cache: Cache, used_tokens: float) -> Path:
                 *(math.ceil(1.1 * used_tokens), key),
             )
 
-    def build(folder: Path) -> None:
-        log.info("Indexing %s into the cache", job.name)
-        log.info("Indexed %s", write_index(job, folder / "text", warn_of_excess))
-        if isinstance(job.tokenizer, ByteTokenizer):
-            with TemporaryDirectory() as scratch:
-                copy_entropies(job.files, Corpus(job.name, folder / "text", Cache(Path(scratch))))
-
-    content = [file.identity for file in job.files]
-    entry = cache.entry("text", [content, *settings], build, resumes=True)
-    if is_remote:
-        cache.remember([name, *settings], entry)
-    return entry
+    log.info("Indexing %s into the cache", job.name)
+    if are_premasked(job.files):
+        log.info("Indexed %s pre-masked rows", f"{write_premasked(job.files, prefix):,}")
+        return
+    log.info("Indexed %s", write_index(job, prefix, warn_of_excess))
+    if isinstance(job.tokenizer, ByteTokenizer):
+        with TemporaryDirectory() as scratch:
+            copy_entropies(job.files, Corpus(job.name, prefix, Cache(Path(scratch))))

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
@@ -67,7 +68,7 @@ def from_vocabulary(file: Path, lowercase: bool | None = None) -> Tokenizer:
     folds each only if the vocabulary shows none.
     """
     pieces = [line.rstrip(" \t") for line in file.read_text("utf-8-sig").rstrip().split("\n")]
-    if "[CLS]" not in pieces and {smiles.START, smiles.END, smiles.UNKNOWN} <= set(pieces):
+    if smiles.is_vocabulary(pieces):
         return FastTokenizer(str(file), smiles.backend_of(pieces), {})
     if missing := [piece for piece in ("[UNK]", "[CLS]", "[SEP]") if piece not in pieces]:
         raise UserError(
@@ -97,6 +98,8 @@ def bpe_from_vocabulary(vocabulary: Path, merges: Path) -> Tokenizer:
 
 def _from_file(file: Path, name: str) -> Tokenizer:
     match file.suffix.lower():
+        case ".json" if file.name.endswith("vocab.json"):
+            raise UserError(f"{file} needs its merges. Name their folder, or use --merge-file.")
         case ".json":
             backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
             beside = _declared_roles(file.parent) if file.name == "tokenizer.json" else {}
@@ -112,28 +115,68 @@ def _from_file(file: Path, name: str) -> Tokenizer:
 def _from_folder(folder: Path, name: str) -> Tokenizer:
     if (folder / ByteTokenizer.FILE).exists():
         return ByteTokenizer()
-    for file in ("tokenizer.json", "tokenizer.model"):
-        if (folder / file).exists():
-            return _from_file(folder / file, name)
-    if not any((folder / file).exists() for file in ("tokenizer_config.json", "config.json")):
+    if pieces := _smiles_vocabulary(folder):
+        return FastTokenizer(name, smiles.backend_of(pieces), {})
+    settings = _settings(folder / "tokenizer_config.json")
+    names_a_class = "tokenizer_class" in settings or (folder / "config.json").exists()
+    if (folder / "tokenizer.json").exists():
+        tokenizer = _from_file(folder / "tokenizer.json", name)
+        if not (names_a_class and _is_overruled(tokenizer, settings)):
+            return tokenizer
+    elif not names_a_class:
+        if (folder / "tokenizer.model").exists():
+            return _from_file(folder / "tokenizer.model", name)
         if (folder / "vocab.txt").exists():
-            return from_vocabulary(folder / "vocab.txt")
+            return from_vocabulary(folder / "vocab.txt", settings.get("do_lower_case"))
         if all((folder / file).exists() for file in ("vocab.json", "merges.txt")):
             return bpe_from_vocabulary(folder / "vocab.json", folder / "merges.txt")
         raise UserError(f"{name} holds no tokenizer.json, tokenizer.model or vocab.txt.")
-    if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
+    elif not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
         raise UserError(f"{name} describes a model, but holds no vocabulary.")
-    from transformers import AutoTokenizer  # slow to import, and only older layouts need it
+    from transformers import AutoTokenizer  # slow to import, and most folders do without it
 
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     declared = {role: getattr(loaded, f"{role}_token") for role in USUAL_SPELLINGS}
     return FastTokenizer(name, loaded.backend_tokenizer, declared)
 
 
+def _is_overruled(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
+    """Whether `transformers` would follow settings that the tokenizer.json does not share."""
+    definition = json.loads(tokenizer.serialize())
+    parts = (definition["normalizer"] or {}) | (definition["pre_tokenizer"] or {})
+    own = {key: parts.get(key) for key in ("strip_accents", "add_prefix_space") if key in parts}
+    if "lowercase" in parts:
+        own["do_lower_case"] = parts["lowercase"]
+    named = [settings.get(f"{role}_token") for role in USUAL_SPELLINGS]
+    named += settings.get("added_tokens_decoder", {}).values()
+    spellings = {token["content"] if isinstance(token, dict) else token for token in named if token}
+    differs = any(settings.get(key, value) != value for key, value in own.items())
+    return differs or not spellings <= set(tokenizer.pieces)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_text(encoding="utf-8-sig")) if file.exists() else {}
+
+
+def _smiles_vocabulary(folder: Path) -> list[str] | None:
+    """MoLFormer's folder names a class in its own code, which only applies the pattern."""
+    settings = folder / "tokenizer_config.json"
+    if not settings.exists() or b"molformer" not in settings.read_bytes().lower():
+        return None
+    if (folder / "tokenizer.json").exists():
+        ids = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    elif (folder / "vocab.json").exists():
+        ids = json.loads((folder / "vocab.json").read_bytes())
+    else:
+        return from_vocabulary(folder / "vocab.txt").pieces
+    is_dense = isinstance(ids, dict) and sorted(ids.values()) == list(range(len(ids)))
+    return sorted(ids, key=ids.get) if is_dense and smiles.is_vocabulary(ids) else None
+
+
 def _declared_roles(folder: Path) -> dict[str, str]:
     declared = {}
     for file in (folder / name for name in _ROLE_FILES):
-        settings = json.loads(file.read_text(encoding="utf-8-sig")) if file.exists() else {}
+        settings = _settings(file)
         for role in USUAL_SPELLINGS:
             if token := settings.get(f"{role}_token"):
                 declared[role] = token["content"] if isinstance(token, dict) else token

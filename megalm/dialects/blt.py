@@ -3,7 +3,8 @@
 from typing import Any
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_TOKENIZER, ENTROPY_CONTEXT, gated_width
+from megalm.config.blt import BYTE_TOKENIZER, ENTROPY_CONTEXT
+from megalm.config.shape import rounded_up
 from megalm.errors import UserError
 
 Arguments = dict[str, Any]
@@ -149,7 +150,7 @@ def _shared(arguments: Arguments, width: int) -> Arguments:
 
 def _ffn_size(arguments: Arguments, width: int) -> int:
     multiplier = arguments.get("ffn_dim_multiplier") or 1.0
-    return gated_width(width, multiplier, arguments.get("multiple_of", 256))
+    return rounded_up(int(multiplier * (8 * width // 3)), arguments.get("multiple_of", 256))
 
 
 def _refuse_others(

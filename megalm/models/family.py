@@ -121,6 +121,10 @@ class Model(LanguageModule):
     def initial_std(self, piece: Piece) -> float:
         """The standard deviation of a matrix at the start."""
 
+    def initial_bound(self, piece: Piece) -> float | None:
+        """For a matrix or bias that starts uniform instead, its largest size."""
+        return None
+
     def unreplicated_pieces(self) -> Sequence[Piece]:
         """Weights that no other rank holds. They are fp32, and no parameters of this module."""
         return ()

@@ -170,12 +170,15 @@ def transformer_block(
     )
 
 
-def dropout(hidden: Tensor, config: TransformerConfig, training: bool) -> Tensor:
+def dropout(
+    hidden: Tensor, config: TransformerConfig, training: bool, rate: float | None = None
+) -> Tensor:
     """Outside a block. Tensor ranks draw alike, unless they hold different tokens."""
-    if not (training and config.hidden_dropout):
+    rate = config.hidden_dropout if rate is None else rate
+    if not (training and rate):
         return hidden
     with get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
-        return F.dropout(hidden, config.hidden_dropout)
+        return F.dropout(hidden, rate)
 
 
 class PostNormLayer(TransformerLayer):

@@ -21,6 +21,8 @@ from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
 from megalm.models.layers import dropout, transformer_block
 from megalm.runtime.devices import current_device
 
+_BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
+
 
 class Stack(Model):
     """Subclasses add their head's own layers, then call `add_output_layer`.
@@ -48,6 +50,7 @@ class Stack(Model):
         self.pre_process, self.post_process, self.vp_stage = site.is_first, site.is_last, site.chunk
         self.share_embeddings_and_output_weights = shape.tie_embeddings
         self.token_types = token_types
+        self.initial_cutoff = 3.0 if shape.init == "fan_in" else None
         self.padded_vocab_size = shape.stored_vocabulary(site.layout.tensor)
         self._norm = site.kernels.specs.layer_norm()
 
@@ -99,9 +102,16 @@ class Stack(Model):
 
     def initial_std(self, piece: Piece) -> float:
         joins_residual = piece.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        std = piece.whole_shape[1] ** -0.5 if self.shape.init == "fan_in" else self.shape.init_std
         if joins_residual and self.shape.scale_residual_init:
-            return self.shape.init_std / math.sqrt(2 * self.shape.layers)
-        return self.shape.init_std
+            return std / math.sqrt(2 * self.shape.layers)
+        return std
+
+    def initial_bound(self, piece: Piece) -> float | None:
+        module = piece.key.split(".")[-2]
+        if self.shape.init == "uniform_before_activation" and module in _BEFORE_ACTIVATION:
+            return self.shape.hidden_size**-0.5
+        return None
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(received[0])
@@ -165,7 +175,7 @@ class Stack(Model):
         hidden = self.embedding(ids[None], positions[None], None if types is None else types[None])
         if self.embedding_norm is not None:
             hidden = self.embedding_norm(hidden)
-        return dropout(hidden, self.config, self.training)
+        return dropout(hidden, self.config, self.training, self.shape.embedding_dropout)
 
     def _transform(self, embedded: Tensor | None, segments: Segments) -> Tensor:
         angles = None

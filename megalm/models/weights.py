@@ -52,6 +52,11 @@ def initialize(model: Model, seed: int) -> None:
 
 
 def _initial_rows(model: Model, seed: int, piece: Piece, start: int, end: int) -> Tensor:
+    if bound := model.initial_bound(piece):
+        generator = np.random.default_rng(derive_seed(seed, "weights", piece.key))
+        return torch.from_numpy(
+            generator.uniform(-bound, bound, (end, *piece.whole_shape[1:]))[start:]
+        )
     if len(piece.whole_shape) == 1:  # a bias, or a norm's gain
         return torch.full((end - start,), 0.0 if piece.key.endswith("bias") else 1.0)
     # Each block of rows has its own seed, so that a rank draws little more than it keeps.

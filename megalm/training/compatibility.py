@@ -10,22 +10,47 @@ from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 
-_REGULARISATION = ("model.dropout", "model.attention_dropout")
+_REGULARISATION = ("model.dropout", "model.embedding_dropout", "model.attention_dropout")
 _SAMPLE_ORDER = ("run.seed", "data.seq_length", "data.split", "data.split_order")
 # These shape the start or the samples, but not what the weights compute.
 _RECIPE = (
     *_REGULARISATION,
-    "model.init_std",
+    "model.ffn_scale",
+    "model.ffn_multiple",
+    "model.vocab_multiple",
+    "model.gather_sentences",
+    "model.longest_sentence",
+    "model.rows",
+    "model.init",
     "model.scale_residual_init",
     "model.masking",
-    "model.short_pairs",
+    "model.short_rows",
     "model.isolate_documents",
-    "model.init_scaling",
     "model.global_init_std",
     "model.patching",
     "model.row_bytes",
 )
+_OTHERS_CHECKPOINTS = (
+    "checkpoints/*.ckpt",  # Lightning
+    "checkpoints/*/*.ckpt",
+    "*rank*.pt",  # Composer
+    "checkpoints/*rank*.pt",
+    "*/*/*_model_states.pt",  # DeepSpeed
+    "[0-9]*/*.distcp",  # Meta
+    "checkpoints/[0-9]*/*.distcp",
+)
 _NEW_RUN = "Restore the old settings, or give the new run another run.dir."
+
+
+def check_no_other_trainer(config: RunConfig) -> None:
+    """Its own trainer would resume from the folder, which a start afresh would only seem to."""
+    for pattern in _OTHERS_CHECKPOINTS:
+        if found := next(config.run_dir.glob(pattern), None):
+            raise UserError(
+                f"{found} is another trainer's checkpoint, which is not loaded. Choose another "
+                "run.dir. To go on from its weights, export them to Hugging Face's format and name "
+                "that folder in train.init_from."
+            )
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:

@@ -4,14 +4,17 @@ import logging
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from megalm.checkpoint.folder import Progress
 from megalm.config import RunConfig
 from megalm.config.data import Source, parse_blend, parse_split
 from megalm.data.corpus import Corpus
 from megalm.data.mixture import Component, Mixture
+from megalm.data.premasked import Shards
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
 from megalm.data.split import split_documents
@@ -44,7 +47,7 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
         return open_source(source.name, key, config, tokenizer, family.index_options, used_tokens)
 
     sources = parse_blend(data.blend)
-    rows = config.train.steps * config.train.global_batch_size
+    rows = config.train.most_steps * config.train.global_batch_size
     tokens = rows * (getattr(config.model, "row_bytes", None) or data.seq_length) / shares[0]
 
     train: list[Part] = []
@@ -55,8 +58,13 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
         corpus = corpus_of(source, "data.blend", float(tokens * weight))
         split_seed = derive_seed(config.run.seed, "split") if data.split_order == "random" else None
         cut = split_documents(corpus.documents, shares, split_seed)
-        for parts, share, documents in zip((train, validation, test), shares, cut, strict=True):
-            if share:
+        wanted = list(map(bool, shares))
+        shards = Shards.read(corpus.prefix)
+        if shards and shards.training_rows < corpus.documents:  # its files' names divide it
+            edges = [0, shards.training_rows, corpus.documents, corpus.documents]
+            cut, wanted[2] = [Spans(np.array(pair)) for pair in pairwise(edges)], False
+        for parts, is_wanted, documents in zip((train, validation, test), wanted, cut, strict=True):
+            if is_wanted:
                 parts.append((source, corpus, documents))
     for source in parse_blend(data.validation) if data.validation is not None else []:
         corpus = corpus_of(source, "data.validation")
@@ -90,16 +98,28 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
     return Datasets(mixtures[0], mixtures[1], mixtures[2], identity)
 
 
-def log_datasets(datasets: Datasets, training_samples: int, eval_samples: int | None) -> None:
-    log.info("Training data:")
-    for line in datasets.train.describe(training_samples):
+def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
+    """With the steps that its epochs take. An epoch is a pass, unless a source says otherwise."""
+    train = config.train
+    if train.epochs is None:
+        return config
+    rows = sum(getattr(c.samples, "epoch_rows", len(c.samples)) for c in training.components)
+    steps = math.ceil(round(train.epochs * rows / train.global_batch_size, 6))
+    return config.with_train(steps=min(max(steps, 1), train.most_steps))
+
+
+def log_datasets(datasets: Datasets, config: RunConfig, start: Progress) -> None:
+    train = config.train
+    samples = start.samples + (train.most_steps - start.step) * train.global_batch_size
+    log.info("Training data, in 1,000 steps:" if train.hours else "Training data:")
+    for line in datasets.train.describe(1000 * train.global_batch_size if train.hours else samples):
         log.info("  %s", line)
     for title, mixture in (("Validation", datasets.validation), ("Test", datasets.test)):
         if mixture is None:
             log.info("%s data: none", title)
             continue
         log.info("%s data:", title)
-        for line in mixture.describe_distinct(eval_samples):
+        for line in mixture.describe_distinct(config.eval_samples):
             log.info("  %s", line)
 
 

@@ -18,8 +18,8 @@ class Display(Protocol):
 
 
 class Lines:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int | None) -> None:
+        self._steps = steps or "?"
 
     def show(self, step: int, metrics: Metrics, seconds_left: float) -> None:
         norm = metrics["grad_norm"]
@@ -33,7 +33,7 @@ class Lines:
 
 
 class Bar:
-    def __init__(self, steps: int, done: int) -> None:
+    def __init__(self, steps: int | None, done: int) -> None:
         text = TextColumn("{task.description}", markup=False)
         self._progress = Progress(BarColumn(bar_width=None), MofNCompleteColumn(), text)
         self._task = self._progress.add_task("", total=steps, completed=done)
@@ -53,5 +53,5 @@ def _fields(metrics: Metrics, seconds_left: float) -> list[str]:
         f"loss {metrics['loss']:.4f}" + ("" if bits is None else f", {bits:.3f} bits per byte"),
         f"{metrics['tokens_per_s']:,.0f} tokens/s",
         "MFU n/a" if mfu is None else f"MFU {mfu:.1%}",
-        f"{timedelta(seconds=round(seconds_left))} left",
+        f"{timedelta(seconds=round(min(seconds_left, 1e12)))} left",
     ]

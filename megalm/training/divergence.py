@@ -13,18 +13,17 @@ _PATIENCE = {"loss": 3, "gradient": 50}
 class Divergence:
     """All ranks see the same results, so all stop at the same step."""
 
-    def __init__(self, last_step: int) -> None:
-        self._last_step = last_step
+    def __init__(self) -> None:
         self._streaks: Counter[str] = Counter()
 
-    def check(self, result: StepResult) -> None:
+    def check(self, result: StepResult, is_last: bool) -> None:
         step = result.progress.step
         finite = {"loss": result.loss_is_finite, "gradient": result.grad_norm is not None}
         for name, patience in _PATIENCE.items():
             self._streaks[name] = 0 if finite[name] else self._streaks[name] + 1
             if self._streaks[name] >= patience:
                 raise _diverged(f"The {name} has not been finite for {patience} steps", step)
-        if step == self._last_step and not result.loss_is_finite:
+        if is_last and not result.loss_is_finite:
             raise _diverged("The last loss is not finite", step)
 
     def check_evaluation(self, step: int, loss: float) -> None:

@@ -34,10 +34,13 @@ class Optimizer:
         if self._unreplicated:
             self._adam.add_param_group({"params": self._unreplicated, "wd_mult": 1.0})
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
+        decay = config.optimizer.weight_decay
+        if config.optimizer.decay_ignores_peak and config.optimizer.lr:
+            decay /= config.optimizer.lr  # AdamW multiplies it by the rate
         for group in self._adam.param_groups:
             # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
             share = 1.0 if config.optimizer.decay_all else group["wd_mult"]
-            group["weight_decay"] = config.optimizer.weight_decay * share
+            group["weight_decay"] = decay * share
             if self._is_torch:
                 group["fused"] = True
         self._sharded.init_state_fn(self._adam)

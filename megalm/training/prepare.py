@@ -7,7 +7,7 @@ from typing import Any
 from megalm.backends.choice import choose_kernels
 from megalm.backends.kernels import Kernels
 from megalm.checkpoint import folder
-from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
@@ -19,7 +19,7 @@ from megalm.models.family import Family
 from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
 from megalm.training import compatibility
-from megalm.training.datasets import Datasets, build_datasets, log_datasets
+from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def prepare(config: RunConfig, layout: Layout) -> Job:
 def prepare_data(config: RunConfig) -> None:
     """Fill the cache with all that the run will look for there. It takes no GPU or layout."""
     inputs = _inputs(config)
-    samples = config.train.steps * config.train.global_batch_size
-    log_datasets(inputs.datasets, samples, config.eval_samples)
+    log_datasets(inputs.datasets, inputs.config, Progress())
 
 
 def _inputs(config: RunConfig) -> Inputs:
@@ -64,6 +63,8 @@ def _inputs(config: RunConfig) -> Inputs:
         tokenizer = fetch_tokenizer(config.tokenizer.name, Cache(config.cache_dir))
     config.check_vocabulary(len(tokenizer))
     initial = None
+    if not saved:
+        compatibility.check_no_other_trainer(config)
     if not saved and config.train.init_from is not None:
         initial = find_weights(expand_path(config.train.init_from, "train.init_from"))
     start = saved or initial
@@ -78,7 +79,7 @@ def _inputs(config: RunConfig) -> Inputs:
     datasets = build_datasets(config, tokenizer, family)
     if saved:
         compatibility.check_data(saved, datasets.identity)
-    return Inputs(config, tokenizer, family, datasets, saved, initial)
+    return Inputs(with_steps(config, datasets.train), tokenizer, family, datasets, saved, initial)
 
 
 def _check_extras(config: RunConfig) -> None:

@@ -23,26 +23,29 @@ class Reporter:
     """Silent on every rank but 0."""
 
     def __init__(self, config: RunConfig, resumed_step: int) -> None:
-        self._steps, self._every = config.train.steps, config.log.every
+        self._train, self._every = config.train, config.log.every
         peak = config.log.peak_tflops or peak_tflops(device_name())
         self._peak_flops = peak and peak * 1e12 * launch.world_size()
         leads = launch.rank() == 0
         self._sinks: list[Sink] = open_sinks(config, resumed_step) if leads else []
         self._has_bar = leads and sys.stdout.isatty()
         self._display: Display = (
-            Bar(self._steps, resumed_step) if self._has_bar else Lines(self._steps)
+            Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
         )
         self._start_interval()
 
     def step(self, result: StepResult) -> None:
         step = result.progress.step
         self._interval.append(result)
-        is_due = step in (1, self._steps) or step % self._every == 0
+        is_due = step == 1 or step % self._every == 0 or result.progress.completes(self._train)
         if not is_due and not self._has_bar:
             return
         seconds = time.perf_counter() - self._started
         metrics = self._metrics(result, seconds)
-        self._display.show(step, metrics, (self._steps - step) * seconds / len(self._interval))
+        left = (self._train.most_steps - step) * seconds / len(self._interval)
+        if self._train.hours:
+            left = min(left, 3600 * max(self._train.hours - result.progress.hours, 0))
+        self._display.show(step, metrics, left)
         if is_due:
             self._write(step, metrics)
             self._start_interval()
@@ -54,7 +57,7 @@ class Reporter:
             metrics |= {f"{part}_{name}": value for name, value in scores.metrics().items()}
         self._write(step, metrics)
         summary = (f"{part} {scores}" for part, scores in parts.items())
-        log.info("step %d/%d | %s", step, self._steps, " | ".join(summary))
+        log.info("step %d/%s | %s", step, self._train.steps or "?", " | ".join(summary))
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 
 from megalm.backends.choice import why_not_engine
+from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
@@ -21,11 +22,10 @@ log = logging.getLogger(__name__)
 
 def run(config: RunConfig, layout: Layout) -> None:
     job = prepare(config, layout)
-    steps = config.train.steps
-    last = min(config.train.stop_after or steps, steps)
-    done = job.resume_from.progress.step if job.resume_from else 0
-    if done >= last:
-        state = "finished" if done >= steps else "at its train.stop_after"
+    train, start = job.config.train, job.resume_from.progress if job.resume_from else Progress()
+    last, done = min(train.stop_after or train.most_steps, train.most_steps), start.step
+    if done >= last or start.completes(train):
+        state = "finished" if start.completes(train) else "at its train.stop_after"
         log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, done)
         return
     describe_run(job)
@@ -37,31 +37,34 @@ def run(config: RunConfig, layout: Layout) -> None:
         _introduce(job, trainer)
         with closing(Reporter(job.config, done)) as reporter:
             _train(job, trainer, Loader(job, groups.dp.rank()), reporter, last)
-    if last < steps:
-        log.info("Stopped after step %d of %d, as train.stop_after asks.", last, steps)
+    if trainer.progress.completes(train):
+        log.info("Finished %d steps. The run is in %s", trainer.progress.step, config.run_dir)
     else:
-        log.info("Finished %d steps. The run is in %s", steps, config.run_dir)
+        log.info("Stopped after step %d of %s, as train.stop_after asks.", last, train.steps or "?")
 
 
 def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last: int) -> None:
     config, start = job.config, trainer.progress
-    divergence = Divergence(last)
+    divergence = Divergence()
     for batches in loader.training(job.datasets.train, start.samples, last - start.step):
         result = trainer.step(batches)
         reporter.step(result)
-        divergence.check(result)
-        step = result.progress.step
+        step, is_complete = result.progress.step, result.progress.completes(config.train)
+        is_last = is_complete or step == last
+        divergence.check(result, is_last)
         with reporter.clock_stopped():
-            if step % config.eval.every == 0 or step == config.train.steps:
+            if step % config.eval.every == 0 or is_complete:
                 divergence.check_evaluation(step, _evaluate(job, trainer, loader, reporter))
-            if result.loss_is_finite and (step % config.checkpoint.every == 0 or step == last):
+            if result.loss_is_finite and (step % config.checkpoint.every == 0 or is_last):
                 save_checkpoint(job, trainer)
+        if is_last:
+            break
 
 
 def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> float:
     """Report each part's losses, and return their sum."""
     step, parts = trainer.progress.step, {"eval": job.datasets.validation}
-    if step == job.config.train.steps:
+    if trainer.progress.completes(job.config.train):
         parts["test"] = job.datasets.test
     scores = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
     if scores:
@@ -78,8 +81,7 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
     log.info("Kernels: %s; %s", kernels, train.precision)
     log.info("Optimizer: %s", trainer.optimizer.describe())
-    samples = start.samples + (train.steps - start.step) * train.global_batch_size
-    log_datasets(job.datasets, samples, job.config.eval_samples)
+    log_datasets(job.datasets, job.config, start)
     if job.resume_from:
         log.info("Resuming from %s", job.resume_from.folder)
     elif job.init_from:

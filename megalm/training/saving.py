@@ -39,8 +39,7 @@ def _write_config(config: RunConfig, file: Path) -> None:
         kept = shutil.copy(file, file.with_name("config.original.yaml"))
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
     # Without the one-off stop, this file can be given to --config to go on with the run.
-    train = config.train.model_copy(update={"stop_after": None})
-    text = dump_config(config.model_copy(update={"train": train}))
+    text = dump_config(config.with_train(stop_after=None))
     file.write_text(f"{_HEADING} (run folder format {FORMAT_VERSION})\n{text}", encoding="utf-8")
 
 

@@ -1,6 +1,7 @@
 """One training step, or one evaluation, in any layout."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ class Trainer:
         self.optimizer = Optimizer(self.models, job.config)
         if job.resume_from:
             self._resume(job.resume_from)
+        self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
     def step(self, batches: list[Batch]) -> StepResult:
         before = self.progress
@@ -60,7 +62,7 @@ class Trainer:
         weights = (len(batches) * self._layout.data / amounts.counts.clamp(min=1)).float()
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
-        lr = learning_rate(self._config, before.updates)
+        lr = learning_rate(self._config, before.updates, before.hours)
         loss_scale = self.optimizer.loss_scale().get("scale")
         grad_norm = self.optimizer.step(lr)
 
@@ -70,6 +72,7 @@ class Trainer:
             updates=before.updates + (grad_norm is not None),
             samples=before.samples + self._config.train.global_batch_size,
             tokens=before.tokens + scores.tokens,
+            hours=self._hours(),
         )
         return StepResult(self.progress, scores, lr, grad_norm, loss_scale)
 
@@ -88,6 +91,15 @@ class Trainer:
         count = torch.tensor(sum(piece.data.numel() for piece in held), device=current_device())
         dist.all_reduce(count)
         return int(count)
+
+    def _hours(self) -> float:
+        """Where the clock decides anything, all ranks take rank 0's."""
+        hours = (time.monotonic() - self._clock_zero) / 3600
+        if not (self._config.train.hours or self._config.schedule.hours):
+            return hours
+        shared = torch.tensor(hours, dtype=torch.float64, device=current_device())
+        dist.broadcast(shared, src=0)
+        return float(shared)
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
         train = job.config.train

@@ -129,6 +129,16 @@ def test_merging_keeps_documents_and_refuses_other_tokenizers(tmp_path, corpus, 
     assert "one of the inputs" in refused(capsys, main, ["data", "merge", "p2", "p10", "--to=p2"])
 
 
+def test_merging_mixes_no_jobs_and_vouches_for_no_stranger(tmp_path, corpus, capsys):
+    for shard in ("0/2", "1/2", "0/3"):
+        preprocess(corpus, tmp_path / "parts/a", "--shard", shard)
+    assert "differ in their count" in refused(capsys, main, ["data", "merge", "parts", "--to=c"])
+    write_documents(tmp_path / "stranger", [[[5]]], np.uint16)
+    main(["data", "merge", "parts/*-of-00002*", "stranger", "--to=c"])
+    assert "record no tokenizer" in capsys.readouterr().out
+    assert not (tmp_path / "c.megalm.json").exists()
+
+
 def start(change, *flags, **settings):
     command = [sys.executable, "-c", EAGER.format(change), *flags]
     return subprocess.run(command, **{"capture_output": True, "text": True} | settings, timeout=60)

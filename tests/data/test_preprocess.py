@@ -85,6 +85,7 @@ def test_several_keys_stay_in_step(tmp_path):
     [
         "--tokenizer-type BertWordPieceLowerCase --vocab {} --dataset-impl mmap --workers 3",
         "--tokenizer-type bertwordpiecelowercase --vocab-file {} --chunk-size 25 --json-key text",
+        "--tokenizer-type HuggingFaceTokenizer --tokenizer-model any/name --vocab-file {}",
         "--vocab-file {} --partitions 2 --workers 2 --keep-sequential-samples --log-interval 5",
         "--tokenizer-type HuggingFaceTokenizer --tokenizer-model {} --use-gigatoken --lang english",
     ],
@@ -100,7 +101,7 @@ def test_megatrons_command_lines(tmp_path, flags):
     [
         ("\n", "", "holds no text"),
         ("[1]\n[2]", "--on-error=skip", "holds no text. The first bad record: "),
-        (CLEAN, "--vocab-file v.txt", "does not use --vocab-file"),
+        (CLEAN, "--merge-file m.txt", "needs --vocab-file"),
         (CLEAN, "--find-optimal-num-workers", "--find-optimal-num-workers is not supported"),
         (CLEAN, "--trust-remote-code", "--trust-remote-code is not supported"),
         (CLEAN, "--tokenizer-type TikTokenizer", "TikTokenizer is not supported"),

@@ -73,6 +73,7 @@ def test_titles_and_empty_rows_in_tables(tmp_path, separator, names, title):
         ("id, text\n1, a\n2, b, \n", {}, ["a", "b"]),
         ("id, text\n1, a\n2,b\n", {}, [" a", "b"]),
         ("id,Canonical SMILES\n1, CCO \n", {}, ["CCO"]),
+        ('id,text\n1,"a\n\ufeffb"\n', {}, ["a\n\ufeffb"]),
         ("text,smiles\na,CCO\n", {"keys": ("SMILES",)}, ["CCO"]),
         ("Title\nid;My Body\n1;a\n", {"keys": ("my_body",)}, ["a"]),
         ('id\ttext\n1\t"Hi" she said\n', {"quoting": False}, ['"Hi" she said']),
@@ -90,6 +91,7 @@ def test_typed_tables(tmp_path, content, settings, expected):
         ("SMILES Name\n", "{}\t7"),
         ("# made today\n", '"{}";7'),
         ("SMILES of my set\n\nzinc_id,smiles\n", "Z1,{}\n,"),
+        ("CNS compounds\nname\tsmiles\n", "an alcohol\t{}"),
         ("#id Smiles\n", "12 {}"),
     ],
 )
@@ -147,9 +149,9 @@ def test_a_bad_record_is_named_and_takes_no_other_along(tmp_path, name, content,
     assert str(reject).startswith(f"{tmp_path / name}, {place}: ") and cause in reject.cause
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.parquet", "shard.00000.mds"])
 def test_a_record_above_the_limit(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(record, "RECORD_LIMIT", 100)
+    monkeypatch.setattr(record, "RECORD_LIMIT", 200)
     content = FORMS.get(name, "\n".join)(["a" * 70, "b" * 500, "c"])
     first, reject, last = read(save(tmp_path / name, content))
     assert (first, reject.cause, last) == ("a" * 70, record.TOO_LONG, "c")
@@ -159,6 +161,9 @@ def test_a_record_above_the_limit(tmp_path, name, monkeypatch):
     ("name", "content", "message"),
     [
         ("a.csv", "Title\nid;body\n1;a\n", r'line 2: no evident .* \["id", "body"\].*--json-keys'),
+        ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", r'among \["id", "type", "body"\]'),
+        ("a.parquet", columnar({"id": ["x"], "input_ids": [[1]]}, "parquet"), "no evident"),
+        ("a.tar.gz", "", "is an archive"),
         ("a.csv", "text,smiles\na,C\n", r'\["text", "smiles"\] could each'),
         ("a.csv", table(TEXTS).encode("utf-16"), "--encoding"),
         ("a.parquet", columnar({"a": ["x"], "b": ["y"]}, "parquet"), r'among \["a", "b"\]'),
@@ -211,21 +216,53 @@ def test_folders_globs_and_lists(tmp_path):
     save(tmp_path / "blob", jsonl(["3"]))
     (folder / "c").mkdir()
     (folder / "c/link.json").symlink_to(tmp_path / "blob")
-    for other in ("README.md", "state.json", ".hidden.jsonl", "x.megalm.json", "y.bin"):
+    for other in (
+        "README.md",
+        "state.json",
+        "dataset_info.json",
+        f"cache-{'0' * 16}.arrow",
+        ".hidden.jsonl",
+        "x.megalm.json",
+        "y.bin",
+    ):
         save(folder / other, "?")
     assert read(folder) == ["1", "2", "3"]
     assert read(folder / "c", folder / "a.JSONL") == ["3", "1"]
     assert read(f"{tmp_path}/*/[ab].*") == ["1", "2"]
-    save(tmp_path / "mixed/a.csv", "")
+    for name in ("mixed/a.csv", "twins/a.txt", "dict/train/dataset_info.json"):
+        save(tmp_path / name, "")
+    assert read(save(tmp_path / "states/state.json", jsonl(["s"])).parent) == ["s"]
     for names, message in [
         ([folder, folder / "a.JSONL"], "twice"),
         ([f"{tmp_path}/*.csv"], "no file matches"),
         ([save(tmp_path / "mixed/notes.txt", "n").parent], "several kinds"),
         ([save(tmp_path / "none/a.pdf", "").parent], "no raw text"),
+        ([save(tmp_path / "twins/a.txt", "", ".gz").parent], "lies beside"),
+        ([save(tmp_path / "dict/dataset_dict.json", "").parent], "one of them: .*dict/train"),
         ([os.devnull], "a pipe or a device"),
     ]:
         with pytest.raises(UserError, match=message):
             read(*names)
+
+
+def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
+    def scandir(path, allowed=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return allowed(path)
+
+    for name in ("a.txt", "locked/b.txt"):
+        save(tmp_path / name, "a")
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(UserError, match="locked: Permission denied"):
+        read(tmp_path)
+
+
+def test_what_is_no_document_does_not_become_one(tmp_path):
+    rows = read(save(tmp_path / "a.csv", 'text,n\n"one\ntwo\nthree" x,1\nc,2\n'))
+    assert rows[-1] == "c" and "two" not in rows
+    molecules = read(save(tmp_path / "a.smi", "smiles id\nCCO 1\nnan 2\nsmiles id\nCxC 3\n"))
+    assert [getattr(m, "number", m) for m in molecules] == ["CCO", 3, 4, "CxC"]
 
 
 def test_urls(tmp_path):

@@ -124,3 +124,34 @@ def test_the_fast_ways_give_the_ids_of_tokenizers(name, monkeypatch):
         assert tokenizer.encode_packed(texts) == list(map(packed, tokenizer.encode(texts)))
     if name != "demo:wordpiece":
         assert None not in tokenizer._quick.encode_packed(demo.documents())
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [
+        ("demo:wordpiece", {"tokenizer_class": "BertTokenizer", "do_lower_case": False}),
+        ("demo:bpe", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("demo:bpe", {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<end>"}),
+        ("unigram", {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}),
+    ],
+)
+def test_a_folders_settings_count_as_they_do_in_transformers(tmp_path, unigram, source, settings):
+    plain = load_tokenizer(unigram if source == "unigram" else source)
+    plain.save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours, theirs = (
+        load_tokenizer(str(tmp_path)),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    texts = [f"{TEXT} <end>"]
+    assert ours.encode(texts, add_special=True) == theirs(texts).input_ids
+    assert ours.encode(texts, add_special=True) != plain.encode(texts, add_special=True)
+
+
+@pytest.mark.parametrize("file", ["vocab.json", "tokenizer.json"])
+def test_molformers_folder_needs_none_of_its_code(tmp_path, file):
+    ids = {piece: n for n, piece in enumerate(["<bos>", "<eos>", "<mask>", "C", "Cl", "<unk>"])}
+    (tmp_path / file).write_text(json.dumps(ids if "vocab" in file else {"model": {"vocab": ids}}))
+    settings = {"auto_map": {"AutoTokenizer": ["tokenization_molformer.MolformerTokenizer", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(str(tmp_path)).encode(["ClCN"], add_special=True) == [[0, 4, 3, 5, 1]]

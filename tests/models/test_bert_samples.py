@@ -6,12 +6,12 @@ from itertools import batched
 import numpy as np
 import pytest
 
-from megalm.config import MaskingConfig
+from megalm.config import BertConfig, MaskingConfig
 from megalm.data.mixture import Component, Mixture
 from megalm.data.spans import Spans
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.models.bert.masking import Masker
-from megalm.models.bert.samples import Passages, SentencePairs
+from megalm.models.bert.samples import Passages, SentenceRows
 from megalm.models.packing import padded_size
 from tests.helpers import CLS, MASK, PIECES, SEP, corpus_of, uneven_documents, write_vocabulary
 from tests.models.building import built
@@ -78,10 +78,12 @@ def plainly_chosen(ids, rng, unit, rate, max_words):
         odds = [1 / n for n in range(1, 1 + (max_words if unit == "ngram" else 1))]
         for first, draw in zip(rng.permutation(len(words)), rng.random(len(words)), strict=True):
             span = next(n for n in range(1, 99) if draw < sum(odds[:n]) / sum(odds))
+            taken = []
             for word in words[first : first + span]:
-                if word[0] not in text or word[0] in chosen or len(chosen + word) > budget:
+                if word[0] not in text or len(chosen + taken + word) > budget:
                     break
-                chosen += word
+                taken += word
+            chosen += [] if set(taken) & set(chosen) else taken
     if len(chosen) < budget / 2:
         chosen = [text[at] for at in rng.permutation(len(text))[:budget]]
     return sorted(chosen)
@@ -170,7 +172,9 @@ def test_a_pair_is_two_neighbouring_halves_swapped_half_the_time(tmp_path, store
     if stored_with_markers:
         documents = [[[CLS, *sentence, SEP] for sentence in document] for document in documents]
     corpus = corpus_of(tmp_path, documents)
-    samples = SentencePairs(corpus, Spans(np.array([0, 2])), 32, masker(tmp_path), 0.0, 1)
+    samples = SentenceRows(
+        corpus, Spans(np.array([0, 2])), 32, masker(tmp_path), BertConfig(short_rows=0.0), 1
+    )
     assert len(samples) == 1
     assert samples.notes == ["1 of 2 documents skipped: fewer than two sentences"]
     seen, masks = Counter(), set()
@@ -189,7 +193,9 @@ def test_a_pair_is_two_neighbouring_halves_swapped_half_the_time(tmp_path, store
 
 def test_the_longer_half_is_trimmed_at_both_ends_and_the_share_is_told(tmp_path):
     corpus = corpus_of(tmp_path, numbered([[3, 597]]))  # Megatron would pass over this document
-    samples = SentencePairs(corpus, Spans(np.array([0, 1])), 63, masker(tmp_path), 0.0, 1)
+    samples = SentenceRows(
+        corpus, Spans(np.array([0, 1])), 63, masker(tmp_path), BertConfig(short_rows=0.0), 1
+    )
     assert samples.notes == ["90.0% of the tokens are trimmed to fit the rows"]
     for seed in range(10):
         text = sorted(set(original(samples.row(0, 0, seed))) - {CLS, SEP})
@@ -202,7 +208,9 @@ def test_pairs_are_trimmed_as_if_one_token_at_a_time(tmp_path, seed):
     rng = np.random.default_rng(seed)
     documents, length = numbered(rng.integers(1, 30, size=(2, 2))), int(rng.integers(8, 40))
     corpus = corpus_of(tmp_path, documents)
-    samples = SentencePairs(corpus, Spans(np.array([0, 2])), length, masker(tmp_path), 0.0, 1)
+    samples = SentenceRows(
+        corpus, Spans(np.array([0, 2])), length, masker(tmp_path), BertConfig(short_rows=0.0), 1
+    )
     for row in Mixture([Component("a", Fraction(1), samples)], seed).rows(
         [(0, n) for n in range(20)]
     ):
@@ -225,7 +233,7 @@ def test_a_row_is_the_same_whatever_is_made_with_it(tmp_path, seed):
     documents = Spans(np.array([[0, 20], [35, 60]]))
     sources = (
         Passages(corpus, documents, 24, masks),
-        SentencePairs(corpus, documents, 24, masks, 0.2, 1),
+        SentenceRows(corpus, documents, 24, masks, BertConfig(short_rows=0.2), 1),
     )
     mixture = Mixture([Component("a", Fraction(1), samples) for samples in sources], seed)
     draws = [mixture.draw(index) for index in rng.integers(500, size=200).tolist()]
@@ -235,9 +243,11 @@ def test_a_row_is_the_same_whatever_is_made_with_it(tmp_path, seed):
         np.testing.assert_equal(together, alone)
 
 
-def test_short_pairs_have_their_share(tmp_path):
+def test_short_rows_have_their_share(tmp_path):
     corpus = corpus_of(tmp_path, [[[6] * 10] * 8] * 500)
-    samples = SentencePairs(corpus, Spans(np.array([0, 500])), 23, masker(tmp_path), 0.25, 1)
+    samples = SentenceRows(
+        corpus, Spans(np.array([0, 500])), 23, masker(tmp_path), BertConfig(short_rows=0.25), 1
+    )
     lengths = np.array([len(samples.row(item, 0, item).ids) for item in range(len(samples))])
     assert (lengths.min(), lengths.max()) == (5, 23)
     assert (lengths < 23).mean() == pytest.approx(0.25 * 18 / 19, abs=0.03)

@@ -11,7 +11,7 @@ from tests.helpers import saved_tensors, series, train, write_config
 from tests.ranks import run_ranks
 
 MODELS = {
-    "bert": ("bert", "model.short_pairs=0.3", "model.masking.unit=ngram"),
+    "bert": ("bert", "model.short_rows=0.3", "model.masking.unit=ngram"),
     "gpt": ("gpt", "model.isolate_documents=true"),
     "blt": ("blt",),
     "blt-variant": (

@@ -8,6 +8,7 @@ Both have one sequence for each document.
 """
 
 import hashlib
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from megalm.data.patches.patcher import RECORD, Patcher, folder_beside
 from megalm.data.patches.rules import finished_lengths, patch_ends
 from megalm.data.tokenizer import ByteTokenizer
 from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _ENTROPIES, _PATCHES = ".entropies", ".patches"
 _BLOCK_TOKENS = 1 << 20
@@ -137,6 +140,12 @@ def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patche
 
 def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> PatchingConfig:
     if wanted.threshold is not None:
+        if stored.threshold not in (None, wanted.threshold):
+            log.warning(
+                "%s was patched at the threshold %g, and is cut anew at %g. "
+                "model.patching.threshold=null would keep its own.",
+                *(name, stored.threshold, wanted.threshold),
+            )
         return wanted
     if stored.threshold is None:
         raise UserError(

@@ -1,13 +1,18 @@
 """Parquet and Arrow. pyarrow is slow to import, and most runs read neither."""
 
+import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from megalm.data.reading.columns import candidates, find_column
-from megalm.data.reading.record import FileError, ReadOptions, Record, Reject, as_document
+from megalm.data.reading.record import TOO_LONG, FileError, ReadOptions, Record, Reject, as_document
 
-_ROWS_AT_A_TIME = 256
+log = logging.getLogger(__name__)
+
+_MOST_ROWS, _MOST_BYTES = 256, 1 << 22  # at a time
+_NO_TEXT = re.compile(r"(^|[ _])(u?u?id|url|name|label|path)$", re.IGNORECASE)
 
 
 def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
@@ -16,7 +21,10 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     with _reading("Parquet"):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         names = _text_columns(file.schema_arrow, options)
-        batches = file.iter_batches(_ROWS_AT_A_TIME, columns=names, use_threads=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
+        rows = min(_MOST_BYTES // (row_bytes + 1) + 1, _MOST_ROWS)
+        batches = file.iter_batches(rows, columns=names, use_threads=False)
         yield from _records(batches, names, options)
 
 
@@ -54,7 +62,9 @@ def _reading(kind: str) -> Iterator[None]:
 def _text_columns(schema: Any, options: ReadOptions) -> list[str]:
     """A table's only column of strings is evident, whatever its name."""
     strings = [field.name for field in schema if "string" in str(field.type)]
-    if options.keys == (None,) and len(strings) == 1 and not candidates(schema.names, None):
+    is_open = options.keys == (None,) and not candidates(schema.names, None)
+    if is_open and len(strings) == 1 and not _NO_TEXT.search(strings[0]):
+        log.info('Taking the text from "%s", the only column of strings', strings[0])
         return strings
     try:
         return [schema.names[find_column(schema.names, key)] for key in options.keys]
@@ -72,4 +82,5 @@ def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> 
             yield list(map(as_document, texts, names))
         except ValueError as error:
             cause = options.undecodable if isinstance(error, UnicodeError) else str(error)
-            yield Reject(number, cause, repr(values)[1:-1], "row")
+            content = [v[:1000] if isinstance(v, str | bytes) else v for v in values]
+            yield Reject(number, cause, repr(content if cause == TOO_LONG else values)[1:-1], "row")

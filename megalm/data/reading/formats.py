@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from megalm.data.reading.mds import read_mds
 from megalm.data.reading.plain import header_names, read_smiles, read_text
 from megalm.data.reading.record import ReadOptions, Record
 from megalm.data.reading.tables import read_table
+from megalm.errors import UserError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,15 +44,19 @@ _EXTENSIONS = {
     "parquet": ".parquet .parq .pq",
     "arrow": ".arrow .arrows .feather .ipc",
     "mds": ".mds",
+    "hdf5": ".hdf5 .h5",  # no text, and so no reader
 }
 _FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known.split()}
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".docx", ".pdf")
+# `zstd --long=31` needs a larger window than is allowed by default.
+_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
     ".gz": gzip.open,
     ".gzip": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": zstd.open,
-    ".zstd": zstd.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)  # beside OSError
 
@@ -75,6 +81,13 @@ def decompressed(stream: BinaryIO, name: str) -> BinaryIO:
 def settled(options: ReadOptions, name: str, start: Callable[[], str]) -> ReadOptions:
     """With the file's format. Megatron-LM reads JSONL under any name, so its `start` has a say."""
     format_ = options.format or named_format(name) or "jsonl"
+    if options.format is None and extensions(name)[0] in _ARCHIVES:
+        raise UserError(
+            f"{name} is an archive or a document, not raw text. Unpack or export it, or name files "
+            "within it, as in 'zip://*.jsonl::all.zip'."
+        )
+    if format_ not in READERS:
+        raise UserError(f"{name} holds pre-masked rows, not text. Name it in data.blend.")
     if format_ not in ("jsonl", "json", "text"):
         return replace(options, format=format_)
     text = start().lstrip("\ufeff \t\n")
@@ -85,8 +98,9 @@ def settled(options: ReadOptions, name: str, start: Callable[[], str]) -> ReadOp
         is_one_of_many = first.rstrip().endswith("]") and rest.strip()
         format_ = "jsonl" if is_one_of_many else "json"
     keys = {key.strip().lower() for key in re.findall(r'"([\w ]+)"\s*:', text)}
-    if format_.startswith("json") and options.keys == (None,) and "smiles" in keys:
-        options = options if "text" in keys else replace(options, keys=("smiles",))
+    if format_.startswith("json") and options.keys == (None,):
+        key = next((key for key in ("text", "smiles", "content") if key in keys), None)
+        options = replace(options, keys=(key,))
     return replace(options, format=format_)
 
 

@@ -17,12 +17,12 @@ def decoded(stream: BinaryIO, options: ReadOptions) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, options.encoding, errors="surrogateescape")
 
 
-def read_lines(stream: BinaryIO, options: ReadOptions) -> Iterator[str]:
-    """With their newlines. Files that were joined have a byte-order mark on later lines too."""
+def read_lines(stream: BinaryIO, options: ReadOptions, marks: str = "\ufeff") -> Iterator[str]:
+    """With their newlines. Files that were joined have byte-order `marks` on later lines too."""
     text, limit = decoded(stream, options), record.RECORD_LIMIT
     while line := text.readline(limit + 1):
         if len(line) <= limit or line.endswith("\n"):
-            yield line.removeprefix("\ufeff")
+            yield line.removeprefix(marks)
             continue
         yield Overlong(line[:1000])
         while line and not line.endswith("\n"):

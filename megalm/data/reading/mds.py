@@ -23,6 +23,10 @@ def read_mds(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         description = json.loads(_take(stream, offsets[0] - 4 * (count + 2)))
         columns, sizes = _text_columns(description, options), description["column_sizes"]
         for number, (start, end) in enumerate(pairwise(offsets), start=1):
+            if end - start > record.RECORD_LIMIT:
+                yield Reject(number, record.TOO_LONG, "", "sample")
+                stream.seek(end)
+                continue
             values = _values(_take(stream, end - start), sizes)
             try:
                 yield [values[column].decode() for column in columns]

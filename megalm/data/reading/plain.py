@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from typing import BinaryIO
 
 from megalm.data.reading import record
@@ -10,7 +10,8 @@ from megalm.data.reading.columns import candidates, find_column
 from megalm.data.reading.lines import check_line, is_blank, read_lines
 from megalm.data.reading.record import FileError, ReadOptions, Record, Reject
 
-_TITLE_LINES = 50
+_TITLE_LINES = 20
+_NO_MOLECULES = ("", "n/a", "na", "nan", "none", "null", "smiles")
 _FIELD = re.compile(r"""[^\s,;|"']+""")
 _ATOM = r"\[[^\]]+\]|Br|Cl|[BCNOSPFIbcnosp*]"
 _MOLECULE = re.compile(rf"(?:{_ATOM}|[(>])(?:{_ATOM}|[-+().=#$:/\\~@?<>%0-9])*+")
@@ -57,9 +58,13 @@ def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     for number, line in chain(head[skipped:], lines):
         try:
             check_line(line, options)
-            if not line.startswith("#"):
-                yield [_molecule(line, separator, column, has_begun)] * len(options.keys)
-                has_begun = True
+            if line.startswith("#"):
+                continue
+            field = _field(line, separator, column)
+            if field.lower() in _NO_MOLECULES or not (has_begun or _MOLECULE.fullmatch(field)):
+                raise ValueError(f"expected a SMILES string; got {field!r:.60}")
+            yield [field] * len(options.keys)
+            has_begun = True
         except ValueError as error:
             yield Reject(number, str(error), line.removesuffix("\n"))
 
@@ -73,27 +78,25 @@ def header_names(line: str) -> tuple[str | None, list[str]]:
 def _header(lines: list[str], options: ReadOptions) -> tuple[int, str | None, int]:
     """The lines up to and with the header, its separator and the molecules' column.
 
-    A title may speak of SMILES too, so the header is the last such line before any molecule.
+    A title may speak of SMILES too, so the header is the last such line with a molecule below it.
     """
     found: tuple[int, str | None, int] = 0, None, 0
-    for at, line in enumerate(lines):
+    for at, (line, below) in enumerate(pairwise([*lines, "C"])):
         separator, names = header_names(line)
         key = options.keys[0] if candidates(names, options.keys[0]) else None
+        if not candidates(names, key) or _MOLECULE.fullmatch(_field(line, *found[1:])):
+            continue
         try:
-            _molecule(line, *found[1:])
-            break
-        except ValueError:
-            if candidates(names, key):
-                try:
-                    found = at + 1, separator, find_column(names, key)
-                except ValueError as error:
-                    raise FileError(f": {error}") from None
+            column = find_column(names, key)
+        except ValueError as error:
+            raise FileError(f": {error}") from None
+        if not found[0] or names != header_names(lines[found[0] - 1])[1]:  # else it is a repeat
+            is_above_molecule = _MOLECULE.fullmatch(_field(below, separator, column))
+            found = (at + 1, separator, column) if is_above_molecule or not found[0] else found
     return found
 
 
-def _molecule(line: str, separator: str | None, column: int, as_it_is: bool = False) -> str:
+def _field(line: str, separator: str | None, column: int) -> str:
     cells = line.split(separator) if column else [line]
     field = _FIELD.search(cells[column]) if column < len(cells) else None
-    if not field or not (as_it_is or _MOLECULE.fullmatch(field[0])):
-        raise ValueError(f"expected a SMILES string; got {field[0] if field else ''!r:.60}")
-    return field[0]
+    return field[0] if field else ""

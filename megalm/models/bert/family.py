@@ -6,11 +6,13 @@ from megalm.config import BertConfig, RunConfig
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
+from megalm.data.premasked import Shards
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
 from megalm.models.bert.masking import Masker
 from megalm.models.bert.model import Bert
-from megalm.models.bert.samples import BertRow, Passages, SentencePairs
+from megalm.models.bert.premasked import PremaskedRows
+from megalm.models.bert.samples import BertRow, Passages, SentenceRows
 from megalm.models.family import NO_TARGET, Batch, Family, Site
 from megalm.models.flops import matrix_flops, stack_flops
 from megalm.models.packing import common_size, pack, padded_size, segments_and_positions
@@ -25,7 +27,7 @@ class BertFamily(Family[BertRow]):
         self._head_weights = shape.hidden_size * (shape.hidden_size + shape.vocab_size)
         self.terms = ("masked_lm", "sentence_order") if shape.sentence_order else ("masked_lm",)
         self.index_options = IndexOptions(
-            sentence_language=config.data.language if shape.sentence_order else None
+            sentence_language=config.data.language if shape.has_rows_of_sentences else None
         )
 
     def build_model(self, site: Site) -> Bert:
@@ -33,9 +35,11 @@ class BertFamily(Family[BertRow]):
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[BertRow]:
         length, seed = self._config.data.seq_length, self._config.run.seed
-        if not self._shape.sentence_order:
-            return Passages(corpus, documents, length, self._masker)
-        return SentencePairs(corpus, documents, length, self._masker, self._shape.short_pairs, seed)
+        if shards := Shards.read(corpus.prefix):
+            return PremaskedRows(corpus, documents, length, self._shape, shards)
+        if self._shape.has_rows_of_sentences:
+            return SentenceRows(corpus, documents, length, self._masker, self._shape, seed)
+        return Passages(corpus, documents, length, self._masker)
 
     def collate(self, micro_batches: Sequence[Sequence[BertRow]]) -> list[Batch]:
         tokens = (sum(len(row.ids) for row in rows) for rows in micro_batches)

@@ -13,7 +13,7 @@ from megalm.config import MaskingConfig
 from megalm.data.tokenizer import Tokenizer
 
 _REPLACED, _KEPT = 0.1, 0.1  # of the chosen tokens; the rest become [MASK]
-_MARKER, _CHOSEN = 1 << 30, 1 << 31  # in place of a word's size; both pass any budget
+_MARKER = 1 << 30  # in place of a word's size; it passes any budget
 
 
 class Masker:
@@ -24,6 +24,7 @@ class Masker:
             tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask")
         )
         self._rate, self._tokenizer_size = config.rate, len(tokenizer)
+        self._most, self._within_room = config.most or _MARKER - 1, config.within_room
         self._by_words = config.unit != "token"
         self._is_text = np.ones(vocab_size, dtype=bool)
         self._continues_word = np.zeros(vocab_size, dtype=bool)
@@ -37,14 +38,17 @@ class Masker:
         return ids[self._is_text.take(ids)]
 
     def mask(
-        self, rows: Sequence[np.ndarray], rngs: Sequence[Generator]
+        self, rows: Sequence[np.ndarray], rngs: Sequence[Generator], rooms: Sequence[int] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each row as the model sees it, and the positions to predict, in order.
 
         Rows end with [SEP] and draw from their own generators, so none affects another.
+        `rooms` are the numbers of text tokens that they were fitted to.
         """
         ids, bounds = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-        budgets = [max(1, round(self._rate * len(row))) for row in rows]
+        budgets = [min(max(1, round(self._rate * len(row))), self._most) for row in rows]
+        if self._within_room:
+            budgets = [min(b, int(self._rate * n)) for b, n in zip(budgets, rooms, strict=True)]
         is_text = self._is_text.take(ids)
         if self._by_words:
             is_chosen = self._choose_words(ids, is_text, bounds, budgets, rngs)
@@ -77,8 +81,8 @@ class Masker:
         budgets: list[int],
         rngs: Sequence[Generator],
     ) -> np.ndarray:
-        """Spans of words in random order, each cut short where it would pass the budget, reach
-        an earlier span, or cross a [SEP]."""
+        """Spans of words in random order. Each is cut short where it would pass the budget or
+        cross a [SEP], and is dropped if it then overlaps an earlier one."""
         begins = np.ones(len(ids) + 1, dtype=bool)
         # A passage that was cut may begin inside a word.
         begins[1:-1] = ~(self._continues_word.take(ids[1:]) & is_text[:-1])
@@ -87,17 +91,20 @@ class Masker:
         costs = np.where(is_text.take(edges[:-1]), sizes, _MARKER)
         # Few words are visited, and views, unlike lists, make Python numbers of only those.
         cost_of, shares = costs.data, self._share_of_shorter_spans
+        taken = bytearray(len(sizes))
         words = pairwise(edges.searchsorted(bounds).tolist())
         for (start, end), budget, rng in zip(words, budgets, rngs, strict=True):
             firsts = np.arange(start, end)
             rng.shuffle(firsts)
-            for word, draw in zip(firsts.data, rng.random(end - start).data, strict=True):
+            for first, draw in zip(firsts.data, rng.random(end - start).data, strict=True):
+                word, left = first, budget
                 for shorter in shares:
-                    if draw < shorter or (cost := cost_of[word]) > budget:
+                    if draw < shorter or (cost := cost_of[word]) > left:
                         break
-                    cost_of[word] = _CHOSEN
-                    budget -= cost
+                    left -= cost
                     word += 1
+                if word > first and taken.find(1, first, word) < 0:
+                    taken[first:word], budget = b"\1" * (word - first), left
                 if not budget:
                     break
-        return (costs == _CHOSEN).repeat(sizes)
+        return np.frombuffer(taken, dtype=bool).repeat(sizes)

@@ -13,6 +13,7 @@ from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import DTypeLike
 
+from megalm.config import BertConfig
 from megalm.data.corpus import Corpus
 from megalm.data.mixture import BulkSamples, Pick
 from megalm.data.spans import Spans
@@ -37,7 +38,7 @@ class Passages(BulkSamples[BertRow]):
     notes = ()
 
     def __init__(self, corpus: Corpus, documents: Spans, length: int, masker: Masker) -> None:
-        self._corpus, self._masker = corpus, masker
+        self._corpus, self._masker, self._room = corpus, masker, length - 2
         self._starts = corpus.derived("passages", [length], lambda: _passages(corpus, length - 2))
         tokens = documents.map(corpus.document_starts.take)
         self._rows = tokens.map(self._starts.searchsorted)
@@ -49,13 +50,15 @@ class Passages(BulkSamples[BertRow]):
         at = self._rows.take([pick.item for pick in picks])
         texts = _read(self._corpus, self._starts[np.array([at, at + 1])], self._masker)
         parts = [[text] for text in texts]
-        return _rows(parts, [False] * len(parts), self._masker, _generators(picks))
+        rooms = [self._room] * len(parts)
+        return _rows(parts, [False] * len(parts), rooms, self._masker, _generators(picks))
 
 
-class SentencePairs(BulkSamples[BertRow]):
+class SentenceRows(BulkSamples[BertRow]):
     """Sentences of one document, gathered to the row's length by Megatron's helper.
 
-    Each draw cuts them in two at a random sentence end, and swaps the halves half the time.
+    For the sentence-order head, each draw cuts them in two at a random sentence end, and swaps
+    the halves half the time.
     """
 
     def __init__(
@@ -64,16 +67,17 @@ class SentencePairs(BulkSamples[BertRow]):
         documents: Spans,
         length: int,
         masker: Masker,
-        short_share: float,
+        shape: BertConfig,
         seed: int,
     ) -> None:
-        self._corpus, self._masker = corpus, masker
-        seed = 1 + seed % 2**30 if short_share else 1  # the helper wants a positive int32
+        self._corpus, self._masker, self._shape = corpus, masker, shape
+        seed = 1 + seed % 2**30 if shape.short_rows else 1  # the helper wants a positive int32
+        key: list[object] = [length, shape.short_rows, shape.sentence_order, shape.longest_sentence]
         self._table = corpus.derived(
-            "pairs",
-            [length, short_share, seed],
-            lambda: _pairs(corpus, length - 3, short_share, seed),
+            "sentence-rows", [*key, seed], lambda: _gathered(corpus, length - 3, shape, seed)
         )
+        if not self._table.size and not shape.sentence_order:
+            raise UserError(f"Every document of {corpus.name} has too long a sentence.")
         if not self._table.size:
             raise UserError(
                 f"The sentence-order head needs documents of two or more sentences, and "
@@ -97,9 +101,10 @@ class SentencePairs(BulkSamples[BertRow]):
             kept, gathered = kept + np.minimum(tokens, target).sum(), gathered + tokens.sum()
         notes = []
         if skipped := self._documents - used:
-            notes.append(
-                f"{skipped:,} of {self._documents:,} documents skipped: fewer than two sentences"
-            )
+            why = "fewer than two sentences" if self._shape.sentence_order else "empty"
+            if longest := self._shape.longest_sentence:
+                why += f", or a sentence of over {longest} tokens"
+            notes.append(f"{skipped:,} of {self._documents:,} documents skipped: {why}")
         if kept < gathered:
             notes.append(f"{1 - kept / gathered:.1%} of the tokens are trimmed to fit the rows")
         return notes
@@ -107,14 +112,21 @@ class SentencePairs(BulkSamples[BertRow]):
     def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
         rngs = _generators(picks)
         first, last, targets, _ = self._table[:, self._rows.take([pick.item for pick in picks])]
+        rooms = targets.tolist()
+        if not self._shape.sentence_order:
+            texts = _read(
+                self._corpus, self._corpus.sequence_starts(np.array([first, last])), self._masker
+            )
+            parts = [[text] for text in map(_trimmed, texts, rooms, rngs)]
+            return _rows(parts, [False] * len(parts), rooms, self._masker, rngs)
         place, order = np.array([rng.random(2) for rng in rngs]).T
         cut = first + 1 + (place * (last - first - 1)).astype(np.int64)
         edges = self._corpus.sequence_starts(np.concatenate([first, cut, last])).reshape(3, -1)
         swapped = order < 0.5
         a = _read(self._corpus, np.where(swapped, edges[1:], edges[:2]), self._masker)
         b = _read(self._corpus, np.where(swapped, edges[:2], edges[1:]), self._masker)
-        parts = list(map(_fitted, a, b, targets.tolist(), rngs))
-        return _rows(parts, swapped.tolist(), self._masker, rngs)
+        parts = list(map(_fitted, a, b, rooms, rngs))
+        return _rows(parts, swapped.tolist(), rooms, self._masker, rngs)
 
 
 def _passages(corpus: Corpus, room: int) -> np.ndarray:
@@ -125,13 +137,23 @@ def _passages(corpus: Corpus, room: int) -> np.ndarray:
     return np.append(starts[:-1].repeat(rows) + nth * room, corpus.tokens)
 
 
-def _pairs(corpus: Corpus, room: int, short_share: float, seed: int) -> np.ndarray:
+def _gathered(corpus: Corpus, room: int, shape: BertConfig, seed: int) -> np.ndarray:
     """[4, rows] in file order: first sentence, end sentence, tokens to keep, document."""
     documents = corpus.first_sequences()
     lengths = np.minimum(corpus.sequence_lengths(), _LONGEST_SENTENCE)
-    passes, most_rows, verbose, fewest_sentences = 1, 2**62, False, 2
+    if shape.longest_sentence:
+        lengths[corpus.sequence_lengths() > shape.longest_sentence] = _LONGEST_SENTENCE + 1
+    passes, most_rows, verbose, fewest_sentences = 1, 2**62, False, 1 + shape.sentence_order
     rows = build_mapping(
-        documents, lengths, passes, most_rows, room, short_share, seed, verbose, fewest_sentences
+        documents,
+        lengths,
+        passes,
+        most_rows,
+        room,
+        shape.short_rows,
+        seed,
+        verbose,
+        fewest_sentences,
     ).astype(np.int64)
     rows = rows[rows[:, 0].argsort()]
     table = np.vstack([rows.T, documents.searchsorted(rows[:, 0], side="right") - 1])
@@ -173,11 +195,15 @@ def _trimmed(tokens: np.ndarray, keep: int, rng: Generator) -> np.ndarray:
 
 
 def _rows(
-    texts: list[list[np.ndarray]], swapped: list[bool], masker: Masker, rngs: list[Generator]
+    texts: list[list[np.ndarray]],
+    swapped: list[bool],
+    rooms: list[int],
+    masker: Masker,
+    rngs: list[Generator],
 ) -> list[BertRow]:
     cls, sep = np.array([[masker.cls], [masker.sep]], dtype=np.int32)
     whole = [np.concatenate([cls, *[x for part in parts for x in (part, sep)]]) for parts in texts]
-    masked, rows = masker.mask(whole, rngs), []
+    masked, rows = masker.mask(whole, rngs, rooms), []
     for parts, is_swapped, ids, (hidden, at) in zip(texts, swapped, whole, masked, strict=True):
         token_types = np.zeros(len(ids), dtype=bool)
         token_types[len(parts[0]) + 2 :] = True

@@ -5,22 +5,25 @@ import numpy as np
 from megalm.config import GptConfig, RunConfig
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
+from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
 from megalm.models.family import NO_TARGET, Batch, Family, Site
 from megalm.models.flops import matrix_flops, stack_flops
 from megalm.models.gpt.model import Gpt
-from megalm.models.gpt.samples import GptRow, Windows
+from megalm.models.gpt.samples import DocumentRows, GptRow, Windows
 from megalm.models.packing import common_size, pack, segments_and_positions
 
 
 class GptFamily(Family[GptRow]):
     terms = ("next_token",)
-    index_options = IndexOptions(append_eod=True)
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         assert isinstance(config.model, GptConfig) and config.model.vocab_size
         self._config, self._shape = config, config.model
+        rows = config.model.rows
+        self.index_options = IndexOptions(append_eod=rows.append_end)
+        self._unscored = NO_TARGET if rows.score_end else tokenizer.special.get("eos", NO_TARGET)
         self._head_weights = config.model.hidden_size * config.model.vocab_size
         self._byte_lengths = np.ones(config.model.vocab_size, dtype=np.int64)
         self._byte_lengths[: len(tokenizer)] = tokenizer.byte_lengths()
@@ -28,9 +31,12 @@ class GptFamily(Family[GptRow]):
     def build_model(self, site: Site) -> Gpt:
         return Gpt(self._shape, site)
 
-    def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Windows:
+    def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[GptRow]:
         length, isolate = self._config.data.seq_length, self._shape.isolate_documents
-        return Windows(corpus, documents, length, isolate, training)
+        kind = self._shape.rows.training if training else self._shape.rows.held_out
+        if kind == "documents":
+            return DocumentRows(corpus, documents, length)
+        return Windows(corpus, documents, length, isolate, training, blocks=kind == "blocks")
 
     def collate(self, micro_batches: Sequence[Sequence[GptRow]]) -> list[Batch]:
         tokens = (sum(len(row.ids) for row in rows) for rows in micro_batches)
@@ -43,6 +49,7 @@ class GptFamily(Family[GptRow]):
         arrays = segments_and_positions(lengths, size, self._config.data.seq_length)
         arrays["ids"] = pack([row.ids for row in rows], size)
         arrays["targets"] = pack([row.targets for row in rows], size, NO_TARGET)
+        arrays["targets"][arrays["targets"] == self._unscored] = NO_TARGET
         targets = arrays["targets"][arrays["targets"] != NO_TARGET]
         flops = stack_flops(shape, lengths, causal=True, window=shape.window)
         return Batch(

@@ -1,4 +1,4 @@
-"""GPT's rows: documents end to end, cut every `seq_length` tokens."""
+"""GPT's rows: documents end to end, cut every `seq_length` tokens; or one document each."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,8 @@ class GptRow:
 
 
 class Windows:
-    """One pass has every token as a target.
+    """One pass has every token as a target, as a row reads one token of the next. Rows that are
+    `blocks` do not, and so have no target at their last position.
 
     For training the text is a ring, whose cuts move with each pass, so that all rows are full.
     For evaluation the cuts stay, and the last row is short.
@@ -26,9 +27,15 @@ class Windows:
     notes = ()
 
     def __init__(
-        self, corpus: Corpus, documents: Spans, length: int, isolate: bool, training: bool
+        self,
+        corpus: Corpus,
+        documents: Spans,
+        length: int,
+        isolate: bool,
+        training: bool,
+        blocks: bool = False,
     ) -> None:
-        self._corpus, self._length = corpus, length
+        self._corpus, self._length, self._blocks = corpus, length, blocks
         self._isolate, self._training = isolate, training
         self._tokens = documents.map(corpus.document_starts.take)
         self._targets = len(self._tokens) if training else max(len(self._tokens) - 1, 0)
@@ -44,6 +51,8 @@ class Windows:
             runs = list(self._tokens.runs(first, min(self._length, self._targets - first) + 1))
         tokens = np.concatenate([self._corpus.read(start, end) for start, end in runs])
         ids, targets = tokens[:-1], tokens[1:].copy()
+        if self._blocks and len(ids) == self._length:
+            targets[-1] = NO_TARGET
         if not self._isolate:
             return GptRow(ids, targets, [len(ids)])
         starts = self._document_starts(runs)
@@ -59,3 +68,25 @@ class Windows:
             taken += end - start
         starts = np.concatenate(found)
         return starts[starts > 0]
+
+
+class DocumentRows:
+    """The start of each document. One without a second token has nothing to predict."""
+
+    def __init__(self, corpus: Corpus, documents: Spans, length: int) -> None:
+        self._corpus, self._length = corpus, length
+        scorable = corpus.derived(
+            "scorable", [], lambda: np.flatnonzero(np.diff(corpus.document_starts) > 1)
+        )
+        self._documents, self._own = scorable, documents.map(scorable.searchsorted)
+        self.notes = [f"a row is one document, cut off after {length:,} tokens"]
+        if skipped := len(documents) - len(self._own):
+            self.notes.append(f"{skipped:,} documents skipped: fewer than two tokens")
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def row(self, item: int, pass_seed: int, row_seed: int) -> GptRow:
+        start, end = self._corpus.document_starts[self._documents[self._own[item]] :][:2]
+        ids = self._corpus.read(start, min(end, start + self._length))
+        return GptRow(ids, np.append(ids[1:], NO_TARGET), [len(ids)])

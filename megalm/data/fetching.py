@@ -1,0 +1,58 @@
+"""Cache entries that are built from a source's files, wherever those are."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from megalm.config.paths import expand_name
+from megalm.data.cache import Cache
+from megalm.data.reading.files import InputFile, UnreachableError, is_url, list_files, reaching
+from megalm.data.reading.formats import named_format
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[list[InputFile], Path], object]  # writes an indexed dataset at that prefix
+
+
+def built_from(
+    names: Sequence[str], key: str, cache: Cache, settings: Sequence[object], build: Build
+) -> Path:
+    """The prefix. Of a remote source that cannot be reached, the one that was built last."""
+    urls = [url for name in names if is_url(url := expand_name(name, key))]
+    try:
+        files = list_files(names, key)
+    except UnreachableError as error:
+        if entry := cache.recalled([urls, *settings]):
+            log.warning("%s Using its copy in the cache.", error)
+            return entry / "text"
+        raise
+    content = [file.identity for file in files]
+    entry = cache.entry(
+        "text", [content, *settings], lambda at: build(files, at / "text"), resumes=True
+    )
+    if urls:
+        cache.remember([urls, *settings], entry)
+    return entry / "text"
+
+
+def copied_pair(name: str, key: str, cache: Cache) -> Path | None:
+    """If `name` is the URL of an indexed dataset, the prefix of a copy that can be mapped."""
+    url = expand_name(name, key)
+    if not is_url(url) or named_format(url.partition("?")[0]) or "*" in url:
+        return None
+
+    def copy(files: list[InputFile], prefix: Path) -> None:
+        log.info("Copying %s into the cache", name)
+        for file in files:
+            target = Path(f"{prefix}{file.path[-4:]}")
+            with reaching(file.name, key), file.open() as content, target.open("wb") as written:
+                shutil.copyfileobj(content, written, 1 << 24)
+
+    stem = url.removesuffix(".bin").removesuffix(".idx")
+    try:
+        return built_from([f"{stem}.idx", f"{stem}.bin"], key, cache, [], copy)
+    except UnreachableError:
+        if stem != url:
+            raise
+        return None  # it may be a folder of raw text
