@@ -39,6 +39,8 @@ setup(
     ],
     extras_require={
         "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],
+        # Only tests use NeMo. Its tokenizers import `torch.jit.script`, which torch 2.16 dropped.
+        "nemo": ["nemo-toolkit[common]>=3.0", "torch<2.16"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "test": [

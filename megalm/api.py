@@ -1,12 +1,14 @@
 """The public functions. Each imports torch and Megatron only once it needs them."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megalm.config import Layout, RunConfig, files
+from megalm.config import Layout, RunConfig
 from megalm.data.locating import check_sources
+from megalm.dialects.loading import read_config
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
@@ -14,17 +16,41 @@ from megalm.runtime.logs import print_log
 if TYPE_CHECKING:
     from megalm.inference.model import LoadedModel
 
+log = logging.getLogger(__name__)
+
 
 def load_config(file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> RunConfig:
-    """Read and validate a YAML or JSON config. Overrides are `key=value`, with YAML values."""
-    return files.load_config(file, overrides)
+    """Read and validate a config in any dialect. Overrides are `key=value`, with YAML values."""
+    return load_config_of(None, file, overrides)
+
+
+def load_config_of(
+    family: str | None, file: str | os.PathLike[str], overrides: Iterable[str]
+) -> RunConfig:
+    """Not public. Logs how the file was read."""
+    config, report = read_config(file, overrides, family=family)
+    print_log()
+    if report.dialect != "native":
+        ignored = sum(map(len, report.ignored.values()))
+        log.info(
+            "%s is in the %s dialect. `megalm check` lists its %d ignored keys.",
+            file,
+            report.dialect,
+            ignored,
+        )
+    for remark in report.remarks:
+        log.info("%s", remark)
+    for warning in report.warnings():
+        log.warning("%s", warning)
+    return config
 
 
 def train(config: RunConfig) -> Path:
     """Train, or resume, and return the run folder. Under a launcher, every rank calls this."""
     print_log()
-    layout = Layout.of(config, launch.world_size())
     check_sources(config.data)
+    config = config.fitted(launch.world_size())
+    layout = Layout.of(config, launch.world_size())
     if layout.tensor > 1:
         # With one hardware queue, a collective starts before the matrix product that hides it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megalm import api
-from megalm.commands import check, data, evaluate, generate, patch, preprocess, tokenizer
-from megalm.config import load_config
+from megalm.commands import check, convert, data, evaluate, generate, patch, preprocess, tokenizer
 from megalm.demo import run_demo
 from megalm.errors import TrainingError, UserError
 
@@ -35,7 +34,7 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
 
 
 def _train(args: Namespace) -> None:
-    api.train(load_config(args.config, args.overrides, family=args.family))
+    api.train(api.load_config_of(args.family, args.config, args.overrides))
 
 
 def _parser() -> ArgumentParser:
@@ -48,7 +47,9 @@ def _parser() -> ArgumentParser:
         return added
 
     def with_config(added: ArgumentParser) -> ArgumentParser:
-        added.add_argument("--config", required=True, metavar="FILE", help="a YAML or JSON config")
+        added.add_argument(
+            "--config", required=True, metavar="FILE", help="ours or another trainer's"
+        )
         added.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=10")
         return added
 
@@ -56,6 +57,7 @@ def _parser() -> ArgumentParser:
     check.add_arguments(
         with_config(command("check", check.run, "Show a config's parameters, rates and memory."))
     )
+    with_config(command("convert", convert.run, "Print any config as native YAML."))
     demo = command("demo", _demo, "Train a small BERT on built-in text, and fill some masks.")
     demo.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=100")
     preprocess.add_arguments(

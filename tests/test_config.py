@@ -86,7 +86,6 @@ def test_files_as_people_save_them(tmp_path):
         ("data.blend=[0, a, 1, b]", "every weight must be above 0"),
         ("data.split=0,1,1", "data.split: expected the shares"),
         ("data.language=klingon", "data.language: expected a language code"),
-        ("data=null", "data.blend is required"),
         ("parallel=2", "parallel is a section of keys"),
         ("train.steps", "An override has the form key=value"),
         ("data.blend=[a", "is not valid YAML"),

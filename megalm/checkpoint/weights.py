@@ -16,7 +16,7 @@ from megalm.checkpoint import folder as checkpoints
 from megalm.config import BltConfig, RunConfig, parse_config
 from megalm.data.patches.patcher import MODEL_FOLDER, Patcher
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
-from megalm.dialects.blt import config_of_weights
+from megalm.dialects.blt_model import config_of_weights
 from megalm.errors import UserError
 from megalm.models.blt.meta_names import recipes
 from megalm.models.family import Model

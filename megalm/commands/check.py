@@ -8,14 +8,16 @@ from dataclasses import asdict
 from typing import Any
 
 from megalm.commands import arguments
-from megalm.config import Layout, RunConfig, load_config
+from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
-from megalm.data.locating import check_source, named_sources
+from megalm.config.run import RUN_LENGTHS
+from megalm.data.locating import NO_DATA, check_source, named_sources
 from megalm.data.tokenizer_files import load_tokenizer
+from megalm.dialects.loading import read_config
 from megalm.errors import UserError
 from megalm.plan.memory import RankMemory, memory_by_rank
 from megalm.plan.parameters import parameter_count
-from megalm.plan.schedule import learning_rate
+from megalm.plan.schedule import learning_rate, warmup_length
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,9 +28,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    config = load_config(args.config, args.overrides)
-    layout = Layout.of(config, args.world_size or config.parallel.tensor * config.parallel.pipeline)
-    notes = _missing_files(config)
+    config, report = read_config(args.config, args.overrides)
+    ranks = args.world_size or config.parallel.tensor * config.parallel.pipeline
+    config = config.fitted(ranks)
+    layout, notes = Layout.of(config, ranks), _missing_files(config)
     vocab_size = config.model.vocab_size
     try:
         size = len(load_tokenizer(config.tokenizer.name, download=vocab_size is None))
@@ -42,17 +45,16 @@ def run(args: Namespace) -> None:
         parameters, memory = parameter_count(config.model), memory_by_rank(config, layout)
     else:
         notes.append("Parameters and memory depend on the tokenizer, or on model.vocab_size.")
-    steps = config.train.steps
-    updates = args.lr_at or sorted({0, min(config.schedule.warmup_steps, steps - 1), steps - 1})
+    train = config.train
     plan = {
         "family": config.model.family,
-        "dialect": "native",
+        "dialect": report.dialect,
         "parameters": parameters,
-        "steps": steps,
+        "steps": None if train.epochs or train.hours else train.steps,
         "global_batch_size": config.train.global_batch_size,
         "micro_batch_size": config.train.micro_batch_size,
-        "lr": {str(update): learning_rate(config, update) for update in updates},
-        "notes": notes,
+        "lr": {str(update): _rate(config, update) for update in args.lr_at or _landmarks(config)},
+        "notes": notes + report.notes(),
     }
     if args.json:
         print(json.dumps(plan | {"memory": [asdict(m) | {"total": m.total} for m in memory]}))
@@ -60,8 +62,38 @@ def run(args: Namespace) -> None:
         print(*_lines(plan, config, layout, memory), sep="\n")
 
 
+def _rate(config: RunConfig, update: int) -> float | None:
+    """None where it depends on the data or the clock."""
+    schedule = config.schedule
+    if schedule.hours:
+        return None
+    needs_length = (
+        schedule.kind not in ("constant", "inverse_power") and update > schedule.warmup_steps
+    )
+    if config.train.epochs and (needs_length or schedule.warmup_share):
+        return None
+    return learning_rate(config, update)
+
+
+def _landmarks(config: RunConfig) -> list[int]:
+    steps, warmup = config.train.steps, int(warmup_length(config))
+    if steps is None:
+        return sorted(
+            {0, warmup // 2, warmup, 10 * warmup} if not config.schedule.warmup_share else {0}
+        )
+    return sorted({0, min(warmup, steps - 1), steps // 4, steps // 2, 3 * steps // 4, steps - 1})
+
+
+def _rates(plan: dict[str, Any], config: RunConfig) -> str:
+    if hours := config.schedule.hours:
+        times = sorted({0, warmup_length(config), hours / 2, hours})
+        return "by hour: " + ", ".join(f"{learning_rate(config, 0, t):.3g} at {t:g}" for t in times)
+    shown = {update: "unknown" if lr is None else f"{lr:.3g}" for update, lr in plan["lr"].items()}
+    return "by update: " + ", ".join(f"{rate} at {update}" for update, rate in shown.items())
+
+
 def _missing_files(config: RunConfig) -> list[str]:
-    data, notes = config.data, []
+    data, notes = config.data, [] if config.data.blend else [NO_DATA]
     checks: list[tuple[Callable[[str, str], object], str, str]] = [
         (check_source, name, key) for name, key in named_sources(data)
     ]
@@ -79,13 +111,17 @@ def _lines(
     plan: dict[str, Any], config: RunConfig, layout: Layout, memory: list[RankMemory]
 ) -> list[str]:
     count = "an unknown number of" if plan["parameters"] is None else f"{plan['parameters']:,}"
-    rates = ", ".join(f"{rate:.3g} at {update}" for update, rate in plan["lr"].items())
+    train, shape = config.train, config.model
+    limits = [f"{value:,.12g} {unit}" for unit in RUN_LENGTHS if (value := getattr(train, unit))]
+    per_step = train.global_batch_size * config.data.seq_length
+    total = f", {per_step * plan['steps']:,} in all" if plan["steps"] else ""
     lines = [
-        f"Model: {plan['family']}, {count} parameters",
-        f"Run: {plan['steps']:,} steps of {plan['global_batch_size']:,} rows of "
-        f"{config.data.seq_length:,} {config.model.row_unit}; {layout.micro_batches:,} "
-        f"micro-batch(es) of {plan['micro_batch_size']} on each rank",
-        f"Rate, by update: {rates}",
+        f"Config: {plan['dialect']}",
+        f"Model: {shape.family}, {shape.layers} layers of {shape.hidden_size}, {count} parameters",
+        f"Step: {train.global_batch_size:,} rows, or up to {per_step:,} {shape.row_unit}; "
+        f"{layout.micro_batches:,} micro-batch(es) of {train.micro_batch_size} on each rank",
+        f"Run: {' or '.join(limits)}{total}",
+        f"Rate, {_rates(plan, config)}",
         f"Layout: {layout}",
     ]
     if memory:

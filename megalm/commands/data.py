@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megalm.api import load_config
 from megalm.commands import arguments
-from megalm.config import load_config
 from megalm.data.locating import check_sources, indexed_prefix
 from megalm.data.merging import merge
 from megalm.data.pair import PairReader

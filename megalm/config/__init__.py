@@ -1,7 +1,7 @@
-"""The typed description of a run, and how it is read from a file."""
+"""The typed description of a run."""
 
 from megalm.config.blt import BltConfig, PatchingConfig
-from megalm.config.files import dump_config, load_config, parse_config
+from megalm.config.files import dump_config, parse_config
 from megalm.config.layout import Layout
 from megalm.config.models import BertConfig, GptConfig, MaskingConfig, StackConfig
 from megalm.config.run import RunConfig
@@ -18,6 +18,5 @@ __all__ = [
     "StackConfig",
     "TransformerShape",
     "dump_config",
-    "load_config",
     "parse_config",
 ]

@@ -1,9 +1,6 @@
-"""From a file and `key=value` overrides to a `RunConfig`, and back to YAML."""
+"""From trees and `key=value` overrides to a `RunConfig`, and back to YAML."""
 
-import json
-import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -15,35 +12,6 @@ from megalm.config.messages import explain
 from megalm.config.models import MODEL_CONFIGS
 from megalm.config.run import RunConfig
 from megalm.errors import UserError
-
-
-def load_config(
-    file: str | os.PathLike[str], overrides: Iterable[str] = (), *, family: str | None = None
-) -> RunConfig:
-    """Read a YAML or JSON config and apply `key=value` overrides, whose values are YAML.
-
-    `family` is the family that the caller expects; a file that names none gets it.
-    """
-    path = Path(file)
-    tree = _read(path)
-    for override in overrides:
-        _apply(override, tree)
-    # A heading with nothing under it reads as null. The required sections are always present,
-    # so that a missing value is reported by its own key.
-    for name in RunConfig.model_fields:
-        if tree.get(name) is None:
-            tree[name] = {}
-    if isinstance(tree["run"], dict) and tree["run"].get("dir") is None:
-        tree["run"]["dir"] = f"runs/{path.stem}"
-    if family and isinstance(tree["model"], dict):
-        tree["model"].setdefault("family", family)
-    config = parse_config(tree, str(path))
-    if family and config.model.family != family:
-        raise UserError(
-            f"{path}: model.family is {config.model.family}, and this command trains {family}. "
-            "`megalm train` takes any family."
-        )
-    return config
 
 
 def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
@@ -64,61 +32,44 @@ def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
         raise UserError("\n".join(f"{origin}: {line}" for line in explain(error, family))) from None
 
 
-def dump_config(config: RunConfig) -> str:
-    return OmegaConf.to_yaml(config.model_dump(mode="json"))
+def dump_config(config: RunConfig, *, only_given: bool = False) -> str:
+    tree = config.model_dump(mode="json", exclude_unset=only_given)
+    return OmegaConf.to_yaml({name: section for name, section in tree.items() if section})
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".json":  # JSON may be indented with tabs, which YAML forbids
-            tree = json.loads(text, object_pairs_hook=_without_duplicates)
-        else:
-            tree = _parse_yaml(text)
-    except OSError as error:
-        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path} is not valid YAML or JSON: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    """As one tree. The values are YAML."""
+    tree: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise UserError(
+                f"An override has the form key=value, as in train.steps=10; got {override}"
+            )
+        try:
+            parsed: Any = OmegaConf.to_container(
+                OmegaConf.from_dotlist([f"x={text}"]), resolve=False
+            )
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            raise UserError(f"The value in {override} is not valid YAML: {error}") from None
+        merge(nested({key.strip(): parsed["x"]}), tree)
     return tree
 
 
-def _parse_yaml(text: str) -> Any:
-    """OmegaConf reads `6e-4` as a number and refuses duplicate keys; PyYAML does neither."""
-    if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-        return None
-    return OmegaConf.to_container(OmegaConf.create(text), resolve=False)
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From dotted keys."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        merge(value, tree)
+    return tree
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f"found duplicate key {key}")
-    return dict(pairs)
-
-
-def _apply(override: str, tree: dict[str, Any]) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
-        raise UserError(f"An override has the form key=value, as in train.steps=10; got {override}")
-    try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"x={text}"]), resolve=False)
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"The value in {override} is not valid YAML: {error}") from None
-    value = parsed["x"]
-    for name in reversed(key.strip().split(".")):
-        value = {name: value}
-    _merge(value, tree)
-
-
-def _merge(update: dict[str, Any], tree: dict[str, Any]) -> None:
+def merge(update: dict[str, Any], tree: dict[str, Any]) -> None:
     """Unlike OmegaConf's merge, this lets a list replace a string, or either replace a section."""
     for name, value in update.items():
         if isinstance(value, dict) and isinstance(tree.get(name), dict):
-            _merge(value, tree[name])
+            merge(value, tree[name])
         else:
             tree[name] = value

@@ -1,1 +1,1 @@
-"""Other trainers' configs, in our keys."""
+"""Configs as people have them: other trainers' dialects, and files that were pasted."""

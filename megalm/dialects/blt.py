@@ -1,162 +1,173 @@
-"""The model settings that Meta's BLT trainer stores beside its weights."""
+"""The configs of Meta's BLT trainer, for a BLT or for its entropy model."""
 
-from typing import Any
+import os
+import posixpath
+from pathlib import Path
 
-from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_TOKENIZER, ENTROPY_CONTEXT
-from megalm.config.shape import rounded_up
-from megalm.errors import UserError
+from megalm.dialects import blt_model
+from megalm.dialects.ledger import IDLE, REPORTING, ROUNDING, SPEED, WANDB, Ledger, Tree
 
-Arguments = dict[str, Any]
+NAME = "blt"
+FORMS: list[Tree] = [{}, {"train_entropy_model": True}]
 
-_BYTE_IDS = 260
-_ENTROPY_WINDOW = 512
-_INIT_SCALINGS = {
-    "current_depth": "layer",
-    "global_depth": "stack",
-    "dim_ratio": "width",
-    "disabled": "none",
-}
-# The values that we can honour. The first is also what a missing key means.
-_HONOURED: dict[str, tuple[object, ...]] = {"eos_id": (2, None), "head_dim": (None,)}
-_HONOURED_IN_BLT: dict[str, tuple[object, ...]] = {
-    "attn_bias_type": ("block_causal", "causal"),
-    "cross_attn_window_encoder": (None,),
-    "cross_attn_window_decoder": (None,),
-    "downsampling_by_pooling": ("max",),
-    "cross_attn_encoder": (True,),
-    "cross_attn_decoder": (True,),
-    "cross_attn_init_by_pooling": (True,),
-    "use_local_encoder_transformer": (True,),
-    "use_rope": (True,),
-    "encoder_enable_byte_ngrams": (False,),
-    "init_std_factor": ("disabled", *list(_INIT_SCALINGS)[:-1]),
+_SCHEDULES = {
+    "cosine": "cosine",
+    "linear": "linear",
+    "constant": "constant",
+    "inv_sqrt": "inverse_power",
+    "wsd": "wsd_inverse",
 }
 
 
-def config_of_weights(raw: Any, origin: str) -> RunConfig:
-    """From a run's whole arguments, or from the hub form, which has the model's under `args`."""
-    try:
-        arguments, data = _model_arguments(raw), raw.get("data") or {}
-        if arguments is None:
-            raise UserError(f"{origin} is not the config of a BLT or of its entropy model.")
-        _refuse_others(arguments, _HONOURED, origin)
-        if "dim_global" in arguments:
-            model, length = _blt(arguments, data, origin), data.get("seq_len")
-        else:
-            model, length = _entropy_model(arguments), ENTROPY_CONTEXT
-        tree = {
-            "run": {"dir": "runs/blt"},
-            "model": model,
-            "tokenizer": {"name": BYTE_TOKENIZER},
-            "data": {"blend": "unknown", "seq_length": length or arguments["max_seqlen"]},
+def matches(tree: Tree) -> bool:
+    model = tree.get("model")
+    has_stacks = isinstance(model, dict) and bool({"dim_global", "dim_local_encoder"} & set(model))
+    return has_stacks or bool({"dump_dir", "train_entropy_model", "entropy_model"} & set(tree))
+
+
+def translate(top: Ledger, tree: Tree) -> None:
+    data, is_entropy = top.under("data"), top.get("train_entropy_model", False)
+    model = top.under("entropy_model" if is_entropy else "model")
+    if is_entropy:
+        _entropy_run(model, data)
+        top.ignore("train_entropy_model is true", "model.*")
+    else:
+        blt_model.byte_latent(model)
+        blt_model.patching(data.under("patcher_args"))
+        data.map("model.row_bytes", "max_encoder_seq_length", 12_288)
+        data.only(add_patches=True, packing_mode="patching")
+        top.ignore("train_entropy_model is false", "entropy_model.*")
+    model.map("run.seed", "seed", 42)
+    top.approximate("seed", f"one seed decides everything, and it is {model.name('seed')}")
+    _data(data)
+    _batch(top)
+    _optimizer(top.under("optim"))
+    top.map("train.steps", "steps", 1000)
+    top.map("train.stop_after", "max_steps")
+    _outputs(top)
+    top.differ("full sharding becomes the sharded optimizer")
+
+
+def _entropy_run(model: Ledger, data: Ledger) -> None:
+    blt_model.entropy_model(model)
+    masks = {"local_block_causal": True, "block_causal": True, "causal": False}
+    model.set({"model.isolate_documents": model.choose("attn_bias_type", masks, "causal")})
+    if model.peek("attn_bias_type") != "local_block_causal" and model.peek("sliding_window"):
+        model.refuse("sliding_window", "a window needs attn_bias_type local_block_causal")
+    model.only(init_std_factor="disabled", init_base_std=None)
+    model.set({"model.rows.training": "blocks"})
+    model.differ("neither a row's last position nor the start of a document is scored")
+    data.ignore(IDLE, "max_encoder_seq_length add_patches packing_mode patcher_args.*")
+
+
+def _data(data: Ledger) -> None:
+    data.map("data.seq_length", "seq_len", 2048)
+    root, stored = data.get("root_dir", kind=str), data.get("preprocess_dir", kind=str)
+    scorer = data.get("entropy_model_name", "transformer_100m")
+    has_arrow = data.choose("file_format", {"arrow": True, "json": False}, "arrow") and stored
+    blend = []
+    for source, weight in data.section("sources").items():
+        chunks = posixpath.join(root or "", str(source), "*.chunk.*.jsonl")
+        if has_arrow:
+            name = _chunk_name(chunks) or posixpath.basename(str(source).rstrip("/"))
+            chunks = posixpath.join(stored, name, scorer, f"{name}.chunk.*.jsonl.shard_*.arrow")
+        blend += [weight, chunks] if weight else []
+    if blend:
+        data.set({"data.blend": blend, "data.split": "100,0,0"})
+        data.result.with_its_data.append("data.split")
+    else:
+        data.assume("data.split", "980,10,10", "the file names no data")
+        for key in ("root_dir", "preprocess_dir", "entropy_model_name", "file_format"):
+            data.approximate(key, "without data.sources it points at nothing")
+    data.only(enable_byte_ngrams=False)
+    data.under("tokenizer_args").only(name="blt")
+    data.under("tokenizer_args.init_kwargs").only(bpe_delim=False, add_bos=True, add_eos=True)
+    for key in ("seed", "buffer_size"):
+        data.approximate(key, "the order of samples is megalm's")
+    data.ignore(IDLE, "add_bos add_eos dataset_files tokenizer_args.init_kwargs.bpe_tokenizer_path")
+    data.ignore(SPEED, "load_async async_persist_type prefetch_size arrow_batch_size")
+    data.ignore("padding costs nothing here", "pad_to_max_length")
+    data.ignore("fsspec finds its own credentials", "s3_profile")
+    patcher = data.under("patcher_args")
+    patcher.ignore(SPEED, "patching_device device patching_batch_size log_time")
+    patcher.ignore(
+        "they serve generation, which has --entropy-model",
+        "realtime_patching entropy_model_checkpoint_dir",
+    )
+
+
+def _chunk_name(pattern: str) -> str | None:
+    """Entropies are filed under the chunks' own name, which need not be their folder's."""
+    chunks = Path(os.path.expandvars(pattern))
+    return next(
+        (file.name.partition(".chunk.")[0] for file in chunks.parent.glob(chunks.name)), None
+    )
+
+
+def _batch(top: Ledger) -> None:
+    spread = top.under("distributed")
+    ranks = spread.get("dp_replicate", 1) * spread.get("dp_shard", 1)
+    micro = top.map("train.micro_batch_size", "data.batch_size", 2)
+    rows = micro * top.get("grad_acc_steps", 1) * ranks
+    top.assume("train.global_batch_size", rows, f"the file implies that at its own {ranks} rank(s)")
+    spread.map("parallel.tensor", "tp_size")
+    dtypes = {name: name for name in ("bf16", "fp16", "fp32")}
+    top.set(
+        {
+            "train.fit_micro_batch": True,
+            "train.precision": spread.choose("model_dtype", dtypes, "bf16"),
+            "train.recompute": "full" if spread.get("selective_activation_checkpointing") else None,
         }
-    except KeyError as error:
-        raise UserError(f"{origin} lacks the key {error.args[0]}.") from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"{origin} has a value of the wrong kind ({error}).") from None
-    return parse_config(tree, origin).resolved(_BYTE_IDS)
+    )
+    spread.only(float8_recipe=None)
+    spread.ignore(ROUNDING, "matmul_allow_tf32 allow_bf16_reduced_precision_reduction")
+    spread.ignore(SPEED, "compile* fsdp_type float8_filter detect_anomaly spawn_method")
+    top.ignore(SPEED, "gc_collect_freq")
+    top.ignore("the job's script sets the environment", "env.*")
 
 
-def patching(arguments: Arguments, origin: str) -> Arguments:
-    """From `data.patcher_args`."""
-    _refuse_others(arguments, {"patching_mode": ("entropy", "space", "static", "byte")}, origin)
-    mode = arguments.get("patching_mode", "entropy")
-    rule = {"mode": mode, "max_length": arguments.get("max_patch_length")}
-    if mode in ("static", "byte"):
-        return rule | {"mode": "static", "size": arguments["patch_size"] if mode == "static" else 1}
-    if mode == "space":
-        return rule
-    rule["threshold"] = arguments.get("threshold")
-    if arguments.get("monotonicity"):
-        return rule | {"monotonic": True}
-    return rule | {"min_rise": arguments.get("threshold_add")}
+def _optimizer(optim: Ledger) -> None:
+    for native, key, default in (
+        ("optimizer.lr", "lr", 3e-4),
+        ("optimizer.weight_decay", "weight_decay", 0.1),
+        ("optimizer.eps", "epsilon", 1e-8),
+        ("optimizer.clip", "clip", 1.0),
+    ):
+        optim.map(native, key, default)
+    kind = optim.choose("scheduler", _SCHEDULES, "cosine")
+    betas = [optim.get("beta1", 0.9), optim.get("beta2", 0.95)]
+    optim.set({"optimizer.betas": betas, "optimizer.decay_all": True, "schedule.kind": kind})
+    if kind == "constant":
+        optim.set({"schedule.warmup_steps": 0})
+    else:
+        optim.map("schedule.warmup_steps", "warmup", 2000)
+        optim.map("schedule.final_ratio", "lr_min_ratio", 0.1)
+    if kind in ("cosine", "wsd_inverse"):
+        optim.map("schedule.cycle_share", "cycle_length")
+    if kind == "cosine":
+        optim.map("schedule.power", "cosine_theta")
+    elif kind == "inverse_power":
+        optim.map("schedule.power", "exp_factor", 0.5)
+    elif kind == "wsd_inverse":
+        optim.map("schedule.decay_share", "decay_fraction", 0.1)
+    optim.ignore(
+        "this schedule does not use them",
+        "warmup lr_min_ratio cycle_length cosine_theta exp_factor decay_fraction annealing_step",
+    )
 
 
-def _model_arguments(raw: Arguments) -> Arguments | None:
-    section = "entropy_model" if raw.get("train_entropy_model") else "model"
-    found = raw.get("args") or raw.get(section) or raw.get("entropy_model") or raw
-    return found if "dim_global" in found or "n_layers" in found else None
-
-
-def _blt(arguments: Arguments, data: Arguments, origin: str) -> Arguments:
-    get, local_width = arguments.get, arguments["dim_local_encoder"]
-    _refuse_others(arguments, _HONOURED_IN_BLT | {"dim_local_decoder": (local_width,)}, origin)
-    # Without the data's settings, the model's copies of them have to serve.
-    patcher = data.get("patcher_args") or arguments | {
-        "threshold": get("patching_threshold"),
-        "threshold_add": get("patching_threshold_add"),
-    }
-    return _shared(arguments, arguments["dim_global"]) | {
-        "family": "blt",
-        "layers": arguments["n_layers_global"],
-        "heads": arguments["n_heads_global"],
-        "kv_heads": get("n_kv_heads_global"),
-        "vocab_size": _BYTE_IDS + (get("pm_size") or 0),
-        "local": {
-            "hidden_size": local_width,
-            "heads": arguments["n_heads_local_encoder"],
-            "decoder_heads": arguments["n_heads_local_decoder"],
-            "kv_heads": get("n_kv_heads"),
-            "ffn_size": _ffn_size(arguments, local_width),
-            "encoder_layers": arguments["n_layers_local_encoder"],
-            "decoder_layers": arguments["n_layers_local_decoder"],
-            "window": get("local_attention_window_len"),
-        },
-        "cross": {
-            "heads": arguments["cross_attn_nheads"],
-            "slots": arguments["cross_attn_k"],
-            "every_encoder_layer": arguments["cross_attn_all_layers_encoder"],
-            "every_decoder_layer": arguments["cross_attn_all_layers_decoder"],
-        },
-        "ngrams": {
-            "sizes": arguments["encoder_hash_byte_group_size"] or [],
-            "rows": arguments["encoder_hash_byte_group_vocab"],
-            "functions": arguments["encoder_hash_byte_group_nb_functions"],
-        },
-        "patching": patching(patcher, origin),
-        "row_bytes": data.get("max_encoder_seq_length") or get("max_encoder_seq_length"),
-        "isolate_documents": get("attn_bias_type") != "causal",
-        "init_scaling": _INIT_SCALINGS[get("init_std_factor", "disabled")],
-        "global_init_std": get("init_base_std"),
-    }
-
-
-def _entropy_model(arguments: Arguments) -> Arguments:
-    return _shared(arguments, arguments["dim"]) | {
-        "family": "gpt",
-        "layers": arguments["n_layers"],
-        "heads": arguments["n_heads"],
-        "kv_heads": arguments.get("n_kv_heads"),
-        "vocab_size": arguments.get("vocab_size"),
-        "window": arguments.get("sliding_window") or _ENTROPY_WINDOW,
-        "tie_embeddings": bool(arguments.get("weight_tying")),
-        "activation": "swiglu",
-        "norm": "rmsnorm",
-        "positions": "rope",
-        "bias": False,
-        "isolate_documents": True,
-    }
-
-
-def _shared(arguments: Arguments, width: int) -> Arguments:
-    return {
-        "hidden_size": width,
-        "ffn_size": _ffn_size(arguments, width),
-        "norm_eps": arguments.get("norm_eps", 1e-5),
-        "rope_base": arguments.get("rope_theta", 10_000.0),
-    }
-
-
-def _ffn_size(arguments: Arguments, width: int) -> int:
-    multiplier = arguments.get("ffn_dim_multiplier") or 1.0
-    return rounded_up(int(multiplier * (8 * width // 3)), arguments.get("multiple_of", 256))
-
-
-def _refuse_others(
-    arguments: Arguments, honoured: dict[str, tuple[object, ...]], origin: str
-) -> None:
-    for key, values in honoured.items():
-        if (value := arguments.get(key, values[0])) not in values:
-            allowed = " or ".join("null" if v is None else str(v) for v in values)
-            raise UserError(f"{origin}: {key} is {value}, and megalm supports only {allowed}.")
+def _outputs(top: Ledger) -> None:
+    top.set({"run.dir": top.get("dump_dir", kind=str) or None})
+    saving = top.under("checkpoint")
+    saving.map("checkpoint.every", "dump.every", 1000)
+    saving.keep_checkpoints("dump.keep", 0)
+    saving.approximate("eval.every", "no second series of checkpoints is kept")
+    saving.no_checkpoint("init_ckpt_path")
+    saving.ignore("checkpoints lie in run.dir", "path s3_profile eval.keep")
+    saving.ignore(IDLE, "continue_training_from_init")
+    top.map("log.every", "logging.freq")
+    top.ignore(WANDB, "logging.wandb.*")
+    top.ignore(REPORTING, "name logging.acc_freq profiling.* probe_freq debug_dynamo")
+    top.ignore("`megalm eval` scores a run", "eval.* eval_on_gpus async_eval_gpus")
+    if top.get("config") is not None:
+        top.refuse("config", "one file cannot include another. Join them")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from megalm.data import demo
 from megalm.data.patches.rules import ends_of
-from megalm.dialects.blt import config_of_weights
+from megalm.dialects.blt_model import config_of_weights
 from megalm.models.blt.meta_names import recipes
 from megalm.models.blt.samples import BltRow
 from megalm.models.family import Inputs
@@ -38,6 +38,12 @@ META_BLT = {
     "encoder_hash_byte_group_vocab": 53,
     "encoder_hash_byte_group_nb_functions": 1,
     "patching_mode": "space",
+    "attn_bias_type": "block_causal",
+    "downsampling_by_pooling": "max",
+    "cross_attn_encoder": True,
+    "cross_attn_decoder": True,
+    "cross_attn_init_by_pooling": True,
+    "use_local_encoder_transformer": True,
 }
 META_ENTROPY = {"dim": 16, "n_layers": 2, "n_heads": 2, "multiple_of": 8, "sliding_window": 12}
 

@@ -24,7 +24,7 @@ VARIANTS = {
 
 @pytest.fixture
 def blt(request, tmp_path, monkeypatch):
-    for module in (entropy, megalm.dialects.blt):  # so that the text spans several chunks
+    for module in (entropy, megalm.dialects.blt_model):  # so that the text spans several chunks
         monkeypatch.setattr(module, "ENTROPY_CONTEXT", 14)
     write_metas(tmp_path, META_BLT | VARIANTS[request.param])
     write_metas(tmp_path / "entropy_model", META_ENTROPY)

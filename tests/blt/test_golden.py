@@ -14,7 +14,9 @@ from megalm.config import BltConfig, Layout
 from megalm.config.blt import NgramConfig, PatchingConfig
 from megalm.data.patches.rules import finished_lengths, patch_ends
 from megalm.data.tokenizer import ByteTokenizer
-from megalm.dialects.blt import config_of_weights, patching
+from megalm.dialects import blt_model
+from megalm.dialects.blt_model import config_of_weights
+from megalm.dialects.ledger import Ledger
 from megalm.models.blt.batches import byte_segments, ngram_rows, row_arrays
 from megalm.models.blt.meta_names import recipes
 from megalm.models.blt.samples import packed_row
@@ -99,6 +101,13 @@ def test_hashes():
     assert rows.T.tolist() == tables
 
 
+def patching(arguments):
+    blt_model.patching(ledger := Ledger(arguments))
+    if ledger.result.refusals:
+        raise megalm.UserError(*ledger.result.refusals)
+    return {key.rpartition(".")[2]: value for key, value in ledger.result.native.items()}
+
+
 def test_patch_rules():
     names = ("other_patching", "space_patching_leading_space", "bpe_patching")
     checked = 0
@@ -108,12 +117,12 @@ def test_patch_rules():
         for case in text["cases"]:
             if case["args"].get("patching_mode") == "bpe":
                 with pytest.raises(megalm.UserError, match="patching_mode is bpe"):
-                    patching(case["args"], "test")
+                    patching(case["args"])
             elif isinstance(case["lengths"], str):
                 with pytest.raises(ValueError, match="size"):
-                    PatchingConfig(**patching(case["args"], "test"))
+                    PatchingConfig(**patching(case["args"]))
             else:
-                rule = PatchingConfig(**patching(case["args"], "test"))
+                rule = PatchingConfig(**patching(case["args"]))
                 ends = patch_ends(rule, ids, entropies, np.array([0]))
                 assert finished_lengths(ends).tolist() == case["lengths"], case
                 going_on = finished_lengths(np.append(ends, True))

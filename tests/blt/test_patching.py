@@ -30,7 +30,7 @@ TEXTS = [*texts(), ""]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(scoring, "_LEAST_PART_TOKENS", 1000)
-    for module in (megalm.inference.entropy, megalm.dialects.blt):
+    for module in (megalm.inference.entropy, megalm.dialects.blt_model):
         monkeypatch.setattr(module, "ENTROPY_CONTEXT", 256)
     write_jsonl(tmp_path / "text.jsonl", TEXTS)
     return write_metas(tmp_path / "judge", META_ENTROPY)

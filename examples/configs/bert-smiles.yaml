@@ -1,0 +1,34 @@
+# An 8-layer BERT on molecules, by academic-budget-bert's recipe.
+#   megalm tokenizer --input molecules.csv --kind smiles --vocab-size 2368 --to smiles-tokenizer
+#   torchrun --nproc-per-node 8 examples/pretrain_bert.py --config examples/configs/bert-smiles.yaml
+model:
+  family: bert
+  layers: 8
+  hidden_size: 512
+  heads: 8
+  vocab_size: 2368  # room for MoLFormer's 2,362 tokens; null fits your own
+  norm_eps: 1.0e-12
+  init: uniform_before_activation
+  scale_residual_init: false
+  output_bias: false
+  sentence_order: false
+  masking: {unit: token, rate: 0.15, most: 77}
+tokenizer:
+  name: smiles-tokenizer
+data:
+  blend: molecules.csv  # a molecule to a row; or a folder of pre-masked HDF5 shards
+  split: "99,1,0"
+  seq_length: 512  # the most; rows are not padded
+train:
+  epochs: 2048  # shards; of raw text, passes, so lower it
+  global_batch_size: 4096
+  micro_batch_size: 512
+  precision: bf16
+optimizer:
+  lr: 1.0e-3
+  betas: [0.9, 0.999]
+  eps: 1.0e-6
+  clip: 0  # none
+schedule:
+  kind: constant
+  warmup_steps: 1000

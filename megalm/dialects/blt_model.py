@@ -1,0 +1,175 @@
+"""The model settings of Meta's BLT trainer, in its configs and beside its weights."""
+
+from typing import Any
+
+from megalm.config import RunConfig, parse_config
+from megalm.config.blt import BYTE_TOKENIZER, ENTROPY_CONTEXT
+from megalm.config.files import nested
+from megalm.dialects.ledger import IDLE, REQUIRED, SPEED, Ledger
+from megalm.errors import UserError
+
+_BYTE_IDS = 260
+_INIT_SCALINGS = {
+    "disabled": "none",
+    "current_depth": "layer",
+    "global_depth": "stack",
+    "dim_ratio": "width",
+}
+_WITHOUT_EFFECT = """
+    dim n_layers n_heads max_length max_seqlen vocab_size weight_tying pad_to_max_length
+    encoder_enable_byte_group_hash share_encoder_decoder_emb patch_in_forward patch_size patching_*
+    monotonicity max_patch_length entropy_model_* tokenize_with_bpe_delimiter tie_local_*
+    encoder_lm_loss encoder_preds_* encoder_ngram_* ngram_vocab_sizes log_patch_lengths
+    non_linearity recompute_* custom_bwd layer_ckpt init_use_* alpha_depth norm_affine pre_norm
+    norm_type output_size architecture global_local_decoder_residual_layer dim_token_emb
+    dim_patch_emb conv_kernel_size sequence_parallel loss_parallel fuse_sequence_parallel use_fsdp
+    attn_to_keep full_logging_n_layers max_encoder_seq_length sliding_window
+"""
+
+
+def config_of_weights(raw: Any, origin: str) -> RunConfig:
+    """From a run's whole arguments, or from the hub form, which has the model's under `args`."""
+    top = Ledger(raw if isinstance(raw, dict) else {})
+    sections = ("args", "entropy_model" if top.peek("train_entropy_model") else "model")
+    model = top.under(next((s for s in (*sections, "entropy_model") if top.peek(s)), ""))
+    if model.peek("dim_global") is not None:
+        byte_latent(model)
+        if top.peek("data.patcher_args"):
+            patching(top.under("data.patcher_args"))
+        else:  # the model's copies of the data's settings have to serve
+            patching(model, "patching_")
+        model.map("model.row_bytes", "max_encoder_seq_length")
+        top.map("model.row_bytes", "data.max_encoder_seq_length")
+        length = top.get("data.seq_len") or model.get("max_seqlen", REQUIRED)
+    elif model.peek("n_layers") is not None:
+        entropy_model(model)
+        # Meta's patcher loads any model with these.
+        top.set(
+            {"model.window": model.peek("sliding_window") or 512, "model.isolate_documents": True}
+        )
+        length = ENTROPY_CONTEXT
+    else:
+        raise UserError(f"{origin} is not the config of a BLT or of its entropy model.")
+    if refusals := top.result.refusals:
+        raise UserError("\n".join(f"{origin}: {refusal}." for refusal in refusals))
+    top.set({"run.dir": "runs/blt", "data.seq_length": length})
+    return parse_config(nested(top.result.native), origin).resolved(_BYTE_IDS)
+
+
+def byte_latent(model: Ledger) -> None:
+    for native, key, default in (
+        ("layers", "n_layers_global", 8),
+        ("hidden_size", "dim_global", 512),
+        ("heads", "n_heads_global", 8),
+        ("kv_heads", "n_kv_heads_global", None),
+        ("dropout", "dropout", 0.0),
+        ("global_init_std", "init_base_std", None),
+        ("local.heads", "n_heads_local_encoder", 8),
+        ("local.kv_heads", "n_kv_heads", None),
+        ("local.encoder_layers", "n_layers_local_encoder", 8),
+        ("local.decoder_layers", "n_layers_local_decoder", 8),
+        ("cross.slots", "cross_attn_k", REQUIRED),
+        ("cross.every_encoder_layer", "cross_attn_all_layers_encoder", False),
+        ("cross.every_decoder_layer", "cross_attn_all_layers_decoder", False),
+        ("ngrams.rows", "encoder_hash_byte_group_vocab", 30_000),
+        ("ngrams.functions", "encoder_hash_byte_group_nb_functions", 3),
+    ):
+        model.map(f"model.{native}", key, default)
+    settings = model.result.native
+    # Left to follow the encoder's, so that one override changes them all.
+    for own, key, default in (
+        ("model.local.decoder_heads", "n_heads_local_decoder", 8),
+        ("model.cross.heads", "cross_attn_nheads", REQUIRED),
+    ):
+        if model.map(own, key, default) == settings["model.local.heads"]:
+            del settings[own]
+    width = model.map("model.local.hidden_size", "dim_local_encoder", 512)
+    model.choose("dim_local_decoder", {width: None}, 512)
+    settings["model.local.window"] = model.get("local_attention_window_len")
+    sizes = model.get("encoder_hash_byte_group_size") or []
+    masks = {"block_causal": True, "causal": False}
+    extra_rows = model.get("pm_size", 0)
+    model.set(
+        {
+            "model.family": "blt",
+            "model.vocab_size": _BYTE_IDS + extra_rows if extra_rows else None,
+            "model.ngrams.sizes": sizes.strip(",").split(",") if isinstance(sizes, str) else sizes,
+            "model.isolate_documents": model.choose("attn_bias_type", masks, "causal"),
+            "model.init_scaling": model.choose("init_std_factor", _INIT_SCALINGS, "disabled"),
+        }
+    )
+    if settings["model.dropout"]:
+        model.approximate("dropout", "it acts on the embeddings and on every residual branch")
+    _shared(model)
+    for key in ("cross_attn_encoder", "cross_attn_decoder", "cross_attn_init_by_pooling"):
+        model.choose(key, {True: None}, False)
+    model.choose("use_local_encoder_transformer", {True: None}, False)
+    model.choose("downsampling_by_pooling", {"max": None}, None)
+    model.only(
+        cross_attn_window_encoder=None,
+        cross_attn_window_decoder=None,
+        use_rope=True,
+        encoder_enable_byte_ngrams=False,
+        dim_token=(None, width),
+    )
+    model.ignore(IDLE, _WITHOUT_EFFECT)
+    model.ignore(SPEED, "cross_attn_use_flex_attention")
+
+
+def entropy_model(model: Ledger) -> None:
+    for native, key, default in (
+        ("layers", "n_layers", 8),
+        ("hidden_size", "dim", 512),
+        ("heads", "n_heads", REQUIRED),
+        ("kv_heads", "n_kv_heads", None),
+        ("window", "sliding_window", None),
+        ("tie_embeddings", "weight_tying", False),
+    ):
+        model.map(f"model.{native}", key, default)
+    rows = model.get("vocab_size", kind=int)
+    model.set(
+        {
+            "model.family": "gpt",
+            "model.vocab_size": rows if rows and rows > 0 else None,
+            "model.activation": "swiglu",
+            "model.norm": "rmsnorm",
+            "model.positions": "rope",
+            "model.bias": False,
+            "model.init": "fan_in",
+            "model.scale_residual_init": False,
+        }
+    )
+    _shared(model)
+    model.ignore(IDLE, "max_seqlen")
+
+
+def patching(patcher: Ledger, stem: str = "") -> None:
+    modes = {mode: mode for mode in ("entropy", "space", "static", "byte")}
+    mode = patcher.choose("patching_mode", modes, "entropy")
+    rule = {"mode": mode, "max_length": patcher.get("max_patch_length")}
+    if mode == "byte":
+        rule |= {"mode": "static", "size": 1}
+    elif mode == "static":
+        rule["size"] = patcher.get("patch_size", 4.5)
+    elif mode == "entropy":
+        rule["threshold"] = patcher.get(f"{stem}threshold", None if stem else 1.335442066192627)
+        if patcher.get("monotonicity", False):
+            rule["monotonic"] = True
+        else:
+            rule["min_rise"] = patcher.get(f"{stem}threshold_add")
+    patcher.set({f"model.patching.{key}": value for key, value in rule.items()})
+    patcher.ignore(
+        "this patch rule does not use them", "patch_size threshold threshold_add monotonicity"
+    )
+
+
+def _shared(model: Ledger) -> None:
+    model.map("model.norm_eps", "norm_eps", 1e-5)
+    model.map("model.rope_base", "rope_theta", 10_000.0)
+    model.map("model.ffn_scale", "ffn_dim_multiplier")
+    if model.get("multiple_of", 256) != 256:
+        model.map("model.ffn_multiple", "multiple_of")
+    model.set({"tokenizer.name": BYTE_TOKENIZER})
+    model.only(eos_id=2, head_dim=None)
+    model.ignore(SPEED, "attn_impl")
+    model.ignore(IDLE, "rope_use_fp32_in_outer_product")

@@ -1,0 +1,203 @@
+"""academic-budget-bert's `args.json`: the record that it saves beside a run's weights."""
+
+import posixpath
+import re
+
+from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, SPEED, WANDB, Ledger, Tree
+
+NAME = "budget-bert"
+FORMS: list[Tree] = [{}]
+
+# From these on, a limit only stands for "none".
+_ENDLESS_STEPS, _ENDLESS_EPOCHS, _ENDLESS_HOURS = 10**12, 10**6, 10**4
+_UNRECORDED = "the file never records the optimizer or the schedule"
+
+
+def matches(tree: Tree) -> bool:
+    return "model_config" in tree and bool({"ds_config", "model_type", "dataset_path"} & set(tree))
+
+
+def translate(top: Ledger, tree: Tree) -> None:
+    _architecture(top.under("model_config"), top)
+    _data(top)
+    _precision(top)
+    _optimizer(top)
+    _length(top, _batch(top))
+    _outputs(top)
+    top.differ(
+        "no micro-batch is skipped at the end of an epoch, the layers do not share their first "
+        "MLP matrix at the start, and the unused pooler and output bias do not exist"
+    )
+
+
+def _architecture(model: Ledger, top: Ledger) -> None:
+    for native, key, default in (
+        ("model.layers", "num_hidden_layers", REQUIRED),
+        ("model.hidden_size", "hidden_size", REQUIRED),
+        ("model.heads", "num_attention_heads", REQUIRED),
+        ("model.ffn_size", "intermediate_size", REQUIRED),
+        ("model.max_positions", "max_position_embeddings", 512),
+        ("model.token_types", "type_vocab_size", 2),
+        ("model.dropout", "hidden_dropout_prob", 0.1),
+        ("model.attention_dropout", "attention_probs_dropout_prob", 0.1),
+        ("model.init_std", "initializer_range", 0.02),
+        ("model.embedding_norm", "layernorm_embedding", False),
+    ):
+        model.map(native, key, default)
+    activations = {"gelu": "gelu", "gelu_new": "gelu_tanh"}
+    positions = {"pre-ln": "pre", "post-ln": "post"}
+    size = model.get("vocab_size", REQUIRED, int)
+    model.set(
+        {
+            "model.family": "bert",
+            "model.sentence_order": False,
+            "model.norm_eps": 1e-12,
+            "model.scale_residual_init": False,
+            "model.activation": model.choose("hidden_act", activations, "gelu"),
+            "model.norm_position": model.choose("encoder_ln_mode", positions, "pre-ln"),
+            "model.output_bias": not model.get("sparse_mask_prediction", True),
+        }
+    )
+    if model.get("fused_linear_layer", True):
+        model.set({"model.init": "uniform_before_activation"})
+    model.assume("model.vocab_size", -(-size // 8) * 8, f"its trainer rounds {size} up to 8s")
+    model.only(layer_norm_type=("apex", "pytorch"))
+    top.only(model_type="bert-mlm", add_nsp=False, deepspeed_transformer_kernel=False)
+    top.ignore("they only repeat other keys", "vocab_size no_nsp learning_rate local_rank")
+    top.ignore(
+        IDLE,
+        "stochastic_mode gelu_checkpoint normalize_invertible attention_dropout_checkpoint "
+        "async_worker deepspeed deepspeed_config",
+    )
+
+
+def _data(top: Ledger) -> None:
+    top.map("data.blend", "dataset_path", kind=str)
+    top.map("tokenizer.name", "tokenizer_name", REQUIRED, str)
+    top.map("model.masking.most", "max_predictions_per_seq", kind=int)
+    top.map("run.seed", "seed", 42)
+    top.set(
+        {
+            "data.seq_length": top.result.native["model.max_positions"],
+            "model.masking.unit": "token",
+            "data.split": "99,1,0" if top.get("do_validation", False) else "100,0,0",
+        }
+    )
+    top.assume("model.masking.rate", 0.15, "the file has no rate. It applies to raw text")
+    top.ignore(SPEED, "num_workers prescale_gradients validation_micro_batch")
+    top.ignore("validation goes by eval.every", "validation_*")
+
+
+def _deepspeeds(top: Ledger, key: str, default: object, kind: type) -> float:
+    """DeepSpeed acts on its own block alone."""
+    outer, inner = top.get(key, kind=kind), top.get(f"ds_config.{key}", kind=kind)
+    if inner is None:
+        return top.get(key, default, kind)
+    if outer not in (None, inner):
+        top.say(f"Contradiction: {key} is {outer}, and ds_config's {inner} holds")
+    return inner
+
+
+def _batch(top: Ledger) -> int:
+    """Returns the number of ranks that the file was written for."""
+    rows = _deepspeeds(top, "train_batch_size", REQUIRED, int)
+    micro = _deepspeeds(top, "train_micro_batch_size_per_gpu", REQUIRED, int)
+    top.set({"train.global_batch_size": rows, "train.micro_batch_size": micro})
+    top.set({"train.fit_micro_batch": True})
+    return max(int(rows // max(micro * top.get("gradient_accumulation_steps", 1), 1)), 1)
+
+
+def _precision(top: Ledger) -> None:
+    engine = top.under("ds_config")
+    bf16, fp16, amp = (engine.get(f"{kind}.enabled", kind=bool) for kind in ("bf16", "fp16", "amp"))
+    outer = top.get("fp16", kind=bool)
+    if bf16 and (fp16 or amp):
+        engine.refuse("bf16.enabled", "fp16 is enabled too, which DeepSpeed refuses")
+    is_fp16 = fp16 or amp or (outer and not top.peek("ds_config"))
+    precision = "bf16" if bf16 else "fp16" if is_fp16 else "fp32"
+    top.set({"train.precision": precision})
+    if outer and precision != "fp16":
+        top.say(f"Contradiction: fp16 is true, and ds_config's {precision} holds")
+    if power := engine.get("fp16.initial_scale_power", kind=int):
+        top.set({"optimizer.initial_loss_scale": 2.0 ** min(power, 64)})
+    engine.map("optimizer.loss_scale_window", "fp16.loss_scale_window")
+    engine.ignore("the loss scale is always dynamic", "fp16.* amp.*")
+    engine.ignore(
+        "the optimizer is always sharded", "zero_optimization.* zero_allow_untested_optimizer"
+    )
+    for key in ("optimizer", "scheduler"):
+        if engine.section(key):
+            engine.refuse(key, "academic-budget-bert builds its own. Use megalm's keys for it")
+    top.ignore(IDLE, "fp16_backend fp16_opt scale_cnt_limit early_stop_*")
+
+
+def _optimizer(top: Ledger) -> None:
+    top.map("optimizer.lr", "lr", REQUIRED, float)
+    top.set({"optimizer.clip": _deepspeeds(top, "gradient_clipping", 0.0, float)})
+    top.set(
+        {"optimizer.betas": [0.9, 0.999], "optimizer.eps": 1e-6, "optimizer.weight_decay": 0.01}
+    )
+    top.say(
+        "Assumed: AdamW with optimizer.betas=[0.9, 0.999], optimizer.eps=1e-6 and "
+        f"optimizer.weight_decay=0.01, its trainer's defaults, as {_UNRECORDED}"
+    )
+
+
+def _length(top: Ledger, ranks: int) -> None:
+    epochs, steps = top.get("num_epochs", _ENDLESS_EPOCHS), top.get("max_steps", _ENDLESS_STEPS)
+    budget = top.get("total_training_time", 24.0)
+    hours = min(budget, top.get("early_exit_time_marker", 24.0))
+    shards = top.choose("data_loader_type", {"dist": 1, "per_device": ranks}, "dist")
+    top.approximate(
+        "data_loader_type", f"an epoch has the rows of {shards} shard(s), drawn from all"
+    )
+    limits = {
+        "train.steps": steps if steps < _ENDLESS_STEPS else None,
+        "train.hours": hours if hours < _ENDLESS_HOURS else None,
+    }
+    is_needed = epochs < _ENDLESS_EPOCHS or not (limits["train.steps"] or budget < _ENDLESS_HOURS)
+    top.set(limits | {"train.epochs": epochs * shards if is_needed else None})
+    if budget < _ENDLESS_HOURS:
+        top.set({"schedule.kind": "linear", "schedule.hours": budget, "schedule.final_ratio": 0})
+        top.assume("schedule.warmup_share", 0.06, f"{_UNRECORDED}; its default follows the clock")
+    else:
+        kind = "linear" if limits["train.steps"] else "constant"
+        top.set({"schedule.kind": kind, "schedule.final_ratio": 0})
+        top.assume(
+            "schedule.warmup_steps",
+            1000,
+            f"{_UNRECORDED}. The rate is then {'flat' if kind == 'constant' else 'linear to 0'}: "
+            f"its trainer's default would warm up for 6% of {budget:,.0f} hours",
+        )
+    if top.get("max_steps_per_epoch", _ENDLESS_STEPS) < _ENDLESS_STEPS:
+        top.refuse("max_steps_per_epoch", "an epoch is always whole. Set max_steps in its place")
+    top.only(use_early_stopping=False)
+
+    folder, tag = top.get("load_training_checkpoint", kind=str), top.get("load_checkpoint_id")
+    reached = [
+        int(n)
+        for n in re.findall(
+            r"epoch_?(\d+)", f"{posixpath.basename((folder or '').rstrip('/'))} {tag}"
+        )
+    ]
+    if folder and reached and min(reached) >= epochs:
+        top.say(
+            f"The file records a finished run: load_training_checkpoint names {folder} ({tag}), "
+            f"at its last epoch. This run starts afresh"
+        )
+    else:
+        top.no_checkpoint("load_training_checkpoint")
+
+
+def _outputs(top: Ledger) -> None:
+    parent, job, run = (top.get(k, kind=str) for k in ("output_dir", "job_name", "current_run_id"))
+    top.set(
+        {"run.dir": parent and posixpath.join(parent, f"{job or 'run'}-{run or ''}".rstrip("-"))}
+    )
+    top.map("log.every", "print_steps")
+    top.approximate("num_epochs_between_checkpoints", "checkpoints go by checkpoint.every")
+    top.ignore("there is no export yet", "finetune_checkpoint_at_end finetune_time_markers")
+    top.ignore(WANDB, "project_name")
+    for ledger in (top, top.under("ds_config")):
+        ledger.ignore(REPORTING, "steps_per_print log_throughput_every wall_clock_breakdown")
+    top.ignore(SPEED, "ds_config.prescale_gradients ds_config.gradient_accumulation_steps")

@@ -1,0 +1,198 @@
+"""From a file in any dialect, and `key=value` overrides, to a `RunConfig`."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from megalm.config import RunConfig, parse_config
+from megalm.config.files import merge, nested, parse_overrides
+from megalm.config.messages import known_keys
+from megalm.config.models import MODEL_CONFIGS
+from megalm.dialects import blt, budget_bert, mosaic, nemo
+from megalm.dialects.ledger import Ledger, Translation, Tree, leaves
+from megalm.dialects.nesting import Schema, indented, key_names
+from megalm.dialects.pasted import NOT_PARSED, UnreadableError, parse, parse_pasted
+from megalm.dialects.references import resolved
+from megalm.errors import UserError
+
+
+class Dialect(Protocol):
+    NAME: str
+    FORMS: list[Tree]  # translating each asks for every key that this form of file may have
+
+    def matches(self, tree: Tree) -> bool: ...
+
+    def translate(self, top: Ledger, tree: Tree) -> None: ...
+
+
+DIALECTS: list[Dialect] = [budget_bert, mosaic, nemo, blt]
+_SHARED_DIFFERENCE = (
+    "Different on purpose: the loss is weighted by token, not by micro-batch; the order of "
+    "samples is megalm's; and the global batch stays fixed on any number of GPUs."
+)
+# An override of the key ends the file's settings that would defeat it, or no longer fit it.
+_ENDED_BY = {
+    "schedule.warmup_steps": ["schedule.warmup_share"],
+    "schedule.final_ratio": ["schedule.final_lr"],
+    "schedule.kind": ["schedule.power", "schedule.cycle_share"],
+    "model.patching.mode": [
+        f"model.patching.{k}" for k in ("threshold", "monotonic", "min_rise", "size")
+    ],
+}
+_ENDED_IN_A_DIALECT = {
+    "data.blend": ["data.validation", "data.cache_dir"],
+    "train.steps": ["train.epochs", "train.hours", "schedule.hours"],
+    "train.epochs": ["train.steps", "train.hours", "schedule.hours"],
+    "model.dropout": ["model.embedding_dropout"],
+}
+
+
+@dataclass
+class Report:
+    dialect: str = "native"
+    remarks: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    ignored: dict[str, list[str]] = field(default_factory=dict)  # keys, by the reason
+
+    def warnings(self) -> list[str]:
+        if not self.unknown:
+            return []
+        return [f"Unknown to the {self.dialect} dialect, and not used: {', '.join(self.unknown)}."]
+
+    def notes(self) -> list[str]:
+        ignored = [f"Ignored, as {why}: {', '.join(keys)}." for why, keys in self.ignored.items()]
+        return [*self.warnings(), *self.remarks, *ignored]
+
+
+def read_config(
+    file: str | os.PathLike[str], overrides: Iterable[str] = (), *, family: str | None = None
+) -> tuple[RunConfig, Report]:
+    """`family` is the family that the caller expects; a file that names none gets it."""
+    path, report = Path(file), Report()
+    tree, changes = _read(path, report), parse_overrides(overrides)
+    changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
+    if dialect := _dialect_of(tree):
+        translation = _translated(dialect, tree)
+        _account(translation, dialect, tree, report, path, "train.init_from" in changed)
+        tree, origins = nested(translation.native), translation.origins
+        ended = ended | _ENDED_IN_A_DIALECT
+        ended["data.blend"] = [*ended["data.blend"], *translation.with_its_data]
+    _end_settings(tree, changed, ended)
+    merge(changes, tree)
+    _fill_in(tree, path, family)
+    try:
+        config = parse_config(tree, str(path))
+    except UserError as error:
+        sources = [
+            f"{key} is the file's {source}"
+            for key, source in origins.items()
+            if key in str(error) and key not in changed
+        ]
+        raise UserError(f"{error}{f' ({"; ".join(sources)})' if sources else ''}") from None
+    if family and config.model.family != family:
+        raise UserError(
+            f"{path}: model.family is {config.model.family}, and this command trains {family}. "
+            "`megalm train` takes any family."
+        )
+    return config, report
+
+
+def _read(path: Path, report: Report) -> Tree:
+    try:
+        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnreadableError as error:
+        raise UserError(f"{path}: {error}.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
+    if repairs:
+        report.remarks.append(f"Repaired while reading {path}: {', '.join(repairs)}.")
+    return tree
+
+
+def _dialect_of(tree: Tree) -> Dialect | None:
+    if isinstance(tree.get("model"), dict) and "family" in tree["model"]:
+        return None
+    return next((dialect for dialect in DIALECTS if dialect.matches(tree)), None)
+
+
+def _translated(dialect: Dialect, tree: Tree) -> Translation:
+    ledger = Ledger(tree := resolved(tree))
+    dialect.translate(ledger, tree)
+    return ledger.result
+
+
+def _account(
+    translation: Translation,
+    dialect: Dialect,
+    tree: Tree,
+    report: Report,
+    path: Path,
+    has_start: bool,
+) -> None:
+    refusals = list(dict.fromkeys(translation.refusals))
+    if translation.checkpoint and not has_start:
+        refusals.append(translation.checkpoint)
+    if refusals:
+        heading = f"{path}, read in the {dialect.NAME} dialect, cannot run as it is:"
+        raise UserError("\n  ".join([heading, *(f"{refusal}." for refusal in refusals)]))
+    report.dialect = dialect.NAME
+    report.ignored, report.unknown = translation.unread(tree)
+    if defaults := ", ".join(f"{key}={value}" for key, value in translation.defaults.items()):
+        report.remarks.append(f"Assumed, as its trainer does where the file is silent: {defaults}.")
+    report.remarks += [*sorted(translation.remarks, key=lambda r: r.split()[0]), _SHARED_DIFFERENCE]
+
+
+def _indent(lines: list[str]) -> list[str]:
+    """By the dialects that know the most of the keys' names."""
+    schemas = [Schema(key for family in MODEL_CONFIGS for key in known_keys(family))]
+    for dialect in DIALECTS:
+        probes = [_translated(dialect, form) for form in dialect.FORMS]
+        schemas += [Schema([*probe.asked, *probe.ignorable]) for probe in probes]
+    names = key_names(lines)
+    known = [sum(name in schema.names for name in names) for schema in schemas]
+    best = [
+        schema for schema, count in zip(schemas, known, strict=True) if count >= 0.8 * max(known)
+    ]
+
+    def meaning(reading: list[str]) -> tuple[float, object]:
+        try:
+            tree = parse(reading)
+        except NOT_PARSED:  # reported once a reading is chosen
+            return math.inf, None
+        if not isinstance(tree, dict) or (dialect := _dialect_of(tree)) is None:
+            return 0, tree
+        translation = _translated(dialect, tree)
+        return len(translation.refusals), translation.native
+
+    return indented(lines, best, meaning)
+
+
+def _end_settings(tree: Tree, changed: dict[str, Any], ended: dict[str, list[str]]) -> None:
+    given = dict(leaves(tree))
+    for key in (key for key in ended if key in changed):
+        if key in ("schedule.kind", "model.patching.mode") and changed[key] == given.get(key):
+            continue
+        for *sections, name in (other.split(".") for other in ended[key] if other in given):
+            section = tree
+            for part in sections:
+                section = section.get(part, {})
+            section.pop(name, None)
+
+
+def _fill_in(tree: Tree, path: Path, family: str | None) -> None:
+    # A heading with nothing under it reads as null. The required sections are always present,
+    # so that a missing value is reported by its own key.
+    for name in RunConfig.model_fields:
+        if tree.get(name) is None:
+            tree[name] = {}
+    if isinstance(tree["run"], dict) and tree["run"].get("dir") is None:
+        tree["run"]["dir"] = f"runs/{path.stem}"
+    if family and isinstance(tree["model"], dict):
+        tree["model"].setdefault("family", family)

@@ -1,0 +1,230 @@
+"""MosaicML's `mosaic_gpt`, in the form that tokenizes raw text while it loads."""
+
+import math
+import posixpath
+import re
+
+from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, SPEED, WANDB, Ledger, Tree
+
+NAME = "mosaic"
+FORMS: list[Tree] = [{}]
+
+_ROWS = {"concat": "blocks", "truncate": "documents"}
+_SCHEDULES = {
+    "cosine_with_warmup": "cosine",
+    "linear_decay_with_warmup": "linear",
+    "constant_with_warmup": "constant",
+}
+_PRECISIONS = {
+    "amp_bf16": "bf16",
+    "bf16": "bf16",
+    "amp_fp16": "fp16",
+    "amp": "fp16",
+    "fp32": "fp32",
+}
+_LATER_FORM = (
+    "later versions read packed tokens with end-of-text between documents, and initialise "
+    "otherwise. Write that run as a native config"
+)
+
+
+def matches(tree: Tree) -> bool:
+    return bool({"train_loader", "global_train_batch_size", "max_duration"} & set(tree))
+
+
+def translate(top: Ledger, tree: Tree) -> None:
+    _architecture(top.under("model"))
+    length = _data(top)
+    rows = top.map("train.global_batch_size", "global_train_batch_size", REQUIRED, int)
+    if str(top.get("device_train_microbatch_size")).lower() in ("auto", "none"):
+        top.assume("train.micro_batch_size", 16, "the file leaves it open")
+    else:
+        top.map("train.micro_batch_size", "device_train_microbatch_size")
+    top.map("run.seed", "seed", REQUIRED)
+    top.set({"train.fit_micro_batch": True})
+    top.set({"train.precision": top.choose("precision", _PRECISIONS, "amp_fp16")})
+    steps_per = {"ba": 1, "sp": 1 / max(rows, 1), "tok": 1 / max(rows * length, 1)}
+    _optimizer(top)
+    _schedule(top, steps_per)
+    _outputs(top, steps_per)
+    if top.get("fsdp_config.activation_checkpointing"):
+        top.set({"train.recompute": "full"})
+    top.approximate("fsdp_config.mixed_precision", "gradients are always reduced in fp32")
+    top.ignore("the sharded optimizer takes FSDP's place", "fsdp_config.*")
+    top.ignore(
+        SPEED, "device_eval_batch_size device_train_batch_size device_train_grad_accum n_gpus"
+    )
+    top.ignore(SPEED, "dist_timeout")
+    top.ignore("they only carry values for other keys", "data_remote data_local max_seq_len")
+    top.ignore("they only carry values for other keys", "tokenizer_name global_seed")
+    top.ignore("they only carry values for other keys", "num_canonical_nodes")
+    top.ignore(IDLE, "tokenizer.type tokenizer.args.tokenizer_name tokenizer.args.max_seq_len")
+    top.differ("the rate follows its curve, without Composer's lag of one step")
+    if top.peek("fsdp_config"):
+        top.differ("full sharding becomes the sharded optimizer")
+
+
+def _architecture(model: Ledger) -> None:
+    model.choose("name", {"mosaic_gpt": None}, None)
+    for native, key in (
+        ("model.hidden_size", "d_model"),
+        ("model.heads", "n_heads"),
+        ("model.layers", "n_layers"),
+        ("model.max_positions", "max_seq_len"),
+        ("model.vocab_size", "vocab_size"),
+        ("model.init_std", "init_std"),
+    ):
+        model.map(native, key, REQUIRED)
+    model.map("model.attention_dropout", "attn_pdrop", 0.0)
+    if model.map("model.dropout", "resid_pdrop", 0.0) != model.get("emb_pdrop", 0.0):
+        model.map("model.embedding_dropout", "emb_pdrop", 0.0)
+    model.set({"model.family": "gpt", "model.ffn_scale": model.get("mlp_ratio", 4.0) / 4})
+    model.only(
+        embedding_fraction=1,
+        param_init_fn="baseline_",
+        alibi=False,
+        attn_qk_ln=False,
+        attn_clip_qkv=None,
+        softmax_scale=None,
+        logit_scale=None,
+        no_bias=False,
+        prefix_lm=False,
+        attn_uses_sequence_id=False,
+        emb_init_std=None,
+        emb_init_uniform_lim=None,
+        init_div_is_residual=True,
+        norm_type=("layernorm", "low_precision_layernorm"),
+    )
+    if model.section("moe"):
+        model.refuse("moe", "there are no mixtures of experts")
+    model.ignore(SPEED, "device init_device attn_impl low_precision_layernorm loss_fn")
+    model.ignore(IDLE, "tokenizer_name alibi_bias_max verbose")
+
+
+def _data(top: Ledger) -> int:
+    """Returns the row's length."""
+    train, held_out = top.under("train_loader.dataset"), top.under("eval_loader.dataset")
+    length = train.map("data.seq_length", "max_seq_len", REQUIRED, int)
+    name = train.get("tokenizer_name", kind=str) or top.get("tokenizer.name", REQUIRED, str)
+    held_out.only(max_seq_len=length, tokenizer_name=name)
+    top.set({"tokenizer.name": name, "model.rows.append_end": False, "model.rows.score_end": False})
+    top.set({"data.split": "100,0,0"})
+    top.result.with_its_data.append("data.split")
+    for loader, source, rows in (
+        (top.under("train_loader"), "data.blend", "model.rows.training"),
+        (top.under("eval_loader"), "data.validation", "model.rows.held_out"),
+    ):
+        data = loader.under("dataset")
+        remote, local, split = (data.get(key, kind=str) for key in ("remote", "local", "split"))
+        if folder := remote or local:
+            top.set({source: posixpath.join(folder, split) if split else folder})
+        if data.get("group_method") is not None:
+            top.set({rows: data.choose("group_method", _ROWS, None)})
+        elif source == "data.blend" or loader.peek("dataset"):
+            data.refuse("group_method", _LATER_FORM)
+        if remote and local and remote != local:
+            if source == "data.blend":
+                top.set({"data.cache_dir": local})
+            else:
+                data.approximate("local", "all sources share data.cache_dir")
+        if data.section("streams"):
+            data.refuse("streams", _LATER_FORM)
+        loader.only(name=("text", "c4"))
+        data.approximate("shuffle", "each pass is shuffled, and an evaluation is always the same")
+        loader.approximate("drop_last", "no row is dropped")
+        data.ignore("the order of samples is megalm's", "shuffle_* num_canonical_nodes")
+        data.ignore(SPEED, "prefetch predownload keep_zip download_* validate_hash")
+        loader.ignore(SPEED, "num_workers pin_memory prefetch_factor persistent_workers timeout")
+    return length
+
+
+def _optimizer(top: Ledger) -> None:
+    optimizer = top.under("optimizer")
+    optimizer.choose("name", {"decoupled_adamw": None}, None)
+    optimizer.map("optimizer.lr", "lr", REQUIRED, float)
+    optimizer.set({"optimizer.betas": optimizer.get("betas") or [0.9, 0.95]})
+    optimizer.map("optimizer.eps", "eps", 1e-8)
+    optimizer.map("optimizer.weight_decay", "weight_decay", 1e-5)
+    top.set({"optimizer.decay_all": True, "optimizer.decay_ignores_peak": True})
+    clipping = top.under("algorithms.gradient_clipping")
+    clipping.only(clipping_type="norm")
+    limits = clipping.get("clipping_threshold", kind=float), top.get("grad_clip_norm", kind=float)
+    top.set({"optimizer.clip": min((limit for limit in limits if limit and limit > 0), default=0)})
+    harmless = ("gradient_clipping", "low_precision_layernorm", "fused_layernorm")
+    for name in top.peek("algorithms") or ():
+        if name not in harmless:
+            top.refuse(f"algorithms.{name}", "of Composer's algorithms only clipping is supported")
+    top.ignore(SPEED, " ".join(f"algorithms.{name}" for name in harmless[1:]))
+
+
+def _schedule(top: Ledger, steps_per: dict[str, float]) -> None:
+    scheduler = top.under("scheduler")
+    kind = scheduler.choose("name", _SCHEDULES, None)
+    top.set({"schedule.kind": kind})
+    scheduler.map("schedule.final_ratio", "alpha_f", 0.0)
+    scheduler.only(t_max=("1dur", "1.0dur"), alpha_i=1, alpha=1)
+    amount, unit = _time(scheduler, "t_warmup", REQUIRED, [*steps_per, "dur"])
+    if unit == "dur":
+        top.set({"schedule.warmup_share": amount})
+    else:
+        top.set({"schedule.warmup_steps": _steps(amount, steps_per[unit])})
+    amount, unit = _time(top, "max_duration", REQUIRED, [*steps_per, "ep"])
+    top.set(
+        {"train.epochs": amount}
+        if unit == "ep"
+        else {"train.steps": _steps(amount, steps_per[unit])}
+    )
+
+
+def _outputs(top: Ledger, steps_per: dict[str, float]) -> None:
+    for native, key, default in (
+        ("eval.every", "eval_interval", "500ba"),
+        ("checkpoint.every", "save_interval", "1000ba"),
+        ("log.every", "console_log_interval", "10ba"),
+    ):
+        if top.peek(key) is None:
+            top.get(key)
+            top.set({native: int(default.removesuffix("ba"))})
+            continue
+        amount, unit = _time(top, key, default, [*steps_per, "ep", "dur"])
+        if unit in steps_per and amount:
+            top.set({native: _steps(amount, steps_per[unit])})
+        else:
+            top.approximate(key, f"{native} counts steps, and keeps its default")
+    limits = (top.get(f"{part}eval_subset_num_batches", kind=int) for part in ("", "eval_loader."))
+    top.result.native["eval.batches"] = next((n for n in list(limits) if n and n > 0), None)
+    name = top.get("run_name", kind=str)
+    if folder := top.get("save_folder", kind=str):
+        top.keep_checkpoints("save_num_checkpoints_to_keep", -1)
+        if "://" in folder or ("{" in folder.replace("{run_name}", "" if name else "{")):
+            top.approximate("save_folder", "checkpoints go to run.dir, which is on a disk")
+        else:
+            top.set(
+                {"run.dir": folder.replace("{run_name}", name or "").removesuffix("/checkpoints")}
+            )
+    else:
+        top.ignore(IDLE, "save_num_checkpoints_to_keep")
+        top.differ("the file saves no checkpoint, and a run here always does")
+    top.no_checkpoint("load_path")
+    top.ignore(WANDB, "loggers.wandb.*")
+    top.ignore(
+        REPORTING,
+        "progress_bar log_to_console python_log_level eval_first icl_tasks loggers.* callbacks.* "
+        "callbacks.speed_monitor.window_size callbacks.lr_monitor callbacks.memory_monitor",
+    )
+    top.ignore("the same command always resumes", "autoresume load_* save_overwrite save_*filename")
+
+
+def _time(ledger: Ledger, key: str, default: str, units: list[str]) -> tuple[float, str]:
+    """Composer's amount and unit, as in 100ba. A bare number counts epochs."""
+    given = ledger.get(key, default, str).replace("_", "")
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([a-z]*)\s*", given.lower())
+    if found and (found[2] or "ep") in units:
+        return float(found[1]), found[2] or "ep"
+    if ledger.peek(key) is not None:
+        ledger.refuse(key, f"expected a time in {' or '.join(units)}")
+    return 1, "ba"
+
+
+def _steps(amount: float, per_unit: float) -> int:
+    return math.ceil(round(amount * per_unit, 6))

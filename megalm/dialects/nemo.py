@@ -1,0 +1,322 @@
+"""NeMo 1.x `megatron_bert`: a Hydra recipe, a Lightning hparams dump, or the model's section."""
+
+import posixpath
+import re
+
+from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, ROUNDING, SPEED, WANDB, Ledger, Tree
+
+NAME = "nemo"
+FORMS: list[Tree] = [{"model": {}}, {"cfg": {}}, {}]
+
+_MARKS = {"encoder_seq_length", "tensor_model_parallel_size", "bert_binary_head", "nemo_version"}
+_OTHER_MODEL = re.compile(r"(?i)megatron_?(gpt|t5|mt5|ul2|bart|retro|nmt|llama|neva|sbert)\w*")
+_PUBLISHED = {
+    "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
+    "BertWordPieceCase": "google-bert/bert-base-cased",
+    "megatron-bert-uncased": "google-bert/bert-base-uncased",
+    "megatron-bert-cased": "google-bert/bert-base-cased",
+    "megatron-bert-345m-uncased": "google-bert/bert-base-uncased",
+    "megatron-bert-345m-cased": "google-bert/bert-base-cased",
+}
+_PRECISIONS = {16: "fp16", "16-mixed": "fp16", "bf16": "bf16", "bf16-mixed": "bf16"}
+_PRECISIONS |= {32: "fp32", "32-true": "fp32"}
+_STOCK = "the file is silent, and NeMo's stock recipe has that"
+
+
+def matches(tree: Tree) -> bool:
+    model = tree.get(_section(tree), tree)
+    return "exp_manager" in tree or (isinstance(model, dict) and bool(_MARKS & set(model)))
+
+
+def translate(top: Ledger, tree: Tree) -> None:
+    model = top.under(_section(tree))
+    _refuse_other_models(top, model)
+    _architecture(model)
+    _tokenizer(model.under("tokenizer"))
+    _data(model.under("data"), model.get("encoder_seq_length", kind=int))
+    _layout(model, top.under("trainer"))
+    _precision(model, top)
+    _optimizer(model.under("optim"), _run_length(top.under("trainer"), model))
+    _outputs(top)
+    top.differ(
+        "NeMo scores the sentence-order labels against transposed logits; here that is fixed"
+    )
+    top.differ("the masked-token head takes the blocks' GELU, so that an export is exact")
+
+
+def _section(tree: Tree) -> str:
+    return next((name for name in ("cfg", "model") if isinstance(tree.get(name), dict)), "")
+
+
+def _refuse_other_models(top: Ledger, model: Ledger) -> None:
+    names = [str(name) for name in (model.get("target"), top.get("name")) if name]
+    if other := next(filter(None, map(_OTHER_MODEL.search, names)), None):
+        found = other[0]
+    elif model.peek("bert_binary_head") is None and "bert" not in " ".join(names).lower():
+        found = f"{names[0] if names else 'a model'}, without bert_binary_head"
+    else:
+        return
+    top.result.refusals.append(f"of NeMo's models only megatron_bert is read, and this is {found}")
+
+
+def _architecture(model: Ledger) -> None:
+    width = model.map("model.hidden_size", "hidden_size", REQUIRED, int)
+    heads = model.map("model.heads", "num_attention_heads", REQUIRED, int)
+    for native, key, default in (
+        ("model.layers", "num_layers", REQUIRED),
+        ("model.ffn_size", "ffn_hidden_size", None),
+        ("model.max_positions", "max_position_embeddings", None),
+        ("model.vocab_size", "override_vocab_size", None),
+        ("model.vocab_multiple", "make_vocab_size_divisible_by", 128),
+        ("model.norm_eps", "layernorm_epsilon", 1e-5),
+        ("model.init_std", "init_method_std", 0.02),
+        ("model.scale_residual_init", "use_scaled_init_method", None),
+        ("model.dropout", "hidden_dropout", 0.1),
+        ("model.attention_dropout", "attention_dropout", 0.1),
+        ("run.seed", "seed", 1234),
+    ):
+        model.map(native, key, default)
+    has_head = model.map("model.sentence_order", "bert_binary_head", True)
+    is_fused = False not in (model.get("bias_gelu_fusion"), model.get("bias_activation_fusion"))
+    model.set(
+        {
+            "model.family": "bert",
+            "model.token_types": 2 if has_head else 0,
+            "model.activation": "gelu_tanh" if is_fused or model.peek("openai_gelu") else "gelu",
+        }
+    )
+    model.get("openai_gelu")
+    model.only(
+        kv_channels=(None, width // max(heads, 1)),
+        num_query_groups=(None, heads),
+        num_tokentypes=(None, 2 if has_head else 0),
+        position_embedding_type="learned_absolute",
+        transformer_block_type="pre_ln",
+        normalization="layernorm",
+        activation="gelu",
+        bias=True,
+        ffn_dropout=0,
+        share_embeddings_and_output_weights=True,
+        apply_residual_connection_post_layernorm=False,
+        add_pooler=True,
+        add_lm_head=True,
+        skip_head=False,
+        num_moe_experts=(None, 1),
+        rampup_batch_size=None,
+    )
+    if model.get("onnx_safe"):
+        model.approximate("onnx_safe", "its near-identical GELU is not used")
+    if model.get("mcore_bert"):
+        model.approximate("mcore_bert", "the model is built as NeMo's own BERT is")
+    model.ignore(IDLE, "pre_process post_process megatron_legacy nemo_version")
+    model.ignore("it leaves the function unchanged", "apply_query_key_layer_scaling")
+
+
+def _tokenizer(tokenizer: Ledger) -> None:
+    libraries = {name: name for name in ("huggingface", "megatron", "sentencepiece")}
+    library = tokenizer.choose("library", libraries, "megatron")
+    name, vocabulary, model = (tokenizer.get(k, kind=str) for k in ("type", "vocab_file", "model"))
+    tokenizer.only(merge_file=None, special_tokens=None)
+    if library == "sentencepiece":
+        name = tokenizer.get("model", REQUIRED, str)
+    elif model:
+        tokenizer.refuse("model", f"it belongs to sentencepiece, and the library is {library}")
+    elif vocabulary:
+        tokenizer.approximate("type", f"{vocabulary} itself shows whether text is lower-cased")
+        name = vocabulary
+    elif library == "megatron":
+        name = tokenizer.choose("type", _PUBLISHED, "BertWordPieceLowerCase")
+    tokenizer.set({"tokenizer.name": name or tokenizer.get("type", REQUIRED, str)})
+    tokenizer.ignore(IDLE, "use_fast delimiter sentencepiece_legacy")
+
+
+def _data(data: Ledger, encoder_length: int | None) -> None:
+    prefixes = data.get("data_prefix")
+    split = data.map("data.split", "splits_string")
+    if isinstance(prefixes, dict):
+        data.map("data.blend", "data_prefix.train")
+        data.map("data.validation", "data_prefix.validation")
+        data.ignore("`megalm eval --data` scores it", "data_prefix.test")
+        data.set({"data.split": "100,0,0"})
+        data.result.with_its_data.append("data.split")
+    else:
+        data.map("data.blend", "data_prefix")
+        if split is None:
+            data.assume("data.split", "900,50,50", _STOCK)
+    data.map("data.cache_dir", "index_mapping_dir")
+    data.map("data.seq_length", "seq_length", encoder_length or REQUIRED)
+    data.map("model.masking.rate", "masked_lm_prob", 0.15)
+    if data.map("model.short_rows", "short_seq_prob", 0.1):
+        data.approximate("short_seq_prob", "which rows are short is drawn once, not for each pass")
+    data.set(
+        {
+            "model.gather_sentences": True,
+            "model.longest_sentence": 512,
+            "model.masking.unit": "ngram",
+            "model.masking.within_room": True,
+        }
+    )
+    data.only(data_impl="mmap", dataloader_type=("single", "cyclic"))
+    data.approximate("dataloader_type", "each pass is shuffled anew")
+    data.ignore(SPEED, "skip_warmup num_workers")
+    data.ignore(IDLE, "reset_position_ids reset_attention_mask eod_mask_loss")
+
+
+def _layout(model: Ledger, trainer: Ledger) -> None:
+    tensor = model.map("parallel.tensor", "tensor_model_parallel_size", 1)
+    pipeline = model.map("parallel.pipeline", "pipeline_model_parallel_size", 1)
+    model.map("parallel.interleave", "virtual_pipeline_model_parallel_size")
+    model.map("parallel.sequence", "sequence_parallel")
+    micro = model.map("train.micro_batch_size", "micro_batch_size", REQUIRED, int)
+    model.set({"train.fit_micro_batch": True})
+    if model.map("train.global_batch_size", "global_batch_size"):
+        trainer.only(accumulate_grad_batches=1)
+    else:  # early versions derive it
+        devices = trainer.peek("devices") or trainer.peek("gpus") or 1
+        count = len(devices) if isinstance(devices, list) else devices
+        if not isinstance(count, int) or count < 1:
+            model.refuse("global_batch_size", "nor does trainer.devices give a number of GPUs")
+            count = 1
+        replicas = max(count * trainer.get("num_nodes", 1) // max(tensor * pipeline, 1), 1)
+        rows = micro * replicas * trainer.get("accumulate_grad_batches", 1)
+        model.assume("train.global_batch_size", rows, "the file's GPUs and accumulation give that")
+    if tensor > 1:
+        model.differ("the vocabulary is rounded up as at tensor size 1, whatever the layout")
+    kinds = {None: None, "selective": "selective", "full": "full"}
+    granularity = model.choose("activations_checkpoint_granularity", kinds, None)
+    method = model.get("activations_checkpoint_method")
+    model.set({"train.recompute": granularity or (method and "full")})
+    model.ignore(
+        SPEED,
+        "activations_checkpoint_* num_micro_batches_with_partial_activation_checkpoints "
+        "use_cpu_initialization gradient_as_bucket_view grad_allreduce_chunk_size_mb *_fusion "
+        "transformer_engine use_flash_attention persist_layer_norm sync_batch_comm "
+        "overlap_p2p_comm batch_p2p_comm gc_interval",
+    )
+    model.ignore(REPORTING, "nsys_profile.*")
+    trainer.ignore(
+        "the launcher decides the processes", "devices gpus num_nodes accelerator strategy"
+    )
+
+
+def _precision(model: Ledger, top: Ledger) -> None:
+    places = [(top, "trainer.precision"), (model, "precision"), (top, "precision")]
+    given = [(ledger, key) for ledger, key in places if ledger.get(key) is not None]
+    found = [ledger.choose(key, _PRECISIONS, 16) for ledger, key in given]
+    if len(set(found)) > 1:
+        given[1][0].refuse(given[1][1], f"{given[0][0].name(given[0][1])} says otherwise")
+    if found:
+        top.set({"train.precision": found[0]})
+    else:
+        top.assume("train.precision", "fp16", _STOCK)
+    model.map("optimizer.initial_loss_scale", "native_amp_init_scale", 2.0**32)
+    model.map("optimizer.loss_scale_window", "native_amp_growth_interval", 1000)
+    model.only(fp8=False)
+    for key, how in (
+        ("megatron_amp_O2", "weights are always in half precision, with an fp32 master copy"),
+        ("fp32_residual_connection", "residuals stay in the run's precision"),
+        ("fp16_lm_cross_entropy", "the loss is computed in fp32"),
+    ):
+        if model.get(key):
+            model.approximate(key, how)
+    model.ignore(ROUNDING, "hysteresis fp8_* reduce_amax use_emha")
+
+
+def _run_length(trainer: Ledger, model: Ledger) -> int:
+    own, scheduled = (
+        trainer.get("max_steps", kind=int),
+        model.get("optim.sched.max_steps", kind=int),
+    )
+    steps = [count for count in (own, scheduled) if count and count > 0]
+    if len(set(steps)) > 1:
+        model.refuse("optim.sched.max_steps", "the schedule must span trainer.max_steps")
+    if steps:
+        trainer.set({"train.steps": steps[0]})
+    else:
+        trainer.assume("train.steps", 100_000, _STOCK)
+    if trainer.map("optimizer.clip", "gradient_clip_val") is None:
+        if trainer.peek("max_steps") is None:
+            trainer.assume("optimizer.clip", 1.0, _STOCK)
+        else:
+            trainer.assume("optimizer.clip", 0, "the trainer's section sets no gradient_clip_val")
+    trainer.only(gradient_clip_algorithm="norm", limit_train_batches=1.0)
+    trainer.approximate("max_time", "the run does not stop by the clock, unless train.hours is set")
+    trainer.ignore("max_steps decides the length", "max_epochs")
+    return steps[0] if steps else 100_000
+
+
+def _optimizer(optim: Ledger, steps: int) -> None:
+    optim.map("optimizer.lr", "lr", REQUIRED, float)
+    decay = optim.map("optimizer.weight_decay", "weight_decay", 0.0)
+    optim.set({"optimizer.betas": optim.get("betas") or [0.9, 0.999]})
+    optim.map("optimizer.eps", "eps", 1e-8)
+    adamw = ("fused_adam", "distributed_fused_adam", "mcore_distributed_optim", "adamw")
+    optim.only(name=adamw if decay else (*adamw, "adam"), adam_w_mode=True, bias_correction=True)
+    optim.ignore(SPEED, "bucket_cap_mb overlap_* contiguous_* grad_sync_dtype capturable")
+
+    sched = optim.under("sched")
+    kinds = {"CosineAnnealing": "cosine", "WarmupAnnealing": "linear", None: "constant"}
+    kind = sched.choose("name", kinds, None)
+    sched.map("schedule.final_lr", "min_lr", 0.0)
+    share = sched.map("schedule.warmup_share", "warmup_ratio")
+    warmup = sched.get("warmup_steps", kind=int)
+    if share is not None and warmup is not None:
+        sched.refuse("warmup_ratio", "warmup_steps is set too")
+    floor_share = sched.get("constant_ratio", kind=float) or 0
+    floor = sched.get("constant_steps", kind=int) or int(floor_share * steps)
+    if floor and kind != "cosine":
+        sched.refuse("constant_steps", "it belongs to CosineAnnealing")
+    sched.set(
+        {
+            "schedule.kind": kind,
+            "schedule.warmup_steps": warmup or 0,
+            "schedule.floor_steps": floor,
+            "schedule.warmup_from_zero": floor > 0,
+        }
+    )
+    sched.only(last_epoch=-1)
+    sched.ignore(IDLE, "monitor reduce_on_plateau")
+
+
+def _outputs(top: Ledger) -> None:
+    trainer, manager = top.under("trainer"), top.under("exp_manager")
+    every, batches = trainer.get("val_check_interval"), trainer.get("limit_val_batches")
+    if not isinstance(every, int):
+        trainer.approximate("val_check_interval", "validation goes by steps here")
+        trainer.assume("eval.every", every := 100, _STOCK)
+    if batches is None:
+        trainer.assume("eval.batches", batches := 50, _STOCK)
+    elif not batches or (isinstance(batches, float) and batches != 1):
+        trainer.approximate("limit_val_batches", "eval.batches counts whole batches, at least 1")
+        batches = 50 if batches else 1
+    top.set({"eval.every": every, "checkpoint.every": every})
+    top.result.native["eval.batches"] = None if isinstance(batches, float) else batches
+    trainer.map("log.every", "log_every_n_steps")
+
+    name = manager.get("name", kind=str) or top.peek("name") or "default"
+    parent = manager.get("exp_dir", kind=str)
+    folder = manager.get("explicit_log_dir", kind=str) or (parent and posixpath.join(parent, name))
+    top.set({"run.dir": folder})
+    saving = manager.under("checkpoint_callback_params")
+    saving.map("checkpoint.every", "every_n_train_steps")
+    if saving.get("save_top_k") is not None:
+        saving.keep_checkpoints("save_top_k", 3)
+        saving.approximate("save_top_k", "the latest checkpoints are kept, not the best")
+    if manager.get("create_checkpoint_callback") is False:
+        manager.differ("a run always saves checkpoints")
+    for key in ("restore_from_path", "exp_manager.resume_from_checkpoint"):
+        top.no_checkpoint(key)
+    for key in ("restore_from_path", "resume_from_checkpoint"):
+        top.no_checkpoint(f"{'cfg' if top.peek('cfg') is not None else 'model'}.{key}")
+    trainer.no_checkpoint("resume_from_checkpoint")
+    manager.ignore(WANDB, "create_wandb_logger wandb_logger_kwargs.*")
+    manager.ignore("the same command always resumes", "resume_*")
+    manager.ignore(REPORTING, "create_* log_* step_timing_kwargs.* version use_datetime_version")
+    saving.ignore("checkpoints are named and chosen by their step", "*")
+    trainer.ignore(
+        REPORTING,
+        "logger enable_* checkpoint_callback limit_test_batches num_sanity_val_steps "
+        "check_val_every_n_epoch",
+    )
+    trainer.ignore(SPEED, "replace_sampler_ddp use_distributed_sampler benchmark")
+    top.ignore("they steer only Hydra", "defaults hydra.*")

@@ -1,0 +1,84 @@
+"""A config that was pasted means what the clean file does, or the line is named."""
+
+import json
+import re
+
+import pytest
+
+from megalm import UserError
+from megalm.dialects.loading import read_config
+from tests.dialects.files import SAMPLES, TREES, as_yaml, sample_tree
+from tests.helpers import ROOT, needs_shared
+
+
+def each_line(change):
+    return lambda text: "\n".join(map(change, text.splitlines()))
+
+
+PASTES = {
+    "table bars": each_line(lambda line: f"| {line} | |"),
+    "table bars ": lambda text: "| x.yaml |\n|---|\n" + each_line("| 7 | {} |".format)(text),
+    "a title": lambda text: f"My run (second try)\nsmall.yaml:\n\n{text}",
+    "a Markdown fence": lambda text: f"Here it is:\n```yaml\n{text}\n```\nThanks!",
+    "a byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "tabs": lambda text: re.sub(r"(?m)^(  )+", lambda m: "\t" * (len(m[0]) // 2), text),
+    "no-break spaces": lambda text: text.replace("  ", "\xa0\xa0"),
+    "lost indentation": each_line(str.lstrip),
+}
+
+
+def read(directory, text):
+    (directory / "a.txt").write_bytes(text.encode())
+    return read_config(directory / "a.txt")
+
+
+def assert_pastes_mean_the_same(directory, text):
+    expected, clean = read(directory, text)
+    everything = text
+    for name in ("lost indentation", "table bars", "a title", "a Markdown fence", "CRLF"):
+        everything = PASTES[name](everything)
+    for name, pasted in [
+        *((name, paste(text)) for name, paste in PASTES.items()),
+        ("", everything),
+    ]:
+        config, report = read(directory, pasted)
+        assert (config, report.unknown) == (expected, clean.unknown), name
+        is_json = text.startswith("{") and name in ("tabs", "lost indentation")
+        assert is_json or re.match(f"Repaired .*{name.strip()}", report.remarks[0]), name
+
+
+@pytest.mark.parametrize("form", [as_yaml, lambda tree: json.dumps(tree, indent=2)])
+@pytest.mark.parametrize("name", TREES)
+def test_each_dialect(tmp_path, name, form):
+    assert_pastes_mean_the_same(tmp_path, form(TREES[name]))
+
+
+@pytest.mark.parametrize("name", ["bert-base", "blt-7b", "entropy-100m"])
+def test_native_files(tmp_path, name):
+    assert_pastes_mean_the_same(tmp_path, (ROOT / f"examples/configs/{name}.yaml").read_text())
+
+
+@needs_shared
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_samples(tmp_path, name):
+    assert_pastes_mean_the_same(tmp_path, as_yaml(sample_tree(name)))
+    if name == "mosaic":  # with its anchors and comments
+        assert_pastes_mean_the_same(tmp_path, SAMPLES[name].read_text().partition("\n")[2])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dump_dir: a\nmodel:\ndim_global: 8\nseed: 1\n", "`seed` in line 4"),
+        ("cfg:\nencoder_seq_length: 8\nmine:\nseed: 1\n", "`mine` in line 3"),
+        ("model:\nfamily: gpt\nfamily: bert\n", "`family` in line 3"),
+        ("model:\n    masking:\n\trate: 0.1\n", "line 3 is indented with a tab"),
+        ("```\na: 1\n```\n```\nb: 2\n```\n", "line 4 opens a second"),
+        ("```\nmodel: {family: gpt}\n```\nsteps: 5\n", "line 4 looks like a setting"),
+        ('{"model": {\n"a": 1\n"b": [}}', "line 3"),
+    ],
+)
+def test_what_is_ambiguous_names_its_line(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text)

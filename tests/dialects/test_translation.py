@@ -1,0 +1,206 @@
+"""What each dialect's keys become, on files other than the four samples."""
+
+import json
+import re
+
+import pytest
+
+import megalm
+from megalm import UserError
+from megalm.cli import main
+from megalm.config import Layout
+from megalm.dialects import loading
+from megalm.plan.schedule import learning_rate
+from tests.dialects.files import BLT, BUDGET, ENTROPY, MOSAIC, RECIPE, TREES, translated, written
+
+
+def values(config, *keys):
+    tree = config.model_dump(mode="json")
+    for key in keys:
+        value = tree
+        for part in key.split("."):
+            value = value[part]
+        yield value
+
+
+@pytest.mark.parametrize(
+    ("tree", "changes", "expected"),
+    [
+        (
+            RECIPE,
+            {},
+            {
+                "train.global_batch_size": 8,
+                "train.precision": "bf16",
+                "model.max_positions": 32,
+                "optimizer.clip": 0.5,
+                "run.dir": "${NOT_SET_HERE}/${PID}_runs/megatron_bert",
+                "tokenizer.name": "google-bert/bert-base-cased",
+                "eval.batches": None,
+                "checkpoint.keep": 4,
+            },
+        ),
+        (
+            RECIPE,
+            {"model.global_batch_size": None, "trainer.accumulate_grad_batches": 3},
+            {"train.global_batch_size": 24},
+        ),
+        (
+            RECIPE,
+            {"model.bert_binary_head": False, "model.data.data_prefix": [0.5, "a", 0.5, "b"]},
+            {"model.token_types": 0, "data.blend": [0.5, "a", 0.5, "b"]},
+        ),
+        (
+            MOSAIC,
+            {"model.emb_pdrop": 0.2, "train_loader.dataset.remote": "s3://b/c4"},
+            {
+                "train.steps": 8,
+                "model.embedding_dropout": 0.2,
+                "data.blend": "s3://b/c4/train",
+                "data.validation": "c4/val",
+                "data.cache_dir": "c4",
+                "optimizer.clip": 0,
+            },
+        ),
+        (
+            MOSAIC,
+            {"max_duration": "2ep", "save_folder": "./{run_name}/checkpoints", "run_name": "a"},
+            {"train.epochs": 2, "train.steps": None, "run.dir": "./a", "checkpoint.keep": None},
+        ),
+        (
+            BUDGET,
+            {"data_loader_type": "per_device", "ds_config.fp16.enabled": True},
+            {"train.epochs": 6, "train.precision": "fp16", "model.vocab_size": 208},
+        ),
+        (
+            BUDGET,
+            {"total_training_time": 24, "early_exit_time_marker": 20, "num_epochs": 1_000_000},
+            {"train.hours": 20, "schedule.hours": 24, "train.epochs": None, "train.steps": None},
+        ),
+        (
+            BLT,
+            {"grad_acc_steps": 3, "data.file_format": "json", "max_steps": 1},
+            {
+                "train.global_batch_size": 12,
+                "train.stop_after": 1,
+                "data.blend": [3, "text/wiki_1.0/*.chunk.*.jsonl", 1, "text/news/*.chunk.*.jsonl"],
+            },
+        ),
+        (ENTROPY, {}, {"model.family": "gpt", "model.window": 12, "model.init": "fan_in"}),
+    ],
+)
+def test_settings(tmp_path, tree, changes, expected):
+    config, report = translated(tmp_path, tree, changes)
+    assert dict(zip(expected, values(config, *expected), strict=True)) == expected
+    assert not report.unknown
+
+
+@pytest.mark.parametrize(
+    ("tree", "changes", "message"),
+    [
+        (RECIPE, {"name": "megatron_gpt"}, "only megatron_bert is read, and this is megatron_gpt"),
+        (RECIPE, {"model.target": "a.MegatronT5Model"}, "this is MegatronT5Model"),
+        (RECIPE, {"model.kv_channels": 64}, "model.kv_channels is 64"),
+        (RECIPE, {"model.optim.name": "sgd", "model.fp8": True}, "(?s)fp8 is true.*name is sgd"),
+        (RECIPE, {"model.num_layers": None}, "model.num_layers is missing"),
+        (RECIPE, {"model.hidden_size": "${nowhere}"}, "hidden_size is .*nowhere.*whole number"),
+        (RECIPE, {"model.hidden_dropout": 1.5}, "model.dropout is the file's model.hidden_dropout"),
+        (RECIPE, {"restore_from_path": "a.nemo"}, "a.nemo.*Hugging Face.*train.init_from"),
+        (MOSAIC, {"model.name": "mpt_causal_lm"}, "model.name is mpt_causal_lm"),
+        (MOSAIC, {"train_loader.dataset.group_method": None}, "group_method is not set: later"),
+        (MOSAIC, {"model.param_init_fn": "kaiming_normal_"}, "param_init_fn is kaiming"),
+        (MOSAIC, {"algorithms.alibi": {}}, "algorithms.alibi"),
+        (MOSAIC, {"load_path": "a.pt"}, "train.init_from"),
+        (BUDGET, {"load_training_checkpoint": "out/epoch2"}, "train.init_from"),
+        (BUDGET, {"model_config.layer_norm_type": "rms_norm"}, "layer_norm_type is rms_norm"),
+        (BLT, {"model.cross_attn_window_encoder": 512}, "cross_attn_window_encoder is 512"),
+        (BLT, {"model.cross_attn_decoder": None}, "not set, which means false"),
+        (BLT, {"checkpoint.init_ckpt_path": "a"}, "train.init_from"),
+    ],
+)
+def test_refusals(tmp_path, tree, changes, message):
+    with pytest.raises(UserError, match=message):
+        translated(tmp_path, tree, changes)
+
+
+def test_a_start_of_the_users_own_lifts_the_refusal_of_a_checkpoint(tmp_path):
+    for start in ("null", "exported"):
+        config, _ = translated(
+            tmp_path, MOSAIC, {"load_path": "a.pt"}, [f"train.init_from={start}"]
+        )
+        assert config.train.init_from == (None if start == "null" else start)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_an_unknown_key_is_reported_by_every_command(tmp_path, name, capsys):
+    file = written(tmp_path, TREES[name], {"frob.nicate": 1, "data_x": None})
+    megalm.load_config(file)
+    for command in (["check", "model.vocab_size=2000"], ["convert"]):
+        main([*command, "--config", str(file)])
+    assert capsys.readouterr().out.count("not used: frob.nicate, data_x") == 3
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_no_value_of_any_key_ends_in_a_traceback(tmp_path, name):
+    dialect = loading._dialect_of(TREES[name])
+    keys = sorted(key for key in loading._translated(dialect, TREES[name]).asked if "*" not in key)
+    outcomes = set()
+    for key in keys:
+        for value in ("x", 0, -1.5, [1], {"a": None}, True):
+            try:
+                outcomes.add(translated(tmp_path, TREES[name], {key: value})[1].dialect)
+            except UserError:
+                outcomes.add("refused")
+    assert outcomes == {dialect.NAME, "refused"}
+
+
+def test_overrides_meet_rules_and_not_their_results(tmp_path):
+    shrunk = ["model.hidden_size=8", "train={steps: 40, global_batch_size: 6}", "optimizer.lr=0.5"]
+    config, _ = translated(tmp_path, MOSAIC, {"device_train_microbatch_size": 4}, shrunk)
+    assert config.resolved(2000).model.ffn_size == 24
+    assert learning_rate(config, 5) == 0.25  # half way through a quarter of the run
+    assert [Layout.of(config.fitted(n), n).micro_batches for n in (1, 2, 6)] == [2, 1, 1]
+    config, _ = translated(tmp_path, RECIPE, {}, ["optimizer.lr=1e-3", "parallel.tensor=2"])
+    assert config.resolved(203).model.vocab_size == 256
+    assert learning_rate(config, 2000) == pytest.approx(2e-5)
+    config, _ = translated(tmp_path, BLT, {}, ["model.patching.mode=space"])
+    assert str(config.model.patching) == "ends of words"
+    config, _ = translated(tmp_path, BUDGET, {}, ["train.steps=7"])
+    assert (config.train.steps, config.train.epochs) == (7, None)
+
+
+def test_setting_the_blend_replaces_all_of_the_files_data(tmp_path):
+    remote = {"train_loader.dataset.remote": "s3://b/c4"}
+    for override in ("data.blend=mine.jsonl", "data={blend: mine.jsonl}"):
+        data = translated(tmp_path, MOSAIC, remote, [override])[0].data
+        assert (data.blend, data.validation, data.cache_dir) == ("mine.jsonl", None, None)
+        assert data.split == "980,10,10"
+    assert translated(tmp_path, MOSAIC)[0].data.validation == "c4/val"
+
+
+@pytest.mark.parametrize(
+    ("tree", "changes", "message"),
+    [
+        (RECIPE, {}, r"data.blend is left open .*\?\?\?"),
+        (RECIPE, {"model.data.data_prefix": ["/a/$NOT_SET/b"]}, r"\$NOT_SET, which is not set"),
+        (BLT, {"data.sources": None}, "data.blend=PATH"),
+    ],
+)
+def test_missing_data_is_a_note_for_check_and_an_error_for_training(
+    tmp_path, tree, changes, message, capsys
+):
+    arguments = ["--config", str(written(tmp_path, tree, changes)), "model.vocab_size=2000"]
+    main(["check", *arguments, "--json"])
+    assert re.search(message, " ".join(json.loads(capsys.readouterr().out)["notes"]))
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *arguments])
+    assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_the_converted_file_is_the_same_config(tmp_path, name, capsys):
+    file = written(tmp_path, TREES[name], {"odd\nkey: 1": 2})
+    main(["convert", "--config", str(file), "run.seed=9"])
+    (tmp_path / "native.yaml").write_text(capsys.readouterr().out)
+    config, report = loading.read_config(tmp_path / "native.yaml")
+    assert (config, report.notes()) == (loading.read_config(file, ["run.seed=9"])[0], [])
