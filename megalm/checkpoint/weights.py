@@ -75,6 +75,11 @@ def find_weights(path: Path) -> Weights:
         raise UserError(f"Cannot read {configs[0]}: {error}.") from None
     if isinstance(raw, dict) and "megalm" in raw:
         return _own_files(path, raw, configs[0])
+    if isinstance(raw, dict) and "model_type" in raw and "args" not in raw:
+        raise UserError(
+            f"{path} holds a {raw['model_type']} model in the format of `transformers`, which this "
+            "version of megalm cannot read. It reads its own runs, and Meta's BLT files."
+        )
     return _metas_files(path, config_of_weights(raw, str(configs[0])))
 
 

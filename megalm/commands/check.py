@@ -17,7 +17,7 @@ from megalm.dialects.loading import read_config
 from megalm.errors import UserError
 from megalm.plan.memory import RankMemory, memory_by_rank
 from megalm.plan.parameters import parameter_count
-from megalm.plan.schedule import learning_rate, warmup_length
+from megalm.plan.schedule import learning_rate, misfits, warmup_length
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,7 +54,7 @@ def run(args: Namespace) -> None:
         "global_batch_size": config.train.global_batch_size,
         "micro_batch_size": config.train.micro_batch_size,
         "lr": {str(update): _rate(config, update) for update in args.lr_at or _landmarks(config)},
-        "notes": notes + report.notes(),
+        "notes": notes + misfits(config) + report.notes(),
     }
     if args.json:
         print(json.dumps(plan | {"memory": [asdict(m) | {"total": m.total} for m in memory]}))

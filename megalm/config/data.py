@@ -38,6 +38,7 @@ class DataConfig(Section):
     encoding: str = "utf-8"
     on_error: Literal["stop", "skip"] = "stop"
     language: str = "en"
+    shards_per_epoch: PositiveInt = 1
     cache_dir: str | None = None
     workers: NonNegativeInt | None = None
 

@@ -80,6 +80,7 @@ class ScheduleConfig(Section):
     final_ratio: Share = 0.1
     final_lr: NonNegativeFloat | None = None
     floor_steps: NonNegativeInt = 0
+    floor_share: Share | None = None
     decay_share: float = Field(default=0.1, gt=0, le=1)
     cycle_share: PositiveFloat = 1.0
     power: PositiveFloat | None = None
@@ -90,11 +91,12 @@ class ScheduleConfig(Section):
             raise ValueError(f"schedule.power does not apply to the kind {self.kind}")
         if self.cycle_share != 1 and self.kind not in ("cosine", "wsd_inverse"):
             raise ValueError(f"schedule.cycle_share does not apply to the kind {self.kind}")
-        counts_steps = self.floor_steps or not self.warmup_from_zero or "wsd" in self.kind
+        has_floor = self.floor_steps or self.floor_share
+        counts_steps = has_floor or not self.warmup_from_zero or "wsd" in self.kind
         if self.hours and (counts_steps or self.warmup_share is None):
             raise ValueError(
                 "with schedule.hours nothing is counted in steps: set schedule.warmup_share, and "
-                "use no floor_steps, warmup_from_zero=false or wsd kind"
+                "use no floor_steps, floor_share, warmup_from_zero=false or wsd kind"
             )
         return self
 
@@ -116,6 +118,8 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     every: PositiveInt = 500
     batches: PositiveInt | None = 20
+    abort_above: PositiveFloat | None = None
+    abort_after_hours: NonNegativeFloat = 0.0
 
 
 class LogConfig(Section):

@@ -5,6 +5,7 @@ tokens: the hidden id plus 1, or 0; and the token type.
 """
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -17,6 +18,8 @@ from megalm.data.pair import PairWriter
 from megalm.data.reading.files import InputFile
 from megalm.data.reading.formats import named_format
 from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 TARGETS, TYPES = ".targets", ".types"
@@ -46,9 +49,7 @@ def are_premasked(files: Sequence[InputFile]) -> bool:
 
 def write_premasked(files: Sequence[InputFile], prefix: Path) -> int:
     """Returns the number of rows."""
-    names = {file: PurePosixPath(file.path).name.lower() for file in files}
-    held_out = [f for f, name in names.items() if "test" in name and "train" not in name]
-    training = [file for file in files if file not in held_out] or held_out
+    training, held_out = _divided(files)
     rows, width = dict.fromkeys([*training, *held_out], 0), 0
     with ExitStack() as stack:
         pairs = [
@@ -70,6 +71,20 @@ def write_premasked(files: Sequence[InputFile], prefix: Path) -> int:
         for pair in pairs:
             pair.commit()
     return sum(rows.values())
+
+
+def _divided(files: Sequence[InputFile]) -> tuple[list[InputFile], list[InputFile]]:
+    """For training and for validation, by their names."""
+    names = {file: PurePosixPath(file.path).name.lower() for file in files}
+    named = [file for file in files if "train" in names[file]]
+    held_out = [file for file in files if "test" in names[file] and file not in named]
+    rest = [file for file in files if file not in named + held_out]
+    if named and rest:
+        log.warning(
+            "Passing over %d shard(s) with neither `train` nor `test` in their name, such as %s",
+            *(len(rest), rest[0].name),
+        )
+    return named or rest or held_out, held_out
 
 
 def _blocks(file: InputFile) -> Iterator[list[np.ndarray]]:

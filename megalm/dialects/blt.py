@@ -37,6 +37,8 @@ def translate(top: Ledger, tree: Tree) -> None:
         data.map("model.row_bytes", "max_encoder_seq_length", 12_288)
         data.only(add_patches=True, packing_mode="patching")
         top.ignore("train_entropy_model is false", "entropy_model.*")
+    if model.peek("attn_impl") == "flex_attention":
+        model.refuse("attn_impl", "Meta's trainer then drops windows and segments. Use xformers")
     model.map("run.seed", "seed", 42)
     top.approximate("seed", f"one seed decides everything, and it is {model.name('seed')}")
     _data(data)

@@ -100,7 +100,7 @@ def byte_latent(model: Ledger) -> None:
     )
     if settings["model.dropout"]:
         model.approximate("dropout", "it acts on the embeddings and on every residual branch")
-    _shared(model)
+    _shared(model, head_size=None)
     for key in ("cross_attn_encoder", "cross_attn_decoder", "cross_attn_init_by_pooling"):
         model.choose(key, {True: None}, False)
     model.choose("use_local_encoder_transformer", {True: None}, False)
@@ -120,12 +120,12 @@ def entropy_model(model: Ledger) -> None:
     for native, key, default in (
         ("layers", "n_layers", 8),
         ("hidden_size", "dim", 512),
-        ("heads", "n_heads", REQUIRED),
         ("kv_heads", "n_kv_heads", None),
         ("window", "sliding_window", None),
         ("tie_embeddings", "weight_tying", False),
     ):
         model.map(f"model.{native}", key, default)
+    heads = model.map("model.heads", "n_heads", REQUIRED, int)
     rows = model.get("vocab_size", kind=int)
     model.set(
         {
@@ -139,7 +139,7 @@ def entropy_model(model: Ledger) -> None:
             "model.scale_residual_init": False,
         }
     )
-    _shared(model)
+    _shared(model, model.result.native["model.hidden_size"] // max(heads, 1))
     model.ignore(IDLE, "max_seqlen")
 
 
@@ -163,13 +163,13 @@ def patching(patcher: Ledger, stem: str = "") -> None:
     )
 
 
-def _shared(model: Ledger) -> None:
+def _shared(model: Ledger, head_size: int | None) -> None:
     model.map("model.norm_eps", "norm_eps", 1e-5)
     model.map("model.rope_base", "rope_theta", 10_000.0)
     model.map("model.ffn_scale", "ffn_dim_multiplier")
     if model.get("multiple_of", 256) != 256:
         model.map("model.ffn_multiple", "multiple_of")
     model.set({"tokenizer.name": BYTE_TOKENIZER})
-    model.only(eos_id=2, head_dim=None)
+    model.only(eos_id=2, head_dim=(None, head_size))
     model.ignore(SPEED, "attn_impl")
     model.ignore(IDLE, "rope_use_fp32_in_outer_product")

@@ -151,12 +151,13 @@ def _length(top: Ledger, ranks: int) -> None:
     top.approximate(
         "data_loader_type", f"an epoch has the rows of {shards} shard(s), drawn from all"
     )
+    top.set({"data.shards_per_epoch": shards if shards > 1 else None})
     limits = {
         "train.steps": steps if steps < _ENDLESS_STEPS else None,
         "train.hours": hours if hours < _ENDLESS_HOURS else None,
     }
     is_needed = epochs < _ENDLESS_EPOCHS or not (limits["train.steps"] or budget < _ENDLESS_HOURS)
-    top.set(limits | {"train.epochs": epochs * shards if is_needed else None})
+    top.set(limits | {"train.epochs": epochs if is_needed else None})
     if budget < _ENDLESS_HOURS:
         top.set({"schedule.kind": "linear", "schedule.hours": budget, "schedule.final_ratio": 0})
         top.assume("schedule.warmup_share", 0.06, f"{_UNRECORDED}; its default follows the clock")
@@ -171,7 +172,10 @@ def _length(top: Ledger, ranks: int) -> None:
         )
     if top.get("max_steps_per_epoch", _ENDLESS_STEPS) < _ENDLESS_STEPS:
         top.refuse("max_steps_per_epoch", "an epoch is always whole. Set max_steps in its place")
-    top.only(use_early_stopping=False)
+    if top.get("use_early_stopping", False) and top.peek("do_validation"):
+        top.map("eval.abort_above", "early_stop_eval_loss", 2.1)
+        top.set({"eval.abort_after_hours": top.get("early_stop_time", 720.0) / 60})
+        top.approximate("scale_cnt_limit", "a run stops after 50 skipped updates in a row")
 
     folder, tag = top.get("load_training_checkpoint", kind=str), top.get("load_checkpoint_id")
     reached = [

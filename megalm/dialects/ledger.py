@@ -29,6 +29,7 @@ class Translation:
     ignorable: dict[str, str] = field(default_factory=dict)  # patterns, with the reason
     defaults: dict[str, Any] = field(default_factory=dict)  # of source keys that were missing
     remarks: list[str] = field(default_factory=list)
+    assumptions: dict[str, str] = field(default_factory=dict)  # remarks, by their native key
     refusals: list[str] = field(default_factory=list)
     checkpoint: str | None = None  # a refusal that `train.init_from=` lifts
 
@@ -105,6 +106,11 @@ class Ledger:
 
     def choose(self, key: str, choices: Mapping[Any, Any], default: Any) -> Any:
         """What the key's value stands for. Any other value is refused."""
+        if default is not None and len(choices) > 1 and self.peek(key) is None:
+            self.result.defaults[self.name(key)] = default
+        return self._meaning(key, choices, default)
+
+    def _meaning(self, key: str, choices: Mapping[Any, Any], default: Any) -> Any:
         self.result.asked.add(self.name(key))
         value = default if (given := self.peek(key)) is None else given
         for choice, meaning in choices.items():
@@ -117,7 +123,7 @@ class Ledger:
         """Each key may be missing, or have this value or one of this tuple's."""
         for key, value in allowed.items():
             values = value if isinstance(value, tuple) else (value,)
-            self.choose(key, dict.fromkeys(values), values[0])
+            self._meaning(key, dict.fromkeys(values), values[0])
 
     def ignore(self, reason: str, patterns: str) -> None:
         """Those that match, unless they are read."""
@@ -129,7 +135,7 @@ class Ledger:
 
     def assume(self, native: str, value: Any, why: str) -> None:
         self.set({native: value})
-        self.say(f"Assumed: {native}={_shown(value)}, as {why}")
+        self.result.assumptions[native] = f"Assumed: {native}={_shown(value)}, as {why}."
 
     def differ(self, how: str) -> None:
         self.say(f"Different on purpose: {how}")

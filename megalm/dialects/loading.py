@@ -36,6 +36,9 @@ _SHARED_DIFFERENCE = (
 # An override of the key ends the file's settings that would defeat it, or no longer fit it.
 _ENDED_BY = {
     "schedule.warmup_steps": ["schedule.warmup_share"],
+    "schedule.floor_steps": ["schedule.floor_share"],
+    "train.steps": ["train.epochs"],
+    "train.epochs": ["train.steps"],
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share"],
     "model.patching.mode": [
@@ -76,10 +79,12 @@ def read_config(
     changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
     if dialect := _dialect_of(tree):
         translation = _translated(dialect, tree)
-        _account(translation, dialect, tree, report, path, "train.init_from" in changed)
-        tree, origins = nested(translation.native), translation.origins
         ended = ended | _ENDED_IN_A_DIALECT
         ended["data.blend"] = [*ended["data.blend"], *translation.with_its_data]
+        replaced = {*changed, *(other for key in changed for other in ended.get(key, []))}
+        _account(translation, dialect, tree, report, path, replaced)
+        tree, origins = nested(translation.native), translation.origins
+    _move_clock(tree, changed)
     _end_settings(tree, changed, ended)
     merge(changes, tree)
     _fill_in(tree, path, family)
@@ -134,10 +139,10 @@ def _account(
     tree: Tree,
     report: Report,
     path: Path,
-    has_start: bool,
+    replaced: set[str],
 ) -> None:
     refusals = list(dict.fromkeys(translation.refusals))
-    if translation.checkpoint and not has_start:
+    if translation.checkpoint and "train.init_from" not in replaced:
         refusals.append(translation.checkpoint)
     if refusals:
         heading = f"{path}, read in the {dialect.NAME} dialect, cannot run as it is:"
@@ -146,7 +151,11 @@ def _account(
     report.ignored, report.unknown = translation.unread(tree)
     if defaults := ", ".join(f"{key}={value}" for key, value in translation.defaults.items()):
         report.remarks.append(f"Assumed, as its trainer does where the file is silent: {defaults}.")
-    report.remarks += [*sorted(translation.remarks, key=lambda r: r.split()[0]), _SHARED_DIFFERENCE]
+    assumed = [remark for key, remark in translation.assumptions.items() if key not in replaced]
+    report.remarks += [
+        *sorted(assumed + translation.remarks, key=lambda r: r.split()[0]),
+        _SHARED_DIFFERENCE,
+    ]
 
 
 def _indent(lines: list[str]) -> list[str]:
@@ -172,6 +181,13 @@ def _indent(lines: list[str]) -> list[str]:
         return len(translation.refusals), translation.native
 
     return indented(lines, best, meaning)
+
+
+def _move_clock(tree: Tree, changed: dict[str, Any]) -> None:
+    """A curve that spans the run's hours goes on doing so."""
+    given = dict(leaves(tree))
+    if changed.get("train.hours") and given.get("schedule.hours", 0) == given.get("train.hours"):
+        tree["schedule"]["hours"] = changed["train.hours"]
 
 
 def _end_settings(tree: Tree, changed: dict[str, Any], ended: dict[str, list[str]]) -> None:

@@ -65,7 +65,7 @@ def translate(top: Ledger, tree: Tree) -> None:
 
 
 def _architecture(model: Ledger) -> None:
-    model.choose("name", {"mosaic_gpt": None}, None)
+    model.choose("name", {"mosaic_gpt": None, "gpt": None}, None)
     for native, key in (
         ("model.hidden_size", "d_model"),
         ("model.heads", "n_heads"),
@@ -148,6 +148,9 @@ def _optimizer(top: Ledger) -> None:
     top.set({"optimizer.decay_all": True, "optimizer.decay_ignores_peak": True})
     clipping = top.under("algorithms.gradient_clipping")
     clipping.only(clipping_type="norm")
+    if isinstance(given := top.peek("algorithms.gradient_clipping"), dict):
+        for key in sorted(map(str, given.keys() - {"clipping_type", "clipping_threshold"})):
+            clipping.refuse(key, "clipping takes only clipping_type and clipping_threshold")
     limits = clipping.get("clipping_threshold", kind=float), top.get("grad_clip_norm", kind=float)
     top.set({"optimizer.clip": min((limit for limit in limits if limit and limit > 0), default=0)})
     harmless = ("gradient_clipping", "low_precision_layernorm", "fused_layernorm")
@@ -162,7 +165,7 @@ def _schedule(top: Ledger, steps_per: dict[str, float]) -> None:
     kind = scheduler.choose("name", _SCHEDULES, None)
     top.set({"schedule.kind": kind})
     scheduler.map("schedule.final_ratio", "alpha_f", 0.0)
-    scheduler.only(t_max=("1dur", "1.0dur"), alpha_i=1, alpha=1)
+    scheduler.only(t_max=("1dur", "1.0dur", str(top.peek("max_duration"))), alpha_i=1, alpha=1)
     amount, unit = _time(scheduler, "t_warmup", REQUIRED, [*steps_per, "dur"])
     if unit == "dur":
         top.set({"schedule.warmup_share": amount})

@@ -36,7 +36,8 @@ def translate(top: Ledger, tree: Tree) -> None:
     _data(model.under("data"), model.get("encoder_seq_length", kind=int))
     _layout(model, top.under("trainer"))
     _precision(model, top)
-    _optimizer(model.under("optim"), _run_length(top.under("trainer"), model))
+    _run_length(top.under("trainer"), model)
+    _optimizer(model.under("optim"))
     _outputs(top)
     top.differ(
         "NeMo scores the sentence-order labels against transposed logits; here that is fixed"
@@ -101,6 +102,8 @@ def _architecture(model: Ledger) -> None:
         add_pooler=True,
         add_lm_head=True,
         skip_head=False,
+        normalize_attention_scores=True,
+        headscale=False,
         num_moe_experts=(None, 1),
         rampup_batch_size=None,
     )
@@ -156,7 +159,7 @@ def _data(data: Ledger, encoder_length: int | None) -> None:
             "model.masking.within_room": True,
         }
     )
-    data.only(data_impl="mmap", dataloader_type=("single", "cyclic"))
+    data.only(data_impl=("mmap", "infer"), dataloader_type=("single", "cyclic"))
     data.approximate("dataloader_type", "each pass is shuffled anew")
     data.ignore(SPEED, "skip_warmup num_workers")
     data.ignore(IDLE, "reset_position_ids reset_attention_mask eod_mask_loss")
@@ -222,7 +225,7 @@ def _precision(model: Ledger, top: Ledger) -> None:
     model.ignore(ROUNDING, "hysteresis fp8_* reduce_amax use_emha")
 
 
-def _run_length(trainer: Ledger, model: Ledger) -> int:
+def _run_length(trainer: Ledger, model: Ledger) -> None:
     own, scheduled = (
         trainer.get("max_steps", kind=int),
         model.get("optim.sched.max_steps", kind=int),
@@ -232,6 +235,8 @@ def _run_length(trainer: Ledger, model: Ledger) -> int:
         model.refuse("optim.sched.max_steps", "the schedule must span trainer.max_steps")
     if steps:
         trainer.set({"train.steps": steps[0]})
+    elif (own or 0) < 0 < (trainer.get("max_epochs", kind=int) or 0):
+        trainer.refuse("max_steps", "NeMo's BERT draws its samples for a number of steps. Set one")
     else:
         trainer.assume("train.steps", 100_000, _STOCK)
     if trainer.map("optimizer.clip", "gradient_clip_val") is None:
@@ -242,16 +247,16 @@ def _run_length(trainer: Ledger, model: Ledger) -> int:
     trainer.only(gradient_clip_algorithm="norm", limit_train_batches=1.0)
     trainer.approximate("max_time", "the run does not stop by the clock, unless train.hours is set")
     trainer.ignore("max_steps decides the length", "max_epochs")
-    return steps[0] if steps else 100_000
 
 
-def _optimizer(optim: Ledger, steps: int) -> None:
+def _optimizer(optim: Ledger) -> None:
     optim.map("optimizer.lr", "lr", REQUIRED, float)
     decay = optim.map("optimizer.weight_decay", "weight_decay", 0.0)
     optim.set({"optimizer.betas": optim.get("betas") or [0.9, 0.999]})
     optim.map("optimizer.eps", "eps", 1e-8)
     adamw = ("fused_adam", "distributed_fused_adam", "mcore_distributed_optim", "adamw")
     optim.only(name=adamw if decay else (*adamw, "adam"), adam_w_mode=True, bias_correction=True)
+    optim.only(amsgrad=False)
     optim.ignore(SPEED, "bucket_cap_mb overlap_* contiguous_* grad_sync_dtype capturable")
 
     sched = optim.under("sched")
@@ -262,16 +267,17 @@ def _optimizer(optim: Ledger, steps: int) -> None:
     warmup = sched.get("warmup_steps", kind=int)
     if share is not None and warmup is not None:
         sched.refuse("warmup_ratio", "warmup_steps is set too")
-    floor_share = sched.get("constant_ratio", kind=float) or 0
-    floor = sched.get("constant_steps", kind=int) or int(floor_share * steps)
-    if floor and kind != "cosine":
-        sched.refuse("constant_steps", "it belongs to CosineAnnealing")
+    floor_share = sched.get("constant_ratio", kind=float)
+    floor = sched.get("constant_steps", kind=int)
+    if (floor or floor_share) and kind != "cosine":
+        sched.refuse("constant_steps" if floor else "constant_ratio", "it needs CosineAnnealing")
     sched.set(
         {
             "schedule.kind": kind,
             "schedule.warmup_steps": warmup or 0,
-            "schedule.floor_steps": floor,
-            "schedule.warmup_from_zero": floor > 0,
+            "schedule.floor_steps": floor or 0,
+            "schedule.floor_share": None if floor else floor_share,
+            "schedule.warmup_from_zero": bool(floor or floor_share),
         }
     )
     sched.only(last_epoch=-1)

@@ -17,6 +17,7 @@ _BAR_EDGES = re.compile(r"^(\s*\|)+ ?|(\s*\|)+\s*$")
 _LINE_NUMBER = re.compile(r"^\s*\|\s*\d+\s*\|")
 _RULE = re.compile(r"[\s|:-]*---[\s|:-]*")
 _KEY = re.compile(r"""\s*(- |[\w"'<+][^\s:]*\s*:(\s|$)|"[^"]*"\s*:)""")
+_SETTING = re.compile(r"\s*[a-z_]+: *\S+\s*")
 _MOST_TITLE_LINES = 3
 NOT_PARSED = (ValueError, yaml.YAMLError, OmegaConfBaseException, RecursionError)
 
@@ -103,7 +104,7 @@ def _inside_fence(lines: list[str]) -> list[str]:
         raise UnreadableError(f"line {fences[2] + 1} opens a second code block. Keep only one")
     if len(fences) == 2:
         for at, line in enumerate(lines):
-            if not fences[0] <= at <= fences[1] and re.match(r"\s*[a-z_]+: *\S+\s*$", line):
+            if not fences[0] <= at <= fences[1] and _SETTING.fullmatch(line):
                 raise UnreadableError(f"line {at + 1} looks like a setting, outside the code block")
         return [line if fences[0] < at < fences[1] else "" for at, line in enumerate(lines)]
     return ["" if at in fences else line for at, line in enumerate(lines)]
@@ -111,10 +112,13 @@ def _inside_fence(lines: list[str]) -> list[str]:
 
 def _without_title(lines: list[str]) -> list[str]:
     filled = [at for at, line in enumerate(lines) if content(line)]
-    for count, at in enumerate(filled[: _MOST_TITLE_LINES + 1]):
+    first = filled[: _MOST_TITLE_LINES + 1]
+    brace = next((at for at in first if lines[at].startswith("{")), 0)
+    for count, at in enumerate(first):
         opens_json = lines[at].lstrip().startswith("{")
         is_file_name = re.fullmatch(r"\s*\S+\.(ya?ml|json|txt):\s*", lines[at])
-        if opens_json or (_KEY.match(lines[at]) and not is_file_name):
+        is_key = (_SETTING.fullmatch if at < brace else _KEY.match)(lines[at])
+        if opens_json or (is_key and not is_file_name):
             return ["" if n in filled[:count] else line for n, line in enumerate(lines)]
     return lines
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import warnings
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -19,11 +20,13 @@ def resolved(tree: Tree) -> Tree:
     """
     if "${" not in repr(tree):
         return tree
-    for name, function in _NEMOS_RESOLVERS.items():
-        if not OmegaConf.has_resolver(name):
-            OmegaConf.register_new_resolver(name, function)
-    # A dump has the recipe's `model` under `cfg`.
-    names = {"model": tree["cfg"]} | tree if "cfg" in tree else tree
+    # OmegaConf 2.4 deprecates this name for another, which means something else in 2.3.
+    with warnings.catch_warnings(action="ignore"):
+        for name, function in _NEMOS_RESOLVERS.items():
+            if not OmegaConf.has_resolver(name):
+                OmegaConf.register_new_resolver(name, function)
+    # A dump has the recipe's `model` under `cfg`, and a launcher calls the whole file `training`.
+    names = {"model": tree.get("cfg", tree), "training": tree} | tree
 
     def escaped(value: Any) -> Any:
         if isinstance(value, dict):
@@ -32,7 +35,7 @@ def resolved(tree: Tree) -> Tree:
             return list(map(escaped, value))
         if not isinstance(value, str):
             return value
-        return re.sub(r"\$\{(\w+)\}", lambda m: m[0] if m[1] in names else f"\\{m[0]}", value)
+        return re.sub(r"\$\{(\w+)\}", lambda m: m[0] if m[1] in tree else f"\\{m[0]}", value)
 
     def walk(node: Any, key: Any, raw: Any) -> Any:
         if "${" not in repr(raw):

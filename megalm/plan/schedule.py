@@ -17,7 +17,7 @@ def learning_rate(config: RunConfig, update: int, hours: float = 0.0) -> float:
     floor = schedule.final_ratio
     if schedule.final_lr is not None:
         floor = schedule.final_lr / peak if schedule.final_lr < peak else 1.0
-    return peak * _share_of_peak(schedule, at, warmup, length - schedule.floor_steps, floor)
+    return peak * _share_of_peak(schedule, at, warmup, length - _floor_length(config), floor)
 
 
 def warmup_length(config: RunConfig) -> float:
@@ -28,6 +28,30 @@ def warmup_length(config: RunConfig) -> float:
     if schedule.hours:
         return schedule.warmup_share * schedule.hours
     return int(schedule.warmup_share * config.train.most_steps)
+
+
+def misfits(config: RunConfig) -> list[str]:
+    """Warnings of a curve that was made for a longer run, as after an override of the length."""
+    schedule, steps = config.schedule, config.train.steps
+    if steps is None or schedule.hours:
+        return []
+    warmup, floor = warmup_length(config), _floor_length(config)
+    if warmup >= steps:
+        return [
+            f"The warm-up of {warmup:,} steps fills the run of {steps:,}, so the rate never "
+            "reaches optimizer.lr. Lower schedule.warmup_steps."
+        ]
+    if floor and warmup + floor >= steps:
+        return [
+            f"The last {floor:,} steps are at the final rate, which leaves the run of {steps:,} "
+            "no time to decay. Lower schedule.floor_steps."
+        ]
+    return []
+
+
+def _floor_length(config: RunConfig) -> int:
+    share = config.schedule.floor_share
+    return config.schedule.floor_steps if share is None else int(share * config.train.most_steps)
 
 
 def _share_of_peak(

@@ -84,6 +84,8 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
             "No validation sample can be made of the data. Raise the second share of data.split, "
             "name a source in data.validation, or do without: data.split=100,0,0."
         )
+    if config.eval.abort_above and not validation:
+        raise UserError("eval.abort_above needs validation data, and data.split holds none out.")
     assert mixtures[0] is not None
     total = sum(component.weight for component in mixtures[0].components)
     identity = [
@@ -99,11 +101,14 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
 
 
 def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
-    """With the steps that its epochs take. An epoch is a pass, unless a source says otherwise."""
+    """With the steps that its epochs take. An epoch is a pass, or shards of pre-masked rows."""
     train = config.train
     if train.epochs is None:
         return config
-    rows = sum(getattr(c.samples, "epoch_rows", len(c.samples)) for c in training.components)
+    rows = sum(
+        getattr(c.samples, "shard_rows", 0) * config.data.shards_per_epoch or len(c.samples)
+        for c in training.components
+    )
     steps = math.ceil(round(train.epochs * rows / train.global_batch_size, 6))
     return config.with_train(steps=min(max(steps, 1), train.most_steps))
 

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+from megalm.checkpoint.folder import Progress
+from megalm.config.run import EvalConfig
 from megalm.errors import TrainingError
 from megalm.training.trainer import StepResult
 
@@ -29,6 +31,16 @@ class Divergence:
     def check_evaluation(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):
             raise _diverged("The held-out loss is not finite", step)
+
+
+def lag(limits: EvalConfig, progress: Progress, loss: float) -> TrainingError | None:
+    """The error of a run whose validation loss is still too high."""
+    if loss <= (limits.abort_above or math.inf) or progress.hours < limits.abort_after_hours:
+        return None
+    return TrainingError(
+        f"The validation loss is {loss:.4g} at step {progress.step}, above eval.abort_above "
+        f"({limits.abort_above:g}). The run is saved; to go on, add eval.abort_above=null."
+    )
 
 
 def _diverged(symptom: str, step: int) -> TrainingError:

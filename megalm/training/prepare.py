@@ -24,7 +24,8 @@ from megalm.training.datasets import Datasets, build_datasets, log_datasets, wit
 
 @dataclass(frozen=True)
 class Inputs:
-    config: RunConfig  # resolved
+    config: RunConfig  # resolved, and with the steps that its epochs take
+    given_steps: int | None
     tokenizer: Tokenizer
     family: Family[Any]
     datasets: Datasets
@@ -79,7 +80,8 @@ def _inputs(config: RunConfig) -> Inputs:
     datasets = build_datasets(config, tokenizer, family)
     if saved:
         compatibility.check_data(saved, datasets.identity)
-    return Inputs(with_steps(config, datasets.train), tokenizer, family, datasets, saved, initial)
+    counted = with_steps(config, datasets.train)
+    return Inputs(counted, config.train.steps, tokenizer, family, datasets, saved, initial)
 
 
 def _check_extras(config: RunConfig) -> None:

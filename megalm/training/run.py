@@ -6,11 +6,13 @@ from contextlib import closing
 from megalm.backends.choice import why_not_engine
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
+from megalm.models.scores import Scores
+from megalm.plan.schedule import misfits
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
 from megalm.runtime.groups import process_groups, require_agreement
 from megalm.training.datasets import log_datasets
-from megalm.training.divergence import Divergence
+from megalm.training.divergence import Divergence, lag
 from megalm.training.loader import Loader
 from megalm.training.prepare import Job, prepare
 from megalm.training.reporter import Reporter
@@ -37,6 +39,11 @@ def run(config: RunConfig, layout: Layout) -> None:
         _introduce(job, trainer)
         with closing(Reporter(job.config, done)) as reporter:
             _train(job, trainer, Loader(job, groups.dp.rank()), reporter, last)
+    if not trainer.progress.updates:
+        log.warning(
+            "Every update was skipped, as its gradient overflowed, so the weights are unchanged. "
+            "Lower optimizer.initial_loss_scale, or use train.precision=bf16."
+        )
     if trainer.progress.completes(train):
         log.info("Finished %d steps. The run is in %s", trainer.progress.step, config.run_dir)
     else:
@@ -52,24 +59,29 @@ def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last:
         step, is_complete = result.progress.step, result.progress.completes(config.train)
         is_last = is_complete or step == last
         divergence.check(result, is_last)
+        abort = None
         with reporter.clock_stopped():
             if step % config.eval.every == 0 or is_complete:
-                divergence.check_evaluation(step, _evaluate(job, trainer, loader, reporter))
-            if result.loss_is_finite and (step % config.checkpoint.every == 0 or is_last):
+                scores = _evaluate(job, trainer, loader, reporter)
+                divergence.check_evaluation(step, sum(part.loss for part in scores.values()))
+                if "eval" in scores and not is_complete:
+                    abort = lag(config.eval, result.progress, scores["eval"].loss)
+            if result.loss_is_finite and (step % config.checkpoint.every == 0 or is_last or abort):
                 save_checkpoint(job, trainer)
+        if abort:
+            raise abort
         if is_last:
             break
 
 
-def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> float:
-    """Report each part's losses, and return their sum."""
+def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> dict[str, Scores]:
     step, parts = trainer.progress.step, {"eval": job.datasets.validation}
     if trainer.progress.completes(job.config.train):
         parts["test"] = job.datasets.test
     scores = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
     if scores:
         reporter.evaluation(step, scores)
-    return sum(part.loss for part in scores.values())
+    return scores
 
 
 def _introduce(job: Job, trainer: Trainer) -> None:
@@ -82,6 +94,8 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Kernels: %s; %s", kernels, train.precision)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     log_datasets(job.datasets, job.config, start)
+    for warning in misfits(job.config):
+        log.warning("%s", warning)
     if job.resume_from:
         log.info("Resuming from %s", job.resume_from.folder)
     elif job.init_from:

@@ -26,7 +26,9 @@ def describe_run(job: Job) -> None:
     if launch.rank() != 0:
         return
     try:
-        _write_config(job.config, run / "config.yaml")
+        # This file can be given to --config to go on with the run, also for more epochs.
+        config = job.config.with_train(stop_after=None, steps=job.given_steps)
+        _write_config(config, run / "config.yaml")
         (run / "tokenizer").mkdir(exist_ok=True)
         job.tokenizer.save(run / "tokenizer")
         job.family.save_preparation(run)
@@ -38,8 +40,7 @@ def _write_config(config: RunConfig, file: Path) -> None:
     if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
         kept = shutil.copy(file, file.with_name("config.original.yaml"))
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
-    # Without the one-off stop, this file can be given to --config to go on with the run.
-    text = dump_config(config.with_train(stop_after=None))
+    text = dump_config(config)
     file.write_text(f"{_HEADING} (run folder format {FORMAT_VERSION})\n{text}", encoding="utf-8")
 
 

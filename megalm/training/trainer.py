@@ -95,7 +95,8 @@ class Trainer:
     def _hours(self) -> float:
         """Where the clock decides anything, all ranks take rank 0's."""
         hours = (time.monotonic() - self._clock_zero) / 3600
-        if not (self._config.train.hours or self._config.schedule.hours):
+        config = self._config
+        if not (config.train.hours or config.schedule.hours or config.eval.abort_after_hours):
             return hours
         shared = torch.tensor(hours, dtype=torch.float64, device=current_device())
         dist.broadcast(shared, src=0)

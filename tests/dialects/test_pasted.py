@@ -19,6 +19,7 @@ PASTES = {
     "table bars": each_line(lambda line: f"| {line} | |"),
     "table bars ": lambda text: "| x.yaml |\n|---|\n" + each_line("| 7 | {} |".format)(text),
     "a title": lambda text: f"My run (second try)\nsmall.yaml:\n\n{text}",
+    "a title ": lambda text: f"Run 2: as it was saved\n{text}" if text[0] == "{" else f"A\n{text}",
     "a Markdown fence": lambda text: f"Here it is:\n```yaml\n{text}\n```\nThanks!",
     "a byte-order mark": lambda text: "\ufeff" + text,
     "CRLF": lambda text: text.replace("\n", "\r\n"),

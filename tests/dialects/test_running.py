@@ -69,7 +69,10 @@ def rows_of(mixture):
 def test_premasked_shards_give_their_rows_and_an_epoch_is_one_shard(tmp_path):
     training = [row for n in range(4) for row in write_shard(f"shards/train_shard_{n}.hdf5", 16, n)]
     held_out = write_shard("shards/test_shard_0.hdf5", 5, 9)
+    write_shard("shards/valid.hdf5", 3)
+    save(tmp_path / "shards/log.txt", "Done")
     job = job_of(file := written(tmp_path, BUDGET))
+    assert job_of(file, "data.shards_per_epoch=2").config.train.steps == 3 * 32 // 8
     assert (rows_of(job.datasets.train), rows_of(job.datasets.validation)) == (training, held_out)
     assert job.config.train.steps == 3 * 16 // 8
     capped = rows_of(job_of(file, "model.masking.most=2").datasets.train)
@@ -104,9 +107,44 @@ def test_shards_that_do_not_fit(tmp_path, changes, override, message):
 def test_an_epoch_of_raw_text_is_one_pass_with_a_molecule_to_a_row(tmp_path):
     save(tmp_path / "a.smi", "CCO\nc1ccccc1\n" * 50)
     vocabulary = save(tmp_path / "smiles.txt", "<bos>\n<eos>\n<mask>\nC\nO\nc\n1\n<unk>\n")
-    job = job_of(written(tmp_path, BUDGET), "data.blend=a.smi", f"tokenizer.name={vocabulary}")
+    file = written(tmp_path, BUDGET, {"data_loader_type": "per_device"})
+    job = job_of(file, "data.blend=a.smi", f"tokenizer.name={vocabulary}")
     assert job.config.train.steps == -(-3 * 99 // 8)
     assert {(len(row[0]), len(row[2])) for row in rows_of(job.datasets.train)} == {(5, 1), (10, 2)}
+
+
+def test_a_run_goes_on_for_more_epochs_from_its_own_config(tmp_path):
+    write_shard("shards/train.hdf5", 16)
+    run = train(written(tmp_path, BUDGET), "log.every=1", "data.split=1,0,0")
+    assert len(series(run, "loss")) == 6
+    saved = run / "config.yaml"
+    saved.write_text(saved.read_text().replace("epochs: 3.0", "epochs: 4"))
+    assert len(series(train(saved), "loss")) == 8
+    assert len(series(train(saved, "train.steps=11"), "loss")) == 11
+
+
+def test_a_run_whose_loss_stays_high_is_saved_and_ended(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    settings = ("train.steps=4", "eval={every: 2, abort_above: 0.5}", "checkpoint.every=9")
+    with pytest.raises(megalm.TrainingError, match=r"at step 2, above eval\.abort_above"):
+        train(file, *settings)
+    assert len(list(tmp_path.glob("run/checkpoints/*2/manifest.json"))) == 1
+    for n, lenient in enumerate(["eval.abort_above=50", "eval.abort_after_hours=1"]):
+        assert len(series(train(file, *settings, lenient, f"run.dir={n}"), "eval_loss")) == 2
+    with pytest.raises(megalm.UserError, match="needs validation data"):
+        train(file, *settings, "run.dir=none", "data.split=1,0,0")
+
+
+def test_a_run_without_one_applied_update_says_so(tmp_path, capsys):
+    overflowing = ("train={steps: 2, precision: fp16}", "optimizer.initial_loss_scale=1e12")
+    train(write_config(tmp_path, "gpt"), *overflowing)
+    assert "Every update was skipped" in "".join(capsys.readouterr())
+
+
+def test_a_transformers_folder_is_refused_by_name(tmp_path):
+    save(tmp_path / "hf/config.json", '{"model_type": "gpt2"}')
+    with pytest.raises(megalm.UserError, match="gpt2 model in the format of `transformers`"):
+        train(write_config(tmp_path, "gpt"), "train.init_from=hf")
 
 
 def test_a_run_by_the_clock_ends_on_all_ranks_and_stays_finished(tmp_path, capsys):

@@ -70,7 +70,23 @@ def values(config, *keys):
         (
             BUDGET,
             {"data_loader_type": "per_device", "ds_config.fp16.enabled": True},
-            {"train.epochs": 6, "train.precision": "fp16", "model.vocab_size": 208},
+            {"data.shards_per_epoch": 2, "train.precision": "fp16", "model.vocab_size": 208},
+        ),
+        (
+            BUDGET,
+            {"use_early_stopping": True, "early_stop_time": 180, "early_stop_eval_loss": 6},
+            {"eval.abort_above": 6, "eval.abort_after_hours": 3},
+        ),
+        (MOSAIC, {"scheduler.t_max": "512tok", "model.name": "gpt"}, {"train.steps": 8}),
+        (
+            RECIPE["model"],
+            {"global_batch_size": 8, "data.data_impl": "infer"},
+            {"data.seq_length": 32},
+        ),
+        (
+            RECIPE,
+            {"model.global_batch_size": "${training.model.seed}"},
+            {"train.global_batch_size": 5},
         ),
         (
             BUDGET,
@@ -111,6 +127,11 @@ def test_settings(tmp_path, tree, changes, expected):
         (MOSAIC, {"model.param_init_fn": "kaiming_normal_"}, "param_init_fn is kaiming"),
         (MOSAIC, {"algorithms.alibi": {}}, "algorithms.alibi"),
         (MOSAIC, {"load_path": "a.pt"}, "train.init_from"),
+        (MOSAIC, {"algorithms.gradient_clipping.threshold": 1}, "clipping.threshold is 1"),
+        (RECIPE, {"trainer.max_steps": -1, "trainer.max_epochs": 2}, "max_steps is -1"),
+        (RECIPE, {"model.headscale": True, "model.optim.amsgrad": True}, "(?s)headscale.*amsgrad"),
+        (BLT, {"model.attn_impl": "flex_attention"}, "drops windows"),
+        (ENTROPY, {"entropy_model.head_dim": 3}, "head_dim is 3"),
         (BUDGET, {"load_training_checkpoint": "out/epoch2"}, "train.init_from"),
         (BUDGET, {"model_config.layer_norm_type": "rms_norm"}, "layer_norm_type is rms_norm"),
         (BLT, {"model.cross_attn_window_encoder": 512}, "cross_attn_window_encoder is 512"),
@@ -167,6 +188,35 @@ def test_overrides_meet_rules_and_not_their_results(tmp_path):
     assert str(config.model.patching) == "ends of words"
     config, _ = translated(tmp_path, BUDGET, {}, ["train.steps=7"])
     assert (config.train.steps, config.train.epochs) == (7, None)
+
+
+def test_an_override_of_the_length_takes_the_schedule_along(tmp_path):
+    clock = {"total_training_time": 24, "num_epochs": 10**6}
+    assert translated(tmp_path, BUDGET, clock, ["train.hours=2"])[0].schedule.hours == 2
+    config, _ = translated(
+        tmp_path, RECIPE, {"model.optim.sched.constant_ratio": 0.25}, ["train.steps=200"]
+    )
+    assert learning_rate(config, 149) > learning_rate(config, 150) == pytest.approx(2e-5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "warning"), [(50, "never reaches"), (80, "no time to decay"), (81, None)]
+)
+def test_a_schedule_that_is_too_long_for_the_run_is_noted(tmp_path, steps, warning, capsys):
+    file = written(tmp_path, RECIPE, {"model.optim.sched.constant_steps": 30})
+    main(["check", "--config", str(file), "model.vocab_size=2000", f"train.steps={steps}"])
+    said = re.findall("never reaches|no time to decay", capsys.readouterr().out)
+    assert said == [warning] * bool(warning)
+
+
+def test_defaults_are_announced_unless_they_are_overridden(tmp_path):
+    def said(tree, changes, *overrides):
+        return " ".join(translated(tmp_path, tree, changes, overrides)[1].remarks)
+
+    assert "precision=amp_fp16" in said(MOSAIC, {"precision": None})
+    endless = {"trainer.max_steps": None}
+    assert "train.steps=100000" in said(RECIPE, endless)
+    assert "train.steps" not in said(RECIPE, endless, "train.steps=5")
 
 
 def test_setting_the_blend_replaces_all_of_the_files_data(tmp_path):

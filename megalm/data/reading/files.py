@@ -56,7 +56,7 @@ def list_files(names: Sequence[str], key: str, *, quiet: bool = False) -> list[I
     files = [file for name in names for file in _files_of(name, key, others)]
     if others and not quiet:
         log.warning(
-            "Passing over %d file(s) of no known format, such as %s", len(others), others[0]
+            "Passing over %d file(s) that are not read as data, such as %s", len(others), others[0]
         )
     seen = set()
     for file in files:

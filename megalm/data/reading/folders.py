@@ -26,7 +26,7 @@ def is_local(system: Any) -> bool:
 
 
 def data_paths(system: Any, pattern: str, key: str, others: list[str]) -> list[str]:
-    """In the order of their names. A folder's files of no known format are added to `others`."""
+    """In the order of their names. A folder's files that are no data are added to `others`."""
     matches = [pattern]
     if not system.exists(pattern):
         # Unlike fsspec's, the standard glob follows links, of which the hub's cache is made.
@@ -69,13 +69,15 @@ def _within(system: Any, path: str, key: str, others: list[str]) -> list[str]:
         )
     names = _without_companions(system, names)
     data = [name for name in names if named_format(name)]
+    # The writer of pre-masked shards leaves its logs and its text among them.
+    data = [name for name in data if named_format(name) == "hdf5"] or data
     if len(kinds := {named_format(name): name for name in data}) != 1:
         found = f"files of several kinds ({', '.join(kinds.values())})" if kinds else "no raw text"
         raise UserError(
             f"{key}: the folder {path} holds {found}. Name its files, a glob such as "
             f"'{path}/*.jsonl', or an indexed prefix."
         )
-    others += [n for n in names if not (named_format(n) or n.endswith((".bin", ".idx")))]
+    others += sorted(n for n in set(names) - set(data) if not n.endswith((".bin", ".idx")))
     return data
 
 

@@ -25,7 +25,7 @@ class PremaskedRows:
         self._corpus, self._documents = corpus, documents
         self._targets, self._types = map(corpus.sibling, (premasked.TARGETS, premasked.TYPES))
         self._full, self._most = shards.list_length, shape.masking.most
-        self.epoch_rows = len(documents) / shards.training
+        self.shard_rows = len(documents) / shards.training
         assert shape.vocab_size
         check_ids(self._targets, shape.vocab_size, "data.blend", offset=1)
         if shape.sentence_order:
