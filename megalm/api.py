@@ -46,7 +46,10 @@ def load_config_of(
 
 
 def train(config: RunConfig) -> Path:
-    """Train, or resume, and return the run folder. Under a launcher, every rank calls this."""
+    """Train, or resume, and return the run folder. Under a launcher, every rank calls this.
+
+    After a stop signal it saves, and raises `SystemExit(0)`.
+    """
     print_log()
     check_sources(config.data)
     config = config.fitted(launch.world_size())

@@ -1,13 +1,18 @@
-"""A checkpoint's folder: how it is named, found, completed and retired."""
+"""A checkpoint's folder: how it is named, described and found."""
 
 import json
+import logging
 import math
 import re
-import shutil
+import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from megalm.checkpoint import checksums
+from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.tensors import load_weights
 from megalm.config import RunConfig, parse_config
 from megalm.config.run import TrainConfig
@@ -16,9 +21,11 @@ from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_files import open_tokenizer
 from megalm.errors import UserError
 from megalm.models.family import Model
+from megalm.runtime.team import ALONE, Team
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Checkpoint:
     loss_scale: dict[str, float]
     data: list[dict[str, Any]]  # the share and size of each training source
     started_in: str  # the folder that the config's paths are relative to
+    validation_loss: float | None = None  # if this step was evaluated
 
     @property
     def tensors(self) -> Path:
@@ -57,11 +65,9 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        file = folder / _MANIFEST
+        file = folder / MANIFEST
         try:
             manifest = json.loads(file.read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")
             return cls(
                 folder,
                 parse_config(manifest["config"], str(file)),
@@ -69,6 +75,7 @@ class Checkpoint:
                 manifest["loss_scale"],
                 manifest["data"],
                 manifest["started_in"],
+                manifest["validation_loss"],
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -85,28 +92,60 @@ class Checkpoint:
             "loss_scale": self.loss_scale,
             "data": self.data,
             "started_in": self.started_in,
+            "validation_loss": self.validation_loss,
             "config": self.config.model_dump(mode="json"),
         }
-        (self.folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def step_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step_{step:08d}"
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
 def partial_folder(run: Path) -> Path:
-    """Where a checkpoint is written. It takes its step's name only when it is complete."""
-    return run / "checkpoints" / ".partial"
+    """A new place to write a checkpoint, which a killed job's last ranks cannot be writing to."""
+    return run / "checkpoints" / f".partial-{uuid.uuid4().hex}"
 
 
-def latest(run: Path) -> Checkpoint | None:
-    folders = _saved(run)
-    return Checkpoint.read(folders[-1]) if folders else None
+def publish(sealed: Path, final: Path) -> None:
+    """Give a sealed checkpoint its step's name."""
+    checksums.flush(sealed.rename(final).parent)
 
 
-def look_for(path: Path) -> Checkpoint | None:
-    """The checkpoint at `path`, or the latest of the run there."""
-    return Checkpoint.read(path) if (path / _MANIFEST).exists() else latest(path)
+def saved_folders(run: Path) -> list[Path]:
+    """The oldest first. A folder that cannot be listed is not taken for an empty one."""
+    try:
+        found = list((run / "checkpoints").iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}.") from None
+    return sorted((f for f in found if re.fullmatch(r"step_\d+", f.name)), key=step_of)
+
+
+def newest_good(folders: list[Path], team: Team = ALONE) -> Checkpoint | None:
+    """None only if there are no folders."""
+    problems: list[str] = []
+    for folder in reversed(folders):
+        team.lead(partial(_check_version, folder))
+        if (problem := checksums.damage(folder, team)) is None:
+            for passed in problems:
+                log.warning("%s Passing over it.", passed)
+            return Checkpoint.read(folder)
+        problems.append(f"{folder} is damaged: {problem}.")
+    if problems:
+        raise UserError(" ".join([*problems, "There is no good checkpoint, and none was touched."]))
+    return None
+
+
+def look_for(path: Path, team: Team = ALONE) -> Checkpoint | None:
+    """The checkpoint at `path`, or the latest good one of the run there."""
+    is_one = any((path / name).exists() for name in (MANIFEST, "tensors"))
+    return newest_good([path] if is_one else saved_folders(path), team)
 
 
 def find(path: Path) -> Checkpoint:
@@ -118,12 +157,8 @@ def find(path: Path) -> Checkpoint:
     return found
 
 
-def keep_latest(run: Path, count: int | None) -> None:
-    for folder in _saved(run)[:-count] if count else []:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-        shutil.rmtree(folder.rename(partial_folder(run)))
-
-
-def _saved(run: Path) -> list[Path]:
-    folders = [f for f in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", f.name)]
-    return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step_")))
+def _check_version(folder: Path) -> None:
+    """Before the sums, which a later format may keep otherwise."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # the sums will show these
+        if json.loads((folder / MANIFEST).read_bytes())["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")

@@ -8,20 +8,31 @@ optimizer formats either gather the whole state on a rank or fix the tensor and 
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.core import CheckpointingException
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.core import (
+    CheckpointingConfig,
+    CheckpointingException,
+    save_config,
+)
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistLoadShardedStrategy,
+    mcore_to_pyt_state_dict,
+)
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import CheckpointException, FileSystemWriter, save
 
 from megalm.errors import UserError
 from megalm.models.family import Model, Piece
 from megalm.models.weights import pieces
+from megalm.runtime.team import Team
 
 WEIGHTS = "weights"
 
@@ -35,11 +46,36 @@ class Slice:
 
 
 Slices = Mapping[torch.nn.Parameter, Slice]
+Snapshot = dict[str, list[Any]]  # a rank's rectangles of each whole tensor
 
 
-def save_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:
-    """Collective."""
-    dist_checkpointing.save(_by_number(_state(models, slices)), str(folder))
+def snapshot(models: Sequence[Model], slices: Slices) -> Snapshot:
+    """A copy of this rank's share, in host memory."""
+    copies: Snapshot = {}
+    for tensor in _state(models, slices):
+        if not tensor.replica_id:
+            data = tensor.data.detach().to("cpu", copy=True)
+            copies.setdefault(tensor.key, []).append(replace(tensor, data=data))
+    return copies
+
+
+def write_snapshot(state: Snapshot, folder: Path, team: Team, group: ProcessGroup | None) -> None:
+    """The steps of `dist_checkpointing.save`, which itself can only use the training's group."""
+    if team.rank == 0:  # Megatron's own loader looks for this
+        common = ShardedObject("common_state", {}, (1,), (0,))
+        state = state | {common.unique_key: [common]}
+    try:
+        save(
+            mcore_to_pyt_state_dict(state),
+            storage_writer=FileSystemWriter(folder, per_thread_copy_ahead=0),  # leaves CUDA alone
+            planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            process_group=group,
+            no_dist=group is None,
+        )
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise OSError(f"Rank {rank}: {cause.__context__ or cause}") from None
+    team.lead(lambda: save_config(CheckpointingConfig("torch_dist", 1), str(folder)))
 
 
 def load_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:

@@ -21,6 +21,7 @@ from megalm.errors import UserError
 from megalm.models.blt.meta_names import recipes
 from megalm.models.family import Model
 from megalm.models.weights import fill
+from megalm.runtime.team import ALONE, Team
 
 FORMAT_VERSION = 1
 _CONFIG_FILES = ("params.json", "config.json")
@@ -62,12 +63,14 @@ class TensorFiles:
         fill(model, lambda piece, start, end: self.whole(piece.key)[start:end])
 
 
-def find_weights(path: Path) -> Weights:
+def find_weights(path: Path, team: Team = ALONE) -> Weights:
     """In a run, a checkpoint, or a folder of tensor files beside their config."""
     if path.is_file() and path.suffix in (".json", ".safetensors", ".pth"):
         path = path.parent
     configs = [path / name for name in _CONFIG_FILES if (path / name).exists()]
-    if checkpoints.look_for(path) or not configs:
+    if checkpoint := checkpoints.look_for(path, team):
+        return checkpoint
+    if not configs:
         return checkpoints.find(path)
     try:
         raw = json.loads(configs[0].read_bytes())

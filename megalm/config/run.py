@@ -1,5 +1,6 @@
 """`RunConfig`, and its sections other than `model` and `data`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -27,6 +29,9 @@ RUN_LENGTHS = ("steps", "epochs", "hours")
 class RunSection(Section):
     dir: str
     seed: NonNegativeInt = 1
+    timeout_minutes: PositiveFloat | None = 10.0
+    time_limit_minutes: PositiveFloat | None = None
+    exit_margin_minutes: NonNegativeFloat | None = None
 
 
 class TokenizerConfig(Section):
@@ -45,6 +50,24 @@ class TrainConfig(Section):
     kernels: Literal["auto", "te", "torch"] = "auto"
     recompute: Literal["none", "selective", "full"] = "none"
     init_from: str | None = None
+    rewind_to: PositiveInt | None = None
+    skip_steps: tuple[PositiveInt, PositiveInt] | None = None
+    accept_changes: tuple[Literal["model", "tokenizer", "data"], ...] = ()
+
+    @field_validator("skip_steps", mode="before")
+    @classmethod
+    def _is_a_range(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        found = re.fullmatch(r"[\[(]?(\d+)(?:\s*(?:[-,]|\.\.)\s*(\d+))?[\])]?", str(value))
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError(f"expected the first and last step, as in 1001-1200; got {value!r}")
+        return int(found[1]), int(found[2] or found[1])
+
+    @field_validator("accept_changes", mode="before")
+    @classmethod
+    def _is_a_list(cls, value: Any) -> Any:
+        return re.findall(r"\w+", value.lower()) if isinstance(value, str) else value or ()
 
     @model_validator(mode="before")
     @classmethod
@@ -57,6 +80,15 @@ class TrainConfig(Section):
     def most_steps(self) -> int:
         """Once the data is known, only a run that the clock alone ends has no `steps`."""
         return self.steps or 1 << 62
+
+    @property
+    def last_step(self) -> int:
+        """Of this start."""
+        return min(self.stop_after or self.most_steps, self.most_steps)
+
+    def samples_skipped_at(self, step: int) -> int:
+        first, last = self.skip_steps or (0, 0)
+        return (last - first + 1) * self.global_batch_size if step == first else 0
 
 
 class OptimizerConfig(Section):
@@ -113,6 +145,9 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt = 500
     keep: PositiveInt | None = 3
+    keep_every: PositiveInt | None = None
+    keep_best: bool = False
+    copy_to: str | None = None
 
 
 class EvalConfig(Section):

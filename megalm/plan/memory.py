@@ -126,3 +126,18 @@ class _Activations:
             * self.value
             * (outer / (tensor if self._layout.sequence else 1) + inner / tensor)
         )
+
+
+def remedies(config: RunConfig, layout: Layout) -> list[str]:
+    """The settings that would still save memory, the cheapest first."""
+    train = config.train
+    helps = {
+        f"train.micro_batch_size below {train.micro_batch_size}": train.micro_batch_size > 1,
+        "train.precision=bf16": train.precision == "fp32",
+        "parallel.sequence=true": layout.tensor > 1 and not config.parallel.sequence,
+        "train.recompute=full": train.recompute != "full",
+        f"parallel.tensor above {layout.tensor}": True,
+        f"parallel.pipeline above {layout.pipeline}": True,
+        "more GPUs, which share the optimizer's state": True,
+    }
+    return [remedy for remedy, applies in helps.items() if applies]

@@ -33,12 +33,13 @@ def claim_device(precision: Precision) -> None:
     """Take this rank's GPU, if the machine has any."""
     if not torch.cuda.is_available():
         return
-    if launch.local_rank() >= torch.cuda.device_count():
+    index = 0 if launch.has_own_gpu() and torch.cuda.device_count() == 1 else launch.local_rank()
+    if index >= torch.cuda.device_count():
         raise UserError(
             f"This node runs more processes than it has GPUs ({torch.cuda.device_count()}). "
             "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    torch.cuda.set_device(launch.local_rank())
+    torch.cuda.set_device(index)
     if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
 

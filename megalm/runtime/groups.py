@@ -13,7 +13,9 @@ from megalm.config import Layout
 from megalm.errors import UserError
 from megalm.runtime import cpu_shim, launch
 from megalm.runtime.devices import current_device
+from megalm.runtime.meeting import FOREVER, new_store
 from megalm.runtime.seeds import derive_seed
+from megalm.runtime.team import Team
 
 
 @contextmanager
@@ -26,6 +28,7 @@ def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
             pipeline_model_parallel_size=layout.pipeline,
             virtual_pipeline_model_parallel_size=layout.chunks,
             create_gloo_process_groups=False,
+            distributed_timeout_minutes=int(FOREVER.total_seconds()) // 60,
         )
         try:
             yield ProcessGroupCollection.use_mpu_process_groups()
@@ -54,15 +57,14 @@ def seed_dropout(groups: ProcessGroupCollection, seed: int, step: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(derive_seed(seed, "dropout", step, *place))
 
 
-def require_agreement(value: object, subject: str) -> None:
+def require_agreement(team: Team, value: object, subject: str) -> None:
     """Ranks that differ here would train on without an error, and wrongly. Collective."""
-    values: list[object] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    values = team.gather(value)
     for rank, other in enumerate(values):
         if other != values[0]:
             raise UserError(
                 f"Ranks 0 and {rank} disagree on {subject}: {values[0]} against {other}. "
-                "All nodes must see the same run folder, tokenizer and data."
+                "All nodes must see the same tokenizer and data."
             )
 
 
@@ -79,9 +81,12 @@ def _alone(backend: str) -> Iterator[None]:
 
 @contextmanager
 def _launched(backend: str) -> Iterator[None]:
-    """The group lasts until exit. A second would find this one's keys in the launcher's store."""
+    """The group lasts until exit, so that a program can train several runs."""
     if not dist.is_initialized():
-        dist.init_process_group(backend)
+        rank, size = launch.rank(), launch.world_size()
+        dist.init_process_group(
+            backend, store=new_store(), rank=rank, world_size=size, timeout=FOREVER
+        )
         atexit.register(_leave)
     try:
         yield

@@ -1,19 +1,73 @@
-"""What the launcher told this process. Without a launcher it is rank 0 of 1."""
+"""What torchrun or srun told this process. Without either it is rank 0 of 1."""
 
 import os
+import re
+import subprocess
+import time
+
+from megalm.errors import UserError
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", "0"))
+    return _number("RANK", "SLURM_PROCID", 0)
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
+    return _number("LOCAL_RANK", "SLURM_LOCALID", 0)
 
 
 def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return _number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
 
 
 def local_world_size() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return _number("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", 1)
+
+
+def has_own_gpu() -> bool:
+    """Whether srun shows this process only the GPU that is meant for it."""
+    return _is_srun() and os.environ.get("SLURM_GPUS_PER_TASK", "").endswith("1")
+
+
+def meeting_place() -> tuple[str, int]:
+    """The host and port of the store at which the ranks find each other."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if _is_srun():
+        # The first host of a list such as gpu[07-09,12],fat1.
+        hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
+        job, step = (int(os.environ[f"SLURM_{name}_ID"]) for name in ("JOB", "STEP"))
+        return host or hosts.partition(",")[0], int(port or 20_000 + (101 * job + step) % 10_000)
+    if not (host and port):
+        raise UserError("WORLD_SIZE is set without MASTER_ADDR and MASTER_PORT. Use torchrun.")
+    return host, int(port)
+
+
+def hosts_the_store() -> bool:
+    return rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+def slurm_seconds_left() -> float | None:
+    """None outside a job, or if it has no limit. An `OSError` says why Slurm did not answer."""
+    if end := os.environ.get("SLURM_JOB_END_TIME"):  # from Slurm 23.02 on
+        return int(end) - time.time()
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return None
+    try:
+        asking = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+        answer = subprocess.run(asking, capture_output=True, text=True, timeout=30, check=True)
+    except subprocess.SubprocessError as error:
+        raise OSError(str(error)) from None
+    if left := re.match(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer.stdout.strip()):
+        units = (86_400, 3600, 60, 1)
+        return sum(int(count or 0) * unit for count, unit in zip(left.groups(), units, strict=True))
+    return None
+
+
+def _is_srun() -> bool:
+    """A batch script also has SLURM_PROCID and SLURM_NTASKS, but only a step has this variable."""
+    return "SLURM_STEP_NUM_TASKS" in os.environ and "WORLD_SIZE" not in os.environ
+
+
+def _number(torchruns: str, slurms: str, default: int) -> int:
+    given = os.environ.get(slurms if _is_srun() else torchruns, str(default))
+    return int(re.split("[(,]", given)[0])  # Slurm counts tasks per node as in 8(x2),4

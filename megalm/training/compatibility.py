@@ -9,6 +9,7 @@ from megalm.config import BltConfig, RunConfig
 from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
+from megalm.plan.schedule import learning_rate
 
 _REGULARISATION = ("model.dropout", "model.embedding_dropout", "model.attention_dropout")
 _SAMPLE_ORDER = ("run.seed", "data.seq_length", "data.split", "data.split_order")
@@ -39,7 +40,7 @@ _OTHERS_CHECKPOINTS = (
     "[0-9]*/*.distcp",  # Meta
     "checkpoints/[0-9]*/*.distcp",
 )
-_NEW_RUN = "Restore the old settings, or give the new run another run.dir."
+_FOR_ONE_START = ("train.stop_after", "train.rewind_to", "train.accept_changes")
 
 
 def check_no_other_trainer(config: RunConfig) -> None:
@@ -54,13 +55,34 @@ def check_no_other_trainer(config: RunConfig) -> None:
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
-    def is_fixed(key: str) -> bool:
-        if key.startswith("model.patching."):  # `check_data` compares the rule that results
-            return False
-        return key in _SAMPLE_ORDER or (key.startswith("model.") and key not in _REGULARISATION)
+    def is_models(key: str) -> bool:
+        # `check_data` compares the patch rule that results.
+        return key.startswith("model.") and not key.startswith(
+            ("model.patching.", *_REGULARISATION)
+        )
 
-    if changes := _changes(saved, config, tokenizer, is_fixed):
-        raise UserError(f"Cannot resume from {saved.folder}: {changes}. {_NEW_RUN}")
+    changes = {
+        "model": _changes(saved, config, is_models),
+        "tokenizer": _tokenizer_change(saved, tokenizer),
+        "data": _changes(saved, config, _SAMPLE_ORDER.__contains__),
+    }
+    accepted = config.train.accept_changes
+    if refused := {kind: own for kind, own in changes.items() if own and kind not in accepted}:
+        raise _refusal(saved, refused)
+    skip, step = config.train.skip_steps, saved.progress.step
+    if skip and skip[0] <= step and skip != saved.config.train.skip_steps:
+        raise UserError(
+            f"train.skip_steps starts at step {skip[0]}, and {saved.folder} is past that. Go back "
+            f"first, by adding train.rewind_to={skip[0] - 1}."
+        )
+
+
+def describe_changes(saved: Checkpoint, config: RunConfig) -> list[str]:
+    """Of a run that may resume."""
+    changes = _changes(saved, config, lambda key: key not in _FOR_ONE_START)
+    at = saved.progress.updates, saved.progress.hours
+    old, new = learning_rate(saved.config, *at), learning_rate(config, *at)
+    return changes + [f"the rate jumps from {old:.3g} to {new:.3g}"] * (old != new)
 
 
 def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
@@ -77,10 +99,8 @@ def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
 
 def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
     if identity != saved.data:
-        raise UserError(
-            f"Cannot resume from {saved.folder}: the training data of data.blend was {saved.data} "
-            f"and is now {identity}. {_NEW_RUN}"
-        )
+        change = f"the training data of data.blend was {saved.data} and is now {identity}"
+        raise _refusal(saved, {"data": [change]})
 
 
 def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> None:
@@ -89,27 +109,33 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
             return config.model.has_position_table
         return key.startswith("model.") and not key.startswith(_RECIPE)
 
-    if changes := _changes(saved, config, tokenizer, is_fixed):
+    if changes := _changes(saved, config, is_fixed) + _tokenizer_change(saved, tokenizer):
         raise UserError(
-            f"train.init_from: {saved.folder} holds another model: {changes}. "
+            f"train.init_from: {saved.folder} holds another model: {'; '.join(changes)}. "
             "Give this run the same settings."
         )
 
 
-def _changes(
-    saved: Weights, config: RunConfig, tokenizer: Tokenizer, is_fixed: Callable[[str], bool]
-) -> str:
+def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
+    listed = "; ".join(change for own in changes.values() for change in own)
+    return UserError(
+        f"Cannot resume from {saved.folder}: {listed}. Restore the old settings, give the new run "
+        f"another run.dir, or go on regardless with train.accept_changes={','.join(changes)}."
+    )
+
+
+def _changes(saved: Weights, config: RunConfig, counts: Callable[[str], bool]) -> list[str]:
     old, new = _flat(saved.config), _flat(config)
-    keys = ["model.family"] if old["model.family"] != new["model.family"] else filter(is_fixed, new)
-    changes = [
-        f"{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]
-    ]
-    if tokenizer.fingerprint != saved.tokenizer().fingerprint:
-        changes.append(
-            f"the tokenizer was {saved.config.tokenizer.name}, and {tokenizer.name} has another "
-            "vocabulary"
-        )
-    return "; ".join(changes)
+    keys = ["model.family"] if old["model.family"] != new["model.family"] else new
+    changed = (key for key in keys if counts(key) and old.get(key) != new[key])
+    return [f"{key} was {old.get(key)} and is now {new[key]}" for key in changed]
+
+
+def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
+    if tokenizer.fingerprint == saved.tokenizer().fingerprint:
+        return []
+    was = saved.config.tokenizer.name
+    return [f"the tokenizer was {was}, and {tokenizer.name} has another vocabulary"]
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:

@@ -8,25 +8,41 @@ from megalm.config.run import EvalConfig
 from megalm.errors import TrainingError
 from megalm.training.trainer import StepResult
 
+_NO_LOSS, _HIGH_LOSS = "The loss has not been finite", "The loss has been far worse than a guess"
+_NO_GRADIENT = "The gradient has not been finite"
 # Steps in a row. Halving a loss scale from 2^32 down to 1 takes 32 overflowing gradients.
-_PATIENCE = {"loss": 3, "gradient": 50}
+_PATIENCE = {_NO_LOSS: 3, _NO_GRADIENT: 50, _HIGH_LOSS: 50}
 
 
 class Divergence:
     """All ranks see the same results, so all stop at the same step."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int) -> None:
         self._streaks: Counter[str] = Counter()
+        self._guess = math.log(vocab_size)
+        self._ceiling: float | None = None
 
-    def check(self, result: StepResult, is_last: bool) -> None:
-        step = result.progress.step
-        finite = {"loss": result.loss_is_finite, "gradient": result.grad_norm is not None}
-        for name, patience in _PATIENCE.items():
-            self._streaks[name] = 0 if finite[name] else self._streaks[name] + 1
-            if self._streaks[name] >= patience:
-                raise _diverged(f"The {name} has not been finite for {patience} steps", step)
-        if is_last and not result.loss_is_finite:
-            raise _diverged("The last loss is not finite", step)
+    def is_sound(self, loss: float) -> bool:
+        """Under twice the loss of a uniform guess, or of this start's first step."""
+        if self._ceiling is None and math.isfinite(loss):
+            self._ceiling = 2 * max(self._guess, loss)
+        return loss < (self._ceiling or 0)
+
+    def check(self, result: StepResult) -> None:
+        symptoms = {
+            _NO_LOSS: not result.loss_is_finite,
+            _NO_GRADIENT: result.grad_norm is None,
+            _HIGH_LOSS: not self.is_sound(result.scores.loss),
+        }
+        for symptom, patience in _PATIENCE.items():
+            self._streaks[symptom] = self._streaks[symptom] + 1 if symptoms[symptom] else 0
+            if self._streaks[symptom] >= patience:
+                raise _diverged(f"{symptom} for {patience} steps", result.progress.step)
+
+    def check_last(self, step: int, loss: float) -> None:
+        if not self.is_sound(loss):
+            state = f"{loss:.4g}, far worse than a guess" if math.isfinite(loss) else "not finite"
+            raise _diverged(f"The last loss is {state}", step)
 
     def check_evaluation(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):
@@ -45,6 +61,7 @@ def lag(limits: EvalConfig, progress: Progress, loss: float) -> TrainingError | 
 
 def _diverged(symptom: str, step: int) -> TrainingError:
     return TrainingError(
-        f"{symptom}, at step {step}. Lower optimizer.lr, lengthen schedule.warmup_steps, or use "
-        "train.precision=bf16 in place of fp16."
+        f"{symptom}, at step {step}, which is not saved. Lower optimizer.lr, lengthen "
+        "schedule.warmup_steps, use train.precision=bf16 in place of fp16, or pass over the data "
+        "with train.skip_steps."
     )

@@ -12,6 +12,7 @@ from megalm.data.mixture import Mixture
 from megalm.models.family import Batch, Family
 from megalm.runtime import launch
 from megalm.training.prepare import Job
+from megalm.training.stopping import outlast_signals
 
 Draw = tuple[int, int]
 
@@ -25,10 +26,18 @@ class Loader:
         self._global = job.config.train.global_batch_size
         self._own = range(data_rank, self._global, job.layout.data)  # places in a global batch
 
-    def training(self, mixture: Mixture[Any], consumed: int, steps: int) -> Iterator[list[Batch]]:
-        starts = range(consumed, consumed + steps * self._global, self._global)
-        draws = ([mixture.draw(start + place) for place in self._own] for start in starts)
-        return self._load(mixture, draws)
+    def training(
+        self, mixture: Mixture[Any], consumed: int, steps: int, done: int = 0
+    ) -> Iterator[list[Batch]]:
+        """So many steps, after `done` ones that consumed so many samples."""
+
+        def draws(start: int) -> Iterator[list[Draw]]:
+            for step in range(done + 1, done + 1 + steps):
+                start += self._config.train.samples_skipped_at(step)
+                yield [mixture.draw(start + place) for place in self._own]
+                start += self._global
+
+        return self._load(mixture, draws(consumed))
 
     def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
         """The same samples each time. The last step may be partly empty."""
@@ -49,6 +58,7 @@ class Loader:
                 batch_size=None,
                 collate_fn=list,
                 num_workers=workers,
+                worker_init_fn=outlast_signals,
                 multiprocessing_context="fork" if workers else None,
                 generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
             )

@@ -18,6 +18,7 @@ from megalm.errors import UserError
 from megalm.models.family import Family
 from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
+from megalm.runtime.team import ALONE, Team
 from megalm.training import compatibility
 from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
 
@@ -39,26 +40,24 @@ class Job(Inputs):
     kernels: Kernels
 
 
-def prepare(config: RunConfig, layout: Layout) -> Job:
+def prepare(
+    config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
+) -> Job:
     claim_device(config.train.precision)
     kernels = choose_kernels(config.train.kernels)
     _check_extras(config)
-    try:
-        config.run_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"run.dir: cannot create {config.run_dir}: {error.strerror}.") from None
-    return Job(layout=layout, kernels=kernels, **vars(_inputs(config)))
+    return Job(layout=layout, kernels=kernels, **vars(_inputs(config, saved, team)))
 
 
 def prepare_data(config: RunConfig) -> None:
     """Fill the cache with all that the run will look for there. It takes no GPU or layout."""
-    inputs = _inputs(config)
+    inputs = _inputs(config, folder.newest_good(folder.saved_folders(config.run_dir)), ALONE)
     log_datasets(inputs.datasets, inputs.config, Progress())
 
 
-def _inputs(config: RunConfig) -> Inputs:
-    saved = folder.latest(config.run_dir)
-    if saved and saved.config.tokenizer == config.tokenizer:
+def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
+    accepted = config.train.accept_changes
+    if saved and saved.config.tokenizer == config.tokenizer and "tokenizer" not in accepted:
         tokenizer = saved.tokenizer()  # a resumed run needs no network
     else:
         tokenizer = fetch_tokenizer(config.tokenizer.name, Cache(config.cache_dir))
@@ -67,7 +66,7 @@ def _inputs(config: RunConfig) -> Inputs:
     if not saved:
         compatibility.check_no_other_trainer(config)
     if not saved and config.train.init_from is not None:
-        initial = find_weights(expand_path(config.train.init_from, "train.init_from"))
+        initial = find_weights(expand_path(config.train.init_from, "train.init_from"), team)
     start = saved or initial
     config = config.resolved(len(tokenizer), start.config.model if start else None)
 
@@ -78,7 +77,7 @@ def _inputs(config: RunConfig) -> Inputs:
         compatibility.check_weights(initial, config, tokenizer)
     family = family_of(config, tokenizer)
     datasets = build_datasets(config, tokenizer, family)
-    if saved:
+    if saved and "data" not in accepted:
         compatibility.check_data(saved, datasets.identity)
     counted = with_steps(config, datasets.train)
     return Inputs(counted, config.train.steps, tokenizer, family, datasets, saved, initial)

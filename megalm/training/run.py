@@ -1,87 +1,91 @@
-"""The training loop."""
+"""One job of a run, from joining the other ranks to its last message."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
 
 from megalm.backends.choice import why_not_engine
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
-from megalm.models.scores import Scores
+from megalm.errors import TrainingError
+from megalm.plan.memory import remedies
 from megalm.plan.schedule import misfits
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
 from megalm.runtime.groups import process_groups, require_agreement
+from megalm.runtime.team import Team
+from megalm.runtime.watchdog import Watchdog
+from megalm.training.compatibility import describe_changes
 from megalm.training.datasets import log_datasets
-from megalm.training.divergence import Divergence, lag
 from megalm.training.loader import Loader
+from megalm.training.loop import Loop
 from megalm.training.prepare import Job, prepare
 from megalm.training.reporter import Reporter
-from megalm.training.saving import describe_run, save_checkpoint
+from megalm.training.resuming import choose_start, make_way
+from megalm.training.run_folder import claimed, describe_run, set_status, writing
+from megalm.training.saving import Saver
+from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 def run(config: RunConfig, layout: Layout) -> None:
-    job = prepare(config, layout)
-    train, start = job.config.train, job.resume_from.progress if job.resume_from else Progress()
-    last, done = min(train.stop_after or train.most_steps, train.most_steps), start.step
-    if done >= last or start.completes(train):
-        state = "finished" if start.completes(train) else "at its train.stop_after"
-        log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, done)
-        return
-    describe_run(job)
-    with process_groups(layout) as groups:
-        require_agreement(done, "the step to resume from")
-        require_agreement(job.tokenizer.fingerprint, "the tokenizer")
-        require_agreement(job.datasets.identity, "the training data")
+    stopper = Stopper(config.run)
+    team = Team.of_all_ranks(config.run.timeout_minutes)
+    watchdog = Watchdog(team, config.run.timeout_minutes)
+    with (
+        closing(team),
+        watchdog.watching(),
+        _explaining_memory(config, layout),
+        claimed(config.run_dir, team),
+    ):
+        with watchdog.excused():
+            job = _ready(config, layout, team)
+        interruption = _train(job, team, stopper, watchdog) if job else None
+    if interruption not in (None, TIME_LIMIT):
+        raise SystemExit(0)  # the signal was meant for the whole program
+
+
+def _ready(config: RunConfig, layout: Layout, team: Team) -> Job | None:
+    """None if there is nothing to train."""
+
+    def arrange() -> None:
+        with writing(config.run_dir):
+            make_way(config, start)
+
+    set_status(config.run_dir, "started")
+    start = choose_start(config, team)
+    job = prepare(config, layout, start.checkpoint, team)
+    require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
+    require_agreement(team, job.datasets.identity, "the training data")
+    team.lead(arrange)
+    train, progress = job.config.train, job.resume_from.progress if job.resume_from else Progress()
+    if progress.step < train.last_step and not progress.completes(train):
+        team.lead(lambda: describe_run(job))
+        return job
+    set_status(config.run_dir, "finished" if progress.completes(train) else "stopped")
+    state = "finished" if progress.completes(train) else "at its train.stop_after"
+    log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, progress.step)
+    return None
+
+
+def _train(job: Job, team: Team, stopper: Stopper, watchdog: Watchdog) -> str | None:
+    with stopper.listening(), process_groups(job.layout) as groups:
         trainer = Trainer(job, groups)
+        watchdog.tick()
         _introduce(job, trainer)
-        with closing(Reporter(job.config, done)) as reporter:
-            _train(job, trainer, Loader(job, groups.dp.rank()), reporter, last)
-    if not trainer.progress.updates:
-        log.warning(
-            "Every update was skipped, as its gradient overflowed, so the weights are unchanged. "
-            "Lower optimizer.initial_loss_scale, or use train.precision=bf16."
-        )
-    if trainer.progress.completes(train):
-        log.info("Finished %d steps. The run is in %s", trainer.progress.step, config.run_dir)
-    else:
-        log.info("Stopped after step %d of %s, as train.stop_after asks.", last, train.steps or "?")
-
-
-def _train(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter, last: int) -> None:
-    config, start = job.config, trainer.progress
-    divergence = Divergence()
-    for batches in loader.training(job.datasets.train, start.samples, last - start.step):
-        result = trainer.step(batches)
-        reporter.step(result)
-        step, is_complete = result.progress.step, result.progress.completes(config.train)
-        is_last = is_complete or step == last
-        divergence.check(result, is_last)
-        abort = None
-        with reporter.clock_stopped():
-            if step % config.eval.every == 0 or is_complete:
-                scores = _evaluate(job, trainer, loader, reporter)
-                divergence.check_evaluation(step, sum(part.loss for part in scores.values()))
-                if "eval" in scores and not is_complete:
-                    abort = lag(config.eval, result.progress, scores["eval"].loss)
-            if result.loss_is_finite and (step % config.checkpoint.every == 0 or is_last or abort):
-                save_checkpoint(job, trainer)
-        if abort:
-            raise abort
-        if is_last:
-            break
-
-
-def _evaluate(job: Job, trainer: Trainer, loader: Loader, reporter: Reporter) -> dict[str, Scores]:
-    step, parts = trainer.progress.step, {"eval": job.datasets.validation}
-    if trainer.progress.completes(job.config.train):
-        parts["test"] = job.datasets.test
-    scores = {name: trainer.evaluate(loader.evaluation(d)) for name, d in parts.items() if d}
-    if scores:
-        reporter.evaluation(step, scores)
-    return scores
+        loader = Loader(job, groups.dp.rank())
+        with (
+            closing(Reporter(job.config, trainer.progress.step)) as reporter,
+            Saver(job, team, watchdog) as saver,
+        ):
+            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog)
+            interruption = loop.train(job.config.train.last_step)
+        _conclude(job.config, trainer.progress, interruption)
+    return interruption
 
 
 def _introduce(job: Job, trainer: Trainer) -> None:
@@ -98,5 +102,37 @@ def _introduce(job: Job, trainer: Trainer) -> None:
         log.warning("%s", warning)
     if job.resume_from:
         log.info("Resuming from %s", job.resume_from.folder)
+        for change in describe_changes(job.resume_from, job.config):
+            log.info("  %s", change)
     elif job.init_from:
         log.info("Starting from the weights of %s", job.init_from.folder)
+
+
+def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -> None:
+    place = f"step {progress.step} of {config.train.steps or '?'}"
+    if not progress.updates:
+        log.warning(
+            "Every update was skipped, as its gradient overflowed, so the weights are unchanged. "
+            "Lower optimizer.initial_loss_scale, or use train.precision=bf16."
+        )
+    if progress.completes(config.train):
+        set_status(config.run_dir, "finished")
+        log.info("Finished %d steps. The run is in %s", progress.step, config.run_dir)
+    elif progress.step == config.train.stop_after:
+        set_status(config.run_dir, "stopped")
+        log.info("Stopped after %s, as train.stop_after asks.", place)
+    else:
+        set_status(config.run_dir, "interrupted")
+        log.info("Stopped by %s after %s. The same command goes on.", interruption, place)
+
+
+@contextmanager
+def _explaining_memory(config: RunConfig, layout: Layout) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            f"Rank {launch.rank()} ran out of GPU memory. Try, in this order: "
+            f"{'; '.join(remedies(config, layout))}. `megalm check` gives each layout's needs. "
+            f"torch says: {error}"
+        ) from None

@@ -1,73 +1,137 @@
-"""Writing the run folder."""
+"""Saving checkpoints while training goes on."""
 
 import logging
 import shutil
+import threading
+import time
+from concurrent.futures import Future
 from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
-from megalm.checkpoint import folder
-from megalm.checkpoint.folder import FORMAT_VERSION, Checkpoint
-from megalm.checkpoint.tensors import save_state
-from megalm.config import RunConfig, dump_config
-from megalm.errors import TrainingError, UserError
-from megalm.runtime import launch
+from megalm.checkpoint import checksums
+from megalm.checkpoint.copies import Copies
+from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_folder
+from megalm.checkpoint.retention import retire
+from megalm.checkpoint.tensors import Snapshot, snapshot, write_snapshot
+from megalm.errors import TrainingError
+from megalm.runtime.meeting import FOREVER
+from megalm.runtime.team import Team
+from megalm.runtime.watchdog import Watchdog
 from megalm.training.prepare import Job
 from megalm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-_HEADING = "# Written by megalm"
+
+_MOST_FAILURES = 3  # in a row
 
 
-def describe_run(job: Job) -> None:
-    """Rank 0 writes the resolved config and the tokenizer."""
-    run = job.config.run_dir
-    if launch.rank() != 0:
-        return
-    try:
-        # This file can be given to --config to go on with the run, also for more epochs.
-        config = job.config.with_train(stop_after=None, steps=job.given_steps)
-        _write_config(config, run / "config.yaml")
-        (run / "tokenizer").mkdir(exist_ok=True)
-        job.tokenizer.save(run / "tokenizer")
-        job.family.save_preparation(run)
-    except OSError as error:
-        raise UserError(f"run.dir: cannot write to {run}: {error.strerror}.") from None
+class Saver:
+    """All ranks make the same calls. One save runs at a time, on a gloo group of its own."""
 
+    def __init__(self, job: Job, team: Team, watchdog: Watchdog) -> None:
+        self._job, self._team, self._watchdog = job, team, watchdog
+        self._group: Any = (
+            dist.new_group(backend="gloo", timeout=FOREVER) if team.size > 1 else None
+        )
+        self._thread: threading.Thread | None = None
+        self._is_sound: Future[bool] = Future()
+        self._failures: list[str] = []
+        self.longest_seconds = 0.0
 
-def _write_config(config: RunConfig, file: Path) -> None:
-    if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
-        kept = shutil.copy(file, file.with_name("config.original.yaml"))
-        log.info("%s is now the resolved config; yours is kept as %s", file, kept)
-    text = dump_config(config)
-    file.write_text(f"{_HEADING} (run folder format {FORMAT_VERSION})\n{text}", encoding="utf-8")
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        """A failing run still finishes its last good save, unless that needs a rank's verdict."""
+        can_finish = self._is_sound.done() and isinstance(error, TrainingError)
+        self.judge(is_sound=False)
+        if self._thread and (can_finish or (self._team.size == 1 and isinstance(error, Exception))):
+            self._thread.join()
+        if self._group is not None and error is None:
+            dist.destroy_process_group(self._group)
 
-def save_checkpoint(job: Job, trainer: Trainer) -> None:
-    """Collective."""
-    run, optimizer, leads = job.config.run_dir, trainer.optimizer, launch.rank() == 0
-    final = folder.step_folder(run, trainer.progress.step)
-    partial = Checkpoint(
-        folder.partial_folder(run),
-        job.config,
-        trainer.progress,
-        optimizer.loss_scale(),
-        job.datasets.identity,
-        str(Path.cwd()),
-    )
-    try:
-        if leads:
-            shutil.rmtree(partial.folder, ignore_errors=True)
-            partial.tensors.mkdir(parents=True)
-        dist.barrier()
-        save_state(trainer.models, optimizer.slices(), partial.tensors)
-        if leads:
-            job.family.save_preparation(partial.folder)
-            partial.write_description(job.tokenizer)
-            partial.folder.rename(final)
-            folder.keep_latest(run, job.config.checkpoint.keep)
-        dist.barrier()
-    except (OSError, CheckpointException) as error:
-        raise TrainingError(f"Could not save {final}; earlier ones are intact. {error}") from None
-    log.info("Saved %s", final)
+    def start(self, trainer: Trainer, validation_loss: float | None) -> None:
+        """Returns once the state is in host memory. The save then waits for `judge`."""
+        self._wait(_MOST_FAILURES)
+        job, optimizer = self._job, trainer.optimizer
+        checkpoint = Checkpoint(
+            self._team.lead(lambda: partial_folder(job.config.run_dir)),
+            job.config,
+            trainer.progress,
+            optimizer.loss_scale(),
+            job.datasets.identity,
+            str(Path.cwd()),
+            validation_loss,
+        )
+        self._is_sound = Future()
+        state = snapshot(trainer.models, optimizer.slices())
+        self._thread = threading.Thread(target=self._save, args=(checkpoint, state), daemon=True)
+        self._thread.start()
+
+    def judge(self, is_sound: bool) -> bool:
+        """Say whether the weights being saved gave a sound loss. Returns if that drops a save."""
+        if self._thread is None or self._is_sound.done():
+            return False
+        self._is_sound.set_result(is_sound)
+        return not is_sound
+
+    def finish(self) -> None:
+        self._wait(1)
+
+    def _wait(self, most_failures: int) -> None:
+        if self._thread:
+            self._thread.join()
+        if len(self._failures) >= most_failures:
+            raise TrainingError(self._failures[-1])
+
+    def _save(self, checkpoint: Checkpoint, state: Snapshot) -> None:
+        final = step_folder(self._job.config.run_dir, checkpoint.progress.step)
+        started = time.monotonic()
+        try:
+            is_saved = self._write(checkpoint, state, final)
+        except Exception as error:  # nothing above this thread would report it
+            is_saved = False
+            self._failures.append(f"Could not save {final}; earlier ones are intact. {error}")
+            log.warning("%s", self._failures[-1])
+        if is_saved:
+            self._failures.clear()
+            log.info("Saved %s", final)
+            self._copy_and_retire(final)
+            self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
+        elif self._team.rank == 0:
+            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+
+    def _write(self, checkpoint: Checkpoint, state: Snapshot, final: Path) -> bool:
+        def describe() -> None:
+            checkpoint.tensors.mkdir(parents=True)
+            try:
+                self._job.family.save_preparation(checkpoint.folder)
+                checkpoint.write_description(self._job.tokenizer)
+            except Exception as error:  # `tokenizers` reports a full disk as a plain one
+                raise OSError(str(error)) from None
+
+        team = self._team
+        team.lead(describe)
+        write_snapshot(state, checkpoint.tensors, team, self._group)
+        state.clear()
+        checksums.seal(checkpoint.folder, team)
+        if is_sound := all(team.gather(self._is_sound.result())):
+            team.lead(lambda: publish(checkpoint.folder, final))
+        return is_sound
+
+    def _copy_and_retire(self, saved: Path) -> None:
+        config = self._job.config
+        try:
+            if url := config.checkpoint.copy_to:
+                with self._watchdog.excused():
+                    Copies(url).upload(saved, self._team)
+                log.info("Copied %s to %s", saved.name, url)
+        except OSError as error:
+            log.warning("Could not copy %s to %s: %s", saved, url, error)
+        try:
+            retire(config.run_dir, config.checkpoint, self._team)
+        except OSError as error:
+            log.warning("Could not delete an old checkpoint: %s", error)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import uuid
 from pathlib import Path
 from typing import Protocol
@@ -35,16 +36,10 @@ class JsonLines:
             self._file = file.open("a+b", buffering=0)
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {file}: {error.strerror}.") from None
-        self._file.seek(0)
-        kept = 0
-        for line in self._file.read().splitlines(keepends=True):
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > resumed_step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                pass  # not a line of ours, so not ours to drop
-            kept += len(line)
-        self._file.truncate(kept)
+        if file.stat().st_size:
+            with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                kept = _end_of_step(text, resumed_step)
+            self._file.truncate(kept)
 
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN or infinity.
@@ -102,6 +97,21 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _end_of_step(text: mmap.mmap, step: int) -> int:
+    """From the end, so that a long run resumes as fast as a short one."""
+    kept = end = text.rfind(b"\n") + 1
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        try:
+            if json.loads(text[start:end])["step"] <= step:
+                break
+            kept = start
+        except (ValueError, KeyError, TypeError):
+            pass  # not a line of ours, so it says nothing of where to cut
+        end = start
+    return kept
 
 
 def _finite(metrics: Metrics) -> dict[str, float]:

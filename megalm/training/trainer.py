@@ -66,11 +66,13 @@ class Trainer:
         loss_scale = self.optimizer.loss_scale().get("scale")
         grad_norm = self.optimizer.step(lr)
 
-        scores = self._scores(sums, amounts)
+        scores, train = self._scores(sums, amounts), self._config.train
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + (grad_norm is not None),
-            samples=before.samples + self._config.train.global_batch_size,
+            samples=before.samples
+            + train.samples_skipped_at(before.step + 1)
+            + train.global_batch_size,
             tokens=before.tokens + scores.tokens,
             hours=self._hours(),
         )

@@ -15,17 +15,20 @@ import transformer_engine.pytorch as te
 
 import megalm
 from megalm.backends import te as backend
+from megalm.checkpoint.folder import find
 from megalm.config import Layout
 from megalm.runtime import launch
 from megalm.runtime.groups import process_groups
+from megalm.runtime.team import Team
+from megalm.runtime.watchdog import Watchdog
 from megalm.training.prepare import prepare
-from megalm.training.saving import save_checkpoint
+from megalm.training.saving import Saver
 from megalm.training.trainer import Trainer
 
 
 def main(file, other_run, *overrides):
     config = megalm.load_config(file, [*overrides, "train.kernels=te"])
-    job = prepare(config, Layout.of(config, launch.world_size()))
+    job = prepare(config, Layout.of(config, launch.world_size()), find(config.run_dir))
     build = job.family.build_model
 
     def build_on_cpu(site):
@@ -44,7 +47,11 @@ def main(file, other_run, *overrides):
         assert any(isinstance(module, te.DotProductAttention) for module in modules)
         moved = megalm.load_config(file, [*overrides, f"run.dir={other_run}"])
         moved = dataclasses.replace(job, config=moved.resolved(len(job.tokenizer)))
-        save_checkpoint(moved, trainer)
+        team = Team.of_all_ranks()
+        saver = Saver(moved, team, Watchdog(team, None))
+        saver.start(trainer, None)
+        saver.judge(is_sound=True)
+        saver.finish()
         print(job.kernels.describe(), trainer.optimizer.describe())
 
 

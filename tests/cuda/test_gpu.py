@@ -171,6 +171,17 @@ def test_a_checkpoint_moves_between_the_kernel_sets(tmp_path, variant, order):
     assert relative_error(*logits) < 0.1
 
 
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+def test_a_resumed_run_draws_the_same_dropout(tmp_path, family):
+    file = write_config(tmp_path, family)
+    settings = ("model={dropout: 0.3, attention_dropout: 0.3}", "train={steps: 8, precision: fp16}")
+    unbroken = train(file, *settings, "checkpoint.every=2", f"run.dir={tmp_path}/unbroken")
+    train(file, *settings, "train.stop_after=3")
+    resumed = train(file, *settings)
+    assert series(resumed, "loss_scale") == series(unbroken, "loss_scale")
+    assert series(resumed, "loss") == pytest.approx(series(unbroken, "loss"), abs=2e-3)
+
+
 @pytest.mark.parametrize("kernels", ["te", "torch"])
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("window", ["null", "128"])

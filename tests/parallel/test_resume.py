@@ -57,5 +57,5 @@ def train_in_own_folder(file):
 def test_nodes_that_do_not_share_the_run_folder_are_stopped(tmp_path):
     file = write_config(tmp_path, "gpt")
     train(file, "train.stop_after=1", f"run.dir={tmp_path}/node0")
-    with pytest.raises(RankError, match="disagree on the step to resume from: 1 against 0"):
+    with pytest.raises(RankError, match="Rank 1 does not see rank 0's files"):
         run_ranks(2, train_in_own_folder, file)

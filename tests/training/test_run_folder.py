@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megalm
 from megalm import UserError
+from megalm.checkpoint import checksums
 from tests.helpers import (
     PIECES,
     metrics,
@@ -167,8 +169,26 @@ def test_a_bad_checkpoint_is_named_and_runs_no_code(file, tmp_path, damage):
         manifest.write_text("{")
     else:
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    checksums.seal(saved)  # as one who meant harm would
     with pytest.raises(UserError, match="newer megalm" if damage == "version" else "damaged"):
         megalm.load(tmp_path / "run")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("replaced", ["common_state", "weights."])
+def test_code_in_place_of_an_object_or_a_tensor_is_not_run(file, tmp_path, replaced):
+    tensors = train(file, "train.stop_after=1") / "checkpoints/step_00000001/tensors"
+    torch.save([Marker(tmp_path / "ran")], planted := tensors / "__1_0.distcp")
+    index = pickle.loads((tensors / ".metadata").read_bytes())
+    places = [place for key, place in index.storage_data.items() if key.fqn.startswith(replaced)]
+    assert places
+    for place in places:
+        place.relative_path, place.offset, place.length = planted.name, 0, planted.stat().st_size
+    (tensors / ".metadata").write_bytes(pickle.dumps(index))
+    checksums.seal(tensors.parent)
+    for opening in (lambda: megalm.load(tmp_path / "run"), lambda: train(file)):
+        with pytest.raises(UserError) if replaced == "weights." else nullcontext():
+            opening()
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,0 +1,30 @@
+#!/bin/bash
+# As train.sbatch, in an Apptainer image that has megalm installed:
+#
+#   sbatch [--nodes N] examples/slurm/container.sbatch IMAGE.sif RUN_DIR CONFIG [key=value ...]
+#
+#SBATCH --job-name=megalm
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+image=${1:?name the image} run_dir=${2:?name the run folder} config=${3:?name the config}
+
+# Pre-emption sends this script a SIGTERM too, and its end would kill the ranks as they save.
+# Slurm requeues a pre-empted job itself, and one that was cancelled must stay so.
+trap 'terminated=yes' TERM
+
+# Apptainer passes on Slurm's variables. Name the data's and the run's file systems in
+# APPTAINER_BIND, if they lie outside the working folder.
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    apptainer exec --nv --bind "$PWD" "$image" \
+    megalm train --config "$config" "run.dir=$run_dir" "${@:4}"
+
+# A failed run has ended the script by now: it would only fail again.
+if [[ -z ${terminated:-} && $(<"$run_dir/status") == interrupted ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi

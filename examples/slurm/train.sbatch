@@ -1,0 +1,27 @@
+#!/bin/bash
+# Trains until the run is finished, over as many jobs as that takes:
+#
+#   sbatch [--nodes N] examples/slurm/train.sbatch RUN_DIR CONFIG [key=value ...]
+#
+#SBATCH --job-name=megalm
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+run_dir=${1:?name the run folder} config=${2:?name the config}
+
+# Pre-emption sends this script a SIGTERM too, and its end would kill the ranks as they save.
+# Slurm requeues a pre-empted job itself, and one that was cancelled must stay so.
+trap 'terminated=yes' TERM
+
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    megalm train --config "$config" "run.dir=$run_dir" "${@:3}"
+
+# A failed run has ended the script by now: it would only fail again.
+if [[ -z ${terminated:-} && $(<"$run_dir/status") == interrupted ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi

@@ -1,0 +1,58 @@
+"""Deleting old checkpoints, and setting aside those that must not be deleted."""
+
+import itertools
+import logging
+import math
+import shutil
+from functools import partial
+from pathlib import Path
+
+from megalm.checkpoint import checksums
+from megalm.checkpoint.folder import Checkpoint, partial_folder, saved_folders, step_of
+from megalm.config.run import CheckpointConfig
+from megalm.errors import UserError
+from megalm.runtime.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def retire(run: Path, settings: CheckpointConfig, team: Team) -> None:
+    for folder in team.lead(lambda: _unwanted(saved_folders(run), settings)):
+        if problem := checksums.damage(folder, team):
+            log.warning("%s is damaged: %s.", folder, problem)
+            team.lead(partial(set_aside, folder, aside(run, "damaged")))
+        else:
+            team.lead(partial(_delete, folder, run))
+
+
+def aside(run: Path, reason: str) -> Path:
+    return run / "set_aside" / reason
+
+
+def set_aside(folder: Path, place: Path) -> None:
+    place.mkdir(parents=True, exist_ok=True)
+    names = (place / (f"{folder.name}.{n}" if n else folder.name) for n in itertools.count())
+    log.info(
+        "Moved %s to %s", folder, shutil.move(folder, next(n for n in names if not n.exists()))
+    )
+
+
+def _unwanted(folders: list[Path], settings: CheckpointConfig) -> list[Path]:
+    old = folders[: -settings.keep] if settings.keep else []
+    if old and settings.keep_best:
+        best = min(reversed(folders), key=_validation_loss)
+        old = [folder for folder in old if folder != best]
+    return [f for f in old if not settings.keep_every or step_of(f) % settings.keep_every]
+
+
+def _validation_loss(folder: Path) -> float:
+    try:
+        loss = Checkpoint.read(folder).validation_loss
+    except UserError:
+        return math.inf
+    return math.inf if loss is None else loss
+
+
+def _delete(folder: Path, run: Path) -> None:
+    # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+    shutil.rmtree(folder.rename(partial_folder(run)))

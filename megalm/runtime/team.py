@@ -1,0 +1,76 @@
+"""Work on files that the ranks share out, and whose failure they all hear of."""
+
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import torch.distributed as dist
+
+from megalm.errors import UserError
+from megalm.runtime import launch
+from megalm.runtime.meeting import FOREVER, new_store
+
+_PARTING = 2.0  # seconds
+
+
+class Team:
+    """Its methods are collective. They go through a store, so they need no process group, and one
+    thread can use them while another trains."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._round = store, 0
+        self.rank, self.size = rank, size
+
+    @classmethod
+    def of_all_ranks(cls, minutes: float | None = None) -> Self:
+        return cls(new_store(minutes), launch.rank(), launch.world_size())
+
+    def gather[T](self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        store, self._round = self._store, self._round + 1
+        keys = [f"{self._round}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], pickle.dumps(value))  # type: ignore[arg-type]
+        if self.rank == 0:
+            store.wait(keys, FOREVER)
+            store.set(str(self._round), pickle.dumps(store.multi_get(keys)))  # type: ignore[arg-type]
+            for key in (*keys, str(self._round - 1)):
+                store.delete_key(key)
+        store.wait([str(self._round)], FOREVER)
+        return list(map(pickle.loads, pickle.loads(store.get(str(self._round)))))
+
+    def close(self) -> None:
+        """Rank 0 may host the store, so it stays until the others have read their last result."""
+        keys, end = [f"gone/{rank}" for rank in range(self.size)], time.monotonic() + _PARTING
+        with suppress(RuntimeError):
+            self._store.set(keys[self.rank], "")
+            while self.rank == 0 and not self._store.check(keys) and time.monotonic() < end:
+                time.sleep(0.01)
+
+    def each[T](self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. One rank's `OSError` or `UserError` is raised on all."""
+        outcome: Any
+        try:
+            outcome = work()
+        except (OSError, UserError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, OSError | UserError):
+                raise outcome
+        return outcomes
+
+    def lead[T](self, work: Callable[[], T]) -> T:
+        """Rank 0 does it for all."""
+        nothing: Any = None
+        return self.each(work if self.rank == 0 else lambda: nothing)[0]
+
+    def map[T, R](self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Each item is one rank's work."""
+        shares = self.each(lambda: list(map(work, items[self.rank :: self.size])))
+        return [shares[at % self.size][at // self.size] for at in range(len(items))]
+
+
+ALONE = Team(dist.HashStore(), 0, 1)

@@ -1,0 +1,105 @@
+"""The run folder's own files, and the lock that keeps a second job out."""
+
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from megalm.checkpoint.folder import FORMAT_VERSION
+from megalm.config import RunConfig, dump_config
+from megalm.errors import UserError
+from megalm.runtime import launch
+from megalm.runtime.team import Team
+from megalm.training.prepare import Job
+
+log = logging.getLogger(__name__)
+
+Status = Literal["started", "interrupted", "stopped", "finished"]
+_HEADING = "# Written by megalm"
+_LOCK = ".lock"
+
+
+@contextmanager
+def claimed(run: Path, team: Team) -> Iterator[None]:
+    """Rank 0 holds a POSIX lock, which ends with its process and is not passed on by a fork."""
+
+    def check_shared() -> None:
+        # Closing any descriptor of the file would end rank 0's lock.
+        if team.rank and not ((run / _LOCK).exists() and (run / _LOCK).read_text() == holder):
+            raise UserError(
+                f"Rank {team.rank} does not see rank 0's files in {run}. All nodes must share "
+                "run.dir."
+            )
+
+    with ExitStack() as held:
+        holder = team.lead(lambda: _lock(run, held))
+        team.each(check_shared)
+        yield
+
+
+def describe_run(job: Job) -> None:
+    """Write the resolved config and the tokenizer."""
+    run = job.config.run_dir
+    # Without what is meant for one start, this file can be given to --config to go on.
+    config = job.config.with_train(
+        steps=job.given_steps, stop_after=None, rewind_to=None, accept_changes=()
+    )
+    with writing(run):
+        _write_config(config, run / "config.yaml")
+        (run / "tokenizer").mkdir(exist_ok=True)
+        job.tokenizer.save(run / "tokenizer")
+        job.family.save_preparation(run)
+
+
+def set_status(run: Path, status: Status) -> None:
+    if launch.rank() == 0:
+        with writing(run):
+            (run / "status").write_text(f"{status}\n")
+
+
+@contextmanager
+def writing(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write to {run}: {error.strerror}.") from None
+
+
+def _lock(run: Path, held: ExitStack) -> str:
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"run.dir: cannot create {run}: {error.strerror}.") from None
+    with writing(run):
+        file = held.enter_context((run / _LOCK).open("a+b", buffering=0))
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(
+                    f"Another job is writing {run}: {(run / _LOCK).read_text()}. Stop it, or "
+                    "choose another run.dir."
+                ) from None
+            log.warning("%s takes no locks, so nothing keeps a second job out of it.", run)
+        holder = f"process {os.getpid()} on {socket.gethostname()}, since {time.ctime()}"
+        file.truncate(0)
+        file.write(holder.encode())
+        os.fsync(file.fileno())
+    return holder
+
+
+def _write_config(config: RunConfig, file: Path) -> None:
+    if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
+        kept = shutil.copy(file, file.with_name("config.original.yaml"))
+        log.info("%s is now the resolved config; yours is kept as %s", file, kept)
+    text = f"{_HEADING} (run folder format {FORMAT_VERSION})\n{dump_config(config)}"
+    # The next start may be given this file, so a kill must not leave half of it.
+    (partial := file.with_suffix(".partial")).write_text(text, encoding="utf-8")
+    partial.replace(file)

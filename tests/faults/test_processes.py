@@ -1,0 +1,154 @@
+"""Signals, kills, and ranks that die or hang."""
+
+import os
+import random
+import re
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+
+import megalm
+from megalm.data.mixture import Mixture
+from megalm.training import prepare
+from megalm.training.trainer import Trainer
+from tests.faults.jobs import FAMILIES, SMALL, assert_same_bits, saved_steps, started
+from tests.helpers import series, train, write_config
+
+ENDLESS = (*SMALL, "train.steps=100000")
+IMPATIENT = "run.timeout_minutes=0.08"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kills_at_random_moments_change_no_bit(tmp_path, family):
+    file, rng = write_config(tmp_path, family), random.Random(family)
+    settings = (*SMALL, "train.steps=30", "checkpoint={every: 1, keep: 2}", "eval.every=7")
+    unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken", ranks=2)
+    for during_a_save in (True, False, True, False):
+        with started(file, *settings) as job:
+            job.reach("Saved")
+            time.sleep(rng.uniform(0, 0.15))
+            if during_a_save:
+                job.until(partial(is_saving, job.run))
+            job.signal(rng.randrange(2), signal.SIGKILL)
+        assert saved_steps(job.run)[-1] < 30
+    assert_same_bits(train(file, *settings, ranks=2), unbroken)
+    assert [folder.name for folder in (job.run / "checkpoints").glob(".*")] == []
+
+
+def is_saving(run):
+    try:
+        return any(run.glob("checkpoints/.partial*/tensors/*.distcp"))
+    except FileNotFoundError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "name"),
+    [("bert", 0, "SIGTERM"), ("gpt", 1, "SIGINT"), ("blt", 1, "SIGUSR1"), ("gpt", 0, "SIGUSR2")],
+)
+def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, family, rank, name):
+    file = write_config(tmp_path, family)
+    with started(file, *ENDLESS, "data.workers=1") as job:
+        job.reach("step 2/")
+        job.signal(rank, signal.Signals[name])
+        assert job.statuses() == [0, 0], job.output
+    (step,) = saved_steps(job.run)
+    assert f"Stopped by {name} after step {step} " in job.output
+    assert (job.run / "status").read_text() == "interrupted\n"
+    settings = (*ENDLESS, f"train.stop_after={step + 1}")
+    unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken", ranks=2)
+    assert_same_bits(train(file, *settings, ranks=2), unbroken)
+
+
+def end_soon(rank):
+    os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + 62)
+
+
+@pytest.mark.parametrize(("limit", "fault"), [("1.03", None), ("null", end_soon)])
+def test_a_time_limit_saves_early(tmp_path, limit, fault):
+    settings = f"run={{time_limit_minutes: {limit}, exit_margin_minutes: 1}}"
+    with started(write_config(tmp_path, "gpt"), *ENDLESS, settings, fault=fault) as job:
+        assert job.statuses() == [0, 0], job.output
+    assert f"Stopped by the time limit after step {saved_steps(job.run)[-1]} " in job.output
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    with started(file, *ENDLESS, "data.workers=1", ranks=1) as job:
+        job.reach("step 1/")
+        with pytest.raises(megalm.UserError, match=f"Another job .* process {job.ranks[0].pid} "):
+            train(file)
+    assert len(series(train(file), "loss")) == 5  # while its loader process may still live
+
+
+@pytest.mark.parametrize(
+    ("rank", "number", "message"),
+    [
+        (1, signal.SIGKILL, "Rank 1 died"),
+        (0, signal.SIGKILL, "Rank 0 is dead"),
+        (2, signal.SIGSTOP, "Rank 2 is dead or frozen"),
+        (0, signal.SIGSTOP, "Rank 0 is dead"),
+    ],
+)
+def test_a_dead_rank_is_named_and_ends_the_others(tmp_path, rank, number, message):
+    file = write_config(tmp_path, "gpt")
+    with started(file, *ENDLESS, "train.micro_batch_size=2", IMPATIENT, ranks=3) as job:
+        job.reach("step 2/")
+        job.signal(rank, number)
+        assert job.statuses([other for other in range(3) if other != rank]) == [1, 1]
+    assert f"error: {message}" in job.output and "Traceback" not in job.output
+
+
+def hang(owner, name, rank):
+    def read_from_a_lost_mount(*_):
+        time.sleep(1000)
+
+    if rank == 1:
+        setattr(owner, name, read_from_a_lost_mount)
+
+
+@pytest.mark.parametrize("place", [(Mixture, "rows"), (Trainer, "_forward_backward")])
+def test_a_stuck_rank_is_named_with_its_place(tmp_path, place):
+    with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=partial(hang, *place)) as job:
+        assert job.statuses() == [1, 1]
+    assert job.output.count("error: Rank 1: stuck in read_from_a_lost_mount") == 2
+
+
+def dawdle(rank):
+    def slowly(work, *arguments):
+        time.sleep(8)
+        return work(*arguments)
+
+    def compiling(self, batches):
+        if not self.progress.step:
+            torch.compile(torch.sin, backend=lambda graph, _: slowly(lambda: graph))(torch.ones(1))
+        return step(self, batches)
+
+    if rank == 1:
+        prepare.build_datasets = partial(slowly, prepare.build_datasets)
+        step, Trainer.step = Trainer.step, compiling
+
+
+def test_indexing_and_compiling_are_not_stuck(tmp_path):
+    with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=dawdle) as job:
+        assert job.statuses() == [0, 0], job.output
+
+
+def run_out_of_memory(rank):
+    def allocate(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    if rank == 1:
+        Trainer._forward_backward = allocate
+
+
+def test_running_out_of_memory_names_the_remedies(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    with started(file, "train.recompute=full", fault=run_out_of_memory) as job:
+        assert job.statuses() == [1, 1]
+    errors = re.findall("megalm: error: .*", job.output)
+    assert len(errors) == 2 and all("Rank 1 ran out of GPU memory" in e for e in errors)
+    assert "train.micro_batch_size below 3" in errors[0] and "recompute" not in errors[0]
