@@ -33,5 +33,5 @@ $(BIN)/pip:
 	fi
 
 $(VENV)/installed: setup.py | $(BIN)/pip
-	$(BIN)/pip install --editable '.[test]'
+	$(BIN)/pip install $(PIP_ARGS) --editable '.[test]'
 	@touch $@

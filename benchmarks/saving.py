@@ -30,6 +30,7 @@ from megalm.runtime.devices import device_name  # noqa: E402
 from megalm.runtime.groups import process_groups  # noqa: E402
 from megalm.runtime.team import Team  # noqa: E402
 from megalm.runtime.watchdog import Watchdog  # noqa: E402
+from megalm.training.copying import Copier  # noqa: E402
 from megalm.training.loader import Loader  # noqa: E402
 from megalm.training.prepare import prepare  # noqa: E402
 from megalm.training.saving import Saver  # noqa: E402
@@ -63,7 +64,10 @@ def measure(config: RunConfig, team: Team) -> dict[str, object]:
     pauses, totals = [], []
     saving: list[float] = []
     loading: list[float] = []
-    with process_groups(job.layout) as groups, Saver(job, team, Watchdog(team, None)) as saver:
+    with (
+        process_groups(job.layout) as groups,
+        Saver(job, team, Watchdog(team, None), Copier(None)) as saver,
+    ):
         trainer = Trainer(job, groups)
         for batches in Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 3):
             trainer.step(batches)

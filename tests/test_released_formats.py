@@ -35,4 +35,4 @@ def test_a_released_dataset_is_read_whole(released, capsys):
     counts = json.loads(capsys.readouterr().out)
     texts = [json.loads(line)["text"] for line in (released / "text.jsonl").open()]
     assert counts["documents"] == len(texts)
-    assert counts["tokens"] == sum(len(text.replace(".", " .").split()) for text in texts)
+    assert counts["tokens"] == len(" ".join(texts).replace(".", " . [SEP] [CLS]").split())

@@ -18,13 +18,20 @@ image=${1:?name the image} run_dir=${2:?name the run folder} config=${3:?name th
 # Slurm requeues a pre-empted job itself, and one that was cancelled must stay so.
 trap 'terminated=yes' TERM
 
+newest() { printf '%s\n' "$run_dir"/checkpoints/step_* | tail -n 1; }
+before=$(newest) status=0
+
 # Apptainer passes on Slurm's variables. Name the data's and the run's file systems in
 # APPTAINER_BIND, if they lie outside the working folder.
 srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     apptainer exec --nv --bind "$PWD" "$image" \
-    megalm train --config "$config" "run.dir=$run_dir" "${@:4}"
+    megalm train --config "$config" "run.dir=$run_dir" "${@:4}" || status=$?
 
-# A failed run has ended the script by now: it would only fail again.
-if [[ -z ${terminated:-} && $(<"$run_dir/status") == interrupted ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+# A job that failed without a new checkpoint would only fail again.
+if ((status)); then
+    [[ $(newest) != "$before" ]] || exit "$status"
+elif [[ $(<"$run_dir/status") != interrupted ]]; then
+    exit 0
 fi
+[[ -n ${terminated:-} ]] || scontrol requeue "$SLURM_JOB_ID"
+exit "$status"

@@ -18,10 +18,17 @@ run_dir=${1:?name the run folder} config=${2:?name the config}
 # Slurm requeues a pre-empted job itself, and one that was cancelled must stay so.
 trap 'terminated=yes' TERM
 
-srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    megalm train --config "$config" "run.dir=$run_dir" "${@:3}"
+newest() { printf '%s\n' "$run_dir"/checkpoints/step_* | tail -n 1; }
+before=$(newest) status=0
 
-# A failed run has ended the script by now: it would only fail again.
-if [[ -z ${terminated:-} && $(<"$run_dir/status") == interrupted ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    megalm train --config "$config" "run.dir=$run_dir" "${@:3}" || status=$?
+
+# A job that failed without a new checkpoint would only fail again.
+if ((status)); then
+    [[ $(newest) != "$before" ]] || exit "$status"
+elif [[ $(<"$run_dir/status") != interrupted ]]; then
+    exit 0
 fi
+[[ -n ${terminated:-} ]] || scontrol requeue "$SLURM_JOB_ID"
+exit "$status"

@@ -43,6 +43,10 @@ def damage(folder: Path, team: Team = ALONE) -> str | None:
     return None
 
 
+def matches(folder: Path, name: str) -> bool:
+    return listed(folder)[name] == _sum(folder / name)
+
+
 def listed(folder: Path) -> dict[str, str]:
     """Each file's sum. The manifest comes last, which shows that the list is whole."""
     lines = (folder / FILE).read_text(errors="replace").splitlines()

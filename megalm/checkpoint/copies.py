@@ -1,18 +1,23 @@
 """Copies of checkpoints under an fsspec URL. One is complete once it has its list of sums."""
 
+import hashlib
+import json
 import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
 from megalm.checkpoint import checksums
-from megalm.checkpoint.folder import partial_folder, publish, step_folder, step_of
+from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_folder, step_of
+from megalm.checkpoint.retention import aside, set_aside
 from megalm.errors import UserError
 from megalm.runtime.team import Team
 
@@ -20,55 +25,89 @@ log = logging.getLogger(__name__)
 
 
 class Copies:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    """Whatever goes wrong at the URL is an `OSError`, and so is a stall of `minutes`."""
+
+    def __init__(self, url: str, minutes: float | None) -> None:
+        self.url, self._patience = url, minutes and 60 * minutes
+        self._transferred = fsspec.Callback()
         try:
             self._system, self._root = fsspec.url_to_fs(os.path.expandvars(url))
         except (ImportError, ValueError) as error:
             raise UserError(f"checkpoint.copy_to: cannot open {url}: {error}") from None
 
-    def upload(self, folder: Path, team: Team) -> None:
-        def unmark() -> None:
-            """Copies from this step on are of a course that the run has left."""
-            for step in (step for step in self._steps() if step >= step_of(folder)):
-                mark = self._path(step, checksums.FILE)
-                with _as_os_errors():
-                    self._system.mv(mark, f"{mark}.set_aside")
+    def steps(self) -> list[int]:
+        """Of the complete copies, the oldest first."""
+
+        def listing() -> list[str]:
+            self._system.invalidate_cache()
+            try:  # `exists` would take a failed connection for an empty place
+                return list(self._system.ls(self._root, detail=False))
+            except FileNotFoundError:
+                return []
+
+        names = (re.search(r"(?:^|/)step_(\d+)/?$", path) for path in self._ask(listing))
+        steps = sorted(int(name[1]) for name in names if name)
+        return [s for s in steps if self._ask(self._system.exists, self._path(s, checksums.FILE))]
+
+    def newest_manifest(self) -> dict[str, Any] | None:
+        for step in reversed(self.steps()):
+            manifest = self._read(step, checksums.MANIFEST)
+            if hashlib.sha256(manifest).hexdigest().encode() in self._read(step, checksums.FILE):
+                return dict(json.loads(manifest))
+        return None
+
+    def unmark(self, step: int) -> None:
+        mark = self._path(step, checksums.FILE)
+        if self._ask(self._system.exists, mark):
+            self._ask(self._system.mv, mark, f"{mark}.set_aside")
+
+    def upload(self, folder: Path, team: Team) -> bool:
+        """False if the copy is there already."""
+        step = step_of(folder)
+
+        def missing() -> list[str]:
+            if self._read(step, checksums.FILE) == (folder / checksums.FILE).read_bytes():
+                return []
+            newest = self.newest_manifest()
+            if newest and newest["run_id"] != Checkpoint.read(folder).run_id:
+                raise OSError("it holds another run's copies")
+            self.unmark(step)
+            return list(checksums.listed(folder))
 
         def put(name: str) -> None:
-            path = self._path(step_of(folder), name)
-            with _as_os_errors():
-                self._system.makedirs(posixpath.dirname(path), exist_ok=True)
-                self._system.put_file(str(folder / name), path)
+            path = self._path(step, name)
+            self._ask(self._system.makedirs, posixpath.dirname(path), exist_ok=True)
+            self._ask(self._system.put_file, str(folder / name), path, callback=self._transferred)
 
-        team.lead(unmark)
-        team.map(put, list(team.lead(lambda: checksums.listed(folder))))
-        team.lead(lambda: put(checksums.FILE))
+        if names := team.lead(missing):
+            team.map(put, names)
+            team.lead(lambda: put(checksums.FILE))
+        return bool(names)
 
-    def restore(self, run: Path, team: Team, up_to: int | None) -> None:
-        """Fetch the newest good copy into the run, if there are copies."""
-        try:
-            steps = team.lead(self._steps)
-            for step in reversed([step for step in steps if step <= (up_to or step)]):
-                log.info("Fetching step %d from %s", step, self.url)
-                folder = team.lead(lambda: partial_folder(run))
-                if (problem := self._fetch(step, folder, team)) is None:
-                    team.lead(partial(publish, folder, step_folder(run, step)))
-                    return
-                log.warning("Passing over the copy of step %d, as %s.", step, problem)
-        except OSError as error:
-            raise UserError(f"checkpoint.copy_to: cannot fetch from {self.url}: {error}") from None
-        if steps:
-            raise UserError(f"checkpoint.copy_to: {self.url} has no good copy to resume from.")
+    def restore(self, steps: list[int], run: Path, team: Team) -> Checkpoint | None:
+        """Fetch the last good one of these into the run, which has no good one of those steps."""
+
+        def replace(fetched: Path, final: Path) -> None:
+            if final.exists():
+                set_aside(final, aside(run, "damaged"))
+            publish(fetched, final)
+
+        for step in reversed(steps):
+            log.info("Fetching step %d from %s", step, self.url)
+            folder = team.lead(lambda: partial_folder(run))
+            if (problem := self._fetch(step, folder, team)) is None:
+                team.lead(partial(replace, folder, step_folder(run, step)))
+                return Checkpoint.read(step_folder(run, step))
+            log.warning("Passing over the copy of step %d, as %s.", step, problem)
+        return None
 
     def _fetch(self, step: int, folder: Path, team: Team) -> str | None:
         """Returns the damage."""
 
         def get(name: str) -> None:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with _as_os_errors():
-                if self._system.exists(path := self._path(step, name)):
-                    self._system.get_file(path, str(folder / name))
+            (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if self._ask(self._system.exists, path := self._path(step, name)):
+                self._ask(self._system.get_file, path, str(file), callback=self._transferred)
 
         team.lead(lambda: get(checksums.FILE))
         try:
@@ -80,29 +119,28 @@ class Copies:
             checksums.seal(folder, team)
         return problem
 
-    def _steps(self) -> list[int]:
-        with _as_os_errors():
-            self._system.invalidate_cache()
-            found = self._system.ls(self._root, detail=False) if self._exists() else []
-            names = (re.search(r"(?:^|/)step_(\d+)/?$", path) for path in found)
-            steps = sorted(int(name[1]) for name in names if name)
-            return [s for s in steps if self._system.exists(self._path(s, checksums.FILE))]
-
-    def _exists(self) -> bool:
-        """Unlike `exists`, this does not take a failed connection for an empty place."""
-        try:
-            self._system.info(self._root)
-        except FileNotFoundError:
-            return False
-        return True
+    def _read(self, step: int, name: str) -> bytes:
+        if not self._ask(self._system.exists, path := self._path(step, name)):
+            return b""
+        return bytes(self._ask(self._system.cat_file, path))
 
     def _path(self, step: int, name: str) -> str:
         return posixpath.join(self._root, step_folder(Path(), step).name, name)
 
+    def _ask(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """In a thread that can be left behind, as few of fsspec's drivers ever give up."""
 
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each of fsspec's drivers has its own
-        raise OSError(str(error) or repr(error)) from None
+        def work() -> None:
+            try:
+                answer.set_result(call(*arguments, **options))
+            except Exception as error:  # each driver has its own
+                answer.set_exception(OSError(str(error) or repr(error)))
+
+        answer: Future[Any] = Future()
+        threading.Thread(target=work, daemon=True).start()
+        while True:
+            before = self._transferred.value
+            if wait([answer], self._patience).done:
+                return answer.result()
+            if self._transferred.value == before:
+                raise OSError("no progress within run.timeout_minutes")

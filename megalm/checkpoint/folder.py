@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
+class NoGoodCheckpoint(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
@@ -43,10 +47,11 @@ class Progress:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    run_id: str  # drawn at the run's first start
     config: RunConfig
     progress: Progress
     loss_scale: dict[str, float]
-    data: list[dict[str, Any]]  # the share and size of each training source
+    data: list[dict[str, Any]]  # the share, size and fingerprint of each training source
     started_in: str  # the folder that the config's paths are relative to
     validation_loss: float | None = None  # if this step was evaluated
 
@@ -70,6 +75,7 @@ class Checkpoint:
             manifest = json.loads(file.read_bytes())
             return cls(
                 folder,
+                manifest["run_id"],
                 parse_config(manifest["config"], str(file)),
                 Progress(**manifest["progress"]),
                 manifest["loss_scale"],
@@ -88,6 +94,7 @@ class Checkpoint:
         tokenizer.save(self.folder / "tokenizer")
         manifest = {
             "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
             "progress": asdict(self.progress),
             "loss_scale": self.loss_scale,
             "data": self.data,
@@ -138,7 +145,9 @@ def newest_good(folders: list[Path], team: Team = ALONE) -> Checkpoint | None:
             return Checkpoint.read(folder)
         problems.append(f"{folder} is damaged: {problem}.")
     if problems:
-        raise UserError(" ".join([*problems, "There is no good checkpoint, and none was touched."]))
+        raise NoGoodCheckpoint(
+            " ".join([*problems, "There is no good checkpoint, and none was touched."])
+        )
     return None
 
 
@@ -159,6 +168,9 @@ def find(path: Path) -> Checkpoint:
 
 def _check_version(folder: Path) -> None:
     """Before the sums, which a later format may keep otherwise."""
+    with suppress(OSError):
+        if not checksums.matches(folder, MANIFEST):
+            return
     with suppress(OSError, ValueError, KeyError, TypeError):  # the sums will show these
         if json.loads((folder / MANIFEST).read_bytes())["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from megalm.runtime.team import Team
 log = logging.getLogger(__name__)
 
 
-def retire(run: Path, settings: CheckpointConfig, team: Team) -> None:
-    for folder in team.lead(lambda: _unwanted(saved_folders(run), settings)):
+def retire(
+    run: Path, settings: CheckpointConfig, team: Team, is_free: Callable[[Path], bool]
+) -> None:
+    for folder in team.lead(lambda: list(filter(is_free, _unwanted(saved_folders(run), settings)))):
         if problem := checksums.damage(folder, team):
             log.warning("%s is damaged: %s.", folder, problem)
             team.lead(partial(set_aside, folder, aside(run, "damaged")))
@@ -42,7 +45,10 @@ def _unwanted(folders: list[Path], settings: CheckpointConfig) -> list[Path]:
     if old and settings.keep_best:
         best = min(reversed(folders), key=_validation_loss)
         old = [folder for folder in old if folder != best]
-    return [f for f in old if not settings.keep_every or step_of(f) % settings.keep_every]
+    if every := settings.keep_every:  # a skipped update puts a save off to a later step
+        firsts = {step_of(f) // every: f for f in reversed(folders) if step_of(f) >= every}
+        old = [folder for folder in old if folder not in firsts.values()]
+    return old
 
 
 def _validation_loss(folder: Path) -> float:

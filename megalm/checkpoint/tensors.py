@@ -6,6 +6,7 @@ optimizer formats either gather the whole state on a rank or fix the tensor and 
 """
 
 import math
+import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,13 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint import CheckpointException, FileSystemWriter, save
+from torch.distributed.checkpoint import (
+    CheckpointException,
+    FileSystemReader,
+    FileSystemWriter,
+    TensorStorageMetadata,
+    save,
+)
 
 from megalm.errors import UserError
 from megalm.models.family import Model, Piece
@@ -88,16 +95,26 @@ def load_weights(model: Model, folder: Path) -> None:
 
 
 def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
-    """`dist_checkpointing.load` also unpickles stored objects. Its strategy, asked for tensors
-    alone, reads only through restricted unpicklers."""
+    """`dist_checkpointing.load` also unpickles stored objects. Its strategy reads the index and
+    tensors through restricted unpicklers, so the index must not call any of ours an object."""
+    wanted = _by_number(tensors)
     try:
-        (folder / ".metadata").stat()  # torch would log two tracebacks for its absence
+        stored = FileSystemReader(folder).read_metadata().state_dict_metadata
+        for tensor in wanted.values():
+            if type(stored.get(tensor.key)) is not TensorStorageMetadata:
+                raise CheckpointingException(f"it has no tensor {tensor.key}")
         with warnings.catch_warnings(action="ignore"):  # torch's, about how Megatron calls it
-            TorchDistLoadShardedStrategy().load(_by_number(tensors), folder)
+            TorchDistLoadShardedStrategy().load(wanted, folder)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise _unreadable(folder, cause) from None
-    except (CheckpointingException, OSError) as error:
+    except (
+        CheckpointingException,
+        OSError,
+        pickle.UnpicklingError,
+        EOFError,
+        AttributeError,
+    ) as error:
         raise _unreadable(folder, error) from None
 
 

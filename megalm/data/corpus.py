@@ -1,5 +1,6 @@
 """An indexed dataset, seen as one run of tokens that is cut into sequences and documents."""
 
+import hashlib
 import logging
 import struct
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
 _SCAN_TOKENS = 1 << 26
+_FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
 
 
 class Corpus:
@@ -99,6 +101,17 @@ class Corpus:
 
         lowest, highest = self.derived("ids", [], scan).tolist()
         return lowest, highest
+
+    def fingerprint(self) -> str:
+        """Of the document lengths and a sample of the tokens, so that it is quick for any size."""
+
+        def take() -> np.ndarray:
+            digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
+            for at in range(0, self.tokens, max(self.tokens // _FINGERPRINT_SAMPLES, 1)):
+                digest.update(self.read(at, min(at + _FINGERPRINT_TOKENS, self.tokens)).data)
+            return np.frombuffer(digest.digest(), np.uint8)
+
+        return self.derived("fingerprint", [], take).tobytes().hex()[:16]
 
     def _view(self, start: int, end: int) -> np.ndarray:
         offset = start * self._index.dtype_size

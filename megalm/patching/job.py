@@ -145,7 +145,7 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         PatchingConfig(),
         model_name=str(job.entropy_model),
         model_fingerprint=model.fingerprint,
-        text_fingerprint=store.text_fingerprint(corpus),
+        text_fingerprint=corpus.fingerprint(),
         precision=job.precision or ("bf16" if _has_bf16() else "fp32"),
     )
     begun = Patcher.read(job.work_folder)

@@ -33,7 +33,7 @@ def claim_device(precision: Precision) -> None:
     """Take this rank's GPU, if the machine has any."""
     if not torch.cuda.is_available():
         return
-    index = 0 if launch.has_own_gpu() and torch.cuda.device_count() == 1 else launch.local_rank()
+    index = _own_index()
     if index >= torch.cuda.device_count():
         raise UserError(
             f"This node runs more processes than it has GPUs ({torch.cuda.device_count()}). "
@@ -44,9 +44,18 @@ def claim_device(precision: Precision) -> None:
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
 
 
+def gpu_is_busy() -> bool:
+    """For any thread, although each has its own current device."""
+    return torch.cuda.is_initialized() and not torch.cuda.default_stream(_own_index()).query()
+
+
 def device_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
 
 def peak_tflops(name: str) -> float | None:
     return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)
+
+
+def _own_index() -> int:
+    return 0 if launch.has_own_gpu() and torch.cuda.device_count() == 1 else launch.local_rank()

@@ -65,7 +65,7 @@ def slurm_seconds_left() -> float | None:
 
 def _is_srun() -> bool:
     """A batch script also has SLURM_PROCID and SLURM_NTASKS, but only a step has this variable."""
-    return "SLURM_STEP_NUM_TASKS" in os.environ and "WORLD_SIZE" not in os.environ
+    return "SLURM_STEP_NUM_TASKS" in os.environ and "RANK" not in os.environ
 
 
 def _number(torchruns: str, slurms: str, default: int) -> int:

@@ -42,6 +42,7 @@ def import_megatron() -> None:
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     # Megatron 0.21 calls two collectives by names that torch 2.14 deprecates.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
+    warnings.filterwarnings("ignore", r"torch\.distributed is .* in a single process")
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module("megatron.core")
         importlib.import_module("megatron.core.models.mimo")  # the optimizer imports it later

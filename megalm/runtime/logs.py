@@ -1,6 +1,7 @@
 """The run's log, which only rank 0 prints."""
 
 import logging
+import os
 import sys
 
 from megalm.runtime import launch
@@ -13,10 +14,12 @@ class _Printer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        if launch.rank() == 0:
-            print(
-                label + self.format(record), file=sys.stderr if self.to_stderr else None, flush=True
-            )
+        stream = sys.stderr if self.to_stderr else sys.stdout
+        try:
+            if launch.rank() == 0:
+                print(label + self.format(record), file=stream, flush=True)
+        except BrokenPipeError:  # Ctrl-C ends `| tee` at once, and the run has yet to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_log(to_stderr: bool = False) -> None:

@@ -17,6 +17,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from megalm.errors import TrainingError, UserError
+from megalm.runtime.devices import gpu_is_busy
 from megalm.runtime.meeting import named, new_store
 from megalm.runtime.team import Team
 
@@ -43,6 +44,7 @@ class Watchdog:
         self._span = f"for {minutes or 0:g} minutes (run.timeout_minutes)"
         self._ticks = self._excuses = self._unanswered = 0
         self._verdict: tuple[int, str] | None = None  # the exit status, and why
+        self._joined: int | None = None
         self._over = threading.Event()
         team.each(lambda: self._post(_State()))
 
@@ -58,6 +60,12 @@ class Watchdog:
             yield
         finally:
             self._excuses -= 1
+
+    def join(self, thread: threading.Thread) -> None:
+        """Meanwhile, this rank's place is that thread's."""
+        self._joined = thread.ident
+        thread.join()
+        self._joined = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -103,17 +111,21 @@ class Watchdog:
             os._exit(self._verdict[0])
 
     def _state_after(self, last: _State) -> _State:
-        frames = list(traceback.walk_stack(sys._current_frames()[self._main]))
+        threads = sys._current_frames()
+        frames = list(traceback.walk_stack(threads.get(self._joined or 0, threads[self._main])))
         files = [frame.f_code.co_filename for frame, _ in frames]
         compiles = any(mark in file for file in files for mark in _COMPILERS)
         moves = self._ticks != last.ticks or self._excuses or compiles
         (inner,) = traceback.StackSummary.extract(frames[:1])
+        waits = "torch/distributed/" in inner.filename or ".wait(" in (inner.line or "")
+        # NCCL's calls return at once: it is a waiting rank's GPU that has unfinished work.
+        waits = waits or (last.idle > self._limit / 2 and gpu_is_busy())
         return _State(
             beat=last.beat + 1,
             idle=0 if moves else last.idle + 1,
             ticks=self._ticks,
             place=f"{inner.name} ({Path(inner.filename).name}, line {inner.lineno})",
-            waits="torch/distributed/" in inner.filename or ".wait(" in (inner.line or ""),
+            waits=waits,
         )
 
     def _beats_left(self) -> float:

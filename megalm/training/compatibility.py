@@ -118,9 +118,10 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
 
 def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
     listed = "; ".join(change for own in changes.values() for change in own)
+    places = "run.dir and checkpoint.copy_to" if saved.config.checkpoint.copy_to else "run.dir"
     return UserError(
         f"Cannot resume from {saved.folder}: {listed}. Restore the old settings, give the new run "
-        f"another run.dir, or go on regardless with train.accept_changes={','.join(changes)}."
+        f"another {places}, or go on regardless with train.accept_changes={','.join(changes)}."
     )
 
 

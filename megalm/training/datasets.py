@@ -93,6 +93,7 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
             "share": float(component.weight / total),
             "documents": len(documents),
             "tokens": corpus.tokens,
+            "fingerprint": corpus.fingerprint(),
             **preparation,
         }
         for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)

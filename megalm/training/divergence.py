@@ -1,17 +1,21 @@
 """Ending a run that can no longer learn, before its weights replace a good checkpoint."""
 
+import logging
 import math
-from collections import Counter
+from collections import Counter, deque
 
 from megalm.checkpoint.folder import Progress
 from megalm.config.run import EvalConfig
 from megalm.errors import TrainingError
 from megalm.training.trainer import StepResult
 
-_NO_LOSS, _HIGH_LOSS = "The loss has not been finite", "The loss has been far worse than a guess"
+log = logging.getLogger(__name__)
+
+_NO_LOSS, _HIGH_LOSS = "The loss has not been finite", "The loss has been far too high"
 _NO_GRADIENT = "The gradient has not been finite"
 # Steps in a row. Halving a loss scale from 2^32 down to 1 takes 32 overflowing gradients.
 _PATIENCE = {_NO_LOSS: 3, _NO_GRADIENT: 50, _HIGH_LOSS: 50}
+_WINDOW = 20  # steps, whose mean loss shows what the run has reached
 
 
 class Divergence:
@@ -20,10 +24,11 @@ class Divergence:
     def __init__(self, vocab_size: int) -> None:
         self._streaks: Counter[str] = Counter()
         self._guess = math.log(vocab_size)
+        self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._ceiling: float | None = None
 
     def is_sound(self, loss: float) -> bool:
-        """Under twice the loss of a uniform guess, or of this start's first step."""
+        """At first, under twice the loss of a uniform guess or of this start's first step."""
         if self._ceiling is None and math.isfinite(loss):
             self._ceiling = 2 * max(self._guess, loss)
         return loss < (self._ceiling or 0)
@@ -38,11 +43,21 @@ class Divergence:
             self._streaks[symptom] = self._streaks[symptom] + 1 if symptoms[symptom] else 0
             if self._streaks[symptom] >= patience:
                 raise _diverged(f"{symptom} for {patience} steps", result.progress.step)
+        self._recent.append(result.scores.loss)
+        if len(self._recent) == _WINDOW and (mean := sum(self._recent) / _WINDOW) < math.inf:
+            # A collapsed model still knows how common each token is, and so beats a guess.
+            ceiling = max(2 * mean, (mean + self._guess) / 2)
+            self._ceiling = min(ceiling, self._ceiling or math.inf)
 
     def check_last(self, step: int, loss: float) -> None:
+        """Of the last weights, on rows that earlier weights scored soundly."""
         if not self.is_sound(loss):
-            state = f"{loss:.4g}, far worse than a guess" if math.isfinite(loss) else "not finite"
+            state = f"{loss:.4g}, far too high" if math.isfinite(loss) else "not finite"
             raise _diverged(f"The last loss is {state}", step)
+        if (skipped := self._streaks[_NO_GRADIENT]) > 2:
+            log.warning(
+                "The last %d updates were skipped: their gradients were not finite.", skipped
+            )
 
     def check_evaluation(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):

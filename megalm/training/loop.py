@@ -28,6 +28,7 @@ class Loop:
         """Up to that step. Returns what interrupted it, if anything did."""
         config, start, saver = self.job.config, self.trainer.progress, self.saver
         divergence, is_due = Divergence(config.model.vocab_size or 1), False
+        sound_batches = None
         steps = self.loader.training(
             self.job.datasets.train, start.samples, last - start.step, start.step
         )
@@ -36,6 +37,7 @@ class Loop:
             step, is_complete = result.progress.step, result.progress.completes(config.train)
             # A step's loss is of the weights before its update, which a save may be holding.
             is_sound = divergence.is_sound(result.scores.loss)
+            sound_batches = batches if is_sound else sound_batches
             is_due |= saver.judge(is_sound) or step % config.checkpoint.every == 0
             self.reporter.step(result)
             divergence.check(result)
@@ -48,8 +50,9 @@ class Loop:
                 self.watchdog.tick()
                 interruption = self.stopper.reason(saver.longest_seconds)
                 if is_complete or step == last or abort or interruption:
-                    divergence.check_last(step, result.scores.loss)
-                    divergence.check_last(step, self.trainer.evaluate([batches]).loss)
+                    divergence.check_last(
+                        step, self.trainer.evaluate([sound_batches or batches]).loss
+                    )
                     break
                 if is_due and is_sound and result.grad_norm is not None:
                     saver.start(self.trainer, loss)

@@ -1,12 +1,19 @@
 """Which checkpoint a job starts from, and what makes way for it."""
 
 import logging
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from megalm.checkpoint.copies import Copies
-from megalm.checkpoint.folder import Checkpoint, newest_good, saved_folders, step_of
+from megalm.checkpoint.folder import (
+    Checkpoint,
+    NoGoodCheckpoint,
+    newest_good,
+    saved_folders,
+    step_of,
+)
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.config import RunConfig
 from megalm.config.run import TrainConfig
@@ -22,14 +29,10 @@ class Start:
     rewinds: bool = False
 
 
-def choose_start(config: RunConfig, team: Team) -> Start:
-    """It moves no checkpoint: the config may yet be refused."""
+def choose_start(config: RunConfig, copies: Copies | None, team: Team) -> Start:
+    """It moves no good checkpoint: the config may yet be refused."""
     run, train = config.run_dir, config.train
-    copies = Copies(config.checkpoint.copy_to) if config.checkpoint.copy_to else None
-    if copies and not team.lead(lambda: saved_folders(run)):
-        copies.restore(run, team, None)
-    folders = team.lead(lambda: saved_folders(run))
-    latest = newest_good(folders, team)
+    latest = _newest(config, copies, team, math.inf)
     if train.rewind_to is None:
         return Start(latest)
     # A checkpoint's config shows it too, where the run was fetched from its copies.
@@ -37,29 +40,79 @@ def choose_start(config: RunConfig, team: Team) -> Start:
     if team.lead(aside(run, _rewind_name(train)).exists) or is_after:
         log.info("The run has already gone back for train.rewind_to=%d", train.rewind_to)
         return Start(latest)
-    if copies and not any(step_of(folder) <= train.rewind_to for folder in folders):
-        copies.restore(run, team, train.rewind_to)
-        folders = team.lead(lambda: saved_folders(run))
-    if not (earlier := [folder for folder in folders if step_of(folder) <= train.rewind_to]):
-        steps = ", ".join(str(step_of(folder)) for folder in folders) or "none"
+    if not (earlier := _newest(config, copies, team, train.rewind_to)):
+        steps = ", ".join(str(step_of(folder)) for folder in saved_folders(run)) or "none"
         raise UserError(
             f"train.rewind_to: {run} has no checkpoint at or before step {train.rewind_to}. "
             f"Its steps: {steps}."
         )
-    return Start(newest_good(earlier, team), rewinds=True)
+    return Start(earlier, rewinds=True)
 
 
-def make_way(config: RunConfig, start: Start) -> None:
+def make_way(config: RunConfig, start: Start, copies: Copies | None) -> None:
     """Set aside the checkpoints after the start, and delete what killed saves have left."""
     run, step = config.run_dir, start.checkpoint.progress.step if start.checkpoint else 0
     for partial in run.glob("checkpoints/.partial*"):
         shutil.rmtree(partial, ignore_errors=True)
     later = [folder for folder in saved_folders(run) if step_of(folder) > step]
     if start.rewinds:
+        if copies:
+            _unmark_after(step, copies)
         _rewind(run, later, aside(run, _rewind_name(config.train)))
     else:
         for folder in later:
             set_aside(folder, aside(run, "damaged"))
+
+
+def _newest(
+    config: RunConfig, copies: Copies | None, team: Team, up_to: float
+) -> Checkpoint | None:
+    """The last good one, in the run folder or among its copies."""
+    run, own, damage = config.run_dir, None, None
+    folders = [f for f in team.lead(lambda: saved_folders(run)) if step_of(f) <= up_to]
+    try:
+        own = newest_good(folders, team)
+    except NoGoodCheckpoint as error:
+        damage = error
+    try:
+        if copies:
+            steps = [s for s in team.lead(lambda: _later_copies(config, copies, own)) if s <= up_to]
+            own = copies.restore(steps, run, team) or own
+            if steps and not own:
+                raise OSError("it has no good copy")
+    except OSError as error:
+        problem = f"checkpoint.copy_to: cannot fetch from {config.checkpoint.copy_to}: {error}"
+        if not own:
+            raise UserError(f"{damage or ''} {problem}".strip()) from None
+        log.warning("%s", problem)
+    if damage and not own:
+        raise damage
+    if damage:
+        log.warning("%s has no good checkpoint, so a copy is used.", run)
+    return own
+
+
+def _later_copies(config: RunConfig, copies: Copies, own: Checkpoint | None) -> list[int]:
+    if (newest := copies.newest_manifest()) and (
+        newest["run_id"] != own.run_id
+        if own
+        else config.train.init_from not in (None, newest["config"]["train"]["init_from"])
+    ):
+        raise UserError(f"checkpoint.copy_to: {copies.url} holds another run. Choose another URL.")
+    if not own:
+        return copies.steps()
+    # A rewind without copy_to has left the copies of the old course marked.
+    left = {step_of(folder) for folder in config.run_dir.glob("set_aside/rewind_*/step_*")}
+    return [step for step in copies.steps() if step > own.progress.step and step not in left]
+
+
+def _unmark_after(step: int, copies: Copies) -> None:
+    try:
+        for later in copies.steps():
+            if later > step:
+                copies.unmark(later)
+    except OSError as error:
+        raise UserError(f"Cannot set aside the later copies in {copies.url}: {error}") from None
 
 
 def _rewind(run: Path, later: list[Path], place: Path) -> None:

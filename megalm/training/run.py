@@ -1,12 +1,14 @@
 """One job of a run, from joining the other ranks to its last message."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import torch
 
 from megalm.backends.choice import why_not_engine
+from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
 from megalm.errors import TrainingError
@@ -18,6 +20,7 @@ from megalm.runtime.groups import process_groups, require_agreement
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.compatibility import describe_changes
+from megalm.training.copying import Copier
 from megalm.training.datasets import log_datasets
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
@@ -36,43 +39,56 @@ def run(config: RunConfig, layout: Layout) -> None:
     stopper = Stopper(config.run)
     team = Team.of_all_ranks(config.run.timeout_minutes)
     watchdog = Watchdog(team, config.run.timeout_minutes)
+    url = config.checkpoint.copy_to
+    copies = Copies(url, config.run.timeout_minutes) if url else None
     with (
         closing(team),
         watchdog.watching(),
         _explaining_memory(config, layout),
         claimed(config.run_dir, team),
+        closing(Copier(copies)) as copier,
     ):
         with watchdog.excused():
-            job = _ready(config, layout, team)
-        interruption = _train(job, team, stopper, watchdog) if job else None
+            job = _prepared(config, layout, copies, team)
+        if job.resume_from:  # the last job may not have got to it
+            copier.add(job.resume_from.folder)
+        interruption = _train(job, team, stopper, watchdog, copier) if _has_steps(job) else None
+        with watchdog.excused():
+            copier.finish()
     if interruption not in (None, TIME_LIMIT):
         raise SystemExit(0)  # the signal was meant for the whole program
 
 
-def _ready(config: RunConfig, layout: Layout, team: Team) -> Job | None:
-    """None if there is nothing to train."""
-
+def _prepared(config: RunConfig, layout: Layout, copies: Copies | None, team: Team) -> Job:
     def arrange() -> None:
         with writing(config.run_dir):
-            make_way(config, start)
+            make_way(config, start, copies)
 
-    set_status(config.run_dir, "started")
-    start = choose_start(config, team)
+    start = choose_start(config, copies, team)
     job = prepare(config, layout, start.checkpoint, team)
     require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
     require_agreement(team, job.datasets.identity, "the training data")
     team.lead(arrange)
-    train, progress = job.config.train, job.resume_from.progress if job.resume_from else Progress()
+    return job
+
+
+def _has_steps(job: Job) -> bool:
+    config, train = job.config, job.config.train
+    progress = job.resume_from.progress if job.resume_from else Progress()
     if progress.step < train.last_step and not progress.completes(train):
-        team.lead(lambda: describe_run(job))
-        return job
+        return True
     set_status(config.run_dir, "finished" if progress.completes(train) else "stopped")
     state = "finished" if progress.completes(train) else "at its train.stop_after"
     log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, progress.step)
-    return None
+    return False
 
 
-def _train(job: Job, team: Team, stopper: Stopper, watchdog: Watchdog) -> str | None:
+def _train(
+    job: Job, team: Team, stopper: Stopper, watchdog: Watchdog, copier: Copier
+) -> str | None:
+    with watchdog.excused():
+        team.lead(lambda: describe_run(job))
+    set_status(job.config.run_dir, "started")
     with stopper.listening(), process_groups(job.layout) as groups:
         trainer = Trainer(job, groups)
         watchdog.tick()
@@ -80,7 +96,7 @@ def _train(job: Job, team: Team, stopper: Stopper, watchdog: Watchdog) -> str | 
         loader = Loader(job, groups.dp.rank())
         with (
             closing(Reporter(job.config, trainer.progress.step)) as reporter,
-            Saver(job, team, watchdog) as saver,
+            Saver(job, team, watchdog, copier) as saver,
         ):
             loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog)
             interruption = loop.train(job.config.train.last_step)
@@ -130,7 +146,11 @@ def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -
 def _explaining_memory(config: RunConfig, layout: Layout) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # NCCL, cuBLAS and Transformer Engine allocate for themselves, and raise plain errors.
+        is_theirs = re.search("out of memory|ALLOC_FAILED", str(error))
+        if not (is_theirs or isinstance(error, torch.OutOfMemoryError)):
+            raise
         raise TrainingError(
             f"Rank {launch.rank()} ran out of GPU memory. Try, in this order: "
             f"{'; '.join(remedies(config, layout))}. `megalm check` gives each layout's needs. "

@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 import time
+import uuid
 from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
@@ -12,7 +13,6 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from megalm.checkpoint import checksums
-from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_folder
 from megalm.checkpoint.retention import retire
 from megalm.checkpoint.tensors import Snapshot, snapshot, write_snapshot
@@ -20,6 +20,7 @@ from megalm.errors import TrainingError
 from megalm.runtime.meeting import FOREVER
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
+from megalm.training.copying import Copier
 from megalm.training.prepare import Job
 from megalm.training.trainer import Trainer
 
@@ -31,15 +32,18 @@ _MOST_FAILURES = 3  # in a row
 class Saver:
     """All ranks make the same calls. One save runs at a time, on a gloo group of its own."""
 
-    def __init__(self, job: Job, team: Team, watchdog: Watchdog) -> None:
-        self._job, self._team, self._watchdog = job, team, watchdog
-        self._group: Any = (
-            dist.new_group(backend="gloo", timeout=FOREVER) if team.size > 1 else None
-        )
+    def __init__(self, job: Job, team: Team, watchdog: Watchdog, copier: Copier) -> None:
+        self._job, self._team, self._watchdog, self._copier = job, team, watchdog, copier
+        self._group = _gloo_group() if team.size > 1 else None
+        self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
         self._thread: threading.Thread | None = None
         self._is_sound: Future[bool] = Future()
         self._failures: list[str] = []
-        self.longest_seconds = 0.0
+        self._longest_seconds = 0.0
+
+    @property
+    def longest_seconds(self) -> float:
+        return self._longest_seconds + self._copier.longest_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +63,7 @@ class Saver:
         job, optimizer = self._job, trainer.optimizer
         checkpoint = Checkpoint(
             self._team.lead(lambda: partial_folder(job.config.run_dir)),
+            self._run_id,
             job.config,
             trainer.progress,
             optimizer.loss_scale(),
@@ -83,7 +88,7 @@ class Saver:
 
     def _wait(self, most_failures: int) -> None:
         if self._thread:
-            self._thread.join()
+            self._watchdog.join(self._thread)
         if len(self._failures) >= most_failures:
             raise TrainingError(self._failures[-1])
 
@@ -99,8 +104,9 @@ class Saver:
         if is_saved:
             self._failures.clear()
             log.info("Saved %s", final)
-            self._copy_and_retire(final)
-            self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
+            self._copier.add(final)
+            self._retire()
+            self._longest_seconds = max(self._longest_seconds, time.monotonic() - started)
         elif self._team.rank == 0:
             shutil.rmtree(checkpoint.folder, ignore_errors=True)
 
@@ -122,16 +128,19 @@ class Saver:
             team.lead(lambda: publish(checkpoint.folder, final))
         return is_sound
 
-    def _copy_and_retire(self, saved: Path) -> None:
+    def _retire(self) -> None:
         config = self._job.config
         try:
-            if url := config.checkpoint.copy_to:
-                with self._watchdog.excused():
-                    Copies(url).upload(saved, self._team)
-                log.info("Copied %s to %s", saved.name, url)
-        except OSError as error:
-            log.warning("Could not copy %s to %s: %s", saved, url, error)
-        try:
-            retire(config.run_dir, config.checkpoint, self._team)
+            retire(config.run_dir, config.checkpoint, self._team, self._copier.release)
         except OSError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
+
+
+def _gloo_group() -> Any:
+    try:
+        return dist.new_group(backend="gloo", timeout=FOREVER)
+    except RuntimeError as error:
+        raise TrainingError(
+            "The ranks cannot reach each other over TCP, which saving needs. Name the cluster's "
+            f"network interface in GLOO_SOCKET_IFNAME. torch says: {error}"
+        ) from None

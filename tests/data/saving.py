@@ -19,7 +19,7 @@ from megalm.data.reading.record import ReadOptions, Reject
 
 COMPRESSORS = {
     "": bytes,
-    ".gz": gzip.compress,
+    ".gz": lambda data: gzip.compress(data, mtime=0),  # the bytes are part of tests' names
     ".BZ2": bz2.compress,
     ".xz": lzma.compress,
     ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),

@@ -7,6 +7,7 @@ import socket
 import time
 from contextlib import contextmanager, suppress
 
+import pytest
 import torch
 
 from megalm.cli import main
@@ -16,6 +17,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 FAMILIES = ["bert", "gpt", "blt"]
 SMALL = ("model={layers: 2, dropout: 0.1}", "eval.batches=1", "train.global_batch_size=6")
+
+
+def families(quick):
+    """The other two run with `-m slow`."""
+    return [pytest.param(f, marks=() if f == quick else pytest.mark.slow) for f in FAMILIES]
 
 
 class Job:

@@ -1,6 +1,5 @@
-"""Damaged checkpoints, failing saves, retention and copies."""
+"""Damaged checkpoints, failing saves and retention."""
 
-import json
 import resource
 import shutil
 import signal
@@ -8,7 +7,6 @@ import subprocess
 import threading
 from pathlib import Path
 
-import fsspec
 import pytest
 
 import megalm
@@ -16,7 +14,7 @@ from megalm import UserError
 from megalm.checkpoint import checksums
 from megalm.training import saving
 from megalm.training.trainer import Trainer
-from tests.faults.jobs import FAMILIES, SMALL, assert_same_bits, manifest, saved_steps, started
+from tests.faults.jobs import SMALL, assert_same_bits, manifest, saved_steps, started
 from tests.helpers import series, train, write_config
 
 EVERY_2 = (*SMALL, "train.steps=6", "checkpoint.every=2")
@@ -49,7 +47,7 @@ def test_any_damage_to_any_file_is_found(tmp_path):
     assert checksums.damage(saved) is None
 
 
-@pytest.mark.parametrize(("family", "harm"), zip(FAMILIES, [flip, truncate, flip], strict=True))
+@pytest.mark.parametrize(("family", "harm"), [("bert", flip), ("gpt", truncate), ("blt", flip)])
 def test_a_damaged_checkpoint_is_passed_over_and_kept(tmp_path, family, harm):
     file = write_config(tmp_path, family)
     unbroken = train(file, *EVERY_2, ranks=2).rename(tmp_path / "unbroken")
@@ -126,32 +124,8 @@ def test_a_failing_write_is_reported_and_keeps_the_earlier_checkpoints(tmp_path,
     assert contents(run / "checkpoints") == before
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_lost_run_folder_resumes_from_its_newest_good_copy(tmp_path, family):
-    file, url = write_config(tmp_path, family), f"file://{tmp_path}/bucket/a"
-    settings = (*EVERY_2, f"checkpoint.copy_to={url}")
-    unbroken = train(file, *settings, ranks=2).rename(tmp_path / "unbroken")
-    (tmp_path / "bucket/a/step_00000006/SHA256SUMS").unlink()  # its upload was cut short
-    flip(tmp_path / "bucket/a/step_00000004/tensors/__0_0.distcp")
-    run = train(file, *settings, ranks=2)
-    assert series(run, "loss") == series(unbroken, "loss")[2:]
-
-
-def test_copies_follow_a_rewind(tmp_path):
-    file, url = write_config(tmp_path, "gpt"), f"memory://{tmp_path.name}"
-    settings = (*EVERY_2, f"checkpoint={{keep: 1, copy_to: '{url}'}}")
-    run = train(file, *settings)
-    back = (*settings, "train={rewind_to: 2, skip_steps: 3}")
-    train(file, *back, "train.stop_after=4")
-    shutil.rmtree(run)
-    assert series(train(file, *back), "samples") == [36, 42]
-    with fsspec.open(f"{url}/step_00000006/manifest.json") as copy:
-        assert json.load(copy) == manifest(run, 6)
-
-
-def test_a_failing_copy_is_a_warning_and_a_bad_url_an_error(tmp_path, capsys):
-    run = train(file := write_config(tmp_path, "gpt"), "train.stop_after=1")
-    train(file, f"checkpoint.copy_to={file}/bucket")
-    assert "Warning: Could not copy" in capsys.readouterr().out and saved_steps(run) == [1, 5]
-    with pytest.raises(UserError, match=r"checkpoint\.copy_to: cannot open"):
-        train(file, "checkpoint.copy_to=nothing://a")
+def test_a_flipped_bit_in_the_version_is_damage(tmp_path):
+    run = train(write_config(tmp_path, "gpt"), *EVERY_2)
+    file = run / "checkpoints/step_00000006/manifest.json"
+    file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 3'))
+    assert megalm.load(run).weights.progress.step == 4

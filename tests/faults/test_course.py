@@ -1,6 +1,9 @@
 """Changing a run's course: other settings, going back, skipping data, and divergence."""
 
 import json
+import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,8 +12,20 @@ from megalm.checkpoint import checksums
 from megalm.data.mixture import Mixture
 from megalm.training import sinks
 from megalm.training.optimizer import Optimizer
-from tests.faults.jobs import FAMILIES, SMALL, manifest, saved_steps, started
-from tests.helpers import metrics, saved_tensors, series, train, write_config
+from megalm.training.reporter import Reporter
+from megalm.training.trainer import Trainer
+from tests.faults.jobs import FAMILIES, SMALL, families, manifest, saved_steps, started
+from tests.helpers import (
+    PIECES,
+    metrics,
+    saved_tensors,
+    series,
+    train,
+    uneven_documents,
+    write_config,
+    write_documents,
+    write_vocabulary,
+)
 
 FROZEN = ("optimizer.lr=0", "train.steps=9", "checkpoint={every: 2, keep: null}", "eval.batches=1")
 
@@ -39,7 +54,7 @@ def test_other_data_or_another_model_can_be_asked_for(tmp_path):
     assert saved_steps(run) == [2, 3, 5]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families(quick="bert"))
 def test_going_back_once_and_skipping_the_data_of_some_steps(tmp_path, family):
     """With frozen weights, a loss shows which rows a step read."""
     run = train(file := write_config(tmp_path, family), *FROZEN)
@@ -100,7 +115,7 @@ def test_a_nan_on_one_rank_makes_all_skip(tmp_path, family):
     assert all(tensor.equal(before[key]) for key, tensor in saved_tensors(job.run).items())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families(quick="bert"))
 def test_fp16_starts_from_a_scale_of_2_to_the_32(tmp_path, family):
     settings = ("train={steps: 24, precision: fp16}", f"optimizer.initial_loss_scale={2**32}")
     run = train(write_config(tmp_path, family), *SMALL, *settings)
@@ -113,7 +128,7 @@ def test_fp16_starts_from_a_scale_of_2_to_the_32(tmp_path, family):
     [
         (["optimizer.lr=1e30"], "loss has not been finite for 3 steps"),
         (["optimizer.lr=1e30", "train.stop_after=3"], "last loss is not finite"),
-        (["optimizer={lr: 30, weight_decay: 0}"], "far worse than a guess for 50 steps"),
+        (["optimizer={lr: 30, weight_decay: 0}"], "far too high for 50 steps"),
         (["optimizer.initial_loss_scale=1e30", "train.precision=fp16"], "gradient .* for 50"),
     ],
 )
@@ -123,3 +138,51 @@ def test_divergence_stops_the_run_and_is_never_saved(tmp_path, change, message):
     with pytest.raises(TrainingError, match=message):
         train(file, *settings, *change)
     assert saved_steps(run) == [1, 2]
+
+
+def test_a_collapse_to_the_loss_of_a_guess_is_divergence(tmp_path, monkeypatch):
+    step, losses = Trainer.step, iter([1.0] * 25 + [math.log(len(PIECES))] * 60)
+
+    def collapsing(self, batches):
+        result = step(self, batches)
+        return replace(result, scores=SimpleNamespace(loss=next(losses)))
+
+    monkeypatch.setattr(Trainer, "step", collapsing)
+    settings = ("train.steps=100", "checkpoint.every=6")
+    monkeypatch.setattr(Reporter, "step", lambda *_: None)
+    with pytest.raises(TrainingError, match="far too high for 50 steps, at step 75"):
+        train(write_config(tmp_path, "gpt"), *SMALL, *settings)
+    assert saved_steps(tmp_path / "run") == [12, 18, 24]
+
+
+def test_bad_batches_cost_neither_a_milestone_nor_the_last_save(tmp_path, monkeypatch):
+    work = Trainer._forward_backward
+
+    def spoilt(self, batches, weights):
+        if weights is None or self.progress.step + 1 not in (4, 10):
+            return work(self, batches, weights)
+        return work(self, batches, weights * math.nan) * math.nan
+
+    monkeypatch.setattr(Trainer, "_forward_backward", spoilt)
+    settings = ("train.steps=10", "checkpoint={every: 2, keep: 1, keep_every: 4}")
+    assert saved_steps(train(write_config(tmp_path, "gpt"), *SMALL, *settings)) == [5, 8, 10]
+
+
+def test_data_of_the_same_size_and_another_vocabulary_are_noticed(tmp_path):
+    run = train(file := write_config(tmp_path, "gpt"), "train.stop_after=2")
+    write_documents(tmp_path / "source0", uneven_documents(0)[::-1])
+    with pytest.raises(UserError, match="accept_changes=data"):
+        train(file)
+    assert (run / "status").read_text() == "stopped\n"
+    write_vocabulary(tmp_path, [*PIECES[:-1], "new"])
+    train(file, "train.accept_changes=data,tokenizer")
+    assert '"new"' in (run / "checkpoints/step_00000005/tokenizer/tokenizer.json").read_text()
+
+
+def test_a_rewind_that_was_cut_short_is_completed(tmp_path):
+    run = train(file := write_config(tmp_path, "gpt"), *FROZEN)
+    (unfinished := run / "set_aside/rewind_to_4.unfinished").mkdir(parents=True)
+    (run / "checkpoints/step_00000006").rename(unfinished / "step_00000006")
+    train(file, *FROZEN, "train={rewind_to: 4, stop_after: 5}")
+    assert saved_steps(run) == [2, 4, 5]
+    assert len(list(run.glob("set_aside/rewind_to_4/step_*"))) == 3

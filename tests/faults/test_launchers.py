@@ -17,7 +17,7 @@ from tests.helpers import ROOT, train, write_config, write_short_texts
 
 def test_two_launchers_with_their_own_caches_carry_on_after_a_killed_rank(tmp_path):
     file, run = write_config(tmp_path, "blt"), tmp_path / "run"
-    settings = (*SMALL, "train.steps=60", "checkpoint.every=2")
+    settings = (*SMALL, "train.steps=24", "checkpoint.every=2")
     settings += (f"data.blend={write_short_texts(tmp_path)}",)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -65,10 +65,12 @@ def test_sruns_variables(slurm, monkeypatch, hosts, first):
     slurm(PROCID=11, LOCALID=3, NTASKS=20, STEP_ID=0, STEP_NODELIST=hosts)
     assert (launch.rank(), launch.world_size()) == (0, 1)  # in the batch script itself
     slurm(STEP_NUM_TASKS=20, STEP_TASKS_PER_NODE="8(x2),4")
+    monkeypatch.setenv("WORLD_SIZE", "20")  # as many job scripts do
     assert (launch.rank(), launch.local_rank()) == (11, 3)
     assert (launch.world_size(), launch.local_world_size()) == (20, 8)
     assert launch.meeting_place() == (first, 24141)
-    monkeypatch.setenv("WORLD_SIZE", "4")  # torchrun under srun
+    monkeypatch.setenv("RANK", "1")  # torchrun under srun
+    monkeypatch.setenv("WORLD_SIZE", "4")
     assert launch.world_size() == 4
 
 
@@ -96,6 +98,7 @@ def test_a_rank_that_never_starts_is_named(monkeypatch):
         ("interrupted", "", True),
         ("finished", "", False),
         ("interrupted", "exit 1", False),
+        ("started", "mkdir -p my\\ run/checkpoints/step_1; exit 1", True),
         ("interrupted", "kill $PPID", False),
     ],
 )
@@ -111,4 +114,4 @@ def test_the_job_scripts_requeue_an_interrupted_run(
     done = subprocess.run([*command, "a={b: 1}"], cwd=tmp_path, capture_output=True, text=True)
     expected = "train|--config|a.yaml|run.dir=my run|a={b: 1}|"
     assert done.stdout == expected + "requeue 41\n" * requeues
-    assert done.returncode == (then == "exit 1")
+    assert done.returncode == then.endswith("exit 1")

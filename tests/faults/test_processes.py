@@ -6,22 +6,22 @@ import re
 import signal
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import megalm
-from megalm.data.mixture import Mixture
 from megalm.training import prepare
 from megalm.training.trainer import Trainer
-from tests.faults.jobs import FAMILIES, SMALL, assert_same_bits, saved_steps, started
+from tests.faults.jobs import SMALL, assert_same_bits, families, saved_steps, started
 from tests.helpers import series, train, write_config
 
 ENDLESS = (*SMALL, "train.steps=100000")
 IMPATIENT = "run.timeout_minutes=0.08"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families(quick="gpt"))
 def test_kills_at_random_moments_change_no_bit(tmp_path, family):
     file, rng = write_config(tmp_path, family), random.Random(family)
     settings = (*SMALL, "train.steps=30", "checkpoint={every: 1, keep: 2}", "eval.every=7")
@@ -63,6 +63,28 @@ def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, family, rank, name
     assert_same_bits(train(file, *settings, ranks=2), unbroken)
 
 
+def lose_the_log(rank):
+    """As Ctrl-C does to `| tee`, while a save is under way."""
+    step = Trainer.step
+
+    def interrupted(self, batches):
+        if self.progress.step == 2:
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, 1)
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(self, batches)
+
+    Trainer.step = interrupted
+
+
+def test_ctrl_c_saves_although_the_logs_reader_is_gone(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    with started(file, *ENDLESS, "checkpoint.every=2", ranks=1, fault=lose_the_log) as job:
+        assert job.statuses() == [0], job.output
+    assert saved_steps(job.run) == [2, 3] and "UserWarning" not in job.output
+
+
 def end_soon(rank):
     os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + 62)
 
@@ -102,17 +124,24 @@ def test_a_dead_rank_is_named_and_ends_the_others(tmp_path, rank, number, messag
     assert f"error: {message}" in job.output and "Traceback" not in job.output
 
 
-def hang(owner, name, rank):
+def hang(place, rank):
     def read_from_a_lost_mount(*_):
         time.sleep(1000)
 
     if rank == 1:
-        setattr(owner, name, read_from_a_lost_mount)
+        patch(f"megalm.{place}", read_from_a_lost_mount).start()
 
 
-@pytest.mark.parametrize("place", [(Mixture, "rows"), (Trainer, "_forward_backward")])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "data.mixture.Mixture.rows",
+        "training.trainer.Trainer._forward_backward",
+        "checkpoint.checksums.flush",
+    ],
+)
 def test_a_stuck_rank_is_named_with_its_place(tmp_path, place):
-    with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=partial(hang, *place)) as job:
+    with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=partial(hang, place)) as job:
         assert job.statuses() == [1, 1]
     assert job.output.count("error: Rank 1: stuck in read_from_a_lost_mount") == 2
 
@@ -137,17 +166,24 @@ def test_indexing_and_compiling_are_not_stuck(tmp_path):
         assert job.statuses() == [0, 0], job.output
 
 
-def run_out_of_memory(rank):
+def run_out_of_memory(error, rank):
     def allocate(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        raise error
 
     if rank == 1:
         Trainer._forward_backward = allocate
 
 
-def test_running_out_of_memory_names_the_remedies(tmp_path):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+        RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
+)
+def test_running_out_of_memory_names_the_remedies(tmp_path, error):
     file = write_config(tmp_path, "gpt")
-    with started(file, "train.recompute=full", fault=run_out_of_memory) as job:
+    with started(file, "train.recompute=full", fault=partial(run_out_of_memory, error)) as job:
         assert job.statuses() == [1, 1]
     errors = re.findall("megalm: error: .*", job.output)
     assert len(errors) == 2 and all("Rank 1 ran out of GPU memory" in e for e in errors)

@@ -39,9 +39,12 @@ def held_by(config, tokenizer, ranks, rank):
     ):
         site = Site(groups, layout, TorchKernels(), config.train.precision)
         model = family_of(config, tokenizer).build(site)
-    held = [*model.parameters(), *(piece.parameter for piece in model.unreplicated_pieces())]
-    assert all(parameter.is_meta for parameter in held)
-    return sum(parameter.numel() for parameter in held)
+    # A rank's shares of the n-gram tables are views of one tensor, which the last rank's pads.
+    tables = [piece.parameter for piece in model.unreplicated_pieces()][:1]
+    assert all(parameter.is_meta for parameter in (*model.parameters(), *tables))
+    return sum(parameter.numel() for parameter in model.parameters()) + sum(
+        table.untyped_storage().nbytes() // table.element_size() for table in tables
+    )
 
 
 @pytest.mark.parametrize(

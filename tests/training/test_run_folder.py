@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 
 import megalm
 from megalm import UserError
@@ -175,7 +176,7 @@ def test_a_bad_checkpoint_is_named_and_runs_no_code(file, tmp_path, damage):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("replaced", ["common_state", "weights."])
+@pytest.mark.parametrize("replaced", ["common_state", "weights.", "weights.embedding"])
 def test_code_in_place_of_an_object_or_a_tensor_is_not_run(file, tmp_path, replaced):
     tensors = train(file, "train.stop_after=1") / "checkpoints/step_00000001/tensors"
     torch.save([Marker(tmp_path / "ran")], planted := tensors / "__1_0.distcp")
@@ -184,10 +185,18 @@ def test_code_in_place_of_an_object_or_a_tensor_is_not_run(file, tmp_path, repla
     assert places
     for place in places:
         place.relative_path, place.offset, place.length = planted.name, 0, planted.stat().st_size
+    if replaced == "weights.embedding":  # the index calls it an object, which torch would unpickle
+        key = next(key for key in index.state_dict_metadata if key.startswith(replaced))
+        size, index.state_dict_metadata[key] = (
+            index.state_dict_metadata[key].size,
+            BytesStorageMetadata(),
+        )
+        index.state_dict_metadata[key].size = size
+        index.storage_data[MetadataIndex(key)] = places[0]
     (tensors / ".metadata").write_bytes(pickle.dumps(index))
     checksums.seal(tensors.parent)
     for opening in (lambda: megalm.load(tmp_path / "run"), lambda: train(file)):
-        with pytest.raises(UserError) if replaced == "weights." else nullcontext():
+        with pytest.raises(UserError) if "weights" in replaced else nullcontext():
             opening()
     assert not (tmp_path / "ran").exists()
 

@@ -7,7 +7,6 @@
 Both have one sequence for each document.
 """
 
-import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _ENTROPIES, _PATCHES = ".entropies", ".patches"
 _BLOCK_TOKENS = 1 << 20
-_FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,14 +40,6 @@ class Block:
         return finished_lengths(patch_ends(rule, self.ids, self.entropies, self.edges[:-1]))
 
 
-def text_fingerprint(corpus: Corpus) -> str:
-    """Of the document lengths and a sample of the text, so that it is quick for any size."""
-    digest = hashlib.sha256(np.ascontiguousarray(corpus.document_starts).data)
-    for at in range(0, corpus.tokens, max(corpus.tokens // _FINGERPRINT_SAMPLES, 1)):
-        digest.update(corpus.read(at, min(at + _FINGERPRINT_TOKENS, corpus.tokens)).data)
-    return digest.hexdigest()[:16]
-
-
 def check_documents(corpus: Corpus) -> None:
     first = corpus.read(0, corpus.document_starts[1])
     if not len(first) or (first[0], first[-1]) != (ByteTokenizer.BOS, ByteTokenizer.EOS):
@@ -62,7 +52,7 @@ def check_documents(corpus: Corpus) -> None:
 def stored_patcher(corpus: Corpus) -> Patcher | None:
     folder = folder_beside(corpus.prefix)
     patcher = Patcher.read(folder)
-    if patcher and patcher.text_fingerprint != text_fingerprint(corpus):
+    if patcher and patcher.text_fingerprint != corpus.fingerprint():
         raise UserError(
             f"{corpus.name} has changed since its entropies were computed. Delete {folder}, and "
             "run `megalm patch` again."
@@ -73,7 +63,7 @@ def stored_patcher(corpus: Corpus) -> Patcher | None:
 def write_entropies(corpus: Corpus, parts: Iterable[np.ndarray], patcher: Patcher) -> None:
     """`parts` follow the corpus's tokens."""
     folder = folder_beside(corpus.prefix)
-    patcher = replace(patcher, rule=PatchingConfig(), text_fingerprint=text_fingerprint(corpus))
+    patcher = replace(patcher, rule=PatchingConfig(), text_fingerprint=corpus.fingerprint())
     with PairWriter(Path(f"{corpus.prefix}{_ENTROPIES}"), np.uint16) as pair:
         for part in parts:
             pair.add_values(part.astype(np.float16).view(np.uint16))
