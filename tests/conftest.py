@@ -8,4 +8,7 @@ def pytest_configure(config):
     if "slow" not in config.option.markexpr.replace("not slow", ""):
         os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    import tests.preload  # noqa: F401
+    # With more ranks than cores, gloo's thread pre-empts the holder of a lock and then spins on it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
+        import tests.preload  # noqa: F401

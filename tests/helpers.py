@@ -35,6 +35,10 @@ BLT = {
 }
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def write_vocabulary(directory, pieces=PIECES):
     file = directory / "vocab.txt"
     file.write_text("\n".join(pieces) + "\n", encoding="utf-8")

@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from megalm.errors import TrainingError, UserError
@@ -111,22 +111,20 @@ class Watchdog:
             os._exit(self._verdict[0])
 
     def _state_after(self, last: _State) -> _State:
-        threads = sys._current_frames()
-        frames = list(traceback.walk_stack(threads.get(self._joined or 0, threads[self._main])))
-        files = [frame.f_code.co_filename for frame, _ in frames]
-        compiles = any(mark in file for file in files for mark in _COMPILERS)
-        moves = self._ticks != last.ticks or self._excuses or compiles
-        (inner,) = traceback.StackSummary.extract(frames[:1])
+        idle = 0 if self._ticks != last.ticks or self._excuses else last.idle + 1
+        state = _State(last.beat + 1, idle, self._ticks)
+        if idle <= self._limit / 2:  # a running thread's frames are best left alone
+            return state
+        frame = sys._current_frames().get(self._joined or self._main)
+        if not (stack := traceback.extract_stack(frame) if frame else None):
+            return state
+        if any(mark in call.filename for call in stack for mark in _COMPILERS):
+            return replace(state, idle=0)
+        inner = stack[-1]
         waits = "torch/distributed/" in inner.filename or ".wait(" in (inner.line or "")
+        place = f"{inner.name} ({Path(inner.filename).name}, line {inner.lineno})"
         # NCCL's calls return at once: it is a waiting rank's GPU that has unfinished work.
-        waits = waits or (last.idle > self._limit / 2 and gpu_is_busy())
-        return _State(
-            beat=last.beat + 1,
-            idle=0 if moves else last.idle + 1,
-            ticks=self._ticks,
-            place=f"{inner.name} ({Path(inner.filename).name}, line {inner.lineno})",
-            waits=waits,
-        )
+        return replace(state, place=place, waits=waits or gpu_is_busy())
 
     def _beats_left(self) -> float:
         """The job is stuck once no rank has moved for the whole timeout."""

@@ -7,11 +7,10 @@ import socket
 import time
 from contextlib import contextmanager, suppress
 
-import pytest
 import torch
 
 from megalm.cli import main
-from tests.helpers import metrics, saved_tensors
+from tests.helpers import metrics, saved_tensors, slow
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
@@ -21,7 +20,7 @@ SMALL = ("model={layers: 2, dropout: 0.1}", "eval.batches=1", "train.global_batc
 
 def families(quick):
     """The other two run with `-m slow`."""
-    return [pytest.param(f, marks=() if f == quick else pytest.mark.slow) for f in FAMILIES]
+    return [family if family == quick else slow(family) for family in FAMILIES]
 
 
 class Job:

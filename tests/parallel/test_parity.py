@@ -1,13 +1,13 @@
 """Every layout gives one rank's numbers."""
 
 import functools
-from itertools import product
+from itertools import product, starmap
 
 import pytest
 import torch
 
 from megalm.training import optimizer
-from tests.helpers import saved_tensors, series, train, write_config
+from tests.helpers import saved_tensors, series, slow, train, write_config
 from tests.ranks import run_ranks
 
 MODELS = {
@@ -49,10 +49,17 @@ LAYOUTS = {
     "tp2-pp2-sequence-recompute": (4, TENSOR, PIPELINE, SEQUENCE, "train.recompute=full"),
 }
 REQUIRED, COMBINED = list(LAYOUTS)[:5], list(LAYOUTS)[-2:]
+UNEVEN = ["dp3-no-overlap", "pp3-uneven", "pp2-head-alone", "dp2-pp2-interleaved-uneven"]
 CASES = [
-    *product(("bert", "gpt"), [name for name in list(LAYOUTS)[:-1] if name != "pp4"]),
-    *product(("post-norm", "llama", "blt-variant"), COMBINED),
-    *product(["blt"], [*REQUIRED, "pp4", "dp2-pp2-interleaved-uneven"]),
+    *product(("bert", "gpt"), [*REQUIRED, "micro-batch"]),
+    *product(["blt"], [*REQUIRED, "pp4"]),
+    *product(["gpt"], UNEVEN),
+    ("post-norm", COMBINED[0]),
+    ("llama", COMBINED[1]),
+    *starmap(slow, product(["bert"], UNEVEN)),
+    *starmap(slow, product(("bert", "gpt", "llama", "blt-variant"), COMBINED[:1])),
+    *starmap(slow, product(("post-norm", "blt-variant"), COMBINED[1:])),
+    slow("blt", UNEVEN[-1]),
 ]
 
 
@@ -104,7 +111,7 @@ def test_initial_weights_are_the_same_bits(run_of, layout):
     assert all(torch.equal(found[key], expected[key]) for key in weights)
 
 
-@pytest.mark.parametrize("model", ["bert", "post-norm", "llama", "blt"])
+@pytest.mark.parametrize("model", ["bert", *map(slow, ["post-norm", "llama", "blt"])])
 def test_recomputation_repeats_the_dropout(run_of, model):
     layout = (*LAYOUTS["tp2-sequence"], "model.dropout=0.2", "model.attention_dropout=0.2")
     plain = run_of(model, *layout)
@@ -117,7 +124,7 @@ def test_recomputation_repeats_the_dropout(run_of, model):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 5e-3)])
 @pytest.mark.parametrize(
-    ("model", "layout"), [("bert", "dp2-tp2-sequence"), ("llama", "pp2"), ("blt", "pp2")]
+    ("model", "layout"), [slow("bert", "dp2-tp2-sequence"), ("llama", "pp2"), slow("blt", "pp2")]
 )
 def test_half_precision_follows_fp32(run_of, model, layout, precision, tolerance):
     settings = (f"train.precision={precision}", "optimizer.initial_loss_scale=1024")

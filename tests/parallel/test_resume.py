@@ -3,7 +3,7 @@ import torch
 
 import megalm
 from megalm.runtime import launch
-from tests.helpers import metrics, saved_tensors, series, train, write_config
+from tests.helpers import metrics, saved_tensors, series, slow, train, write_config
 from tests.ranks import RankError, run_ranks
 
 DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
@@ -36,7 +36,11 @@ def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings)
 
 @pytest.mark.parametrize(
     ("family", "model"),
-    [("bert", "model={}"), ("gpt", "model={activation: swiglu, kv_heads: 2}"), ("blt", "model={}")],
+    [
+        slow("bert", "model={}"),
+        ("gpt", "model={activation: swiglu, kv_heads: 2}"),
+        slow("blt", "model={}"),
+    ],
 )
 def test_another_layout_goes_on_along_the_same_curve(tmp_path, family, model):
     file = write_config(tmp_path, family)

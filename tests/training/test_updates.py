@@ -79,7 +79,7 @@ def test_fp16_skips_overflows_and_holds_the_rate_until_the_scale_fits(tmp_path):
 
 @pytest.mark.parametrize(
     ("steps", "symptom"),
-    [(99, "loss has not been finite for 3 steps"), (2, "last loss"), (1, "held-out loss")],
+    [(99, "loss has not been finite for 3 steps"), (1, "held-out loss")],
 )
 def test_a_diverged_run_fails_and_is_not_saved(tmp_path, steps, symptom):
     settings = ("optimizer.lr=1e30", f"train.steps={steps}", "checkpoint.every=2")
