@@ -74,15 +74,23 @@ def write_snapshot(state: Snapshot, folder: Path, team: Team, group: ProcessGrou
     try:
         save(
             mcore_to_pyt_state_dict(state),
-            storage_writer=FileSystemWriter(folder, per_thread_copy_ahead=0),  # leaves CUDA alone
+            storage_writer=_Writer(folder, per_thread_copy_ahead=0),  # leaves CUDA alone
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
             no_dist=group is None,
         )
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
-        raise OSError(f"Rank {rank}: {cause.__context__ or cause}") from None
+        raise OSError(f"Rank {rank}: {cause}") from None
     team.lead(lambda: save_config(CheckpointingConfig("torch_dist", 1), str(folder)))
+
+
+class _Writer(FileSystemWriter):
+    def write_data(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().write_data(*arguments, **options)
+        except RuntimeError as error:  # `torch.save` hides a full disk behind its own complaint
+            raise error.__context__ or error from None
 
 
 def load_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:

@@ -1,6 +1,8 @@
 """Megatron's DDP and sharded AdamW around a rank's stages."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from megatron.core.distributed import (
@@ -46,7 +48,7 @@ class Optimizer:
         self._sharded.init_state_fn(self._adam)
         self._set_update_count(0)
 
-        no_sync = [replica.no_sync for replica in self.replicas]
+        no_sync = [partial(_no_sync, replica) for replica in self.replicas]
         for model in models:
             model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
             model.config.grad_scale_func = self._chain.scale_loss
@@ -103,6 +105,12 @@ class Optimizer:
                 continue
             for shard in group["params"]:
                 self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+
+
+def _no_sync(replica: DistributedDataParallel) -> AbstractContextManager[None]:
+    """A forward-only pipeline schedule never leaves this context. It would end whenever it is
+    collected, and inside a later step that reduces the gradients too early."""
+    return replica.no_sync() if torch.is_grad_enabled() else nullcontext()
 
 
 def _replicate(model: Model, overlap: bool) -> DistributedDataParallel:

@@ -1,12 +1,14 @@
 """Every layout gives one rank's numbers."""
 
 import functools
+import sys
 from itertools import product, starmap
 
 import pytest
 import torch
 
 from megalm.training import optimizer
+from megalm.training.trainer import Trainer
 from tests.helpers import saved_tensors, series, slow, train, write_config
 from tests.ranks import run_ranks
 
@@ -99,6 +101,27 @@ def test_overlap_in_many_buckets_gives_one_ranks_numbers(run_of, tmp_path):
     run, _ = run_ranks(2, train_in_small_buckets, file, *settings, "eval.every=2")
     for name in ("loss", "grad_norm", "eval_loss"):
         assert series(run, name) == pytest.approx(series(run_of("bert", 1), name), abs=1e-4)
+
+
+def train_beside_a_profiler(file, *overrides):
+    """It keeps an evaluation's frames alive until the middle of the next step."""
+    frames, loss = [], Trainer._loss
+
+    def sample(self, weights, terms):
+        frames[:] = [sys._getframe()] if weights is None else []
+        return loss(self, weights, terms)
+
+    Trainer._loss = sample
+    return train(file, *overrides)
+
+
+def test_an_evaluation_leaves_nothing_that_acts_on_the_next_step(run_of, tmp_path):
+    (family, *settings), (ranks, *layout) = MODELS["gpt"], LAYOUTS[UNEVEN[-1]]
+    file = write_config(tmp_path, family)
+    run = run_ranks(ranks, train_beside_a_profiler, file, *settings, *layout, "eval.every=2")[0]
+    assert series(run, "grad_norm") == pytest.approx(
+        series(run_of("gpt", 1), "grad_norm"), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("layout", ["tp2-pp2", "pp2-interleaved"])
