@@ -22,6 +22,7 @@ from megalm.runtime.groups import process_groups
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.prepare import prepare
+from megalm.training.copying import Copier
 from megalm.training.saving import Saver
 from megalm.training.trainer import Trainer
 
@@ -48,7 +49,7 @@ def main(file, other_run, *overrides):
         moved = megalm.load_config(file, [*overrides, f"run.dir={other_run}"])
         moved = dataclasses.replace(job, config=moved.resolved(len(job.tokenizer)))
         team = Team.of_all_ranks()
-        saver = Saver(moved, team, Watchdog(team, None))
+        saver = Saver(moved, team, Watchdog(team, None), Copier(None))
         saver.start(trainer, None)
         saver.judge(is_sound=True)
         saver.finish()
