@@ -1,6 +1,7 @@
 VENV ?= .venv
 PYTHON ?= python3.12
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 
 .PHONY: setup demo test lint
 
@@ -33,5 +34,5 @@ $(BIN)/pip:
 	fi
 
 $(VENV)/installed: setup.py | $(BIN)/pip
-	$(BIN)/pip install $(PIP_ARGS) --editable '.[test]'
+	$(INSTALL) --editable '.[test]'
 	@touch $@

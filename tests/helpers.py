@@ -35,8 +35,8 @@ BLT = {
 }
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+def extra(*values):
+    return pytest.param(*values, marks=pytest.mark.extra)
 
 
 def write_vocabulary(directory, pieces=PIECES):

@@ -41,6 +41,7 @@ def test_torchrun_trains_the_tiny_bert_with_no_preparation(tmp_path):
     assert "\x1b" not in output
 
 
+@pytest.mark.extra
 def test_a_launched_program_can_train_twice(tmp_path):
     (tmp_path / "sweep.py").write_text(
         "import sys, megalm\n"
@@ -51,6 +52,7 @@ def test_a_launched_program_can_train_twice(tmp_path):
     assert series(tmp_path / "a", "eval_loss") == series(tmp_path / "b", "eval_loss") != []
 
 
+@pytest.mark.extra
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     script = [ROOT / "examples/pretrain_gpt.py", "--config", CONFIGS / "gpt-tiny.yaml"]
@@ -102,6 +104,7 @@ def test_an_unknown_flag_is_refused_by_name(capsys):
     assert "unrecognized arguments: --steps=3" in capsys.readouterr().err
 
 
+@pytest.mark.extra
 def test_the_benchmark_times_the_real_trainer_beside_its_peers(tmp_path):
     peers = tmp_path / "peers.py"
     peers.write_text(

@@ -21,8 +21,8 @@ from megalm.runtime import launch
 from megalm.runtime.groups import process_groups
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.prepare import prepare
 from megalm.training.copying import Copier
+from megalm.training.prepare import prepare
 from megalm.training.saving import Saver
 from megalm.training.trainer import Trainer
 

@@ -19,6 +19,7 @@ from tests.helpers import (
     SEP,
     SHARED,
     SPECIAL,
+    extra,
     needs_shared,
     write_documents,
     write_vocabulary,
@@ -173,7 +174,13 @@ def test_the_script_writes_what_megatron_lm_wrote(tmp_path, source, flags, expec
 @needs_shared
 @pytest.mark.parametrize(
     "name",
-    ["gpt2", "roberta-base", "google-bert/bert-base-uncased", "xlm-roberta-base", "t5-small"],
+    [
+        "gpt2",
+        "roberta-base",
+        "google-bert/bert-base-uncased",
+        extra("xlm-roberta-base"),
+        "t5-small",
+    ],
 )
 def test_hub_tokenizers_give_the_ids_that_megatron_gets_from_transformers(tmp_path, name):
     texts = ["", " a  b ", "a <mask> [MASK] <|endoftext|> </s> b", *random_texts(0, 100)]

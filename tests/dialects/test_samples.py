@@ -25,6 +25,7 @@ from tests.dialects.files import SAMPLES, sample_tree, translated
 from tests.helpers import (
     ROOT,
     SHARED,
+    extra,
     needs_shared,
     series,
     train,
@@ -251,7 +252,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name if name == "nemo" else extra(name) for name in RUNS])
 def test_shrunk_by_overrides_it_learns_and_so_does_its_conversion(tmp_path, name, capsys):
     if name == "nemo":
         text = f"--input={SHARED}/data/swedish-talbanken.jsonl"

@@ -162,6 +162,7 @@ def test_an_unknown_key_is_reported_by_every_command(tmp_path, name, capsys):
 
 
 @pytest.mark.parametrize("name", TREES)
+@pytest.mark.extra
 def test_no_value_of_any_key_ends_in_a_traceback(tmp_path, name):
     dialect = loading._dialect_of(TREES[name])
     keys = sorted(key for key in loading._translated(dialect, TREES[name]).asked if "*" not in key)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from megalm.cli import main
-from tests.helpers import metrics, saved_tensors, slow
+from tests.helpers import extra, metrics, saved_tensors
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
@@ -19,8 +19,8 @@ SMALL = ("model={layers: 2, dropout: 0.1}", "eval.batches=1", "train.global_batc
 
 
 def families(quick):
-    """The other two run with `-m slow`."""
-    return [family if family == quick else slow(family) for family in FAMILIES]
+    """The other two run with `-m extra`."""
+    return [family if family == quick else extra(family) for family in FAMILIES]
 
 
 class Job:

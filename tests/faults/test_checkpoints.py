@@ -15,7 +15,7 @@ from megalm.checkpoint import checksums
 from megalm.training import saving
 from megalm.training.trainer import Trainer
 from tests.faults.jobs import SMALL, assert_same_bits, manifest, saved_steps, started
-from tests.helpers import series, train, write_config
+from tests.helpers import extra, series, train, write_config
 
 EVERY_2 = (*SMALL, "train.steps=6", "checkpoint.every=2")
 
@@ -47,7 +47,9 @@ def test_any_damage_to_any_file_is_found(tmp_path):
     assert checksums.damage(saved) is None
 
 
-@pytest.mark.parametrize(("family", "harm"), [("bert", flip), ("gpt", truncate), ("blt", flip)])
+@pytest.mark.parametrize(
+    ("family", "harm"), [("bert", flip), ("gpt", truncate), extra("blt", flip)]
+)
 def test_a_damaged_checkpoint_is_passed_over_and_kept(tmp_path, family, harm):
     file = write_config(tmp_path, family)
     unbroken = train(file, *EVERY_2, ranks=2).rename(tmp_path / "unbroken")

@@ -19,7 +19,7 @@ def copied_steps(bucket):
     return sorted(int(mark.parent.name[5:]) for mark in bucket.glob("*/SHA256SUMS"))
 
 
-@pytest.mark.parametrize("family", families(quick="blt"))
+@pytest.mark.parametrize("family", families(quick="gpt"))
 def test_a_lost_run_folder_resumes_from_its_newest_good_copy(tmp_path, family):
     file, url = write_config(tmp_path, family), f"file://{tmp_path}/bucket/a"
     settings = (*EVERY_2, f"checkpoint.copy_to={url}")

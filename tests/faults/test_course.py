@@ -54,7 +54,7 @@ def test_other_data_or_another_model_can_be_asked_for(tmp_path):
     assert saved_steps(run) == [2, 3, 5]
 
 
-@pytest.mark.parametrize("family", families(quick="bert"))
+@pytest.mark.parametrize("family", families(quick="gpt"))
 def test_going_back_once_and_skipping_the_data_of_some_steps(tmp_path, family):
     """With frozen weights, a loss shows which rows a step read."""
     run = train(file := write_config(tmp_path, family), *FROZEN)

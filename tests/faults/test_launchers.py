@@ -15,6 +15,7 @@ from tests.faults.jobs import SMALL, assert_same_bits, free_port, saved_steps
 from tests.helpers import ROOT, train, write_config, write_short_texts
 
 
+@pytest.mark.extra
 def test_two_launchers_with_their_own_caches_carry_on_after_a_killed_rank(tmp_path):
     file, run = write_config(tmp_path, "blt"), tmp_path / "run"
     settings = (*SMALL, "train.steps=24", "checkpoint.every=2")

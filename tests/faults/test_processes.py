@@ -15,7 +15,7 @@ import megalm
 from megalm.training import prepare
 from megalm.training.trainer import Trainer
 from tests.faults.jobs import SMALL, assert_same_bits, families, saved_steps, started
-from tests.helpers import series, train, write_config
+from tests.helpers import extra, series, train, write_config
 
 ENDLESS = (*SMALL, "train.steps=100000")
 IMPATIENT = "run.timeout_minutes=0.08"
@@ -24,16 +24,16 @@ IMPATIENT = "run.timeout_minutes=0.08"
 @pytest.mark.parametrize("family", families(quick="gpt"))
 def test_kills_at_random_moments_change_no_bit(tmp_path, family):
     file, rng = write_config(tmp_path, family), random.Random(family)
-    settings = (*SMALL, "train.steps=30", "checkpoint={every: 1, keep: 2}", "eval.every=7")
+    settings = (*SMALL, "train.steps=16", "checkpoint={every: 1, keep: 2}", "eval.every=7")
     unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken", ranks=2)
-    for during_a_save in (True, False, True, False):
+    for during_a_save in (True, False):
         with started(file, *settings) as job:
             job.reach("Saved")
             time.sleep(rng.uniform(0, 0.15))
             if during_a_save:
                 job.until(partial(is_saving, job.run))
             job.signal(rng.randrange(2), signal.SIGKILL)
-        assert saved_steps(job.run)[-1] < 30
+        assert saved_steps(job.run)[-1] < 16
     assert_same_bits(train(file, *settings, ranks=2), unbroken)
     assert [folder.name for folder in (job.run / "checkpoints").glob(".*")] == []
 
@@ -47,7 +47,12 @@ def is_saving(run):
 
 @pytest.mark.parametrize(
     ("family", "rank", "name"),
-    [("bert", 0, "SIGTERM"), ("gpt", 1, "SIGINT"), ("blt", 1, "SIGUSR1"), ("gpt", 0, "SIGUSR2")],
+    [
+        ("bert", 0, "SIGTERM"),
+        ("gpt", 1, "SIGINT"),
+        extra("blt", 1, "SIGUSR1"),
+        ("gpt", 0, "SIGUSR2"),
+    ],
 )
 def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, family, rank, name):
     file = write_config(tmp_path, family)

@@ -56,6 +56,7 @@ def test_the_patches_suffice(tmp_path):
 
 
 @pytest.mark.parametrize(("reason", "at"), PATCHES)
+@pytest.mark.extra
 def test_each_patch_is_still_needed(tmp_path, reason, at):
     config = megalm.load_config(write_config(tmp_path, "gpt"), SETTINGS)
     with pytest.raises(RankError):

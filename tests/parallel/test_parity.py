@@ -9,7 +9,7 @@ import torch
 
 from megalm.training import optimizer
 from megalm.training.trainer import Trainer
-from tests.helpers import saved_tensors, series, slow, train, write_config
+from tests.helpers import extra, saved_tensors, series, train, write_config
 from tests.ranks import run_ranks
 
 MODELS = {
@@ -56,12 +56,11 @@ CASES = [
     *product(("bert", "gpt"), [*REQUIRED, "micro-batch"]),
     *product(["blt"], [*REQUIRED, "pp4"]),
     *product(["gpt"], UNEVEN),
-    ("post-norm", COMBINED[0]),
     ("llama", COMBINED[1]),
-    *starmap(slow, product(["bert"], UNEVEN)),
-    *starmap(slow, product(("bert", "gpt", "llama", "blt-variant"), COMBINED[:1])),
-    *starmap(slow, product(("post-norm", "blt-variant"), COMBINED[1:])),
-    slow("blt", UNEVEN[-1]),
+    *starmap(extra, product(["bert"], UNEVEN)),
+    *starmap(extra, product(("bert", "gpt", "llama", "post-norm", "blt-variant"), COMBINED[:1])),
+    *starmap(extra, product(("post-norm", "blt-variant"), COMBINED[1:])),
+    extra("blt", UNEVEN[-1]),
 ]
 
 
@@ -134,7 +133,8 @@ def test_initial_weights_are_the_same_bits(run_of, layout):
     assert all(torch.equal(found[key], expected[key]) for key in weights)
 
 
-@pytest.mark.parametrize("model", ["bert", *map(slow, ["post-norm", "llama", "blt"])])
+@pytest.mark.parametrize("model", ["bert", "post-norm", "llama", "blt"])
+@pytest.mark.extra
 def test_recomputation_repeats_the_dropout(run_of, model):
     layout = (*LAYOUTS["tp2-sequence"], "model.dropout=0.2", "model.attention_dropout=0.2")
     plain = run_of(model, *layout)
@@ -147,7 +147,7 @@ def test_recomputation_repeats_the_dropout(run_of, model):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 5e-3)])
 @pytest.mark.parametrize(
-    ("model", "layout"), [slow("bert", "dp2-tp2-sequence"), ("llama", "pp2"), slow("blt", "pp2")]
+    ("model", "layout"), [extra("bert", "dp2-tp2-sequence"), ("llama", "pp2"), extra("blt", "pp2")]
 )
 def test_half_precision_follows_fp32(run_of, model, layout, precision, tolerance):
     settings = (f"train.precision={precision}", "optimizer.initial_loss_scale=1024")

@@ -3,7 +3,7 @@ import torch
 
 import megalm
 from megalm.runtime import launch
-from tests.helpers import metrics, saved_tensors, series, slow, train, write_config
+from tests.helpers import extra, metrics, saved_tensors, series, train, write_config
 from tests.ranks import RankError, run_ranks
 
 DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
@@ -16,9 +16,9 @@ def without_speed(run):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        ("gpt", 1, ()),
-        ("bert", 2, ("train.precision=bf16",)),
-        ("blt", 2, ("train.precision=fp16", "optimizer.initial_loss_scale=4194304")),
+        ("bert", 1, ()),
+        extra("bert", 2, ("train.precision=bf16",)),
+        extra("blt", 2, ("train.precision=fp16", "optimizer.initial_loss_scale=4194304")),
         # The scale halves until the gradients fit, and doubles again across the stop.
         ("gpt", 2, ("parallel.tensor=2", "train.precision=fp16", "optimizer.loss_scale_window=3")),
     ],
@@ -37,9 +37,9 @@ def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings)
 @pytest.mark.parametrize(
     ("family", "model"),
     [
-        slow("bert", "model={}"),
+        extra("bert", "model={}"),
         ("gpt", "model={activation: swiglu, kv_heads: 2}"),
-        slow("blt", "model={}"),
+        extra("blt", "model={}"),
     ],
 )
 def test_another_layout_goes_on_along_the_same_curve(tmp_path, family, model):

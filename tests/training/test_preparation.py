@@ -153,6 +153,7 @@ def test_a_damaged_cache_entry_is_named(tmp_path):
         prepared(file)
 
 
+@pytest.mark.extra
 def test_broken_or_foreign_libraries_are_hidden_from_megatron(tmp_path):
     """PyPI's `apex`, and a Transformer Engine built for another CUDA."""
     (tmp_path / "apex.py").touch()
