@@ -1,6 +1,8 @@
 """Process groups: NCCL on CUDA, gloo on CPU."""
 
 import atexit
+import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +18,10 @@ from megalm.runtime.devices import current_device
 from megalm.runtime.meeting import FOREVER, new_store
 from megalm.runtime.seeds import derive_seed
 from megalm.runtime.team import Team
+
+# A forked loader or tokenizer process that collected an earlier run's groups would crash in their
+# destructors, which join threads that it does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @contextmanager

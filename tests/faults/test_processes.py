@@ -1,9 +1,12 @@
 """Signals, kills, and ranks that die or hang."""
 
+import gc
+import multiprocessing
 import os
 import random
 import re
 import signal
+import threading
 import time
 from functools import partial
 from unittest.mock import patch
@@ -193,3 +196,18 @@ def test_running_out_of_memory_names_the_remedies(tmp_path, error):
     errors = re.findall("megalm: error: .*", job.output)
     assert len(errors) == 2 and all("Rank 1 ran out of GPU memory" in e for e in errors)
     assert "train.micro_batch_size below 3" in errors[0] and "recompute" not in errors[0]
+
+
+def test_a_forked_worker_outlives_an_earlier_runs_garbage(tmp_path):
+    def work():
+        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        gc.collect()
+
+    gc.disable()
+    try:
+        train(write_config(tmp_path, "gpt"), "train.steps=1")
+        (worker := multiprocessing.get_context("fork").Process(target=work, daemon=True)).start()
+    finally:
+        gc.enable()
+    worker.join(60)
+    assert worker.exitcode == 0
