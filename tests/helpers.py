@@ -116,3 +116,11 @@ def saved_tensors(run):
     with solitary():
         loaded = dist_checkpointing.load_plain_tensors(str(folder.find(run).tensors))
     return {key: value for key, value in loaded.items() if isinstance(value, torch.Tensor)}
+
+
+def assert_same_bits(run, unbroken):
+    def lines(folder):
+        return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(folder)]
+
+    assert lines(run) == lines(unbroken)
+    torch.testing.assert_close(saved_tensors(run), saved_tensors(unbroken), atol=0, rtol=0)

@@ -7,10 +7,8 @@ import socket
 import time
 from contextlib import contextmanager, suppress
 
-import torch
-
 from megalm.cli import main
-from tests.helpers import extra, metrics, saved_tensors
+from tests.helpers import extra
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
@@ -85,14 +83,6 @@ def saved_steps(run):
 
 def manifest(run, step):
     return json.loads((run / f"checkpoints/step_{step:08d}/manifest.json").read_text())
-
-
-def assert_same_bits(run, unbroken):
-    def lines(folder):
-        return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(folder)]
-
-    assert lines(run) == lines(unbroken)
-    torch.testing.assert_close(saved_tensors(run), saved_tensors(unbroken), atol=0, rtol=0)
 
 
 def _rank(rank, count, port, log, arguments, fault):

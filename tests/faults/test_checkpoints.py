@@ -14,8 +14,8 @@ from megalm import UserError
 from megalm.checkpoint import checksums
 from megalm.training import saving
 from megalm.training.trainer import Trainer
-from tests.faults.jobs import SMALL, assert_same_bits, manifest, saved_steps, started
-from tests.helpers import extra, series, train, write_config
+from tests.faults.jobs import SMALL, manifest, saved_steps, started
+from tests.helpers import assert_same_bits, extra, series, train, write_config
 
 EVERY_2 = (*SMALL, "train.steps=6", "checkpoint.every=2")
 

@@ -11,8 +11,8 @@ import pytest
 
 from megalm import TrainingError
 from megalm.runtime import launch, meeting
-from tests.faults.jobs import SMALL, assert_same_bits, free_port, saved_steps
-from tests.helpers import ROOT, train, write_config, write_short_texts
+from tests.faults.jobs import SMALL, free_port, saved_steps
+from tests.helpers import ROOT, assert_same_bits, train, write_config, write_short_texts
 
 
 @pytest.mark.extra

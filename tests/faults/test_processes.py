@@ -17,8 +17,8 @@ import torch
 import megalm
 from megalm.training import prepare
 from megalm.training.trainer import Trainer
-from tests.faults.jobs import SMALL, assert_same_bits, families, saved_steps, started
-from tests.helpers import extra, series, train, write_config
+from tests.faults.jobs import SMALL, families, saved_steps, started
+from tests.helpers import assert_same_bits, extra, series, train, write_config
 
 ENDLESS = (*SMALL, "train.steps=100000")
 IMPATIENT = "run.timeout_minutes=0.08"

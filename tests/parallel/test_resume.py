@@ -1,16 +1,17 @@
 import pytest
-import torch
 
 import megalm
 from megalm.runtime import launch
-from tests.helpers import extra, metrics, saved_tensors, series, train, write_config
+from tests.helpers import (
+    assert_same_bits,
+    extra,
+    series,
+    train,
+    write_config,
+)
 from tests.ranks import RankError, run_ranks
 
 DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
-
-
-def without_speed(run):
-    return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(run)]
 
 
 @pytest.mark.parametrize(
@@ -30,8 +31,7 @@ def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings)
     resumed = train(file, *settings, "train.stop_after=5", ranks=ranks)
     assert series(resumed, "samples")[-1] == 5 * 12
     train(file, *settings, ranks=ranks)
-    assert without_speed(resumed) == without_speed(unbroken)
-    torch.testing.assert_close(saved_tensors(resumed), saved_tensors(unbroken), atol=0, rtol=0)
+    assert_same_bits(resumed, unbroken)
 
 
 @pytest.mark.parametrize(
