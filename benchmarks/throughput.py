@@ -1,111 +1,100 @@
 """Training speed on one GPU: real tokens per second, MFU and peak memory, beside other trainers.
 
-    python benchmarks/throughput.py [gpt:megalm gpt:megatron bert:megalm ...] [--peers SCRIPT]
+    python benchmarks/throughput.py [gpt blt:megalm blt:hf ...] [key=value ...] [--peers SCRIPT]
 
-A `megalm` case is the real trainer with its default kernels, reading random tokens from indexed
-files. Any other case goes to the peers' script, which takes case names and prints one JSON line
-for each. Every case runs in a process of its own, one after another.
+A `megalm` case is `megalm train` with its defaults, reading indexed files. Any other case goes to
+the peers' script, which takes case names and prints one JSON line for each. A workload's name
+stands for all of its cases. One case is timed at a time, each in a process of its own.
 """
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
-
-from megalm.data.indexing import IndexJob, write_index
-from megalm.data.reading.files import list_files
-from megalm.data.tokenizer_files import load_tokenizer
+from workloads import WORKLOADS, Workload
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_SCRIPTS = (ROOT / ".gpu/peers.py", ROOT.parent / "shared/gpu/peers.py")
-PEERS = ("megatron", "hf", "compiled")
-MICRO_BATCHES = 8
-STEPS = 30  # to warm up and to empty the loader's queue, and as many again to time
-SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+# Times the fastest peer of the workload.
+TARGETS = {
+    "gpt:megalm": 1.15,
+    "gpt:megalm-fp8": 1.3,
+    "bert:megalm": 1.5,
+    "smiles:megalm": 3.0,
+    "blt:megalm": 2.0,
+}
+# These warm up side by side, which saves time. All three would not fit in a GPU's memory.
+PEER_GROUPS = (("megatron", "compiled"), ("hf",))
+PEERS = [
+    f"{workload}:{peer}"
+    for workload in WORKLOADS
+    for group in PEER_GROUPS
+    for peer in group
+    if (workload, peer) != ("blt", "megatron")
+]
 
 Result = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Workload:
-    model: dict[str, Any]
-    vocabulary: int
-    rows: int  # in a micro-batch
-    length: int
-    precision: str
-    sentences: int  # in a document
-    sentence_tokens: tuple[int, int]
+def workload_of(case: str) -> str:
+    return case.partition(":")[0]
 
 
-BASE = {"layers": 12, "hidden_size": 768, "heads": 12}
-BERT = {"family": "bert", "masking": {"unit": "token"}}
-SMILES = BERT | {"layers": 8, "hidden_size": 512, "heads": 8, "sentence_order": False}
-WORKLOADS = {
-    "gpt": Workload({"family": "gpt"} | BASE, 50304, 16, 2048, "bf16", 1, (500, 4000)),
-    "bert": Workload(BERT | BASE | {"short_rows": 0.1}, 32000, 62, 512, "fp16", 1000, (10, 40)),
-    "smiles": Workload(SMILES, 2368, 512, 128, "bf16", 1, (18, 68)),
-}
-
-
-def write_data(work: Workload, folder: Path, tokens: int) -> None:
-    words = np.array([f"w{n}" for n in range(work.vocabulary - len(SPECIAL))])
-    (folder / "vocab.txt").write_text("\n".join([*SPECIAL, *words]))
-    rng = np.random.default_rng(0)
-    documents = 1 + 2 * tokens // (work.sentences * sum(work.sentence_tokens))
-    lengths = rng.integers(*work.sentence_tokens, size=(documents, work.sentences))
-    texts = ([" ".join(rng.choice(words, length)) for length in row] for row in lengths)
-    tokenizer = load_tokenizer(str(folder / "vocab.txt"))
-    (folder / "text.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
-    files = list_files([str(folder / "text.jsonl")], "the benchmark")
-    write_index(IndexJob("the benchmark", files, tokenizer), folder / "data")
-
-
-def measure_ours(case: str, shrink: bool, gpu: str) -> Result | None:
-    work = WORKLOADS[case.partition(":")[0]]
-    model = work.model | ({"layers": 1, "hidden_size": 16, "heads": 2} if shrink else {})
-    rows, length, steps = (2, 32, 2) if shrink else (work.rows, work.length, STEPS)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_data(work, folder, tokens=MICRO_BATCHES * rows * length)
-        config = {
-            "run": {"dir": str(folder / "run")},
-            "model": model,
-            "tokenizer": {"name": str(folder / "vocab.txt")},
-            "data": {"blend": str(folder / "data"), "split": "100,0,0", "seq_length": length},
-            "train": {
-                "steps": 2 * steps,
-                "global_batch_size": MICRO_BATCHES * rows,
-                "micro_batch_size": rows,
-                "precision": work.precision,
-            },
-            "optimizer": {"lr": 1e-4, "initial_loss_scale": 1024},
-            "log": {"every": steps},
-        }
-        (folder / "config.json").write_text(json.dumps(config))
-        command = [sys.executable, "-m", "megalm", "train", "--config", str(folder / "config.json")]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        print(done.stdout, file=sys.stderr)
-        if done.returncode:
-            return None
-        lines = (folder / "run/metrics.jsonl").read_text().splitlines()
-    # One line covers the warm-up and the next all timed steps, so waits for data count in full.
-    last = json.loads(lines[-1])
+def measure_ours(
+    case: str, work: Workload, folder: Path, overrides: list[str], environment: dict[str, str]
+) -> Result | None:
+    """The run is killed after its timed steps, to spare the time and disk of its last save."""
+    command = [sys.executable, "-m", "megalm", "train", "--config", str(work.write(folder))]
+    command += ["train.precision=fp8"] * case.endswith("-fp8") + overrides
+    metrics, started = folder / "run/metrics.jsonl", time.perf_counter()
+    with subprocess.Popen(command, stdout=sys.stderr, env=environment, process_group=0) as job:
+        try:
+            if line_of(1, metrics, job) is None:
+                return None
+            start_up = time.perf_counter() - started
+            # One line ends the warm-up and the next covers the timed steps, with all their waits.
+            if (last := line_of(2 * work.steps, metrics, job)) is None:
+                return None
+        finally:
+            if job.poll() is None:
+                os.killpg(job.pid, signal.SIGKILL)
     return {
         "case": case,
         "tokens_per_s": round(last["tokens_per_s"]),
-        "mfu": round(last["mfu"], 4) if "mfu" in last else None,
-        "peak_gib": round(last["peak_memory_gib"], 1) if "peak_memory_gib" in last else None,
-        "loss": last["loss"],
-        "gpu": gpu,
+        "peak_gib": rounded(last.get("peak_memory_gib"), 1),
+        "warm_up_s": round(start_up),
+        "loss": rounded(last["loss"], 3),
+        "mfu": rounded(last.get("mfu"), 4),
+        "data_wait_share": rounded(last.get("data_wait_share"), 4),
     }
+
+
+def line_of(step: int, metrics: Path, job: subprocess.Popen[bytes]) -> Result | None:
+    while True:
+        has_ended = job.poll() is not None
+        whole_lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+        found = next((line for line in map(json.loads, whole_lines) if line["step"] == step), None)
+        if found or has_ended:
+            return found
+        time.sleep(0.1)
+
+
+def rounded(value: float | None, digits: int) -> float | None:
+    return value and round(value, digits)
+
+
+def measure_peers(cases: list[str], script: Path) -> list[Result]:
+    done = subprocess.run([sys.executable, script, *cases], stdout=subprocess.PIPE, text=True)
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
 def gpu_name() -> str:
@@ -114,61 +103,79 @@ def gpu_name() -> str:
     return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
 
 
-def measure_peer(case: str, script: Path) -> Result | None:
-    done = subprocess.run([sys.executable, script, case], stdout=subprocess.PIPE, text=True)
-    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-    return json.loads(lines[-1]) if lines else None
-
-
 def print_table(cases: list[str], results: dict[str, Result]) -> None:
-    table = Table("case", "real tokens/s", "MFU", "peak GiB", "against the fastest peer", box=None)
+    titles = "tokens/s", "MFU", "peak GiB", "start-up s", "data wait", "x fastest peer", "target"
+    table = Table("case", *titles, box=None)
     for case in cases:
         if (result := results.get(case)) is None:
             table.add_row(case, "failed")
             continue
-        workload, speed = case.partition(":")[0], result["tokens_per_s"]
-        peers = [
-            results[name]["tokens_per_s"] for p in PEERS if (name := f"{workload}:{p}") in results
+        rivals = [results[p] for p in PEERS if p in results and workload_of(p) == workload_of(case)]
+        fastest = max(rivals, key=lambda rival: rival["tokens_per_s"], default=None)
+        ratio = fastest and result["tokens_per_s"] / fastest["tokens_per_s"]
+        verdict = f"{TARGETS[case]}x" if case in TARGETS else ""
+        if verdict and fastest and ratio:
+            verdict += " met" if ratio >= TARGETS[case] else " MISSED"
+            verdict += ", MORE MEMORY" * ((result["peak_gib"] or 0) > fastest["peak_gib"])
+        forms = {"tokens_per_s": ",", "mfu": ".1%", "peak_gib": "", "warm_up_s": ""}
+        cells = [
+            "-" if result.get(key) is None else format(result[key], form)
+            for key, form in (forms | {"data_wait_share": ".1%"}).items()
         ]
-        # A peer is credited with the same needed work for each real token as we are.
-        ours = results.get(f"{workload}:megalm", {})
-        mfu = ours["mfu"] * speed / ours["tokens_per_s"] if ours.get("mfu") else None
-        table.add_row(
-            case,
-            f"{speed:,}",
-            "-" if mfu is None else f"{mfu:.1%}",
-            str(result["peak_gib"] or "-"),
-            f"{speed / max(peers):.2f}x" if peers else "-",
-        )
-    Console(width=100).print(table)
+        table.add_row(case, *cells, f"{ratio:.2f}x" if ratio else "-", verdict)
+    Console(width=120).print(table)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add, known = parser.add_argument, sorted([*TARGETS, *PEERS], key=workload_of)
+    add("words", nargs="*", metavar="CASE|key=value", help=f"default: all of {' '.join(known)}")
+    add("--peers", type=Path, default=next(filter(Path.exists, PEER_SCRIPTS), None))
+    add("--cold", action="store_true", help="start each of our cases with empty compiler caches")
+    add("--keep", type=Path, metavar="FOLDER", help="a new place for our runs and their profiles")
+    add("--shrink", action="store_true", help="tiny models, to try it on a CPU")
+    args = parser.parse_intermixed_args()
+    args.overrides = [word for word in args.words if "=" in word]
+    names = [word for word in args.words if "=" not in word] or list(WORKLOADS)
+    for name in names:
+        if name not in (*known, *WORKLOADS):
+            parser.error(f"unknown case {name}; choose from {' '.join(known)}")
+        if name in PEERS and not args.peers:
+            parser.error(f"{name} needs the peers' script: name it with --peers")
+    usable = [case for case in known if case in TARGETS or (args.peers and not args.shrink)]
+    args.cases = [c for c in known if c in names or (c in usable and workload_of(c) in names)]
+    if args.keep and args.keep.exists():
+        parser.error(f"{args.keep} exists, and its runs would be resumed")
+    args.gpu = gpu_name()
+    if not args.shrink and args.gpu == "CPU":
+        parser.error("there is no GPU; --shrink tries the script without one")
+    return args
 
 
 def main() -> None:
-    known = [f"{workload}:{trainer}" for workload in WORKLOADS for trainer in ("megalm", *PEERS)]
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", help=f"default: all of {' '.join(known)}")
-    parser.add_argument("--peers", type=Path, default=next(filter(Path.exists, PEER_SCRIPTS), None))
-    parser.add_argument("--shrink", action="store_true", help="tiny models, to try it on a CPU")
-    args = parser.parse_args()
-    cases = args.cases or [case for case in known if args.peers or case.endswith(":megalm")]
-    for case in cases:
-        if case not in known:
-            parser.error(f"unknown case {case}; choose from {' '.join(known)}")
-        if not case.endswith(":megalm") and not args.peers:
-            parser.error(f"{case} needs the peers' script: name it with --peers")
-    gpu = gpu_name()
-    if not args.shrink and gpu == "CPU":
-        parser.error("there is no GPU; --shrink tries the script without one")
+    args, results = parse_arguments(), {}
 
-    results = {}
-    for case in cases:
-        is_ours = case.endswith(":megalm")
-        result = measure_ours(case, args.shrink, gpu) if is_ours else measure_peer(case, args.peers)
-        if result is not None:
-            print(json.dumps(result), flush=True)
-            results[case] = result
-    print_table(cases, results)
-    sys.exit(len(results) < len(set(cases)))
+    def note(result: Result) -> None:
+        print(json.dumps(result), flush=True)
+        results[result["case"]] = result
+
+    for name, work in WORKLOADS.items():
+        for group in PEER_GROUPS:
+            if peers := [case for peer in group if (case := f"{name}:{peer}") in args.cases]:
+                for result in measure_peers(peers, args.peers):
+                    note(result)
+        for case in (c for c in args.cases if c in TARGETS and workload_of(c) == name):
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = (args.keep or Path(scratch)).absolute() / case.replace(":", "-")
+                folder.mkdir(parents=True)
+                environment = dict(os.environ)
+                for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR") * args.cold:
+                    environment[cache] = f"{scratch}/{cache}"
+                sized = work.shrunk() if args.shrink else work
+                if ours := measure_ours(case, sized, folder, args.overrides, environment):
+                    note(ours | {"gpu": args.gpu})
+    print_table(args.cases, results)
+    sys.exit(len(results) < len(args.cases))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ class Attention(torch.nn.Module):
         self.causal = attn_mask_type == AttnMaskType.causal
         self.window = config.window_size[0] + 1 if config.window_size else None
         self.dropout = config.attention_dropout
-        self.sequence_parallel = config.sequence_parallel
+        # Tensor ranks hold different heads, and need different dropout. Under sequence
+        # parallelism the whole block already draws from that generator.
+        self.forks = config.tensor_model_parallel_size > 1 and not config.sequence_parallel
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, _: None, packed_seq_params: Segments, **__: Any
@@ -42,24 +44,43 @@ class Attention(torch.nn.Module):
         channels = q.shape[-1]
         if spare := -channels % 8:  # the fused kernels need a multiple of 8; zeros add nothing
             q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
-        attend = flash_attention if _flash_takes(q) else grouped_attention
-        # Tensor ranks hold different heads, and need different dropout. Under sequence
-        # parallelism the whole block already draws from that generator.
-        needs_fork = dropout and not self.sequence_parallel
-        with get_cuda_rng_tracker().fork() if needs_fork else nullcontext():
+        attend = flash_attention if flash_takes(q.dtype, q.shape[-1]) else grouped_attention
+        if len(packed_seq_params.lengths) * packed_seq_params.max_seqlen_q == len(q):
+            attend = attend if self.window else full_attention
+        with get_cuda_rng_tracker().fork() if dropout and self.forks else nullcontext():
             out = attend(
                 q, k, v, packed_seq_params, self.causal, self.window, dropout, channels**-0.5
             )
         return out[..., :channels] if spare else out
 
 
-def _flash_takes(q: Tensor) -> bool:
+def flash_takes(dtype: torch.dtype, channels: int) -> bool:
     return (
-        q.is_cuda
-        and q.dtype in (torch.float16, torch.bfloat16)
-        and q.shape[-1] <= 192  # beyond that its backward pass runs only on some GPUs
-        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+        torch.cuda.is_available()
+        and dtype in (torch.float16, torch.bfloat16)
+        and channels <= 192  # beyond that its backward pass runs only on some GPUs
+        and torch.cuda.get_device_capability() >= (8, 0)
     )
+
+
+def full_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """For segments that all have the longest length. As a batch they can go to cuDNN, whose kernels
+    are written for Hopper where those of torch's FlashAttention are not."""
+    assert window is None
+    shape = -1, segments.max_seqlen_q
+    q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, *_for_each_query(q, k, v)))
+    with sdpa_kernel(_FUSED, set_priority=True) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
+    return out.transpose(1, 2).flatten(0, 1)
 
 
 def flash_attention(
@@ -91,8 +112,7 @@ def grouped_attention(
     scale: float,
 ) -> Tensor:
     """For any device and precision: one batched call for each distinct segment length."""
-    if (copies := q.shape[1] // k.shape[1]) > 1:  # with enable_gqa, fp32 would fall back to MATH
-        k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
+    k, v = _for_each_query(q, k, v)
     lengths = list(segments.lengths)
     groups = defaultdict(list)
     for segment, length in enumerate(lengths):
@@ -109,6 +129,12 @@ def grouped_attention(
                 out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
             outputs.update(zip(members, out.transpose(1, 2).unbind(), strict=True))
     return torch.cat([outputs[segment] for segment in range(len(lengths))])
+
+
+def _for_each_query(q: Tensor, *shared: Tensor) -> list[Tensor]:
+    """Repeats grouped keys and values. With `enable_gqa`, fp32 would fall back to MATH."""
+    copies = q.shape[1] // shared[0].shape[1]
+    return [x.repeat_interleave(copies, dim=1) if copies > 1 else x for x in shared]
 
 
 def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float) -> Tensor:

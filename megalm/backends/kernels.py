@@ -2,17 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from megatron.core.models.backends import BackendSpecProvider
-from megatron.core.tensor_parallel import layers
+
+from megalm.backends.compiling import compiled
 
 
 class Kernels(ABC):
     name: str
     specs: BackendSpecProvider  # linear layers and norms
-    fuses_elementwise: bool  # whether Megatron compiles its bias, dropout, RoPE and loss fusions
+    compiles: bool  # whether `torch.compile` is used at all
+    fuses_elementwise: bool  # whether Megatron uses its bias, activation and dropout fusions
     fuses_weight_gradient: bool  # whether the linear layers add into the gradient buffer directly
+    fuses_layers = False  # whether each layer is a `FusedLayer`
+
+    def fused[F: Callable[..., Any]](self, function: F) -> F:
+        return compiled(function) if self.compiles else function
 
     @abstractmethod
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -21,8 +28,3 @@ class Kernels(ABC):
     @abstractmethod
     def describe(self) -> str:
         """For the log, once the model is built."""
-
-
-def has_apex_weight_gradient() -> bool:
-    """Megatron's own linear layers need this kernel of Apex's to fuse their weight gradient."""
-    return torch.cuda.is_available() and layers._grad_accum_fusion_available

@@ -1,12 +1,13 @@
 """Where the rows of an unpadded batch begin and end, and what came before them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
 
 
 @dataclass
@@ -16,11 +17,16 @@ class Segments(PackedSeqParams):
     lengths: Sequence[int] = ()
     cache: "KeyValueCache | None" = None  # only the `torch` kernels read it
     first_position: int = 0
+    _turns: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, lengths: Sequence[int], longest: int, device: torch.device) -> Self:
+        return cls.uploaded(lengths, upload(torch.tensor(lengths), device), longest)
+
+    @classmethod
+    def uploaded(cls, lengths: Sequence[int], on_device: Tensor, longest: int) -> Self:
         """`longest` is a bound that holds for the whole run, so that kernels are planned once."""
-        ends = upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+        ends = F.pad(on_device, (1, 0)).cumsum(0, dtype=torch.int32)
         return cls(
             qkv_format="thd",
             cu_seqlens_q=ends,
@@ -31,13 +37,22 @@ class Segments(PackedSeqParams):
             lengths=lengths,
         )
 
+    def turns(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+        """From RoPE's angles by position to each token's cosines and sines, once for a stack."""
+        if (channels := angles.shape[-1]) not in self._turns:
+            ends, tokens = self.cu_seqlens_q, sum(self.lengths)
+            starts = ends[:-1].repeat_interleave(ends.diff().long(), output_size=tokens)
+            own = angles[:, 0].index_select(0, torch.arange(tokens, device=ends.device) - starts)
+            self._turns[channels] = own.cos(), own.sin()
+        return self._turns[channels]
+
 
 class KeyValueCache:
     """For one text that grows: first by a whole prompt, then by one token at a time."""
 
     def __init__(self) -> None:
         self.length = 0
-        self._layers: dict[torch.nn.Module, list[torch.Tensor]] = {}
+        self._layers: dict[torch.nn.Module, list[Tensor]] = {}
 
     def clear(self) -> None:
         self.length, self._layers = 0, {}
@@ -50,8 +65,8 @@ class KeyValueCache:
         return segments
 
     def add(
-        self, layer: torch.nn.Module, keys: torch.Tensor, values: torch.Tensor, window: int | None
-    ) -> list[torch.Tensor]:
+        self, layer: torch.nn.Module, keys: Tensor, values: Tensor, window: int | None
+    ) -> list[Tensor]:
         """The keys and values that the newest token sees."""
         seen = [keys, values]
         if layer in self._layers:
@@ -60,6 +75,8 @@ class KeyValueCache:
         return self._layers[layer]
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for its queue to drain."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cpu" or tensor.is_cuda:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

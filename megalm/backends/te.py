@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.transformer import TransformerConfig
@@ -12,6 +11,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_te_version
 
 from megalm.backends.attention import Attention
+from megalm.backends.compiling import allow_recompiling
 from megalm.backends.kernels import Kernels
 from megalm.backends.segments import Segments
 from megalm.runtime.devices import current_device
@@ -19,14 +19,12 @@ from megalm.runtime.devices import current_device
 
 class EngineKernels(Kernels):
     name = "te"
-    fuses_elementwise = True
     fuses_weight_gradient = True
 
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool) -> None:
         self.specs = TESpecProvider()
-        # Megatron's fusions compile again for each mode and shape. Past torch's limit of 8 they
-        # run eagerly, and a recomputation would draw other dropout than its forward pass did.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        self.compiles = self.fuses_elementwise = compiles
+        allow_recompiling()  # for Megatron's fusions
         self._on_cudnn: dict[tuple[object, ...], bool] = {}
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -50,7 +48,7 @@ class EngineKernels(Kernels):
             if all(self._on_cudnn.values())
             else "torch attention, as cuDNN has none for these settings on this GPU"
         )
-        return f"te (Transformer Engine {get_te_version()}; {attention})"
+        return f"te, Transformer Engine {get_te_version()} with {attention}"
 
 
 def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:

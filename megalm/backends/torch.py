@@ -1,4 +1,4 @@
-"""Megatron's own linear layers with torch's attention and norms, and Apex's kernels if present."""
+"""Megatron's linear layers with torch's attention and norms: compiled, or with Apex if present."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,20 +6,24 @@ from typing import Any
 import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.ops.norm import fused_layer_norm
+from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig
 
 from megalm.backends.attention import Attention
-from megalm.backends.kernels import Kernels, has_apex_weight_gradient
+from megalm.backends.kernels import Kernels
 
 
 class TorchKernels(Kernels):
     name = "torch"
     fuses_elementwise = False
 
-    def __init__(self, use_apex: bool = True) -> None:
-        has_apex_norm = torch.cuda.is_available() and fused_layer_norm.HAVE_FUSED_LAYER_NORM
-        self._apex_norm = use_apex and has_apex_norm
-        self.fuses_weight_gradient = use_apex and has_apex_weight_gradient()
+    def __init__(
+        self, *, compiles: bool = False, fuses_layers: bool = False, use_apex: bool = True
+    ) -> None:
+        self.compiles, self.fuses_layers = compiles, fuses_layers
+        use_apex = use_apex and torch.cuda.is_available() and not fuses_layers
+        self._apex_norm = use_apex and fused_layer_norm.HAVE_FUSED_LAYER_NORM
+        self.fuses_weight_gradient = use_apex and layers._grad_accum_fusion_available
         self.specs = _Specs(self._apex_norm)
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -28,7 +32,10 @@ class TorchKernels(Kernels):
     def describe(self) -> str:
         used = {"LayerNorm": self._apex_norm, "weight gradient": self.fuses_weight_gradient}
         from_apex = " and ".join(part for part, is_used in used.items() if is_used)
-        return f"torch {torch.__version__}" + (f", with Apex's {from_apex}" if from_apex else "")
+        text = f"torch {torch.__version__}"
+        if self.compiles:
+            text += ", compiled" + ("" if self.fuses_layers else " outside the layers")
+        return text + (f", with Apex's {from_apex}" if from_apex else "")
 
 
 class _Specs(LocalSpecProvider):

@@ -189,6 +189,13 @@ class BltConfig(GatedStack):
             "row_bytes": self.most_row_bytes(seq_length),
         }
 
+    def matrix_widths(self, tensor: int) -> dict[str, int]:
+        return super().matrix_widths(tensor) | {
+            f"{name} of the {side}": size
+            for side, stack in (("encoder", self.encoder), ("decoder", self.decoder))
+            for name, size in stack.matrix_widths(tensor).items()
+        }
+
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {
             "kv_heads": self.key_value_heads,

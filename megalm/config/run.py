@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -22,8 +23,19 @@ from megalm.config.section import BelowOne, Section, Share
 from megalm.config.shape import rounded_up
 from megalm.errors import UserError
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 RUN_LENGTHS = ("steps", "epochs", "hours")
+_FP8_MULTIPLE = 16
+
+
+def _step_range(value: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"[\[(]?(\d+)(?:\s*(?:[-,]|\.\.)\s*(\d+))?[\])]?", str(value))
+    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise ValueError(f"expected the first and last step, as in 1001-1200; got {value!r}")
+    return int(found[1]), int(found[2] or found[1])
+
+
+StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
 
 
 class RunSection(Section):
@@ -48,21 +60,13 @@ class TrainConfig(Section):
     fit_micro_batch: bool = False
     precision: Precision = "bf16"
     kernels: Literal["auto", "te", "torch"] = "auto"
+    compile: bool | None = None
+    cuda_graphs: bool = False
     recompute: Literal["none", "selective", "full"] = "none"
     init_from: str | None = None
     rewind_to: PositiveInt | None = None
-    skip_steps: tuple[PositiveInt, PositiveInt] | None = None
+    skip_steps: StepRange | None = None
     accept_changes: tuple[Literal["model", "tokenizer", "data"], ...] = ()
-
-    @field_validator("skip_steps", mode="before")
-    @classmethod
-    def _is_a_range(cls, value: Any) -> Any:
-        if value is None:
-            return None
-        found = re.fullmatch(r"[\[(]?(\d+)(?:\s*(?:[-,]|\.\.)\s*(\d+))?[\])]?", str(value))
-        if not found or int(found[1]) > int(found[2] or found[1]):
-            raise ValueError(f"expected the first and last step, as in 1001-1200; got {value!r}")
-        return int(found[1]), int(found[2] or found[1])
 
     @field_validator("accept_changes", mode="before")
     @classmethod
@@ -162,6 +166,7 @@ class LogConfig(Section):
     tensorboard: bool = False
     wandb_project: str | None = None
     peak_tflops: PositiveFloat | None = None
+    profile_steps: StepRange | None = None
 
 
 class RunConfig(Section):
@@ -197,6 +202,17 @@ class RunConfig(Section):
             raise ValueError(
                 f"a {self.model.family} model reads {self.model.required_tokenizer}, and "
                 f"tokenizer.name is {self.tokenizer.name}; leave it out"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _widths_suit_fp8(self) -> Self:
+        widths = self.model.matrix_widths(self.parallel.tensor)
+        odd = [f"{name} is {size}" for name, size in widths.items() if size % _FP8_MULTIPLE]
+        if odd and self.train.precision == "fp8":
+            raise ValueError(
+                f"train.precision=fp8 needs widths that are multiples of {_FP8_MULTIPLE} on each "
+                f"tensor rank, and {', '.join(odd)}. Change that, or use bf16"
             )
         return self
 

@@ -70,6 +70,15 @@ class TransformerShape(Section):
         """The sizes that tensor parallelism cuts, by key."""
         return {"heads": self.heads, "ffn_size": self.ffn_width}
 
+    def matrix_widths(self, tensor: int) -> dict[str, int]:
+        """The sides of a tensor rank's matrices in the layers."""
+        joint = self.hidden_size + 2 * self.head_size * self.key_value_heads
+        return {
+            "the hidden size": self.hidden_size // tensor,
+            "the FFN size": self.ffn_width // tensor,
+            "the joint size of queries, keys and values": joint // tensor,
+        }
+
     def stored_vocabulary(self, tensor: int) -> int:
         """The rows of the embeddings and the head, with their padding."""
         assert self.vocab_size, "the config must be resolved"

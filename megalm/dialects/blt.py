@@ -121,7 +121,9 @@ def _batch(top: Ledger) -> None:
             "train.recompute": "full" if spread.get("selective_activation_checkpointing") else None,
         }
     )
-    spread.only(float8_recipe=None)
+    if spread.get("float8_recipe"):
+        top.set({"train.precision": "fp8"})
+        spread.approximate("float8_recipe", "the layers' matrices are scaled as wholes, not by row")
     spread.ignore(ROUNDING, "matmul_allow_tf32 allow_bf16_reduced_precision_reduction")
     spread.ignore(SPEED, "compile* fsdp_type float8_filter detect_anomaly spawn_method")
     top.ignore(SPEED, "gc_collect_freq")

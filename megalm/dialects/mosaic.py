@@ -18,6 +18,7 @@ _SCHEDULES = {
 _PRECISIONS = {
     "amp_bf16": "bf16",
     "bf16": "bf16",
+    "amp_fp8": "fp8",
     "amp_fp16": "fp16",
     "amp": "fp16",
     "fp32": "fp32",

@@ -9,6 +9,7 @@ NAME = "nemo"
 FORMS: list[Tree] = [{"model": {}}, {"cfg": {}}, {}]
 
 _MARKS = {"encoder_seq_length", "tensor_model_parallel_size", "bert_binary_head", "nemo_version"}
+_FP8 = "each tensor is scaled by its own largest value, and the rest is bf16"
 _OTHER_MODEL = re.compile(r"(?i)megatron_?(gpt|t5|mt5|ul2|bart|retro|nmt|llama|neva|sbert)\w*")
 _PUBLISHED = {
     "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
@@ -214,7 +215,9 @@ def _precision(model: Ledger, top: Ledger) -> None:
         top.assume("train.precision", "fp16", _STOCK)
     model.map("optimizer.initial_loss_scale", "native_amp_init_scale", 2.0**32)
     model.map("optimizer.loss_scale_window", "native_amp_growth_interval", 1000)
-    model.only(fp8=False)
+    if model.get("fp8"):
+        top.set({"train.precision": "fp8"})
+        model.approximate("fp8", _FP8)
     for key, how in (
         ("megatron_amp_O2", "weights are always in half precision, with an fp32 master copy"),
         ("fp32_residual_connection", "residuals stay in the run's precision"),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from megalm.backends.kernels import Kernels
-from megalm.backends.segments import upload
+from megalm.backends.segments import Segments, upload
 from megalm.config import Layout
 from megalm.config.run import Precision
 from megalm.data.corpus import Corpus
@@ -37,9 +37,19 @@ class Batch:
     flops: float  # of the forward and backward pass
     target_bytes: int = 0  # the text that the targets stand for, if the model predicts all of it
     dropped_tokens: int = 0  # read for these rows, and left out of them
+    staged: dict[str, Tensor] = field(default_factory=dict)  # the arrays, pinned or on the device
 
     def tensor(self, name: str) -> Tensor:
-        return upload(torch.from_numpy(self.arrays[name]), current_device()).long()
+        source = self.staged[name] if self.staged else torch.from_numpy(self.arrays[name])
+        return upload(source, current_device()).long()
+
+    def segments(self, name: str, longest: int) -> Segments:
+        return Segments.uploaded(self.arrays[name].tolist(), self.tensor(name), longest)
+
+    def pin_memory(self) -> Self:
+        """torch's loader calls this in a thread of its own, ahead of the step."""
+        pinned = {name: torch.from_numpy(x).pin_memory() for name, x in self.arrays.items()}
+        return replace(self, staged=pinned)
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,7 @@ class Family[Row](ABC):
 
     terms: Sequence[str]  # the loss is the sum of these terms' means over the global batch
     index_options: IndexOptions  # how raw text is indexed
+    is_recordable = False  # whether a pass needs only a batch's shapes, and its rows' "lengths"
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
         """Prepare all sources for `samples`. Returns what a resumed run must find the same."""
@@ -153,7 +164,7 @@ class Family[Row](ABC):
 
     @abstractmethod
     def collate(self, micro_batches: Sequence[Sequence[Row]]) -> list[Batch]:
-        """Batches of one size. A micro-batch may have no rows, at the end of an evaluation."""
+        """In a pipeline, of one size. A micro-batch may have no rows, at an evaluation's end."""
 
     @abstractmethod
     def build_model(self, site: Site) -> Model: ...

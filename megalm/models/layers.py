@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -21,6 +22,7 @@ from torch import Tensor
 from megalm.backends.segments import Segments
 from megalm.config import TransformerShape
 from megalm.models.family import Site
+from megalm.models.fused_layer import FusedLayer
 from megalm.runtime.devices import DTYPES
 
 # Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
@@ -41,6 +43,7 @@ def transformer_config(
     window: int | None = None,
 ) -> TransformerConfig:
     dtype, fuses = DTYPES[site.precision], site.kernels.fuses_elementwise
+    on_engine = site.kernels.name == "te"
     # Megatron sets these from `attention_backend`, and fails if a container set them otherwise.
     for switch in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
         os.environ.pop(switch, None)
@@ -59,16 +62,16 @@ def transformer_config(
         perform_initialization=False,  # `weights.initialize` does it, alike in every layout
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        fp16=site.precision == "fp16",
-        bf16=site.precision == "bf16",
-        transformer_impl="transformer_engine" if site.kernels.name == "te" else "local",
+        fp16=dtype == torch.float16,
+        bf16=dtype == torch.bfloat16,
+        fp8="hybrid" if site.precision == "fp8" and on_engine else None,
+        fp8_recipe="tensorwise",  # its scales come from each tensor, so there is none to save
+        transformer_impl="transformer_engine" if on_engine else "local",
         attention_backend=AttnBackend.fused,
         cuda_graph_modules=[],  # Megatron warns about its own default
         bias_dropout_fusion=fuses,
-        apply_rope_fusion=fuses and rope is not None,
+        apply_rope_fusion=on_engine and rope is not None,
         rotary_interleaved=rope == "interleaved",
-        cross_entropy_loss_fusion=fuses,
-        cross_entropy_fusion_impl="native",  # Transformer Engine's refuses fp16
         gradient_accumulation_fusion=site.kernels.fuses_weight_gradient,
         **_activation(activation, bias, fuses),
         **_parallelism(site),
@@ -98,7 +101,11 @@ def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
         return {"activation_func": F.gelu}
     if fuses and bias:  # asked to fuse F.gelu, Megatron computes the tanh form
         return {"activation_func": F.gelu, "bias_activation_fusion": True}
-    return {"activation_func": partial(F.gelu, approximate="tanh")}
+    return {"activation_func": _gelu_tanh}
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
 
 
 def _parallelism(site: Site) -> dict[str, Any]:
@@ -115,7 +122,9 @@ def _parallelism(site: Site) -> dict[str, Any]:
         "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
         "deallocate_pipeline_outputs": True,
         "overlap_p2p_comm": overlap_transfers,
+        "overlap_p2p_comm_warmup_flush": overlap_transfers,
         "batch_p2p_comm": layout.chunks is None,
+        "batch_p2p_sync": False,  # it makes the host wait, against a fault of much older torch
     }
 
 
@@ -149,8 +158,14 @@ def transformer_block(
         ),
     )
     mlp = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    kind, options = PostNormLayer if post_norm else TransformerLayer, {}
+    if site.kernels.fuses_layers:
+        in_fp8 = site.precision == "fp8"
+        kind = FusedLayer
+        options = {"kernels": site.kernels, "post_norm": post_norm, "in_fp8": in_fp8}
     layer = ModuleSpec(
-        PostNormLayer if post_norm else TransformerLayer,
+        kind,
+        params=options,
         submodules=TransformerLayerSubmodules(
             self_attention=attention,
             self_attn_bda=get_bias_dropout_add,

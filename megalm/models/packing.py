@@ -1,12 +1,12 @@
 """A micro-batch as one row: the samples end to end, then filler up to one of a few sizes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from megalm.config import RunConfig
 
-_ALIGNMENT = 8  # rows on each tensor rank; matrix kernels are slow on other multiples
+_ALIGNMENT = 16  # rows on each tensor rank; fp8's matrix kernels take no other multiple
 
 
 def padded_size(count: int, tensor: int = 1) -> int:
@@ -16,11 +16,17 @@ def padded_size(count: int, tensor: int = 1) -> int:
     return max(-(-count // unit), 1) * unit
 
 
-def common_size(counts: Iterable[int], config: RunConfig) -> int:
-    """A size for all of a step's micro-batches. Full ones get no more filler than they must."""
+def step_sizes(counts: Sequence[int], config: RunConfig) -> list[int]:
+    """For a step's micro-batches. A pipeline's schedule needs them all of one size."""
+    is_common = config.parallel.pipeline > 1
+    return [fitted_size(max(counts) if is_common else count, config) for count in counts]
+
+
+def fitted_size(count: int, config: RunConfig) -> int:
+    """A full micro-batch gets no more filler than it must."""
     tensor = config.parallel.tensor
     capacity, unit = config.train.micro_batch_size * config.data.seq_length, _ALIGNMENT * tensor
-    return min(padded_size(max(counts), tensor), -(-capacity // unit) * unit)
+    return min(padded_size(count, tensor), -(-capacity // unit) * unit)
 
 
 def pack(parts: Sequence[np.ndarray], size: int, filler: int = 0) -> np.ndarray:

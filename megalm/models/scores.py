@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from megalm.backends.segments import upload
 from megalm.models.family import Batch
 from megalm.runtime.devices import current_device
 
@@ -50,7 +51,7 @@ class Amounts:
     def of(cls, batches: Sequence[Batch], terms: Sequence[str]) -> Self:
         values = [sum(batch.counts[term] for batch in batches) for term in terms]
         values += [sum(getattr(batch, tally) for batch in batches) for tally in _TALLIES]
-        return cls(terms, torch.tensor(values, dtype=torch.float64).to(current_device()))
+        return cls(terms, upload(torch.tensor(values, dtype=torch.float64), current_device()))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.terms, self.values + other.values)

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -13,13 +12,12 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megalm.backends.kernels import has_apex_weight_gradient
 from megalm.backends.segments import Segments
 from megalm.config import StackConfig
 from megalm.errors import UserError
-from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
+from megalm.models.family import Batch, Inputs, Model, Piece, Site
+from megalm.models.head import Head
 from megalm.models.layers import dropout, transformer_block
-from megalm.runtime.devices import current_device
 
 _BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
 
@@ -52,7 +50,7 @@ class Stack(Model):
         self.token_types = token_types
         self.initial_cutoff = 3.0 if shape.init == "fan_in" else None
         self.padded_vocab_size = shape.stored_vocabulary(site.layout.tensor)
-        self._norm = site.kernels.specs.layer_norm()
+        self._kernels, self._norm = site.kernels, site.kernels.specs.layer_norm()
 
         if site.is_first:
             self.embedding = LanguageModelEmbedding(
@@ -76,10 +74,7 @@ class Stack(Model):
         )
         # The head works on whole rows, which every tensor rank holds alike.
         self.head_config = _changed(
-            config,
-            sequence_parallel=False,
-            gradient_accumulation_fusion=config.gradient_accumulation_fusion
-            and has_apex_weight_gradient(),
+            config, sequence_parallel=False, gradient_accumulation_fusion=False
         )
 
     def norm(self, config: TransformerConfig) -> torch.nn.Module:
@@ -87,9 +82,11 @@ class Stack(Model):
 
     def add_output_layer(self, bias: bool) -> None:
         if self.post_process:
-            self.output_layer = tensor_parallel.ColumnParallelLinear(
+            self.output_layer = Head(
                 self.config.hidden_size,
                 self.padded_vocab_size,
+                vocab_size=self.vocab_size,
+                kernels=self._kernels,
                 config=self.head_config,
                 init_method=self.config.init_method,
                 bias=bias,
@@ -121,8 +118,7 @@ class Stack(Model):
         if self.pre_process:
             types = batch.tensor("token_types") if self.token_types else None
             embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
-        segments = Segments.of(batch.arrays["lengths"].tolist(), self.longest, current_device())
-        hidden = self._transform(embedded, segments)
+        hidden = self._transform(embedded, batch.segments("lengths", self.longest))
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -140,17 +136,11 @@ class Stack(Model):
 
     def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of [tokens, 1, hidden] against [tokens]."""
-        logits = self._vocabulary_logits(hidden)
-        # Padding rows leave the softmax. Their probability, and with it their gradient, is then 0,
-        # so autograd need not know of this and the logits need not be copied.
-        first_row = self.tp_group.rank() * logits.shape[-1]
-        logits.data[..., max(self.vocab_size - first_row, 0) :] = -math.inf
-        if self.tp_group.size() == 1 and not torch.is_grad_enabled():
-            # Megatron's loss calls collectives even then, which a loaded model's groups lack.
-            scores = logits[:, 0].float()
-            return F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
-        losses = self.compute_language_model_loss(targets[None], logits)[0]
-        return torch.where(targets != NO_TARGET, losses, 0.0).sum()
+        return self._head(hidden, targets)
+
+    def vocabulary_logits(self, hidden: Tensor) -> Tensor:
+        """For a whole model: [tokens, vocabulary] from [tokens, 1, hidden]."""
+        return self._head(hidden, None)[:, : self.vocab_size]
 
     def logits(self, inputs: Inputs) -> Tensor:
         ids, real, token_types = inputs.ids, inputs.real, inputs.token_types
@@ -168,7 +158,7 @@ class Stack(Model):
         embedded = self._embed(ids[real], positions[real], types if self.token_types else None)
         lengths = [count for count in real.sum(dim=1).tolist() if count]
         hidden = self._transform(embedded, Segments.of(lengths, length, ids.device))
-        return self._vocabulary_logits(hidden)[:, 0, : self.vocab_size]
+        return self.vocabulary_logits(hidden)
 
     def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         """[tokens] to [tokens, 1, hidden]; under sequence parallelism, this rank's share."""
@@ -185,9 +175,9 @@ class Stack(Model):
             embedded, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=segments
         )
 
-    def _vocabulary_logits(self, hidden: Tensor) -> Tensor:
+    def _head(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
         tied = self.shared_embedding_or_output_weight() if self.shape.tie_embeddings else None
-        return self.output_layer(self.before_output_layer(hidden), weight=tied)[0]
+        return self.output_layer(self.before_output_layer(hidden).squeeze(1), tied, targets)
 
 
 def _changed(config: TransformerConfig, **changes: Any) -> TransformerConfig:

@@ -3,7 +3,9 @@
 Initialisation and checkpoints both work on these pieces.
 """
 
+import os
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -48,10 +50,13 @@ def fill(model: Model, read_rows: Callable[[Piece, int, int], Tensor]) -> None:
 
 
 def initialize(model: Model, seed: int) -> None:
-    fill(model, partial(_initial_rows, model, seed))
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as threads:
+        fill(model, partial(_initial_rows, model, seed, threads))
 
 
-def _initial_rows(model: Model, seed: int, piece: Piece, start: int, end: int) -> Tensor:
+def _initial_rows(
+    model: Model, seed: int, threads: Executor, piece: Piece, start: int, end: int
+) -> Tensor:
     if bound := model.initial_bound(piece):
         generator = np.random.default_rng(derive_seed(seed, "weights", piece.key))
         return torch.from_numpy(
@@ -61,17 +66,18 @@ def _initial_rows(model: Model, seed: int, piece: Piece, start: int, end: int) -
         return torch.full((end - start,), 0.0 if piece.key.endswith("bias") else 1.0)
     # Each block of rows has its own seed, so that a rank draws little more than it keeps.
     first, skipped = divmod(start, _BLOCK_ROWS)
-    blocks = [
-        _normal(derive_seed(seed, "weights", piece.key, block), piece.whole_shape[1], model)
-        for block in range(first, -(-end // _BLOCK_ROWS))
-    ]
-    rows = np.concatenate(blocks)[skipped : skipped + end - start]
+    numbers = range(first, -(-end // _BLOCK_ROWS))
+    seeds = [derive_seed(seed, "weights", piece.key, block) for block in numbers]
+    blocks = np.empty((len(seeds), _BLOCK_ROWS * piece.whole_shape[1]), dtype=np.float32)
+    list(threads.map(partial(_draw, model.initial_cutoff), seeds, blocks))
+    rows = blocks.reshape(-1, piece.whole_shape[1])[skipped : skipped + end - start]
     return torch.from_numpy(rows).mul_(model.initial_std(piece))
 
 
-def _normal(seed: int, width: int, model: Model) -> np.ndarray:
+def _draw(cutoff: float | None, seed: int, values: np.ndarray) -> None:
     generator = np.random.default_rng(seed)
-    values = generator.standard_normal((_BLOCK_ROWS, width), dtype=np.float32)
-    while model.initial_cutoff and (beyond := np.abs(values) > model.initial_cutoff).any():
-        values[beyond] = generator.standard_normal(int(beyond.sum()), dtype=np.float32)
-    return values
+    generator.standard_normal(dtype=np.float32, out=values)
+    beyond = np.flatnonzero(np.abs(values) > cutoff) if cutoff else np.zeros(0, dtype=int)
+    while len(beyond):
+        values[beyond] = generator.standard_normal(len(beyond), dtype=np.float32)
+        beyond = beyond[np.abs(values[beyond]) > cutoff]

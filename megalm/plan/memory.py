@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from megalm.config import BertConfig, BltConfig, Layout, RunConfig, TransformerShape
 from megalm.plan.parameters import held_by_rank, table_share
 
+LOGITS_AT_ONCE = 2**28  # of the output layer over a large vocabulary
 _FP32 = 4
 _DISTINCT_NGRAMS = 1 / 3  # of the lookups in four rows of English
 
@@ -97,11 +98,12 @@ class _Activations:
 
     def _after(self) -> float:
         shape, tensor = self._shape, self._layout.tensor
-        logits = shape.stored_vocabulary(tensor) * (self.value + _FP32)
-        if not isinstance(shape, BltConfig):
-            scored = shape.masking.rate if isinstance(shape, BertConfig) else 1
-            return self._positions * scored * logits / tensor
-        bytes_ = self._bytes(shape)
+        vocabulary = shape.stored_vocabulary(tensor)
+        if not isinstance(shape, BltConfig):  # a slice of the logits, and the gradients of all
+            scored = self._positions * (shape.masking.rate if isinstance(shape, BertConfig) else 1)
+            logits = min(scored * vocabulary / tensor, LOGITS_AT_ONCE)
+            return 2 * logits * self.value + vocabulary / tensor * shape.hidden_size * _FP32
+        bytes_, logits = self._bytes(shape), vocabulary * (self.value + _FP32)
         cross = self._cross(shape, bytes_, self._positions * shape.cross.slots)
         blocks = self._stack(shape.decoder, bytes_, shape.decoder.layers, 1)
         return blocks + shape.decoder_crosses * cross + self._cross_core(shape) + bytes_ * logits

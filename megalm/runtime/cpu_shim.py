@@ -78,8 +78,7 @@ def patches() -> dict[str, list[Patch]]:
             # It would warn at each swap that the CPU generator has moved.
             (logging.getLogger(megatron_random.__name__), "disabled", True),
         ],
-        "pipeline transfers wait for the device": [(cuda, "synchronize", lambda *_: None)],
-        "pipeline transfers and RoPE ask whether a CUDA graph is being recorded": [
+        "RoPE asks whether a CUDA graph is being recorded": [
             (cuda, "is_current_stream_capturing", lambda: False)
         ],
         "gradient reduction asks for the current stream": [

@@ -10,6 +10,7 @@ DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
+    "fp8": torch.bfloat16,  # of all but the operands of the layers' matrix products
 }
 
 # Dense 16-bit tensor-core TFLOP/s. The first name found in the device's name applies.
@@ -42,6 +43,13 @@ def claim_device(precision: Precision) -> None:
     torch.cuda.set_device(index)
     if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        raise UserError(f"{device_name()} has no fp8 arithmetic. Set train.precision=bf16.")
+
+
+def wait_for_device() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def gpu_is_busy() -> bool:

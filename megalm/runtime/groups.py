@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.config import Layout
-from megalm.errors import UserError
+from megalm.errors import TrainingError, UserError
 from megalm.runtime import cpu_shim, launch
 from megalm.runtime.devices import current_device
 from megalm.runtime.meeting import FOREVER, new_store
@@ -40,6 +41,19 @@ def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
             yield ProcessGroupCollection.use_mpu_process_groups()
         finally:
             parallel_state.destroy_model_parallel()
+
+
+def host_group() -> Any:
+    """All ranks over gloo, whose collectives do not wait for the GPU. None for one rank."""
+    if launch.world_size() == 1:
+        return None
+    try:
+        return dist.new_group(backend="gloo", timeout=FOREVER)
+    except RuntimeError as error:
+        raise TrainingError(
+            "The ranks cannot reach each other over TCP, which saving needs. Name the cluster's "
+            f"network interface in GLOO_SOCKET_IFNAME. torch says: {error}"
+        ) from None
 
 
 def solitary_groups() -> ProcessGroupCollection:
@@ -70,7 +84,7 @@ def require_agreement(team: Team, value: object, subject: str) -> None:
         if other != values[0]:
             raise UserError(
                 f"Ranks 0 and {rank} disagree on {subject}: {values[0]} against {other}. "
-                "All nodes must see the same tokenizer and data."
+                "All nodes must see the same tokenizer and data, and have the same software."
             )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from megalm.config.data import DataConfig
 from megalm.data.mixture import Mixture
 from megalm.models.family import Batch, Family
 from megalm.runtime import launch
 from megalm.training.prepare import Job
 from megalm.training.stopping import outlast_signals
 
-Draw = tuple[int, int]
+Order = range | Sequence[tuple[int, int]]  # for one step: samples by their index, or draws
 
 
 class Loader:
@@ -31,33 +32,29 @@ class Loader:
     ) -> Iterator[list[Batch]]:
         """So many steps, after `done` ones that consumed so many samples."""
 
-        def draws(start: int) -> Iterator[list[Draw]]:
+        def indices(start: int) -> Iterator[range]:
             for step in range(done + 1, done + 1 + steps):
                 start += self._config.train.samples_skipped_at(step)
-                yield [mixture.draw(start + place) for place in self._own]
+                yield range(start + self._own.start, start + self._global, self._own.step)
                 start += self._global
 
-        return self._load(mixture, draws(consumed))
+        return self._load(mixture, indices(consumed))
 
     def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
         """The same samples each time. The last step may be partly empty."""
         steps = batched(mixture.distinct_draws(self._config.eval_samples), self._global)
         return self._load(mixture, (s[self._own.start :: self._own.step] for s in steps))
 
-    def _load(
-        self, mixture: Mixture[Any], draws: Iterator[Sequence[Draw]]
-    ) -> Iterator[list[Batch]]:
-        workers = self._config.data.workers
-        if workers is None:
-            workers = _default_workers()
-        size = self._config.train.micro_batch_size
+    def _load(self, mixture: Mixture[Any], steps: Iterator[Order]) -> Iterator[list[Batch]]:
+        workers, size = worker_count(self._config.data), self._config.train.micro_batch_size
         return iter(
             DataLoader(
                 _Steps(mixture, self._family, self._micro_batches, size),
-                sampler=draws,
+                sampler=steps,
                 batch_size=None,
                 collate_fn=list,
                 num_workers=workers,
+                pin_memory=torch.cuda.is_available(),
                 worker_init_fn=outlast_signals,
                 multiprocessing_context="fork" if workers else None,
                 generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
@@ -65,7 +62,9 @@ class Loader:
         )
 
 
-def _default_workers() -> int:
+def worker_count(data: DataConfig) -> int:
+    if data.workers is not None:
+        return data.workers
     if not torch.cuda.is_available():  # they would only compete with the model
         return 0
     spare_cores = len(os.sched_getaffinity(0)) // launch.local_world_size() - 1
@@ -76,7 +75,8 @@ class _Steps(Dataset[list[Batch]]):
     def __init__(self, mixture: Mixture[Any], family: Family[Any], count: int, size: int) -> None:
         self._mixture, self._family, self._count, self._size = mixture, family, count, size
 
-    def __getitem__(self, draws: Sequence[Draw]) -> list[Batch]:
+    def __getitem__(self, order: Order) -> list[Batch]:
+        draws = list(map(self._mixture.draw, order)) if isinstance(order, range) else order
         rows = self._mixture.rows(draws)
         starts = range(0, self._count * self._size, self._size)
         return self._family.collate([rows[start : start + self._size] for start in starts])

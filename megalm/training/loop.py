@@ -8,6 +8,7 @@ from megalm.runtime.watchdog import Watchdog
 from megalm.training.divergence import Divergence, lag
 from megalm.training.loader import Loader
 from megalm.training.prepare import Job
+from megalm.training.profiling import Profiler
 from megalm.training.reporter import Reporter
 from megalm.training.saving import Saver
 from megalm.training.stopping import Stopper
@@ -23,6 +24,7 @@ class Loop:
     saver: Saver
     stopper: Stopper
     watchdog: Watchdog
+    profiler: Profiler
 
     def train(self, last: int) -> str | None:
         """Up to that step. Returns what interrupted it, if anything did."""
@@ -32,7 +34,8 @@ class Loop:
         steps = self.loader.training(
             self.job.datasets.train, start.samples, last - start.step, start.step
         )
-        for batches in self._watched(steps):
+        for batches in self._watched(self.reporter.timed(steps)):
+            self.profiler.before(self.trainer.progress.step + 1)
             result = self.trainer.step(batches)
             step, is_complete = result.progress.step, result.progress.completes(config.train)
             # A step's loss is of the weights before its update, which a save may be holding.
@@ -42,6 +45,7 @@ class Loop:
             self.reporter.step(result)
             divergence.check(result)
             with self.reporter.clock_stopped():
+                self.profiler.after(step)
                 loss = abort = None
                 if step % config.eval.every == 0 or is_complete:
                     loss = self._evaluate(divergence)

@@ -1,21 +1,25 @@
 """Megatron's DDP and sharded AdamW around a rank's stages."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
 from megalm.config import RunConfig
 from megalm.models.family import Model
-from megalm.runtime.devices import DTYPES
+from megalm.runtime.devices import DTYPES, current_device
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
@@ -28,7 +32,7 @@ class Optimizer:
             _optimizer_config(config), self.replicas, use_gloo_process_groups=False
         )
         (self._sharded,) = self._chain.chained_optimizers
-        self._adam = self._sharded.optimizer
+        self._adam, self._clip = self._sharded.optimizer, config.optimizer.clip
         # In Megatron's own Adam, they take part in its unscaling, overflow check and clipping.
         self._unreplicated = [p.parameter for model in models for p in model.unreplicated_pieces()]
         for parameter in self._unreplicated:
@@ -63,12 +67,39 @@ class Optimizer:
             replica.zero_grad_buffer()
         self._chain.zero_grad()
 
-    def step(self, lr: float) -> float | None:
-        """The gradient's norm before clipping; None if it was not finite, and no rank updated."""
+    @torch.no_grad()
+    def measure(self) -> Tensor:
+        """The whole gradient's norm and the loss scale, for `update`. Collective.
+
+        Megatron's own step makes the host wait several times, without Transformer Engine once for
+        each tensor, and passes over the gradients once each to unscale and to clip them.
+        """
+        self._sharded._copy_model_grads_to_main_grads()
+        counted = {id(gradient): gradient for gradient in self._sharded.get_grads_for_grad_norm()}
+        copies = [gradient for gradient in self._gradients() if id(gradient) not in counted]
+        square = torch.zeros(1, dtype=torch.float64, device=current_device())
+        for share, gradients in ((1, list(counted.values())), (0, copies)):
+            if gradients:  # a copy adds nothing, unless it is not finite
+                square += share * get_total_norm(gradients).double() ** 2
+        dist.all_reduce(square, group=self._sharded.get_grad_stats_parallel_group())
+        scale = self._chain.get_loss_scale().double()
+        return torch.cat([square.sqrt() / scale, scale])
+
+    @torch.no_grad()
+    def update(self, lr: float, norm: float, scale: float) -> bool:
+        """False if the norm is not finite. Then no rank updates."""
+        self._sharded.grad_scaler.update(found_inf=not math.isfinite(norm))
+        if not math.isfinite(norm):
+            return False
+        factor = min(self._clip / (norm + 1e-6) if self._clip else 1.0, 1.0) / scale
+        if factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, factor)
         for group in self._adam.param_groups:
             group["lr"] = lr
-        applied, norm, _ = self._chain.step()
-        return float(norm) if applied else None
+        return self._chain.step_with_ready_grads()
+
+    def _gradients(self) -> list[Tensor]:
+        return [shard.grad for shard in self._sharded.get_parameters()]
 
     def slices(self) -> Slices:
         sharded, slices = self._sharded, {}
@@ -142,12 +173,10 @@ def _optimizer_config(config: RunConfig) -> OptimizerConfig:
         adam_beta1=settings.betas[0],
         adam_beta2=settings.betas[1],
         adam_eps=settings.eps,
-        clip_grad=settings.clip,
         use_distributed_optimizer=True,
         params_dtype=DTYPES[precision],
         fp16=precision == "fp16",
         bf16=precision == "bf16",
-        # Megatron looks for infinities only when there is a scale, so the others get one of 1.
         loss_scale=None if precision == "fp16" else 1.0,
         initial_loss_scale=settings.initial_loss_scale,
         loss_scale_window=settings.loss_scale_window,

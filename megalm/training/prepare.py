@@ -4,7 +4,9 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from megalm.backends.choice import choose_kernels
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from megalm.backends.choice import Choice, choose_kernels
 from megalm.backends.kernels import Kernels
 from megalm.checkpoint import folder
 from megalm.checkpoint.folder import Checkpoint, Progress
@@ -15,7 +17,7 @@ from megalm.data.cache import Cache
 from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_files import fetch_tokenizer
 from megalm.errors import UserError
-from megalm.models.family import Family
+from megalm.models.family import Family, Site
 from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
 from megalm.runtime.team import ALONE, Team
@@ -37,16 +39,26 @@ class Inputs:
 @dataclass(frozen=True)
 class Job(Inputs):
     layout: Layout
-    kernels: Kernels
+    choice: Choice
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.choice.kernels
+
+    def site(self, groups: ProcessGroupCollection, chunk: int | None = None) -> Site:
+        train, overlap = self.config.train, self.config.parallel.overlap
+        return Site(
+            groups, self.layout, self.kernels, train.precision, chunk, train.recompute, overlap
+        )
 
 
 def prepare(
     config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
 ) -> Job:
     claim_device(config.train.precision)
-    kernels = choose_kernels(config.train.kernels)
+    choice = choose_kernels(config.train, layout)
     _check_extras(config)
-    return Job(layout=layout, kernels=kernels, **vars(_inputs(config, saved, team)))
+    return Job(layout=layout, choice=choice, **vars(_inputs(config, saved, team)))
 
 
 def prepare_data(config: RunConfig) -> None:

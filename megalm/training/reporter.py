@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from megalm.models.scores import Scores
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops
 from megalm.training.display import Bar, Display, Lines
+from megalm.training.loader import worker_count
 from megalm.training.sinks import Metrics, Sink, open_sinks
 from megalm.training.trainer import StepResult
 
@@ -26,6 +27,7 @@ class Reporter:
         self._train, self._every = config.train, config.log.every
         peak = config.log.peak_tflops or peak_tflops(device_name())
         self._peak_flops = peak and peak * 1e12 * launch.world_size()
+        self._has_workers = worker_count(config.data) > 0
         leads = launch.rank() == 0
         self._sinks: list[Sink] = open_sinks(config, resumed_step) if leads else []
         self._has_bar = leads and sys.stdout.isatty()
@@ -33,6 +35,14 @@ class Reporter:
             Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
         )
         self._start_interval()
+
+    def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
+        """Notes how long each was waited for."""
+        asked = time.perf_counter()
+        for batches in steps:
+            self._waited += time.perf_counter() - asked
+            yield batches
+            asked = time.perf_counter()
 
     def step(self, result: StepResult) -> None:
         step = result.progress.step
@@ -73,7 +83,7 @@ class Reporter:
 
     def _start_interval(self) -> None:
         self._interval: list[StepResult] = []
-        self._started = time.perf_counter()
+        self._started, self._waited = time.perf_counter(), 0.0
 
     def _metrics(self, result: StepResult, seconds: float) -> Metrics:
         progress, interval = result.progress, [step.scores for step in self._interval]
@@ -93,6 +103,8 @@ class Reporter:
             metrics["loss_scale"] = result.loss_scale
         if self._peak_flops:
             metrics["mfu"] = sum(scores.flops for scores in interval) / seconds / self._peak_flops
+        if self._has_workers:
+            metrics["data_wait_share"] = self._waited / seconds
         if torch.cuda.is_available():
             metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics

@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 
 import torch
 
-from megalm.backends.choice import why_not_engine
 from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
@@ -22,15 +21,18 @@ from megalm.runtime.watchdog import Watchdog
 from megalm.training.compatibility import describe_changes
 from megalm.training.copying import Copier
 from megalm.training.datasets import log_datasets
+from megalm.training.graphs import why_no_graphs
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
 from megalm.training.prepare import Job, prepare
+from megalm.training.profiling import Profiler
 from megalm.training.reporter import Reporter
 from megalm.training.resuming import choose_start, make_way
 from megalm.training.run_folder import claimed, describe_run, set_status, writing
 from megalm.training.saving import Saver
 from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
+from megalm.training.trial import with_faster_kernels
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,7 @@ def _prepared(config: RunConfig, layout: Layout, copies: Copies | None, team: Te
     job = prepare(config, layout, start.checkpoint, team)
     require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
     require_agreement(team, job.datasets.identity, "the training data")
+    require_agreement(team, job.choice.names, "the kernels that they can use")
     team.lead(arrange)
     return job
 
@@ -90,6 +93,8 @@ def _train(
         team.lead(lambda: describe_run(job))
     set_status(job.config.run_dir, "started")
     with stopper.listening(), process_groups(job.layout) as groups:
+        job = with_faster_kernels(job, groups)
+        watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()
         _introduce(job, trainer)
@@ -97,8 +102,10 @@ def _train(
         with (
             closing(Reporter(job.config, trainer.progress.step)) as reporter,
             Saver(job, team, watchdog, copier) as saver,
+            closing(Profiler(job.config)) as profiler,
+            stopper.voting(),
         ):
-            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog)
+            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog, profiler)
             interruption = loop.train(job.config.train.last_step)
         _conclude(job.config, trainer.progress, interruption)
     return interruption
@@ -106,12 +113,11 @@ def _train(
 
 def _introduce(job: Job, trainer: Trainer) -> None:
     train, start = job.config.train, trainer.progress
-    kernels = job.kernels.describe()
-    if train.kernels == "auto" and job.kernels.name != "te":
-        kernels += f" (not Transformer Engine: {why_not_engine()})"
     log.info("Model: %s, %s parameters", job.config.model.family, f"{trainer.parameter_count():,}")
     log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
-    log.info("Kernels: %s; %s", kernels, train.precision)
+    log.info("Kernels: %s (%s); %s", job.kernels.describe(), job.choice.reason, train.precision)
+    if train.cuda_graphs and (obstacle := why_no_graphs(job)):
+        log.warning("There are no CUDA graphs in this run: %s.", obstacle)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     log_datasets(job.datasets, job.config, start)
     for warning in misfits(job.config):

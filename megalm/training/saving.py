@@ -8,7 +8,7 @@ import uuid
 from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import torch.distributed as dist
 
@@ -17,7 +17,7 @@ from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_f
 from megalm.checkpoint.retention import retire
 from megalm.checkpoint.tensors import Snapshot, snapshot, write_snapshot
 from megalm.errors import TrainingError
-from megalm.runtime.meeting import FOREVER
+from megalm.runtime.groups import host_group
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.copying import Copier
@@ -34,7 +34,7 @@ class Saver:
 
     def __init__(self, job: Job, team: Team, watchdog: Watchdog, copier: Copier) -> None:
         self._job, self._team, self._watchdog, self._copier = job, team, watchdog, copier
-        self._group = _gloo_group() if team.size > 1 else None
+        self._group = host_group()
         self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
         self._thread: threading.Thread | None = None
         self._is_sound: Future[bool] = Future()
@@ -134,13 +134,3 @@ class Saver:
             retire(config.run_dir, config.checkpoint, self._team, self._copier.release)
         except OSError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
-
-
-def _gloo_group() -> Any:
-    try:
-        return dist.new_group(backend="gloo", timeout=FOREVER)
-    except RuntimeError as error:
-        raise TrainingError(
-            "The ranks cannot reach each other over TCP, which saving needs. Name the cluster's "
-            f"network interface in GLOO_SOCKET_IFNAME. torch says: {error}"
-        ) from None

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from megalm.config.run import RunSection
 from megalm.runtime import launch
-from megalm.runtime.devices import current_device
+from megalm.runtime.groups import host_group
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Stopper:
         self._reason: str | None = None
         self._deadline, self._longest_step = math.inf, 0.0
         self._asked: float | None = None
+        self._voters: dist.ProcessGroup | None = None
         if launch.rank() == 0 and (seconds := _seconds_left(settings)) < math.inf:
             margin = min(seconds / 10, _USUAL_MARGIN)
             if settings.exit_margin_minutes is not None:
@@ -45,6 +46,14 @@ class Stopper:
                     handlers.callback(signal.signal, number, signal.signal(number, self._hear))
             yield
 
+    @contextmanager
+    def voting(self) -> Iterator[None]:
+        """Around the calls of `reason`, once the ranks have joined."""
+        self._voters = host_group()
+        yield
+        if self._voters is not None:
+            dist.destroy_process_group(self._voters)
+
     def reason(self, save_seconds: float) -> str | None:
         """The same on all ranks. Collective, and called once in each step."""
         now = time.monotonic()
@@ -52,8 +61,10 @@ class Stopper:
         # One save may have to end before the last one starts.
         is_late = now + self._longest_step + 2 * save_seconds >= self._deadline
         own = self._reason or (TIME_LIMIT if is_late else None)
-        vote = torch.tensor(_REASONS.index(own), device=current_device())
-        dist.all_reduce(vote, dist.ReduceOp.MAX)
+        if self._voters is None:
+            return own
+        vote = torch.tensor(_REASONS.index(own))
+        dist.all_reduce(vote, dist.ReduceOp.MAX, self._voters)
         return _REASONS[int(vote)]
 
     def _hear(self, number: int, _: object) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
@@ -15,14 +15,16 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from megalm.backends.segments import upload
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state
-from megalm.models.family import Batch, Model, Site
+from megalm.models.family import Batch, Model
 from megalm.models.scores import Amounts, Scores
 from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
 from megalm.runtime.devices import current_device
 from megalm.runtime.groups import seed_dropout
+from megalm.training.graphs import Graphs, why_no_graphs
 from megalm.training.optimizer import Optimizer
 from megalm.training.prepare import Job
 
@@ -48,12 +50,17 @@ class Trainer:
         seed_dropout(groups, job.config.run.seed, 0)  # Transformer Engine's layers look it up
         chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
         self.models = [self._build_stage(job, chunk) for chunk in chunks]
-        self.optimizer = Optimizer(self.models, job.config)
+        has_graphs = job.config.train.cuda_graphs and not why_no_graphs(job)
+        self._graphs = Graphs(job.config.model.longest_row() or 0) if has_graphs else None
+        self._stream = self._graphs.own_stream if self._graphs else nullcontext
+        with self._stream():
+            self.optimizer = Optimizer(self.models, job.config)
         if job.resume_from:
             self._resume(job.resume_from)
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
     def step(self, batches: list[Batch]) -> StepResult:
+        """The host waits for the device once, between the passes and the update."""
         before = self.progress
         seed_dropout(self._groups, self._config.run.seed, before.step + 1)
         # The counts are summed first, so that each micro-batch can be weighted by its targets.
@@ -62,21 +69,25 @@ class Trainer:
         weights = (len(batches) * self._layout.data / amounts.counts.clamp(min=1)).float()
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
+        sums, values, hours, measures = _on_host(
+            self._of_all_ranks(sums), amounts.values, self._hours(), self.optimizer.measure()
+        )
+        norm, scale = measures.tolist()
         lr = learning_rate(self._config, before.updates, before.hours)
-        loss_scale = self.optimizer.loss_scale().get("scale")
-        grad_norm = self.optimizer.step(lr)
+        is_applied = self.optimizer.update(lr, norm, scale)
 
-        scores, train = self._scores(sums, amounts), self._config.train
+        scores, train = Amounts(self._terms, values).scores(sums), self._config.train
         self.progress = Progress(
             step=before.step + 1,
-            updates=before.updates + (grad_norm is not None),
+            updates=before.updates + is_applied,
             samples=before.samples
             + train.samples_skipped_at(before.step + 1)
             + train.global_batch_size,
             tokens=before.tokens + scores.tokens,
-            hours=self._hours(),
+            hours=float(hours),
         )
-        return StepResult(self.progress, scores, lr, grad_norm, loss_scale)
+        loss_scale = scale if train.precision == "fp16" else None
+        return StepResult(self.progress, scores, lr, norm if is_applied else None, loss_scale)
 
     @torch.no_grad()
     def evaluate(self, steps: Iterable[list[Batch]]) -> Scores:
@@ -84,7 +95,7 @@ class Trainer:
         for batches in steps:
             amounts += Amounts.of(batches, self._terms)
             sums += self._forward_backward(batches, None)
-        return self._scores(sums, self._summed_over_replicas(amounts))
+        return self._summed_over_replicas(amounts).scores(self._of_all_ranks(sums))
 
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
@@ -94,28 +105,14 @@ class Trainer:
         dist.all_reduce(count)
         return int(count)
 
-    def _hours(self) -> float:
-        """Where the clock decides anything, all ranks take rank 0's."""
-        hours = (time.monotonic() - self._clock_zero) / 3600
-        config = self._config
-        if not (config.train.hours or config.schedule.hours or config.eval.abort_after_hours):
-            return hours
-        shared = torch.tensor(hours, dtype=torch.float64, device=current_device())
-        dist.broadcast(shared, src=0)
-        return float(shared)
+    def _hours(self) -> Tensor:
+        """Rank 0's, as the clock may decide the rate or the run's end."""
+        own = torch.tensor([(time.monotonic() - self._clock_zero) / 3600], dtype=torch.float64)
+        dist.broadcast(shared := upload(own, current_device()), src=0)
+        return shared
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
-        train = job.config.train
-        site = Site(
-            groups=self._groups,
-            layout=job.layout,
-            kernels=job.kernels,
-            precision=train.precision,
-            chunk=chunk,
-            recompute=train.recompute,
-            overlap=job.config.parallel.overlap,
-        )
-        model = job.family.build(site)
+        model = job.family.build(job.site(self._groups, chunk))
         if job.init_from:
             job.init_from.load_into(model)
         elif not job.resume_from:
@@ -134,9 +131,16 @@ class Trainer:
             replica.train(weights is not None)
 
         def forward(micro_batches: Iterator[Batch], stage: Any) -> tuple[Any, Callable[..., Any]]:
-            return stage(next(micro_batches)), partial(self._loss, weights)
+            batch = next(micro_batches)
+            # Between replicas, the first pass waits for weights and the last sends gradients.
+            talks = self._layout.data > 1 and (batch is batches[0] or batch is batches[-1])
+            if self._graphs is None or weights is None or talks:
+                return stage(batch), partial(self._loss, weights)
+            scaled = stage.config.grad_scale_func(weights / len(batches))
+            sums = self._graphs.run(self._whole_pass, batch, scaled)
+            return sums, lambda sums: (sums.sum(), sums)  # nothing is left to differentiate
 
-        with ExitStack() as stages:
+        with self._stream(), ExitStack() as stages:
             for model in self.models:
                 stages.enter_context(model.during_step(batches))
             sums = get_forward_backward_func()(
@@ -150,6 +154,11 @@ class Trainer:
             )
         return sum(sums, self._zeros())
 
+    def _whole_pass(self, batch: Batch, weights: Tensor) -> Tensor:
+        loss, sums = self._loss(weights, self.optimizer.replicas[0](batch))
+        loss.backward()
+        return sums
+
     def _loss(self, weights: Tensor | None, terms: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """What to differentiate, and what to report."""
         sums = torch.stack([terms[term] for term in self._terms])
@@ -159,9 +168,13 @@ class Trainer:
         dist.all_reduce(amounts.values, group=self._groups.dp)
         return amounts
 
-    def _scores(self, sums: Tensor, amounts: Amounts) -> Scores:
+    def _of_all_ranks(self, sums: Tensor) -> Tensor:
         dist.all_reduce(sums)  # the last stage's tensor ranks each bring the same sums
-        return amounts.scores(sums / self._layout.tensor)
+        return sums / self._layout.tensor
 
     def _zeros(self) -> Tensor:
         return torch.zeros(len(self._terms), dtype=torch.float64, device=current_device())
+
+
+def _on_host(*vectors: Tensor) -> tuple[Tensor, ...]:
+    return torch.cat(vectors).cpu().split([len(vector) for vector in vectors])

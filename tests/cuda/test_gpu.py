@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from megalm.backends.choice import choose_kernels
 from megalm.backends.segments import Segments
 from megalm.cli import main
 from megalm.config import Layout
+from megalm.config.run import TrainConfig
 from megalm.inference.entropy import EntropyModel
 from megalm.inference.generation import Sampling, generate
 from megalm.runtime.devices import current_device
@@ -34,8 +36,8 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
 ]
 # Relative errors. Transformer Engine multiplies fp32 matrices in TF32.
-TOLERANCES = {"fp32": 1e-2, "fp16": 2e-2, "bf16": 8e-2}
-ON_CUDNN = "; cuDNN attention)"
+TOLERANCES = {"fp32": 1e-2, "fp16": 2e-2, "bf16": 8e-2, "fp8": 0.35}
+ON_CUDNN = "with cuDNN attention"
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +45,11 @@ def fresh_compiler():
     """Else earlier tests use up the recompilations, and later ones run the fusions eagerly."""
     torch.compiler.reset()
     gc.collect()  # a finished trainer holds its state until then
+
+
+def kernels_of(name, precision, compiles=True):
+    settings = TrainConfig(kernels=name, precision=precision, compile=compiles)
+    return choose_kernels(settings, Layout((1,))).kernels
 
 
 def relative_error(found, expected):
@@ -70,10 +77,11 @@ def test_torch_attention_is_the_definition(attend, dtype, causal, window):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_te_and_torch_agree_in_logits_and_gradients(tmp_path, variant, precision):
-    expected = logits_and_gradients(tmp_path, VARIANTS[variant], choose_kernels("torch"), "fp32")
-    for name in ("te",) if precision == "fp32" else ("te", "torch"):
-        kernels = choose_kernels(name)
+def test_both_sets_give_the_plain_logits_and_gradients(tmp_path, variant, precision):
+    plain = kernels_of("torch", "fp32", compiles=False)
+    expected = logits_and_gradients(tmp_path, VARIANTS[variant], plain, "fp32")
+    for name in ("te", "torch"):
+        kernels = kernels_of(name, precision)
         found = logits_and_gradients(tmp_path, VARIANTS[variant], kernels, precision)
         assert (ON_CUDNN in kernels.describe()) == (name == "te" and precision != "fp32")
         assert found.keys() == expected.keys()
@@ -105,6 +113,44 @@ def test_full_size_models_learn_real_text(tmp_path, name, tokenizer, precision, 
     assert ends["te"] == pytest.approx(ends["torch"], rel=0.05)
     if name == "gpt-125m":  # without context this text costs about 6.4; BERT takes far longer
         assert ends["te"] < 6.0
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+def test_300_steps_on_real_text_end_at_the_plain_paths_loss(tmp_path, family):
+    def end(name, path):
+        settings = f"run.dir={tmp_path}/{name}", "train={steps: 300, precision: bf16}", path
+        run = train(ROOT / f"examples/configs/{family}-tiny.yaml", *settings, "eval.every=300")
+        return series(run, "eval_loss")[-1]
+
+    plain = end("plain", "train={kernels: torch, compile: false}")
+    for kernels in ("te", "torch"):
+        assert end(kernels, f"train.kernels={kernels}") == pytest.approx(plain, rel=0.01)
+        narrow = end(f"{kernels}-fp8", f"train={{kernels: {kernels}, precision: fp8}}")
+        assert narrow == pytest.approx(plain, rel=0.02)
+    assert end("graphs", "train.cuda_graphs=true") == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize("path", ["kernels: te", "kernels: torch", "cuda_graphs: true"])
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+def test_the_host_waits_once_in_a_step(tmp_path, family, path):
+    settings = f"run.dir={tmp_path}", f"train={{precision: bf16, {path}}}"
+    config = megalm.load_config(ROOT / f"examples/configs/{family}-tiny.yaml", settings)
+    job = prepare(config, Layout.of(config, 1))
+    with process_groups(job.layout) as groups:
+        trainer = Trainer(job, groups)
+        (batches,) = Loader(job, 0).training(job.datasets.train, 0, 1)
+        for _ in range(3):
+            trainer.step(batches)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            trainer.step(batches)
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def test_auto_times_both_sets_and_says_so(tmp_path, capsys):
+    train(ROOT / "examples/configs/gpt-tiny.yaml", f"run.dir={tmp_path}", "train.steps=2")
+    assert "ms for a micro-batch, against" in capsys.readouterr().out
 
 
 def losses_of_blt_1b(directory, kernels):
@@ -171,15 +217,19 @@ def test_a_checkpoint_moves_between_the_kernel_sets(tmp_path, variant, order):
     assert relative_error(*logits) < 0.1
 
 
+@pytest.mark.parametrize("kernels", ["te", "torch"])
+@pytest.mark.parametrize("precision", ["fp16", "fp8"])
 @pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
-def test_a_resumed_run_draws_the_same_dropout(tmp_path, family):
+def test_a_resumed_run_draws_the_same_dropout(tmp_path, family, precision, kernels):
     file = write_config(tmp_path, family)
-    settings = ("model={dropout: 0.3, attention_dropout: 0.3}", "train={steps: 8, precision: fp16}")
+    settings = ["model={dropout: 0.3, attention_dropout: 0.3}"]
+    settings += [f"train={{steps: 8, precision: {precision}, kernels: {kernels}}}"]
+    settings += ["model.local={hidden_size: 32, ffn_size: 48}"] * (family == "blt")
     unbroken = train(file, *settings, "checkpoint.every=2", f"run.dir={tmp_path}/unbroken")
     train(file, *settings, "train.stop_after=3")
     resumed = train(file, *settings)
     assert series(resumed, "loss_scale") == series(unbroken, "loss_scale")
-    assert series(resumed, "loss") == pytest.approx(series(unbroken, "loss"), abs=2e-3)
+    assert series(resumed, "loss") == pytest.approx(series(unbroken, "loss"), abs=5e-3)
 
 
 @pytest.mark.parametrize("kernels", ["te", "torch"])

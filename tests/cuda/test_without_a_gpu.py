@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -25,16 +26,19 @@ LAYOUTS = {"one": (1,), "tp2-pp2": (4, "parallel={tensor: 2, pipeline: 2, sequen
 
 @needs_engine
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_checkpoint_passes_through_the_engines_layers_unchanged(tmp_path, variant, layout):
+@pytest.mark.parametrize(
+    ("variant", "precision"), [*product(VARIANTS, ["bf16"]), *product(("bert", "llama"), ["fp8"])]
+)
+def test_a_checkpoint_passes_through_the_engines_layers(tmp_path, variant, precision, layout):
     file = write_config(tmp_path, VARIANTS[variant]["family"])
-    settings = [f"model={json.dumps(VARIANTS[variant])}", "train={precision: bf16, stop_after: 2}"]
+    settings = [f"model={json.dumps(VARIANTS[variant])}", "train.stop_after=2"]
+    settings.append(f"train.precision={precision}")
     run = train(file, *settings)
     ranks, *parallel = LAYOUTS[layout]
     launcher = [sys.executable] if ranks == 1 else [*TORCHRUN, f"--nproc-per-node={ranks}"]
     program = ["-m", "tests.cuda.engine_on_cpu", file, tmp_path / "engine", *settings, *parallel]
     output = subprocess.check_output([*launcher, *program], cwd=ROOT, text=True)
-    assert "cuDNN attention) FusedAdam from transformer_engine" in output
+    assert "with cuDNN attention FusedAdam from transformer_engine" in output
     torch.testing.assert_close(
         saved_tensors(tmp_path / "engine"), saved_tensors(run), atol=0, rtol=0
     )

@@ -40,6 +40,9 @@ def values(config, *keys):
                 "checkpoint.keep": 4,
             },
         ),
+        (RECIPE, {"model.fp8": True}, {"train.precision": "fp8"}),
+        (MOSAIC, {"precision": "amp_fp8"}, {"train.precision": "fp8"}),
+        (BLT, {"distributed.float8_recipe": "rowwise"}, {"train.precision": "fp8"}),
         (
             RECIPE,
             {"model.global_batch_size": None, "trainer.accumulate_grad_batches": 3},
@@ -117,7 +120,7 @@ def test_settings(tmp_path, tree, changes, expected):
         (RECIPE, {"name": "megatron_gpt"}, "only megatron_bert is read, and this is megatron_gpt"),
         (RECIPE, {"model.target": "a.MegatronT5Model"}, "this is MegatronT5Model"),
         (RECIPE, {"model.kv_channels": 64}, "model.kv_channels is 64"),
-        (RECIPE, {"model.optim.name": "sgd", "model.fp8": True}, "(?s)fp8 is true.*name is sgd"),
+        (RECIPE, {"model.optim.name": "sgd"}, "name is sgd"),
         (RECIPE, {"model.num_layers": None}, "model.num_layers is missing"),
         (RECIPE, {"model.hidden_size": "${nowhere}"}, "hidden_size is .*nowhere.*whole number"),
         (RECIPE, {"model.hidden_dropout": 1.5}, "model.dropout is the file's model.hidden_dropout"),

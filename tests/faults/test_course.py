@@ -92,15 +92,15 @@ def test_resuming_at_step_a_million_reads_nothing_of_the_past(tmp_path, monkeypa
 
 
 def spoil_the_second_gradient(rank):
-    step, calls = Optimizer.step, []
+    measure, calls = Optimizer.measure, []
 
-    def spoilt(self, lr):
-        calls.append(lr)
+    def spoilt(self):
+        calls.append(self)
         if rank == 1 and len(calls) == 2:
             self.replicas[0].buffers[0].grad_data.fill_(float("nan"))
-        return step(self, lr)
+        return measure(self)
 
-    Optimizer.step = spoilt
+    Optimizer.measure = spoilt
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megalm.backends.attention import flash_attention, grouped_attention
+from megalm.backends.attention import flash_attention, full_attention, grouped_attention
 from megalm.backends.segments import Segments
 
 LENGTHS = [5, 600, 1, 5, 300]
@@ -38,6 +38,15 @@ def test_grouped_attention_is_the_definition(causal, window):
     seed = torch.randn_like(ours)
     gradients = (torch.autograd.grad(output, qkv, seed) for output in (ours, expected))
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_full_rows_as_a_batch_are_the_definition(causal):
+    qkv, lengths = random_inputs(3 * 20), [20] * 3
+    segments = Segments.of(lengths, 20, torch.device("cpu"))
+    ours = full_attention(*qkv, segments, causal, None, 0.0, 0.25)
+    outputs, seed = (ours, dense_attention(*qkv, lengths, causal, None)), torch.randn_like(ours)
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, qkv, seed)) for y in outputs])
 
 
 class LargestTensor(TorchDispatchMode):

@@ -263,7 +263,7 @@ def test_short_rows_cost_their_tokens_and_only_masked_ones_reach_the_head(tmp_pa
         (batch,) = family.collate([[samples.row(item, 0, 0) for item in range(3)]])
         model(batch)
     assert (batch.tokens, batch.counts) == (139, {"masked_lm": 6 + 3 + 12})
-    assert seen == [144, 24, 24]
+    assert seen == [144, 32, 32]
 
 
 @pytest.mark.parametrize("tensor", [1, 2, 3, 8])

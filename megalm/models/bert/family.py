@@ -15,10 +15,12 @@ from megalm.models.bert.premasked import PremaskedRows
 from megalm.models.bert.samples import BertRow, Passages, SentenceRows
 from megalm.models.family import NO_TARGET, Batch, Family, Site
 from megalm.models.flops import matrix_flops, stack_flops
-from megalm.models.packing import common_size, pack, padded_size, segments_and_positions
+from megalm.models.packing import pack, padded_size, segments_and_positions, step_sizes
 
 
 class BertFamily(Family[BertRow]):
+    is_recordable = True
+
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         shape = config.model
         assert isinstance(shape, BertConfig) and shape.vocab_size
@@ -42,9 +44,8 @@ class BertFamily(Family[BertRow]):
         return Passages(corpus, documents, length, self._masker)
 
     def collate(self, micro_batches: Sequence[Sequence[BertRow]]) -> list[Batch]:
-        tokens = (sum(len(row.ids) for row in rows) for rows in micro_batches)
-        size = common_size(tokens, self._config)
-        return [self._batch(rows, size) for rows in micro_batches]
+        tokens = [sum(len(row.ids) for row in rows) for rows in micro_batches]
+        return list(map(self._batch, micro_batches, step_sizes(tokens, self._config)))
 
     def _batch(self, rows: Sequence[BertRow], size: int) -> Batch:
         lengths = [len(row.ids) for row in rows]

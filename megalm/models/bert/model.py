@@ -33,12 +33,12 @@ class Bert(Stack):
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}
         if self._has_order_head:
-            first_tokens = hidden[batch.tensor("row_starts"), 0]
+            first_tokens = hidden.index_select(0, batch.tensor("row_starts"))[:, 0]
             logits = self.order_head(torch.tanh(self.pooler(first_tokens))).float()
             losses["sentence_order"] = F.cross_entropy(
                 logits, batch.tensor("swapped"), ignore_index=NO_TARGET, reduction="sum"
             )
-        masked = hidden[batch.tensor("masked_at")]
+        masked = hidden.index_select(0, batch.tensor("masked_at"))
         return losses | {"masked_lm": self.token_loss(masked, batch.tensor("targets"))}
 
     def before_output_layer(self, hidden: Tensor) -> Tensor:

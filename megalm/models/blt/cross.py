@@ -4,6 +4,7 @@ A byte meets only one patch, so both directions gather by index and build no mas
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -27,6 +28,8 @@ class CrossAttention(MegatronModule):
         self.tp_group = site.groups.tp
         specs, width = site.kernels.specs, config.hidden_size
         self._core, self._slots, self._channels = core, slots, width // heads
+        self._heads = heads // site.layout.tensor
+        self._mixed = site.kernels.fused(_mixed)
         norm = {"config": config, "hidden_size": width, "eps": config.layernorm_epsilon}
         linear = {
             "config": config,
@@ -46,18 +49,22 @@ class CrossAttention(MegatronModule):
 
     def memory(self, source: Tensor) -> Tensor:
         """The keys and values of [m, 1, width]."""
-        return self.linear_kv(self.norm_kv(source))[0][:, 0].unflatten(1, (-1, 2, self._channels))
+        return self.linear_kv(self.norm_kv(source))[0].view(-1, self._heads, 2, self._channels)
 
     def forward(self, hidden: Tensor, memory: Tensor, patch_of: Tensor) -> Tensor:
-        queries = self.linear_q(self.norm_q(hidden))[0][:, 0].unflatten(1, (-1, self._channels))
-        inputs = queries, memory, patch_of, self._slots
-        if torch.is_grad_enabled():  # the gathered copies are large, and cheap to make again
-            mixed = checkpoint(self._core, *inputs, use_reentrant=False, preserve_rng_state=False)
-        else:
-            mixed = self._core(*inputs)
-        branch = self.linear_proj(mixed.to(hidden.dtype).flatten(1)[:, None])[0]
+        queries = self.linear_q(self.norm_q(hidden))[0].view(-1, self._heads, self._channels)
+        mixed = self._mixed(self._core, queries, memory, patch_of, self._slots)
+        branch = self.linear_proj(mixed.flatten(1)[:, None])[0]
         # The published model adds the residual twice.
         return torch.add(dropout(branch, self.config, self.training), hidden, alpha=2)
+
+
+def _mixed(core: Core, queries: Tensor, *rest: Any) -> Tensor:
+    """The gathered copies are large and cheap to make again. Compiled, they are never stored."""
+    if not torch.is_grad_enabled():
+        return core(queries, *rest).to(queries.dtype)
+    mixed = checkpoint(core, queries, *rest, use_reentrant=False, preserve_rng_state=False)
+    return mixed.to(queries.dtype)
 
 
 def slots_read_bytes(queries: Tensor, memory: Tensor, patch_of: Tensor, slots: int) -> Tensor:

@@ -18,7 +18,7 @@ from megalm.models.blt.pipeline import sent_rows
 from megalm.models.blt.samples import BltRow, ScoredRows, TrainingRows
 from megalm.models.family import Batch, Family, Site
 from megalm.models.flops import attention_flops, matrix_flops, stack_flops
-from megalm.models.packing import common_size, padded_size
+from megalm.models.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class BltFamily(Family[BltRow]):
         sizes = [
             (
                 padded_size(sum(len(row.ids) for row in rows), tensor),
-                common_size([1 + sum(int(row.ends.sum()) for row in rows)], self._config),
+                fitted_size(1 + sum(int(row.ends.sum()) for row in rows), self._config),
             )
             for rows in micro_batches
         ]

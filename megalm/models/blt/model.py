@@ -34,7 +34,6 @@ from megalm.models.blt.samples import BltRow
 from megalm.models.blt.tables import NgramTables
 from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
 from megalm.models.layers import dropout, transformer_block, transformer_config
-from megalm.runtime.devices import current_device
 
 
 class Blt(Model):
@@ -179,9 +178,9 @@ class Blt(Model):
 
     def _run(self, batch: Batch, longest_bytes: int, longest_patches: int) -> Tensor:
         """The logits on the last stage; before it, what the next one needs."""
-        byte_lengths = batch.arrays["byte_segments"].tolist()
-        patch_lengths = batch.arrays["patch_segments"].tolist()
-        in_bytes = Segments.of(byte_lengths, longest_bytes, current_device())
+        in_bytes = batch.segments("byte_segments", longest_bytes)
+        in_patches = batch.segments("patch_segments", longest_patches)
+        byte_lengths, patch_lengths = in_bytes.lengths, in_patches.lengths
         if self.pre_process:
             states = self.encode(batch.tensor("ids"), batch.tensor("ngrams"), in_bytes)
             bytes_ = states[-1]
@@ -191,7 +190,6 @@ class Blt(Model):
             assert received is not None
             counts = sum(patch_lengths) // self._shares, sum(byte_lengths) // self._shares
             patches, bytes_ = pipeline.separated(received, *counts, self.shape.local.hidden_size)
-        in_patches = Segments.of(patch_lengths, longest_patches, current_device())
         patches = self.through(self.global_stack, patches, in_patches)
         if not self.post_process:
             return pipeline.joined(patches, bytes_, batch.size // self._shares)

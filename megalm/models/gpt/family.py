@@ -12,11 +12,12 @@ from megalm.models.family import NO_TARGET, Batch, Family, Site
 from megalm.models.flops import matrix_flops, stack_flops
 from megalm.models.gpt.model import Gpt
 from megalm.models.gpt.samples import DocumentRows, GptRow, Windows
-from megalm.models.packing import common_size, pack, segments_and_positions
+from megalm.models.packing import pack, segments_and_positions, step_sizes
 
 
 class GptFamily(Family[GptRow]):
     terms = ("next_token",)
+    is_recordable = True
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         assert isinstance(config.model, GptConfig) and config.model.vocab_size
@@ -39,9 +40,8 @@ class GptFamily(Family[GptRow]):
         return Windows(corpus, documents, length, isolate, training, blocks=kind == "blocks")
 
     def collate(self, micro_batches: Sequence[Sequence[GptRow]]) -> list[Batch]:
-        tokens = (sum(len(row.ids) for row in rows) for rows in micro_batches)
-        size = common_size(tokens, self._config)
-        return [self._batch(rows, size) for rows in micro_batches]
+        tokens = [sum(len(row.ids) for row in rows) for rows in micro_batches]
+        return list(map(self._batch, micro_batches, step_sizes(tokens, self._config)))
 
     def _batch(self, rows: Sequence[GptRow], size: int) -> Batch:
         shape = self._shape

@@ -31,7 +31,7 @@ class Gpt(Stack):
     def packed_logits(self, ids: Tensor, positions: Tensor, segments: Segments) -> Tensor:
         """For a whole model: [tokens, vocabulary] from [tokens]."""
         hidden = self._transform(self._embed(ids, positions, None), segments)
-        return self._vocabulary_logits(hidden)[:, 0, : self.vocab_size]
+        return self.vocabulary_logits(hidden)
 
     def continued_logits(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
         """Of the ids that follow those in the cache."""

@@ -1,0 +1,118 @@
+"""Compiled against plain. Inductor takes a minute for each model on a CPU, so by default these only
+trace (`aot_eager`), or run the same functions as they are."""
+
+import json
+from itertools import product, starmap
+
+import pytest
+import torch
+
+import megalm
+from megalm.backends import choice, compiling
+from megalm.backends.torch import TorchKernels
+from megalm.training import optimizer
+from tests.cuda.comparison import logits_and_gradients
+from tests.cuda.variants import VARIANTS
+from tests.helpers import assert_same_bits, extra, series, train, write_config
+from tests.ranks import run_ranks
+
+STANCES = {
+    "as-written": {"stance": "force_eager"},
+    "traced": {"force_backend": "aot_eager"},
+    "inductor": {},
+}
+FAMILIES = ("bert", "llama", "blt")
+DROPOUT = "model={dropout: 0.2, attention_dropout: 0.2}"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+    compiling.why_not_compile.cache_clear()
+
+
+def config_of(directory, variant):
+    model = VARIANTS[variant]
+    return write_config(directory, model["family"]), f"model={json.dumps(model)}"
+
+
+def train_compiled(stance, *arguments):
+    with torch.compiler.set_stance(**STANCES[stance]):
+        return train(*arguments, "train.compile=true")
+
+
+def train_in_small_buckets(*arguments):
+    optimizer._BUCKET_ELEMENTS_PER_RANK = 50  # so that a layer has weights in several
+    return train_compiled(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("variant", "stance"),
+    [*product(VARIANTS, ["as-written"]), *starmap(extra, product(VARIANTS, ["inductor"]))],
+)
+def test_logits_and_gradients_are_the_plain_ones(tmp_path, variant, stance):
+    shape, kernels = VARIANTS[variant], TorchKernels(compiles=True, fuses_layers=True)
+    with torch.compiler.set_stance(**STANCES[stance]):
+        fused = logits_and_gradients(tmp_path, shape, kernels, "fp32")
+    plain = logits_and_gradients(tmp_path, shape, TorchKernels(), "fp32")
+    torch.testing.assert_close(fused, plain, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("variant", "graphs"), [("bert", 6), extra("llama", 6), extra("blt", 12)])
+def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, graphs):
+    """Each function once for each kind of stack, with and without gradients."""
+    torch._dynamo.utils.counters.clear()
+    train_compiled("traced", *config_of(tmp_path, variant), "eval.every=2")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 + graphs  # after a probe
+
+
+@pytest.mark.parametrize(
+    ("variant", "stance", "ranks", "layout"),
+    [
+        ("llama", "as-written", 2, "{}"),
+        ("bert-post-norm", "as-written", 2, "{pipeline: 2, interleave: 2}"),
+        extra("bert", "inductor", 2, "{}"),
+        extra("bert", "inductor", 4, "{tensor: 2, pipeline: 2}"),
+        extra("llama", "inductor", 4, "{pipeline: 2, interleave: 2}"),
+        extra("blt", "inductor", 2, "{pipeline: 2}"),
+        extra("blt", "inductor", 2, "{tensor: 2, sequence: true}"),
+    ],
+)
+def test_any_layout_gives_one_plain_ranks_numbers(tmp_path, variant, stance, ranks, layout):
+    settings = config_of(tmp_path, variant)
+    plain = train(*settings, f"run.dir={tmp_path}/plain")
+    arguments = stance, *settings, f"parallel={layout}"
+    run = run_ranks(ranks, train_in_small_buckets, *arguments, seconds=550)[0]
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert series(run, name) == pytest.approx(series(plain, name), abs=1e-4), name
+
+
+@pytest.mark.parametrize(
+    ("variant", "stance"),
+    [("bert", "as-written"), *starmap(extra, product(FAMILIES, ["inductor"]))],
+)
+def test_dropout_is_the_same_after_a_resume_and_in_a_recomputation(tmp_path, variant, stance):
+    settings = stance, *config_of(tmp_path, variant), DROPOUT
+    unbroken = train_compiled(*settings, f"run.dir={tmp_path}/unbroken")
+    train_compiled(*settings, "train.stop_after=2")
+    torch.compiler.reset()  # as in a new process, which compiles on other batch sizes
+    assert_same_bits(train_compiled(*settings), unbroken)
+    for kind in ("selective", "full"):
+        run = train_compiled(*settings, f"train.recompute={kind}", f"run.dir={tmp_path}/{kind}")
+        assert series(run, "grad_norm") == pytest.approx(series(unbroken, "grad_norm"), abs=1e-5)
+    without = train(*settings[1:-1], f"run.dir={tmp_path}/without")
+    assert series(without, "loss") != pytest.approx(series(unbroken, "loss"), abs=1e-3)
+
+
+def test_a_node_that_cannot_compile_is_told_why(tmp_path, monkeypatch, caplog):
+    def broken(_):
+        raise RuntimeError("Failed to find C compiler.\nand a long trace")
+
+    monkeypatch.setattr(compiling, "compiled", broken)
+    with pytest.raises(megalm.UserError, match=r"Failed to find C compiler\.\). It needs gcc"):
+        train(write_config(tmp_path, "gpt"), "train.compile=true")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(choice.log, "handlers", [caplog.handler])
+    assert not choice._compiles(None)
+    assert "slower without it" in caplog.text

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+
+import megalm
+from megalm.backends import fp8
+from megalm.backends.torch import TorchKernels
+from tests.cuda.comparison import logits_and_gradients
+from tests.cuda.variants import VARIANTS
+from tests.helpers import ROOT, assert_same_bits, extra, series, train, write_config
+
+FP8 = "train.precision=fp8"
+WIDTHS = {"blt": "model.local={hidden_size: 32, ffn_size: 48}"}
+
+
+def config_of(directory, family):
+    return write_config(directory, family), WIDTHS.get(family, "model={}"), "model.layers=2"
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e6])
+def test_the_products_are_as_exact_as_the_formats_allow_at_any_size(size):
+    """Rounding to 3 bits errs by 2.7% on average, and to 2 bits by 5.3%; two operands add up."""
+    torch.manual_seed(0)
+    x, weight = (torch.randn(rows, 48, requires_grad=True) for rows in (64, 32))
+    seed = size * torch.randn(64, 32)
+    outputs = fp8.linear(size * x, weight), size * x @ weight.T
+    results = [(y / size, *torch.autograd.grad(y, (x, weight), seed / size**2)) for y in outputs]
+    assert list(map(relative_error, *results)) == pytest.approx([0.038, 0.06, 0.06], rel=0.12)
+
+
+def test_the_cuda_operator_accepts_our_three_products():
+    """Meta tensors are held to its rules for sizes and strides."""
+
+    def gradients(rows):
+        options = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
+        inputs = [torch.empty(count, 48, **options) for count in (rows, 32)]
+        return torch.autograd.grad(fp8.linear(*inputs).sum(), inputs)
+
+    assert [x.shape for x in gradients(64)] == [(64, 48), (32, 48)]
+    with pytest.raises(RuntimeError, match="divisible by 16"):
+        gradients(72)
+
+
+def test_zeros_stay_zeros_and_what_is_not_finite_shows():
+    x, weight = torch.zeros(16, 16), torch.ones(16, 16)
+    assert not fp8.linear(x, weight).any()
+    x[0, 0] = torch.inf
+    assert not fp8.linear(x, weight)[0].isfinite().any()
+
+
+@pytest.mark.parametrize(
+    ("variant", "compiles"),
+    [*((name, False) for name in ("bert", "llama", "blt")), extra("llama", True)],
+)
+def test_logits_and_gradients_are_near_the_plain_ones(tmp_path, variant, compiles):
+    shape, kernels = VARIANTS[variant], TorchKernels(compiles=compiles, fuses_layers=True)
+    found = logits_and_gradients(tmp_path, shape, kernels, "fp8")
+    plain = logits_and_gradients(tmp_path, shape, TorchKernels(), "fp32")
+    errors = {key: relative_error(found[key], plain[key]) for key in plain}
+    assert 0.02 < errors["logits"] < 0.15  # bf16 alone errs by less than 0.02
+    assert max(errors.values()) < 0.35, errors
+
+
+@pytest.mark.parametrize("family", ["gpt", extra("bert"), extra("blt")])
+def test_a_run_resumes_to_the_same_bits_and_in_another_layout(tmp_path, family):
+    settings = *config_of(tmp_path, family), FP8
+    unbroken = train(*settings, f"run.dir={tmp_path}/unbroken")
+    for name in ("run", "moved"):
+        train(*settings, "train.stop_after=2", f"run.dir={tmp_path}/{name}")
+    assert_same_bits(train(*settings), unbroken)
+    moved = train(*settings, f"run.dir={tmp_path}/moved", "parallel.pipeline=2", ranks=2)
+    assert series(moved, "loss") == pytest.approx(series(unbroken, "loss"), abs=0.02)
+    wide = train(*settings, "train.precision=bf16", f"run.dir={tmp_path}/wide")
+    assert series(wide, "loss") != series(unbroken, "loss")
+
+
+@pytest.mark.extra
+def test_under_tensor_parallelism_the_torch_kernels_train_in_bf16(tmp_path):
+    settings = *config_of(tmp_path, "gpt"), "parallel.tensor=2"
+    wide = train(*settings, "train.precision=bf16", f"run.dir={tmp_path}/wide", ranks=2)
+    assert_same_bits(train(*settings, FP8, ranks=2), wide)
+
+
+def test_widths_that_the_kernels_refuse_are_named(tmp_path):
+    with pytest.raises(
+        megalm.UserError, match=r"multiples of 16.*hidden size of the encoder is 24"
+    ):
+        megalm.load_config(write_config(tmp_path, "blt"), [FP8])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+def test_300_steps_on_real_text_end_at_the_plain_paths_loss(tmp_path, family):
+    paths = {
+        "plain": {"precision": "bf16", "compile": False},
+        "bf16": {"precision": "bf16", "compile": True},
+        "fp8": {"precision": "fp8", "compile": True},
+    }
+    ends = {}
+    for name, path in paths.items():
+        settings = f"train={json.dumps(path | {'steps': 300})}", f"run.dir={tmp_path}/{name}"
+        run = train(ROOT / f"examples/configs/{family}-tiny.yaml", *settings, "eval.every=300")
+        ends[name] = series(run, "eval_loss")[-1]
+    print("held-out losses:", family, ends)
+    assert ends["plain"] < 0.85 * series(run, "loss")[0]
+    assert ends["bf16"] == pytest.approx(ends["plain"], rel=0.01)
+    assert ends["fp8"] == pytest.approx(ends["plain"], rel=0.02)
