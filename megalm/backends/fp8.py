@@ -24,7 +24,7 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         x, w = _scaled(inputs, _VALUES), _scaled(weight, _VALUES)
         context.save_for_backward(*x, *w)
-        return _product(x, w, inputs.dtype, use_fast_accum=True)
+        return _product(x, w, inputs.dtype, fast=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,8 +42,8 @@ def _scaled(values: Tensor, dtype: torch.dtype) -> Scaled:
     return (values.float() / factor).clamp(-most, most).to(dtype), factor
 
 
-def _product(left: Scaled, right: Scaled, dtype: torch.dtype, **how: bool) -> Tensor:
+def _product(left: Scaled, right: Scaled, dtype: torch.dtype, fast: bool = False) -> Tensor:
     """left @ right.T. The kernel wants both contiguous along the dimension that it sums over."""
     return torch._scaled_mm(
-        left[0].contiguous(), right[0].contiguous().T, left[1], right[1], out_dtype=dtype, **how
+        left[0].contiguous(), right[0].contiguous().T, left[1], right[1], out_dtype=dtype, use_fast_accum=fast
     )
