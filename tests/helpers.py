@@ -119,8 +119,10 @@ def saved_tensors(run):
 
 
 def assert_same_bits(run, unbroken):
+    timed = "tokens_per_s", "data_wait_share"
+
     def lines(folder):
-        return [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(folder)]
+        return [{k: v for k, v in line.items() if k not in timed} for line in metrics(folder)]
 
     assert lines(run) == lines(unbroken)
     torch.testing.assert_close(saved_tensors(run), saved_tensors(unbroken), atol=0, rtol=0)

@@ -73,6 +73,8 @@ def test_the_activations_estimate_is_near_what_a_pass_keeps(tmp_path, family):
         weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
         measured = sum(size for pointer, size in kept.items() if pointer not in weights)
     assert output
+    if family == "gpt":  # its logits and their gradient are gone before the pass ends
+        measured += 2 * batch.size * 256 * 4
     estimate = memory_by_rank(job.config, job.layout)[0].activations
     assert {"gpt": 0.9, "blt": 0.65}[family] < estimate / measured < 1.1
 

@@ -76,7 +76,10 @@ def test_files_as_people_save_them(tmp_path):
         ("model.family=t5", "model.family must be one of bert, gpt, blt; got 't5'"),
         ("train.steps=many", "train.steps: should be a valid integer"),
         ("train.steps=0", "train.steps: should be greater than 0"),
-        ("train.precision=fp4", "train.precision: should be 'fp32', 'bf16' or 'fp16'; got 'fp4'"),
+        (
+            "train.precision=fp4",
+            "train.precision: should be 'fp32', 'bf16', 'fp16' or 'fp8'; got 'fp4'",
+        ),
         ("optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
         ("model.heads=5", "model.hidden_size (64) must be a multiple of model.heads (5)"),
         ("model.kv_heads=3", "model.heads (4) must be a multiple of model.kv_heads (3)"),

@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 class Choice:
     kernels: Kernels
     reason: str
-    rival: Kernels | None = None  # which takes their place if a trial shows it to be faster
+    rivals: tuple[Kernels, ...] = ()  # one takes their place if a trial shows it to be faster
 
     @property
     def names(self) -> str:
-        return " or ".join(kernels.name for kernels in (self.kernels, self.rival) if kernels)
+        return " or ".join(kernels.name for kernels in (self.kernels, *self.rivals))
 
 
-def choose_kernels(train: TrainConfig, layout: Layout) -> Choice:
+def choose_kernels(train: TrainConfig, layout: Layout, has_graphs: bool = False) -> Choice:
     compiles = _compiles(train.compile)
     is_fp8 = train.precision == "fp8"
     # Between tensor ranks, Megatron's own layers overlap the collectives with their products.
@@ -44,18 +44,18 @@ def choose_kernels(train: TrainConfig, layout: Layout) -> Choice:
             f"train.kernels is te, but Transformer Engine cannot be used: {why_not_engine()}. "
             "It needs a CUDA GPU and the [te] extra. train.kernels=auto does without it."
         )
-    from megalm.backends.te import EngineKernels
+    from megalm.backends.te import EngineKernels, MixedKernels
 
     engine = EngineKernels(compiles)
     if train.kernels == "te":
         return Choice(engine, "as train.kernels asks")
+    if has_graphs:
+        return Choice(own, "as train.cuda_graphs needs")
     if not compiles:
         return Choice(engine, "as torch's are not compiled")
     if layout.tensor * layout.pipeline > 1:
         return Choice(engine, "as for any model that is split over ranks")
-    if train.cuda_graphs:
-        return Choice(own, "as train.cuda_graphs needs")
-    return Choice(engine, "untimed", rival=own)
+    return Choice(engine, "untimed", rivals=(own, MixedKernels()))
 
 
 def why_not_engine() -> str:

@@ -45,5 +45,10 @@ def _scaled(values: Tensor, dtype: torch.dtype) -> Scaled:
 def _product(left: Scaled, right: Scaled, dtype: torch.dtype, fast: bool = False) -> Tensor:
     """left @ right.T. The kernel wants both contiguous along the dimension that it sums over."""
     return torch._scaled_mm(
-        left[0].contiguous(), right[0].contiguous().T, left[1], right[1], out_dtype=dtype, use_fast_accum=fast
+        left[0].contiguous(),
+        right[0].contiguous().T,
+        left[1],
+        right[1],
+        out_dtype=dtype,
+        use_fast_accum=fast,
     )

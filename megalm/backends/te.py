@@ -14,20 +14,15 @@ from megalm.backends.attention import Attention
 from megalm.backends.compiling import allow_recompiling
 from megalm.backends.kernels import Kernels
 from megalm.backends.segments import Segments
+from megalm.backends.torch import TorchKernels
 from megalm.runtime.devices import current_device
 
 
-class EngineKernels(Kernels):
-    name = "te"
-    fuses_weight_gradient = True
-
-    def __init__(self, compiles: bool) -> None:
-        self.specs = TESpecProvider()
-        self.compiles = self.fuses_elementwise = compiles
-        allow_recompiling()  # for Megatron's fusions
+class EngineAttention:
+    def __init__(self) -> None:
         self._on_cudnn: dict[tuple[object, ...], bool] = {}
 
-    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+    def builder(self, longest: int) -> Callable[..., torch.nn.Module]:
         """cuDNN has no kernel for fp32, or for a window with dropout, among others.
 
         Transformer Engine would then build the whole score matrix, so torch's attention serves.
@@ -43,12 +38,42 @@ class EngineKernels(Kernels):
         return build
 
     def describe(self) -> str:
-        attention = (
-            "cuDNN attention"
-            if all(self._on_cudnn.values())
-            else "torch attention, as cuDNN has none for these settings on this GPU"
-        )
-        return f"te, Transformer Engine {get_te_version()} with {attention}"
+        if all(self._on_cudnn.values()):
+            return "cuDNN attention"
+        return "torch attention, as cuDNN has none for these settings on this GPU"
+
+
+class EngineKernels(Kernels):
+    name = "te"
+    fuses_weight_gradient = True
+
+    def __init__(self, compiles: bool) -> None:
+        self.specs, self._attention = TESpecProvider(), EngineAttention()
+        self.compiles = self.fuses_elementwise = compiles
+        allow_recompiling()  # for Megatron's fusions
+
+    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+        return self._attention.builder(longest)
+
+    def describe(self) -> str:
+        return f"te, Transformer Engine {get_te_version()} with {self._attention.describe()}"
+
+
+class MixedKernels(TorchKernels):
+    """torch's compiled layers around Transformer Engine's attention, as torch reaches cuDNN only
+    for full rows."""
+
+    name = "mixed"
+
+    def __init__(self) -> None:
+        super().__init__(compiles=True, fuses_layers=True)
+        self._attention = EngineAttention()
+
+    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+        return self._attention.builder(longest)
+
+    def describe(self) -> str:
+        return f"mixed, {super().describe()}, with {self._attention.describe()}"
 
 
 def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:

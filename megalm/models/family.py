@@ -15,12 +15,13 @@ from torch import Tensor
 
 from megalm.backends.kernels import Kernels
 from megalm.backends.segments import Segments, upload
-from megalm.config import Layout
+from megalm.config import Layout, RunConfig
 from megalm.config.run import Precision
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
+from megalm.data.tokenizer import Tokenizer
 from megalm.runtime.devices import DTYPES, current_device
 
 NO_TARGET = -1
@@ -150,6 +151,9 @@ class Family[Row](ABC):
     terms: Sequence[str]  # the loss is the sum of these terms' means over the global batch
     index_options: IndexOptions  # how raw text is indexed
     is_recordable = False  # whether a pass needs only a batch's shapes, and its rows' "lengths"
+
+    @abstractmethod
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None: ...
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
         """Prepare all sources for `samples`. Returns what a resumed run must find the same."""

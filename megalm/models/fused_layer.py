@@ -46,13 +46,14 @@ class FusedLayer(TransformerLayer):
             q, k, v = _heads(self, self._before(self, hidden))
 
         def attend(*qkv: Tensor) -> Tensor:
-            return self.self_attention.core_attention(*qkv, None, packed_seq_params)
+            core, kind = self.self_attention.core_attention, self.self_attention.attn_mask_type
+            return core(*qkv, None, attn_mask_type=kind, packed_seq_params=packed_seq_params)
 
         if self.self_attention.checkpoint_core_attention and self.training:
             mixed = tensor_parallel.checkpoint(attend, False, q, k, v)
         else:
             mixed = attend(q, k, v)
-        output = self._after(self, hidden, mixed).unsqueeze(1)
+        output = self._after(self, hidden, mixed.flatten(1)).unsqueeze(1)
         return make_viewless_tensor(output, output.requires_grad, keep_graph=True), None
 
 
@@ -68,7 +69,7 @@ def _before_attention(layer: FusedLayer, hidden: Tensor, *turns: Tensor) -> Any:
 
 def _after_attention(layer: FusedLayer, hidden: Tensor, mixed: Tensor) -> Tensor:
     first_norm, second_norm = layer.input_layernorm.forward, layer.pre_mlp_layernorm.forward
-    branch = _linear(layer, layer.self_attention.linear_proj, mixed.flatten(1))
+    branch = _linear(layer, layer.self_attention.linear_proj, mixed)
     x = hidden + F.dropout(branch, layer.hidden_dropout, layer.training)
     x = first_norm(x) if layer.post_norm else x
     wide = _linear(layer, layer.mlp.linear_fc1, x if layer.post_norm else second_norm(x))

@@ -86,7 +86,9 @@ def _summary(logits: Tensor, ids: Tensor, real_rows: int) -> tuple[Tensor, Tenso
     """Each row's log-sum-exp, and its target's logit or, if another rank has that, 0."""
     own = ids.clamp(0, logits.shape[1] - 1)
     wanted = torch.where(own == ids, logits.gather(1, own[:, None])[:, 0].float(), 0.0)
-    return _without_padding(logits, real_rows).logsumexp(dim=1), wanted
+    scores = _without_padding(logits, real_rows)
+    top = scores.amax(dim=1, keepdim=True)  # written out, the compiler reads the logits only once
+    return (top + (scores - top).exp().sum(dim=1, keepdim=True).log())[:, 0], wanted
 
 
 def _gradient(
@@ -100,7 +102,7 @@ def _gradient(
 
 def _without_padding(logits: Tensor, real_rows: int) -> Tensor:
     is_real = torch.arange(logits.shape[1], device=logits.device) < real_rows
-    return torch.where(is_real, logits.float(), -torch.inf)
+    return torch.where(is_real, logits.float(), -1e30)
 
 
 def _over_ranks(log_total: Tensor, wanted: Tensor, head: Head) -> tuple[Tensor, Tensor]:
@@ -116,4 +118,4 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        total.addmm_(left.float(), right.float())
+        torch.addmm(total, left.float(), right.float(), out=total)

@@ -157,7 +157,8 @@ def transformer_block(
             linear_qkv=column, core_attention=site.kernels.core_attention(longest), linear_proj=row
         ),
     )
-    mlp = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
+    mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
     kind, options = PostNormLayer if post_norm else TransformerLayer, {}
     if site.kernels.fuses_layers:
         in_fp8 = site.precision == "fp8"
@@ -183,6 +184,12 @@ def transformer_block(
         pg_collection=site.groups,
         vp_stage=site.chunk,
     )
+
+
+def _adding_its_bias(linear: Any, *sizes: int, **options: Any) -> Any:
+    """Megatron fuses no exact GELU, and would add the bias in a kernel of its own. Transformer
+    Engine adds it within the product."""
+    return linear(*sizes, **options | {"skip_bias_add": False})
 
 
 def dropout(

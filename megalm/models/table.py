@@ -1,6 +1,5 @@
 """The families, by `model.family`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from megalm.config import RunConfig
@@ -10,7 +9,7 @@ from megalm.models.blt.family import BltFamily
 from megalm.models.family import Family
 from megalm.models.gpt.family import GptFamily
 
-_FAMILIES: dict[str, Callable[[RunConfig, Tokenizer], Family[Any]]] = {
+_FAMILIES: dict[str, type[Family[Any]]] = {
     "bert": BertFamily,
     "gpt": GptFamily,
     "blt": BltFamily,
@@ -20,3 +19,7 @@ _FAMILIES: dict[str, Callable[[RunConfig, Tokenizer], Family[Any]]] = {
 def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any]:
     """`config` must be resolved."""
     return _FAMILIES[config.model.family](config, tokenizer)
+
+
+def is_recordable(config: RunConfig) -> bool:
+    return _FAMILIES[config.model.family].is_recordable

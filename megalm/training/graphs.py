@@ -13,26 +13,31 @@ import torch
 from torch import Tensor
 
 from megalm.backends.attention import flash_takes
+from megalm.config import Layout, RunConfig
 from megalm.models.family import Batch
 from megalm.models.packing import padded_size
+from megalm.models.table import is_recordable
 from megalm.runtime.devices import DTYPES
-from megalm.training.prepare import Job
 
 _MOST_GRAPHS = 32
 
 Pass = Callable[[Batch, Tensor], Tensor]  # forward and backward: from the terms' weights to sums
 
 
-def why_no_graphs(job: Job) -> str | None:
-    train, layout = job.config.train, job.layout
+def has_graphs(config: RunConfig, layout: Layout) -> bool:
+    return config.train.cuda_graphs and not why_no_graphs(config, layout)
+
+
+def why_no_graphs(config: RunConfig, layout: Layout) -> str | None:
+    train = config.train
     obstacles = {
         "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels": (
-            not flash_takes(DTYPES[train.precision], job.config.model.head_size)
+            not flash_takes(DTYPES[train.precision], config.model.head_size)
         ),
         "the model is split over ranks": layout.tensor * layout.pipeline > 1,
-        "they need the torch kernels": job.kernels.name != "torch",
+        "they need the torch kernels": train.kernels == "te",
         "recomputation reads the random generator on the host": train.recompute != "none",
-        "this family's pass depends on more than its batch's shapes": not job.family.is_recordable,
+        "this family's pass depends on more than its batch's shapes": not is_recordable(config),
     }
     return next((why for why, applies in obstacles.items() if applies), None)
 

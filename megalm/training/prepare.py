@@ -23,6 +23,7 @@ from megalm.runtime.devices import claim_device
 from megalm.runtime.team import ALONE, Team
 from megalm.training import compatibility
 from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
+from megalm.training.graphs import has_graphs
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def prepare(
     config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
 ) -> Job:
     claim_device(config.train.precision)
-    choice = choose_kernels(config.train, layout)
+    choice = choose_kernels(config.train, layout, has_graphs(config, layout))
     _check_extras(config)
     return Job(layout=layout, choice=choice, **vars(_inputs(config, saved, team)))
 

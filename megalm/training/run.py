@@ -32,7 +32,7 @@ from megalm.training.run_folder import claimed, describe_run, set_status, writin
 from megalm.training.saving import Saver
 from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
-from megalm.training.trial import with_faster_kernels
+from megalm.training.trial import with_fastest_kernels
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _train(
         team.lead(lambda: describe_run(job))
     set_status(job.config.run_dir, "started")
     with stopper.listening(), process_groups(job.layout) as groups:
-        job = with_faster_kernels(job, groups)
+        job = with_fastest_kernels(job, groups, team)
         watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()
@@ -116,7 +116,7 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Model: %s, %s parameters", job.config.model.family, f"{trainer.parameter_count():,}")
     log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
     log.info("Kernels: %s (%s); %s", job.kernels.describe(), job.choice.reason, train.precision)
-    if train.cuda_graphs and (obstacle := why_no_graphs(job)):
+    if train.cuda_graphs and (obstacle := why_no_graphs(job.config, job.layout)):
         log.warning("There are no CUDA graphs in this run: %s.", obstacle)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     log_datasets(job.datasets, job.config, start)

@@ -24,7 +24,7 @@ from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
 from megalm.runtime.devices import current_device
 from megalm.runtime.groups import seed_dropout
-from megalm.training.graphs import Graphs, why_no_graphs
+from megalm.training.graphs import Graphs, has_graphs
 from megalm.training.optimizer import Optimizer
 from megalm.training.prepare import Job
 
@@ -50,8 +50,8 @@ class Trainer:
         seed_dropout(groups, job.config.run.seed, 0)  # Transformer Engine's layers look it up
         chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
         self.models = [self._build_stage(job, chunk) for chunk in chunks]
-        has_graphs = job.config.train.cuda_graphs and not why_no_graphs(job)
-        self._graphs = Graphs(job.config.model.longest_row() or 0) if has_graphs else None
+        longest = job.config.model.longest_row() or 0
+        self._graphs = Graphs(longest) if has_graphs(job.config, job.layout) else None
         self._stream = self._graphs.own_stream if self._graphs else nullcontext
         with self._stream():
             self.optimizer = Optimizer(self.models, job.config)

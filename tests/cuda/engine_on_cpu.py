@@ -3,10 +3,11 @@
     python -m tests.cuda.engine_on_cpu CONFIG OTHER_RUN_DIR [key=value ...]
 
 Only the kernels need a GPU, so no step is taken. This is a program of its own because Megatron
-must be imported with Transformer Engine visible.
+must be imported with Transformer Engine visible. With MIXED=1 it takes the `mixed` kernels.
 """
 
 import dataclasses
+import os
 import sys
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ import transformer_engine.pytorch as te
 
 import megalm
 from megalm.backends import te as backend
+from megalm.backends.choice import Choice
 from megalm.checkpoint.folder import find
 from megalm.config import Layout
 from megalm.runtime import launch
@@ -30,6 +32,8 @@ from megalm.training.trainer import Trainer
 def main(file, other_run, *overrides):
     config = megalm.load_config(file, [*overrides, "train.kernels=te"])
     job = prepare(config, Layout.of(config, launch.world_size()), find(config.run_dir))
+    if os.environ.get("MIXED"):
+        job = dataclasses.replace(job, choice=Choice(backend.MixedKernels(), ""))
     build = job.family.build_model
 
     def build_on_cpu(site):
@@ -44,7 +48,9 @@ def main(file, other_run, *overrides):
     ):
         trainer = Trainer(job, groups)
         modules = [module for model in trainer.models for module in model.modules()]
-        assert any(isinstance(module, te.Linear) for module in modules)
+        assert any(isinstance(module, te.Linear) for module in modules) == (
+            job.kernels.name == "te"
+        )
         assert any(isinstance(module, te.DotProductAttention) for module in modules)
         moved = megalm.load_config(file, [*overrides, f"run.dir={other_run}"])
         moved = dataclasses.replace(job, config=moved.resolved(len(job.tokenizer)))

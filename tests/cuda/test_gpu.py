@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends.attention import flash_attention, grouped_attention
+from megalm.backends.attention import flash_attention, full_attention, grouped_attention
 from megalm.backends.choice import choose_kernels
 from megalm.backends.segments import Segments
 from megalm.cli import main
@@ -19,6 +20,7 @@ from megalm.config import Layout
 from megalm.config.run import TrainConfig
 from megalm.inference.entropy import EntropyModel
 from megalm.inference.generation import Sampling, generate
+from megalm.models import head
 from megalm.runtime.devices import current_device
 from megalm.runtime.groups import process_groups
 from megalm.training.loader import Loader
@@ -28,6 +30,7 @@ from tests.blt.making import byte_ids, texts
 from tests.blt.test_generation import uncached_greedy
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
+from tests.fast.test_head import both_ways
 from tests.helpers import ROOT, series, train, write_config
 from tests.models.test_attention import CASES, LENGTHS, dense_attention, random_inputs
 
@@ -48,6 +51,8 @@ def fresh_compiler():
 
 
 def kernels_of(name, precision, compiles=True):
+    if name == "mixed":
+        return choose_kernels(TrainConfig(precision=precision), Layout((1,))).rivals[1]
     settings = TrainConfig(kernels=name, precision=precision, compile=compiles)
     return choose_kernels(settings, Layout((1,))).kernels
 
@@ -75,15 +80,64 @@ def test_torch_attention_is_the_definition(attend, dtype, causal, window):
     assert max(map(relative_error, *results)) < (1e-4 if dtype == torch.float32 else 2e-2)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_gives_the_definition_on_views_of_a_joint_projection(causal):
+    torch.manual_seed(0)
+    joint = torch.randn(3 * 256, 4, 3, 64, device=current_device(), requires_grad=True)
+    segments = Segments.of([256] * 3, 256, current_device())
+    ours = full_attention(*joint.bfloat16().unbind(2), segments, causal, None, 0.0, 0.125).float()
+    outputs, seed = (
+        (ours, dense_attention(*joint.unbind(2), [256] * 3, causal, None)),
+        ours.detach(),
+    )
+    results = [(output, *torch.autograd.grad(output, joint, seed)) for output in outputs]
+    assert max(map(relative_error, *results)) < 2e-2
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_heads_slices_add_up(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 20_000)
+    found, expected, _ = both_ways(tmp_path, 203, 1040, precision, 0.37)
+    assert max(map(relative_error, found, expected)) < 2e-2
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt"])
+def test_replays_give_the_same_gradients_and_draw_new_dropout(tmp_path, family):
+    def norms(graphs, dropout):
+        settings = [
+            f"run.dir={tmp_path}",
+            "optimizer.lr=0",
+            "train={precision: bf16, kernels: torch}",
+        ]
+        settings += [
+            f"train.cuda_graphs={graphs}",
+            f"model={{dropout: {dropout}, attention_dropout: {dropout}}}",
+        ]
+        config = megalm.load_config(ROOT / f"examples/configs/{family}-tiny.yaml", settings)
+        job = prepare(config, Layout.of(config, 1))
+        with process_groups(job.layout) as groups:
+            trainer = Trainer(job, groups)
+            (batches,) = Loader(job, 0).training(job.datasets.train, 0, 1)
+            found = [trainer.step(batches).grad_norm for _ in range(4)]
+            trainer.progress = replace(trainer.progress, step=3)  # as after a resume
+            assert trainer.step(batches).grad_norm == pytest.approx(found[3], rel=1e-3)
+        assert bool(trainer._graphs and trainer._graphs._recordings) == graphs
+        return found
+
+    assert norms(True, 0) == pytest.approx(norms(False, 0), rel=5e-3)
+    *_, third, fourth = norms(True, 0.3)
+    assert third != pytest.approx(fourth, rel=1e-3)
+
+
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_both_sets_give_the_plain_logits_and_gradients(tmp_path, variant, precision):
+def test_every_set_gives_the_plain_logits_and_gradients(tmp_path, variant, precision):
     plain = kernels_of("torch", "fp32", compiles=False)
     expected = logits_and_gradients(tmp_path, VARIANTS[variant], plain, "fp32")
-    for name in ("te", "torch"):
+    for name in ("te", "torch", "mixed"):
         kernels = kernels_of(name, precision)
         found = logits_and_gradients(tmp_path, VARIANTS[variant], kernels, precision)
-        assert (ON_CUDNN in kernels.describe()) == (name == "te" and precision != "fp32")
+        assert (ON_CUDNN in kernels.describe()) == (name != "torch" and precision != "fp32")
         assert found.keys() == expected.keys()
         errors = {key: relative_error(found[key], expected[key]) for key in expected}
         assert all(error < TOLERANCES[precision] for error in errors.values()), (name, errors)
@@ -148,9 +202,10 @@ def test_the_host_waits_once_in_a_step(tmp_path, family, path):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-def test_auto_times_both_sets_and_says_so(tmp_path, capsys):
+def test_auto_times_every_set_and_says_so(tmp_path, capsys):
     train(ROOT / "examples/configs/gpt-tiny.yaml", f"run.dir={tmp_path}", "train.steps=2")
-    assert "ms for a micro-batch, against" in capsys.readouterr().out
+    assert "ms for a micro-batch: te" in (log := "".join(capsys.readouterr()))
+    assert "kernels fail here" not in log
 
 
 def losses_of_blt_1b(directory, kernels):

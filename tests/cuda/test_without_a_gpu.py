@@ -30,6 +30,17 @@ LAYOUTS = {"one": (1,), "tp2-pp2": (4, "parallel={tensor: 2, pipeline: 2, sequen
     ("variant", "precision"), [*product(VARIANTS, ["bf16"]), *product(("bert", "llama"), ["fp8"])]
 )
 def test_a_checkpoint_passes_through_the_engines_layers(tmp_path, variant, precision, layout):
+    pass_through(tmp_path, variant, precision, layout)
+
+
+@needs_engine
+@pytest.mark.parametrize("variant", ["bert", "blt"])
+def test_a_checkpoint_passes_through_the_mixed_kernels(tmp_path, variant, monkeypatch):
+    monkeypatch.setenv("MIXED", "1")
+    pass_through(tmp_path, variant, "bf16", "one")
+
+
+def pass_through(tmp_path, variant, precision, layout):
     file = write_config(tmp_path, VARIANTS[variant]["family"])
     settings = [f"model={json.dumps(VARIANTS[variant])}", "train.stop_after=2"]
     settings.append(f"train.precision={precision}")

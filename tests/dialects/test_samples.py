@@ -340,7 +340,7 @@ def test_mosaics_shard_gives_its_loaders_rows(tmp_path, monkeypatch):
             assert (
                 batch.arrays["ids"][: batch.tokens].tolist() == expected["input_ids"][item][:real]
             )
-            assert batch.arrays["targets"].tolist() == [
+            assert batch.arrays["targets"][:8].tolist() == [
                 max(t, -1) for t in expected["targets"][item]
             ]
 

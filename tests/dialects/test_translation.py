@@ -42,7 +42,15 @@ def values(config, *keys):
         ),
         (RECIPE, {"model.fp8": True}, {"train.precision": "fp8"}),
         (MOSAIC, {"precision": "amp_fp8"}, {"train.precision": "fp8"}),
-        (BLT, {"distributed.float8_recipe": "rowwise"}, {"train.precision": "fp8"}),
+        (
+            BLT,
+            {
+                "distributed.float8_recipe": "rowwise",
+                "model.dim_global": 32,
+                "model.multiple_of": 16,
+            },
+            {"train.precision": "fp8"},
+        ),
         (
             RECIPE,
             {"model.global_batch_size": None, "trainer.accumulate_grad_batches": 3},

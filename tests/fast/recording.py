@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +15,18 @@ from megalm.training import graphs
 
 aten = torch.ops.aten
 HOST_READS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal)
+
+
+class HostCopies(TorchFunctionMode):
+    """On a CPU these reach no operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += getattr(function, "__name__", "") in ("tolist", "cpu", "numpy")
+        return function(*args, **(kwargs or {}))
 
 
 class Graph(TorchDispatchMode):
@@ -46,8 +59,9 @@ class Graph(TorchDispatchMode):
 @contextmanager
 def record(graph, *_, **__):
     """Recording changes nothing."""
-    with graph:
+    with graph, HostCopies() as copies:
         yield
+    assert not copies.count
     for tensor, before in reversed(graph.overwritten):
         tensor.data.copy_(before)
 

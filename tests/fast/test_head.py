@@ -23,6 +23,7 @@ def both_ways(directory, vocabulary, tokens, precision, factor):
         parameter.data.normal_(std=0.3)  # the padding too, which must not count
     hidden = torch.randn(tokens, 16).to(layer.weight).requires_grad_()
     targets = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < 0.3, NO_TARGET)
+    targets = targets.to(hidden.device)
     inputs = hidden, layer.weight, layer.bias
     exact = [x.detach().double().requires_grad_() for x in inputs]
     logits = F.linear(*exact)[:, :vocabulary]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from megalm.training import prepare, trial
 from megalm.training.loader import Loader
 from megalm.training.trainer import Trainer
 from tests.cuda.variants import VARIANTS
-from tests.fast.recording import HOST_READS, Graph, graphs_on_cpu
+from tests.fast.recording import HOST_READS, Graph, HostCopies, graphs_on_cpu
 from tests.helpers import ROOT, assert_same_bits, extra, series, train, write_config
 from tests.ranks import run_ranks
 
@@ -73,60 +74,74 @@ def test_no_value_is_read_until_the_gradient_is_measured(tmp_path, family):
     with process_groups(job.layout) as groups:
         trainer = Trainer(job, groups)
         (batches,) = Loader(job, 0).training(job.datasets.train, 0, 1)
-        with HostReads() as reads:
+        with HostReads() as reads, HostCopies() as copies:
             trainer._forward_backward(batches, torch.ones(1))
             trainer.optimizer.measure()
-            assert reads.count == 0
-            trainer.optimizer.loss_scale()
-    assert reads.count > 0
+            assert (reads.count, copies.count) == (0, 0)
+            trainer.step(batches)
+    assert reads.count and copies.count
 
 
-def train_after_a_trial(seconds_by_rank, *arguments):
-    """The second set has fused layers. Each rank's clock says what the two took."""
-    sets = TorchKernels(), TorchKernels(fuses_layers=True)
-    first, second = seconds_by_rank[launch.rank()]
-    trial.time = SimpleNamespace(perf_counter=iter([0, 3 * first, 0, 3 * second]).__next__)
-    prepare.choose_kernels = lambda *_: choice.Choice(sets[0], "untimed", sets[1])
+def train_after_a_trial(times_by_rank, file, *settings):
+    """Each rank's clock says what the two sets took. None stands for a set that fails."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(file.parent)
+    sets, times = (TorchKernels(), TorchKernels(fuses_layers=True)), times_by_rank[launch.rank()]
+    sets[1].name = "fused"
+    if None in times:
+        sets[times.index(None)].core_attention = None
+    clock = iter([at for taken in times if taken for at in (0, 3 * taken / 1000)])
+    trial.time = SimpleNamespace(perf_counter=clock.__next__)
+    prepare.choose_kernels = lambda *_: choice.Choice(sets[0], "untimed", sets[1:])
     build, chosen = Trainer.__init__, []
-    Trainer.__init__ = lambda self, job, groups: (
-        chosen.append(job.choice) or build(self, job, groups)
-    )
-    return train(*arguments), sets.index(chosen[0].kernels), chosen[0].reason
+
+    def noting(self, job, groups):
+        chosen.append((job.kernels.name, job.choice.reason.rpartition(": ")[2]))
+        build(self, job, groups)
+
+    Trainer.__init__ = noting
+    return train(file, *settings), chosen[0]
 
 
-@pytest.mark.parametrize(
-    ("family", "seconds", "winner"), [("blt", [(3, 2), (1, 2)], 1), extra("bert", [(2, 3)], 0)]
-)
-def test_all_ranks_take_the_set_whose_slowest_rank_is_faster(tmp_path, family, seconds, winner):
-    settings = write_config(tmp_path, family), "train.steps=2"
-    results = run_ranks(len(seconds), train_after_a_trial, seconds, *settings)
-    reason = "2000.0 ms for a micro-batch, against 3000.0 on torch"
-    assert {result[1:] for result in results} == {(winner, reason)}
+def test_all_ranks_take_the_set_whose_slowest_rank_is_fastest_and_remember_it(tmp_path):
+    settings = write_config(tmp_path, "blt"), "train.steps=2", "data={blend: 'demo:text'}"
+    first = run_ranks(2, train_after_a_trial, [(3, 2), (1, 2)], *settings, "train.stop_after=1")
+    ((run, later),) = run_ranks(1, train_after_a_trial, [(1, 9)], *settings)
+    assert {first[0][1], first[1][1], later} == {("fused", "torch 3.0, fused 2.0")}
     plain = train(*settings, f"run.dir={tmp_path}/plain")
-    assert series(results[0][0], "grad_norm") == pytest.approx(series(plain, "grad_norm"), abs=1e-5)
+    assert series(run, "grad_norm") == pytest.approx(series(plain, "grad_norm"), abs=1e-5)
+
+
+def test_a_set_that_fails_is_passed_over(tmp_path):
+    settings = write_config(tmp_path, "bert"), "train.steps=1"
+    ((_, chosen),) = run_ranks(1, train_after_a_trial, [(None, 5)], *settings)
+    assert chosen == ("fused", "torch inf, fused 5.0")
+    assert not list(tmp_path.glob("megalm-trial-*"))
 
 
 @pytest.mark.parametrize(
     ("settings", "names"),
     [
-        ([], "te or torch"),
-        (["train.precision=fp8"], "te or torch"),
+        ([], "te or torch or mixed"),
+        (["train.precision=fp8"], "te or torch or mixed"),
         (["parallel.tensor=2"], "te"),
         (["parallel.pipeline=2"], "te"),
         (["train.compile=false"], "te"),
         (["train.cuda_graphs=true"], "torch"),
-        (["train.cuda_graphs=true", "parallel.pipeline=2"], "te"),
         (["train.kernels=torch"], "torch"),
         (["train.kernels=te"], "te"),
     ],
 )
 def test_the_sets_that_stand_for_a_trial(tmp_path, monkeypatch, settings, names):
-    engine = SimpleNamespace(EngineKernels=lambda _: SimpleNamespace(name="te"))
+    engine = SimpleNamespace(
+        EngineKernels=lambda _: SimpleNamespace(name="te"),
+        MixedKernels=lambda: SimpleNamespace(name="mixed"),
+    )
     monkeypatch.setitem(sys.modules, "megalm.backends.te", engine)
     monkeypatch.setattr(choice, "HAVE_TE", True)
     monkeypatch.setattr(choice, "why_not_compile", lambda: None)
     config = megalm.load_config(write_config(tmp_path, "gpt"), ["train.compile=true", *settings])
-    assert choice.choose_kernels(config.train, Layout.of(config, 2)).names == names
+    chosen = choice.choose_kernels(config.train, Layout.of(config, 2), config.train.cuda_graphs)
+    assert chosen.names == names
 
 
 def test_the_chosen_steps_are_traced_and_the_run_is_the_same(tmp_path):

@@ -61,7 +61,8 @@ def test_flops_are_those_that_torch_counts(tmp_path):
         (batch,) = family.collate([gpt_rows(IDS % 64, torch.ones_like(IDS))])
         with FlopCounterMode(display=False) as counter:
             model(batch)["next_token"].backward()
-    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    aten = torch.ops.aten
+    products = sum(map(counter.get_flop_counts()["Global"].get, (aten.mm, aten.addmm)))
     visible_pairs = 2 * sum(min(position + 1, 5) for position in range(16))
     assert batch.flops == products + 2 * 12 * 64 * visible_pairs
 

@@ -34,6 +34,7 @@ from megalm.models.blt.samples import BltRow
 from megalm.models.blt.tables import NgramTables
 from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
 from megalm.models.layers import dropout, transformer_block, transformer_config
+from megalm.models.packing import padded_size
 
 
 class Blt(Model):
@@ -171,10 +172,10 @@ class Blt(Model):
             for ids, ends, real in zip(*(tensor.cpu().numpy() for tensor in tensors), strict=True)
             if real.any()
         ]
-        sizes = sum(len(row.ids) for row in rows), 1 + sum(int(row.ends.sum()) for row in rows)
-        longest = inputs.ids.shape[1]
+        tokens, longest = sum(len(row.ids) for row in rows), inputs.ids.shape[1]
+        sizes = padded_size(tokens), padded_size(1 + sum(int(row.ends.sum()) for row in rows))
         arrays = row_arrays(rows, self.shape, sizes, (longest, longest))
-        return self._run(Batch(arrays, 0, {}, sizes[0], 0), longest, longest)
+        return self._run(Batch(arrays, 0, {}, tokens, 0), longest, longest)[:tokens]
 
     def _run(self, batch: Batch, longest_bytes: int, longest_patches: int) -> Tensor:
         """The logits on the last stage; before it, what the next one needs."""
