@@ -197,7 +197,7 @@ def test_room_that_a_row_leaves_empty_costs_nothing(tmp_path):
 def test_flops_are_those_that_torch_counts_in_the_matrix_products(tmp_path):
     shape = SMALL | {"layers": 2, "hidden_size": 256, "ffn_size": 384}
     shape["local"] = SMALL["local"] | {"hidden_size": 192, "ffn_size": 320, "window": 2}
-    row = row_of(np.full(129, 9), [1, *[8] * 15, 7, 1])
+    row = row_of(np.full(241, 9), [1, *[8] * 29, 7, 1])  # sizes that need next to no filler
     with built(tmp_path, shape, 4096) as (family, model):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             (batch,) = family.collate([[row]])
