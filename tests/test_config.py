@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 
 import pytest
 
@@ -30,8 +31,9 @@ def test_shipped_configs_divide_by_two_and_survive_a_round_trip(file, tmp_path):
     assert megalm.load_config(tmp_path / "again.yaml") == config
 
 
-def test_the_manual_lists_exactly_the_keys_that_exist():
+def test_the_reference_is_up_to_date_and_has_every_key():
     manual = (ROOT / "docs/config.md").read_text()
+    assert manual == runpy.run_path(str(ROOT / "tools/config_reference.py"))["page"]()
     keys = {key for family in MODEL_CONFIGS for key in known_keys(family)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == leaves

@@ -30,11 +30,17 @@ class PatchingConfig(Section):
     """The rule that cuts a document into patches."""
 
     mode: Literal["entropy", "space", "static"] = "entropy"
+    """`entropy`, `space` or `static`; see [the rules](blt.md#patch-rules)."""
     threshold: float | None = None
+    """In nats. Default: the data's."""
     monotonic: bool = False
+    """Compare the entropy's rise with the threshold."""
     min_rise: float | None = None
+    """The entropy must also rise by more than this."""
     size: PositiveInt | None = None
+    """Of static patches. Default: 4."""
     max_length: PositiveInt | None = None
+    """The most bytes in a patch."""
 
     @model_validator(mode="after")
     def _keys_belong_to_the_mode(self) -> Self:
@@ -71,6 +77,7 @@ class GatedStack(TransformerShape):
     """Layers of RMSNorm, RoPE and SwiGLU, without biases."""
 
     kv_heads: PositiveInt | None = None
+    """Of the global stack. Default: `model.heads`."""
 
     @property
     def key_value_heads(self) -> int:
@@ -83,26 +90,41 @@ class GatedStack(TransformerShape):
 
 class LocalConfig(Section):
     hidden_size: PositiveInt = 512
+    """Of the encoder and the decoder."""
     heads: PositiveInt = 8
+    """Of the encoder's attention."""
     decoder_heads: PositiveInt | None = None
+    """Of the decoder's attention. Default: `model.local.heads`."""
     kv_heads: PositiveInt | None = None
+    """Fewer gives grouped-query attention. Default: each stack's heads."""
     ffn_size: PositiveInt | None = None
+    """Of the encoder and the decoder. Default: as `model.ffn_size`, from its own width."""
     encoder_layers: PositiveInt = 1
+    """Before the patches are pooled."""
     decoder_layers: PositiveInt = 6
+    """After the global stack."""
     window: PositiveInt | None = 512
+    """Each byte sees this many, its own included; `null` for its whole document."""
 
 
 class CrossConfig(Section):
     heads: PositiveInt | None = None
+    """Of the attention between bytes and patches. Default: `model.local.heads`."""
     slots: PositiveInt = 2
+    """Vectors of the local width that stand for one patch."""
     every_encoder_layer: bool = False
+    """Patches read their bytes after each encoder layer, or only after the last."""
     every_decoder_layer: bool = True
+    """Bytes read a patch before each decoder layer, or only before the first."""
 
 
 class NgramConfig(Section):
     sizes: tuple[PositiveInt, ...] = (3, 4, 5, 6, 7, 8)
+    """A hashed embedding table for each; `[]` for none."""
     rows: PositiveInt = 50_002
+    """Of each table."""
     functions: int = Field(default=1, ge=1, le=len(HASH_PRIMES))
+    """Hash functions, each with tables of its own; at most 11."""
 
     @property
     def tables(self) -> int:
@@ -122,10 +144,17 @@ class BltConfig(GatedStack):
     ngrams: NgramConfig = NgramConfig()
     patching: PatchingConfig = PatchingConfig()
     row_bytes: PositiveInt | None = None
+    """The most bytes in a row. Default: 6 x `data.seq_length`; static: the patch size x."""
     rope_base: PositiveFloat = 500_000.0
+    """The base of the rotary wavelengths."""
     isolate_documents: bool = True
+    """The global stack attends only within a document. The local stacks always do."""
     init_scaling: Literal["layer", "stack", "width", "none"] = "layer"
+    """Matrices start normal with deviation 1/sqrt(inputs), cut at 3. Within the stacks that is
+    divided by sqrt(2 x the layer's number) (`layer`), sqrt(2 x (layers + 1)) (`stack`), width /
+    4096 (`width`) or 1 (`none`)."""
     global_init_std: PositiveFloat | None = None
+    """One deviation for all matrices of the global stack."""
 
     @model_validator(mode="after")
     def _heads_are_consistent(self) -> Self:

@@ -29,18 +29,33 @@ class Source:
 
 class DataConfig(Section):
     blend: Blend | None = None
+    """A [source](data.md#sources), a list of sources, or weight and source in turn. Default:
+    required to train."""
     validation: Blend | None = None
+    """The same forms; replaces the split's validation part, which is then trained on."""
     split: str = "980,10,10"
+    """Shares of each source's documents for training, validation and test."""
     split_order: Literal["file", "random"] = "file"
+    """`file` or `random`."""
     seq_length: PositiveInt = 512
+    """Tokens in a row; for BERT the most, with `[CLS]` and `[SEP]`; for BLT, patches."""
     text_key: str | None = None
+    """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default: the
+    evident one."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
+    """What a document is in plain text: a `line`, `paragraph` or `file`."""
     encoding: str = "utf-8"
+    """Of raw text."""
     on_error: Literal["stop", "skip"] = "stop"
+    """`skip` passes over [bad records](formats.md#bad-records), and logs where they are kept."""
     language: str = "en"
+    """Language code for splitting raw text into sentences."""
     shards_per_epoch: PositiveInt = 1
+    """For pre-masked data, the shards that make one of `train.epochs`."""
     cache_dir: str | None = None
+    """See [the cache](data.md#the-cache). Default: `.megalm-cache` beside the run folder."""
     workers: NonNegativeInt | None = None
+    """Loader processes for each rank. Default: a rank's spare cores, 1 to 8; 0 without a GPU."""
 
     @field_validator("blend", "validation", mode="before")
     @classmethod

@@ -15,11 +15,20 @@ class StackConfig(TransformerShape):
     """A model that is embeddings, one stack of layers, and a head over the vocabulary."""
 
     max_positions: PositiveInt | None = None
+    """Rows of the position table; by default no fewer than `train.init_from` has. Default:
+    `data.seq_length`."""
     tie_embeddings: bool = True
+    """The output layer shares the word embeddings."""
     embedding_dropout: BelowOne | None = None
+    """On the embeddings alone. Default: `model.dropout`."""
     init: Literal["normal", "fan_in", "uniform_before_activation"] = "normal"
+    """Matrices start normal, biases at 0 and gains at 1. `fan_in`: with deviation 1/sqrt(inputs),
+    cut at 3. `uniform_before_activation`: a matrix and bias that feed an activation are uniform
+    within 1/sqrt(hidden size)."""
     init_std: PositiveFloat = 0.02
+    """The deviation, except under `fan_in`."""
     scale_residual_init: bool = True
+    """Divide it by sqrt(2 x layers) for the two matrices that end a residual branch."""
 
     @property
     def has_position_table(self) -> bool:
@@ -39,10 +48,15 @@ class StackConfig(TransformerShape):
 
 class MaskingConfig(Section):
     unit: Literal["token", "word", "ngram"] = "word"
+    """`token`, `word` or `ngram`."""
     rate: float = Field(default=0.15, gt=0, le=1)
+    """Share of a row's tokens to predict."""
     max_words: PositiveInt = 3
+    """The longest span under `ngram`."""
     most: PositiveInt | None = None
+    """The most targets in a row."""
     within_room: bool = False
+    """Also no more than the rate x the text tokens that the row was fitted to, rounded down."""
 
 
 class BertConfig(StackConfig):
@@ -50,14 +64,23 @@ class BertConfig(StackConfig):
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne = 0.1
     activation: Literal["gelu", "gelu_tanh"] = "gelu"
+    """`gelu` (exact) or `gelu_tanh`, also in the head."""
     norm_position: Literal["pre", "post"] = "pre"
+    """`pre`, with a final norm, as in Megatron; `post`, as in the original BERT."""
     embedding_norm: bool | None = None
+    """A norm on the embeddings, before their dropout. Default: true if `post`."""
     token_types: NonNegativeInt = 2
+    """Rows of the token-type table; 0 for none."""
     output_bias: bool = True
+    """A bias on the vocabulary logits."""
     sentence_order: bool = True
+    """A second head, which tells whether the row's two halves were swapped."""
     gather_sentences: bool = False
+    """Make rows of whole sentences also without that head."""
     longest_sentence: PositiveInt | None = None
+    """Skip the documents that have a sentence of more tokens."""
     short_rows: Share = 0.0
+    """Share of the rows of sentences that are cut to a random shorter length; rounded to 1/n."""
     masking: MaskingConfig = MaskingConfig()
 
     @model_validator(mode="after")
@@ -96,21 +119,33 @@ RowKind = Literal["windows", "blocks", "documents"]
 
 class RowsConfig(Section):
     training: RowKind = "windows"
+    """`windows`, `blocks` or `documents`; see [Samples](data.md#samples)."""
     held_out: RowKind = "windows"
+    """The same, for validation and testing."""
     append_end: bool = True
+    """End each raw document with the end-of-text token."""
     score_end: bool = True
+    """That token counts as a target."""
 
 
 class GptConfig(StackConfig):
     family: Literal["gpt"] = "gpt"
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
+    """`gelu` (exact), `gelu_tanh` or `swiglu`."""
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    """`layernorm` or `rmsnorm`."""
     positions: Literal["learned", "rope"] = "learned"
+    """`learned` or `rope`."""
     rope_base: PositiveFloat = 10_000.0
+    """The base of the rotary wavelengths."""
     kv_heads: PositiveInt | None = None
+    """Fewer gives grouped-query attention. Default: `model.heads`."""
     window: PositiveInt | None = None
+    """Each token sees this many keys, its own included."""
     bias: bool = True
+    """Biases on the layers' linear maps."""
     isolate_documents: bool = False
+    """Reset attention and positions at document ends, and score no target across one."""
     rows: RowsConfig = RowsConfig()
 
     @model_validator(mode="after")

@@ -40,33 +40,62 @@ StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
 
 class RunSection(Section):
     dir: str
+    """The [run folder](training.md#the-run-folder). Default: `runs/` and the file's name."""
     seed: NonNegativeInt = 1
+    """Decides the initial weights, sample order, masks, dropout and a random split."""
     timeout_minutes: PositiveFloat | None = 10.0
+    """A job in which a rank is [dead or stuck](cluster.md#faults) for this long ends; `null` for
+    never."""
     time_limit_minutes: PositiveFloat | None = None
+    """The job saves and exits with status 0 before this much time has passed. Default: Slurm's."""
     exit_margin_minutes: NonNegativeFloat | None = None
+    """By how much it aims to be early. Default: a tenth of the job's time, at most 5."""
 
 
 class TokenizerConfig(Section):
     name: str
+    """A [hub name, folder or file](tokenizers.md). Default: required, unless `train.init_from` is a
+    Hugging Face model; BLT: `bytes`."""
 
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
+    """The run's length, which also shapes the schedule. Of the three, the first that is reached
+    ends the run. An override of the steps replaces the file's epochs, and the reverse. Default:
+    1000, without the next two."""
     epochs: PositiveFloat | None = None
+    """The length in passes over the data; for pre-masked data, in shards."""
     hours: PositiveFloat | None = None
+    """The length by the clock, over all of the run's starts."""
     stop_after: PositiveInt | None = None
+    """Save and exit with status 0 after this step; the schedule stays as it is."""
     global_batch_size: PositiveInt = 256
+    """Rows in a step, over all ranks."""
     micro_batch_size: PositiveInt = 16
+    """Rows in one forward pass. It changes memory and speed, not the gradient."""
     fit_micro_batch: bool = False
+    """Lower the micro-batch until it divides each rank's rows."""
     precision: Precision = "bf16"
+    """`fp32`, `bf16`, `fp16` or [`fp8`](kernels.md#fp8). Gradient sums, master weights and moments
+    are always fp32."""
     kernels: Literal["auto", "te", "torch"] = "auto"
+    """`auto`, `te` or `torch`; see [Kernels](kernels.md)."""
     compile: bool | None = None
+    """Use `torch.compile`. Default: true on a GPU."""
     cuda_graphs: bool = False
+    """Replay each micro-batch as a [CUDA graph](kernels.md#cuda-graphs)."""
     recompute: Literal["none", "selective", "full"] = "none"
+    """`selective` recomputes the attention core; `full`, each whole layer."""
     init_from: str | None = None
+    """A run, a checkpoint, a [Hugging Face folder or name](hugging-face.md#importing), or [Meta's
+    BLT files](blt.md#metas-files), whose weights a new run starts from."""
     rewind_to: PositiveInt | None = None
+    """[Go back](cluster.md#after-a-loss-spike), once, to the last checkpoint at or before this
+    step."""
     skip_steps: StepRange | None = None
+    """Pass over the data of these steps, as in `1101-1300`."""
     accept_changes: tuple[Literal["model", "tokenizer", "data"], ...] = ()
+    """Resume despite [a changed](cluster.md#resuming) `model`, `tokenizer` or `data`."""
 
     @field_validator("accept_changes", mode="before")
     @classmethod
@@ -97,29 +126,54 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 6e-4
+    """AdamW's peak rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """The decay of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
+    """Added to the root of AdamW's second moment."""
     weight_decay: NonNegativeFloat = 0.01
+    """Multiplied by the rate."""
     decay_all: bool | None = None
+    """Also decay biases and norms. Default: false; BLT: true."""
     decay_ignores_peak: bool = False
+    """Multiply the decay by the rate's share of the peak, not by the rate."""
     clip: NonNegativeFloat = 1.0
+    """Limit on the gradient's global norm; 0 for none."""
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
+    """For fp16. It halves at each overflow."""
     loss_scale_window: PositiveInt = 1000
+    """It doubles after this many clean steps."""
 
 
 class ScheduleConfig(Section):
     kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
+    """`cosine`, `linear`, `constant`, `wsd` (warm-up, stable, linear decay), `wsd_inverse` (Meta's:
+    1/rate grows linearly, and stops short of the floor), or `inverse_power` (of the step)."""
     hours: PositiveFloat | None = None
+    """The curve follows the clock, and spans this long. If it equals `train.hours`, an override of
+    that moves both."""
     warmup_steps: NonNegativeInt = 100
+    """A linear ramp from 0, so the first update has rate 0. If it outlasts the run, a warning says
+    so."""
     warmup_share: Share | None = None
+    """In its place, as a share of the curve."""
     warmup_from_zero: bool = True
+    """If false, update *k* has (*k* + 1) / (warm-up + 1) of the peak."""
     final_ratio: Share = 0.1
+    """The rate at the end, as a share of the peak."""
     final_lr: NonNegativeFloat | None = None
+    """In its place, as a rate."""
     floor_steps: NonNegativeInt = 0
+    """The last steps, spent at that rate."""
     floor_share: Share | None = None
+    """In their place, as a share of the run."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
+    """For the `wsd` kinds, the share of the steps spent decaying."""
     cycle_share: PositiveFloat = 1.0
+    """For `cosine` and `wsd_inverse`, one cycle's share of the run."""
     power: PositiveFloat | None = None
+    """The exponent of `inverse_power`, or of the progress under `cosine`. Default: 0.5; `cosine`:
+    1."""
 
     @model_validator(mode="after")
     def _keys_belong_to_the_kind(self) -> Self:
@@ -139,38 +193,64 @@ class ScheduleConfig(Section):
 
 class ParallelConfig(Section):
     tensor: PositiveInt = 1
+    """Must divide the heads, key-value heads and FFN size."""
     pipeline: PositiveInt = 1
+    """Ranks that the layers are divided over."""
     sequence: bool = False
+    """Also split norms and dropout over the tensor ranks."""
     interleave: PositiveInt = 1
+    """Stages on each pipeline rank."""
     stage_layers: tuple[NonNegativeInt, ...] | None = None
+    """Layers of each of the pipeline x interleave stages, in forward order. Default: balanced by
+    cost."""
     overlap: bool = True
+    """Overlap gradient reduction, weight gathering and interleaved transfers with compute."""
 
 
 class CheckpointConfig(Section):
     every: PositiveInt = 500
+    """Steps. The last step is always saved."""
     keep: PositiveInt | None = 3
+    """How many of the latest to keep; `null` for all."""
     keep_every: PositiveInt | None = None
+    """Also keep the first one at or after each multiple of this."""
     keep_best: bool = False
+    """Also keep the one with the lowest validation loss, of those saved at an evaluation."""
     copy_to: str | None = None
+    """An fsspec URL to [copy them to](cluster.md#checkpoints) and resume from."""
 
 
 class EvalConfig(Section):
     every: PositiveInt = 500
+    """Steps. The last step is always evaluated, on the test part too."""
     batches: PositiveInt | None = 20
+    """The most global batches to score; `null` for the whole part."""
     abort_above: PositiveFloat | None = None
+    """A validation loss above this saves the run and ends it with an error."""
     abort_after_hours: NonNegativeFloat = 0.0
+    """Until then, any loss is accepted."""
 
 
 class LogConfig(Section):
     every: PositiveInt = 10
+    """Steps. The first and last are always logged."""
     tensorboard: bool = False
+    """Also write to `tensorboard/` in the run folder; needs the `[tensorboard]` extra."""
     wandb_project: str | None = None
+    """Also log to this W&B project; needs the `[wandb]` extra."""
     peak_tflops: PositiveFloat | None = None
+    """One device's dense 16-bit peak, for MFU. Default: known for A100, H100, H200."""
     profile_steps: StepRange | None = None
+    """[Trace](kernels.md#profiling) these steps, as in `20-22`."""
+
+
+class ExportConfig(Section):
+    at_end: bool = False
+    """[Export](hugging-face.md#exporting) the finished model to `export/` in the run folder."""
 
 
 class RunConfig(Section):
-    """Everything that defines a run. `docs/config.md` describes each key."""
+    """Everything that defines a run. `docs/config.md` is made of the strings under the keys."""
 
     run: RunSection
     model: Annotated[BertConfig | GptConfig | BltConfig, Field(discriminator="family")]
@@ -183,6 +263,7 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    export: ExportConfig = ExportConfig()
 
     @model_validator(mode="after")
     def _rows_fit_the_model(self) -> Self:

@@ -15,17 +15,31 @@ class TransformerShape(Section):
     decays_all: ClassVar[bool] = False  # the default of `optimizer.decay_all`
 
     family: str
+    """`bert`, `gpt` or `blt`. The scripts in `examples/` supply their own."""
     layers: PositiveInt = 12
+    """For BLT, this and the next three describe the global stack."""
     hidden_size: PositiveInt = 768
+    """The width of the residual stream."""
     heads: PositiveInt = 12
+    """Of the attention."""
     ffn_size: PositiveInt | None = None
+    """With SwiGLU, the width of the gate and of the value. Default: 4 x hidden size; with SwiGLU
+    8/3 x."""
     ffn_scale: PositiveFloat = 1.0
+    """Multiplies that default."""
     ffn_multiple: PositiveInt | None = None
+    """That default is rounded up to a multiple of this. Default: 1; with SwiGLU 256."""
     vocab_size: PositiveInt | None = None
+    """Rows in the softmax. Rows added to suit a layout are neither scored nor saved. Default: the
+    tokenizer's."""
     vocab_multiple: PositiveInt = 1
+    """The tokenizer's size is rounded up to a multiple of this."""
     dropout: BelowOne = 0.0
+    """On the embeddings and the residual branches."""
     attention_dropout: BelowOne = 0.0
+    """In self-attention."""
     norm_eps: PositiveFloat = 1e-5
+    """Added to the variance in every norm."""
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
