@@ -9,8 +9,12 @@ setup(
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    packages=find_packages(include=["megalm", "megalm.*"]),
-    package_data={"megalm": ["py.typed", "demo.yaml"]},
+    packages=[*find_packages(include=["megalm", "megalm.*"]), "megalm.examples"],
+    package_dir={"megalm": "megalm", "megalm.examples": "examples"},
+    package_data={
+        "megalm": ["py.typed", "commands/demo.yaml"],
+        "megalm.examples": ["configs/*.yaml", "slurm/*.sbatch"],
+    },
     python_requires=">=3.12",
     install_requires=[
         # One minor version: the CPU shim and the checkpoint code rest on its private names.
@@ -25,6 +29,7 @@ setup(
         "h5py>=3.10",
         "huggingface-hub>=1.0",
         "icu4py>=1.2",
+        "matplotlib>=3.8",
         "numpy>=1.26",
         "omegaconf>=2.3",
         "protobuf",  # for transformers to read a SentencePiece model

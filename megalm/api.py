@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from megalm.config import Layout, RunConfig
 from megalm.data.locating import check_sources
+from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
@@ -54,6 +55,8 @@ def train(config: RunConfig) -> Path:
     check_sources(config.data)
     config = config.fitted(launch.world_size())
     layout = Layout.of(config, launch.world_size())
+    if config.export.at_end:
+        check_expressible(config.model, config.data.seq_length)
     if layout.tensor > 1:
         # With one hardware queue, a collective starts before the matrix product that hides it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -66,7 +69,7 @@ def train(config: RunConfig) -> Path:
 
 
 def load(path: str | os.PathLike[str]) -> "LoadedModel":
-    """The model of a checkpoint, of a run's latest one, or of BLT weights under Meta's names."""
+    """The model of a run, a checkpoint, a Hugging Face folder or name, or Meta's BLT files."""
     import_megatron()
     from megalm.inference.model import load_model
 

@@ -1,14 +1,30 @@
 """The `megalm` command."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from collections.abc import Sequence
-from typing import Any
+from importlib import import_module
 
-from megalm import api
-from megalm.commands import check, convert, data, evaluate, generate, patch, preprocess, tokenizer
-from megalm.demo import run_demo
 from megalm.errors import TrainingError, UserError
+
+# Each has a module in `commands` with `add_arguments` and `run`. Only the chosen one is imported.
+_COMMANDS = {
+    "train": "Train a model, or resume the run in run.dir.",
+    "check": "Show a config's parameters, rates and memory.",
+    "convert": "Print any config as native YAML.",
+    "demo": "Train a small BERT on built-in text, and fill some masks.",
+    "examples": "Copy the example configs and job scripts into a folder.",
+    "doctor": "Report the GPUs and libraries, and try a step and a collective.",
+    "tokenizer": "Learn a tokenizer from raw text.",
+    "preprocess": "Tokenize raw text into an indexed dataset.",
+    "data": "Look at, merge or prepare indexed datasets.",
+    "patch": "Cut a corpus into patches by its entropies.",
+    "eval": "Score a model on held-out text.",
+    "generate": "Continue a text with GPT or BLT, or fill its masks with BERT.",
+    "report": "Write one HTML page of the curves and settings of some runs.",
+    "export": "Write a model as a Hugging Face folder.",
+}
+_MODULES = {"eval": "evaluate"}
 
 
 def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -> None:
@@ -16,9 +32,9 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
 
     The scripts in `examples/` each pass the `family` that they train.
     """
-    parser = _parser()
-    args, rest = parser.parse_known_args(arguments)
-    if "overrides" in args:  # argparse takes them from only one side of --config
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    args, rest = _parser(words[0] if words else None).parse_known_args(words)
+    if "overrides" in args:  # argparse takes them from only one side of a flag
         args.overrides += [item for item in rest if not item.startswith("-")]
         rest = [item for item in rest if item.startswith("-")]
     if rest:
@@ -33,47 +49,13 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
         sys.exit(130)
 
 
-def _train(args: Namespace) -> None:
-    api.train(api.load_config_of(args.family, args.config, args.overrides))
-
-
-def _parser() -> ArgumentParser:
+def _parser(chosen: str | None) -> ArgumentParser:
     parser = ArgumentParser(prog="megalm", description="Pretrain language models on Megatron-Core.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: object, summary: str, among: Any = commands) -> ArgumentParser:
-        added = among.add_parser(name, help=summary, description=summary)
-        added.set_defaults(run=run, parser=added)
-        return added
-
-    def with_config(added: ArgumentParser) -> ArgumentParser:
-        added.add_argument(
-            "--config", required=True, metavar="FILE", help="ours or another trainer's"
-        )
-        added.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=10")
-        return added
-
-    with_config(command("train", _train, "Train a model, or resume the run in run.dir."))
-    check.add_arguments(
-        with_config(command("check", check.run, "Show a config's parameters, rates and memory."))
-    )
-    with_config(command("convert", convert.run, "Print any config as native YAML."))
-    demo = command("demo", _demo, "Train a small BERT on built-in text, and fill some masks.")
-    demo.add_argument("overrides", nargs="*", metavar="key=value", help="e.g. train.steps=100")
-    preprocess.add_arguments(
-        command("preprocess", preprocess.run, "Tokenize raw text into an indexed dataset.")
-    )
-    tokenizer.add_arguments(command("tokenizer", tokenizer.run, "Learn a tokenizer from raw text."))
-    datasets = command("data", None, "Look at, merge or prepare indexed datasets.")
-    tasks = datasets.add_subparsers(required=True, metavar="TASK")
-    data.add_info_arguments(command("info", data.run_info, "Show counts and samples.", tasks))
-    data.add_merge_arguments(command("merge", data.run_merge, "Join datasets end to end.", tasks))
-    with_config(command("prepare", data.run_prepare, "Fill a run's cache, without a GPU.", tasks))
-    patch.add_arguments(command("patch", patch.run, "Cut a corpus into patches by its entropies."))
-    evaluate.add_arguments(command("eval", evaluate.run, "Score a model on held-out text."))
-    generate.add_arguments(command("generate", generate.run, "Continue a text with GPT or BLT."))
+    for name, summary in _COMMANDS.items():
+        own = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = import_module(f"megalm.commands.{_MODULES.get(name, name)}")
+            own.set_defaults(run=module.run, parser=own)
+            module.add_arguments(own)
     return parser
-
-
-def _demo(args: Namespace) -> None:
-    run_demo(args.overrides)

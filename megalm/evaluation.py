@@ -1,5 +1,7 @@
 """Scoring a saved model on held-out text, with nothing but its run and that text."""
 
+import logging
+from collections.abc import Sequence
 from contextlib import chdir, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,26 +9,41 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.config import RunConfig
+from megalm.config import RunConfig, parse_config
+from megalm.config.files import merge, parse_overrides
 from megalm.data.locating import check_sources
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
+from megalm.dialects.ledger import leaves
 from megalm.errors import UserError
 from megalm.inference.model import LoadedModel
-from megalm.inference.scoring import score
-from megalm.models.scores import Scores
+from megalm.inference.scoring import Assessment, assess
 from megalm.models.table import family_of
 from megalm.patching.like_a_run import with_entropies
+from megalm.runtime.team import Team
 from megalm.training.datasets import Part, open_parts
 
+log = logging.getLogger(__name__)
 
-def evaluate(loaded: LoadedModel, split: str, data: str | None) -> dict[str, Scores]:
+_READING = ("text_key", "text_unit", "encoding", "on_error", "language")
+_CHANGEABLE = (
+    *(f"data.{key}" for key in (*_READING, "seq_length", "cache_dir")),
+    *(f"model.masking.{key}" for key in ("unit", "rate")),
+    "model.sentence_order",
+    "train.micro_batch_size",
+)
+
+
+def evaluate(
+    loaded: LoadedModel, split: str, data: str | None, overrides: Sequence[str], team: Team
+) -> dict[str, Assessment]:
     """For each source of the run's `split`, or for all of the source `data`."""
     with (
         TemporaryDirectory() as scratch,
         chdir(_folder_of_sources(loaded) if data is None else "."),
     ):
-        config, tokenizer = _scoring_config(loaded, Path(scratch), data is None), loaded.tokenizer
+        config = _changed(_scoring_config(loaded, Path(scratch), data is None), overrides)
+        tokenizer = loaded.tokenizer
         family = family_of(config, tokenizer)
         if data is None:
             train, validation, test = open_parts(config, tokenizer, family)
@@ -41,12 +58,27 @@ def evaluate(loaded: LoadedModel, split: str, data: str | None) -> dict[str, Sco
                 corpus = with_entropies(corpus, loaded.cutter)
             family.accept([corpus])
             if len(samples := family.samples(corpus, documents, training=False)):
-                rows = config.train.micro_batch_size
-                results[corpus.name] = score(loaded.module, family, samples, rows, config.run.seed)
+                for note in samples.notes:
+                    log.info("%s: %s", corpus.name, note)
+                rows, seed = config.train.micro_batch_size, config.run.seed
+                results[corpus.name] = assess(loaded.module, family, samples, rows, seed, team)
     if not results:
         subject = data or f"The run's {split} part"
         raise UserError(f"{subject} gives no sample. Name other text with --data.")
     return results
+
+
+def _changed(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    changes = parse_overrides(overrides)
+    for key, value in leaves(changes):
+        if key not in _CHANGEABLE or (key == "model.sentence_order" and value):
+            allowed = ", ".join(_CHANGEABLE).replace("_order", "_order=false")
+            raise UserError(f"megalm eval cannot change {key}. It takes only {allowed}.")
+    tree = config.model_dump(mode="json")
+    if changes.get("model", {}).get("sentence_order") is False:  # rows are then whole documents
+        tree["model"] |= {"short_rows": 0, "longest_sentence": None, "gather_sentences": False}
+    merge(changes, tree)
+    return parse_config(tree, "megalm eval")
 
 
 def _folder_of_sources(loaded: LoadedModel) -> str:

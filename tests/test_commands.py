@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 
@@ -29,6 +30,8 @@ def test_the_demo_learns_and_fills_masks_offline(tmp_path):
     losses = series(tmp_path / "runs/demo", "loss")
     assert losses[-1] < 0.85 * losses[0]
     assert re.search(r"\[MASK\].*\n +-> \S+ \(\d+%\)", output)
+    main(["export", str(tmp_path / "runs/demo"), "--to", str(tmp_path / "hub")])
+    assert json.loads((tmp_path / "hub/config.json").read_text())["model_type"] == "bert"
 
 
 def test_torchrun_trains_the_tiny_bert_with_no_preparation(tmp_path):
@@ -104,14 +107,53 @@ def test_an_unknown_flag_is_refused_by_name(capsys):
     assert "unrecognized arguments: --steps=3" in capsys.readouterr().err
 
 
+def test_help_imports_no_library(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "megalm", "--help"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "export" in done.stdout and "megalm.cli" in done.stderr
+    assert not re.search("numpy|pydantic|torch|yaml", done.stderr)
+
+
+def test_the_examples_are_copied_and_none_is_replaced(tmp_path):
+    mine = tmp_path / "configs/gpt-tiny.yaml"
+    mine.parent.mkdir()
+    mine.write_text("edited")
+    main(["examples", "--to", str(tmp_path)])
+    assert mine.read_text() == "edited"
+    assert {f.name for f in tmp_path.glob("configs/*")} == {f.name for f in CONFIGS.iterdir()}
+    assert (tmp_path / "slurm/train.sbatch").exists()
+
+
+def test_the_doctor_tries_a_step_and_a_collective_and_names_a_fix(capsys, monkeypatch):
+    main(["doctor"])
+    output = capsys.readouterr().out
+    assert re.search(r"missing +GPUs .*\n +Fix: ", output)
+    assert re.search(r"ok +Collective +an all-reduce of 2 rank\(s\) over gloo", output)
+    assert re.search(r"ok +Attention +torch's SDPA\nok +Training step +loss 5\.", output)
+    monkeypatch.setattr("megalm.runtime.handshake._SECONDS", 0)
+    monkeypatch.setattr("megalm.training.optimizer.Optimizer.update", lambda *_: True)
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
+    assert "What failed: Collective, Training step" in capsys.readouterr().err
+
+
 @pytest.mark.extra
-def test_the_benchmark_times_the_real_trainer_beside_its_peers(tmp_path):
-    peers = tmp_path / "peers.py"
-    peers.write_text(
-        "import json, sys\nprint(json.dumps(dict(case=sys.argv[1], tokens_per_s=1, peak_gib=2)))"
+def test_the_doctor_spans_a_launchers_ranks(tmp_path):
+    output = run([*TORCHRUN, "--nproc-per-node=3", "-m", "megalm", "doctor"], tmp_path)
+    assert output.count("an all-reduce of 3 rank(s)") == output.count("Training step") == 1
+
+
+@pytest.mark.extra
+def test_a_wheel_holds_the_demo_and_the_examples(tmp_path):
+    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "tests"))
+    run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target=site", "./source"], tmp_path
     )
-    script = [sys.executable, ROOT / "benchmarks/throughput.py", "--shrink", "--peers", peers]
-    lines = run([*script, "bert:megalm", "bert:hf"], tmp_path).splitlines()
-    ours, peer = (json.loads(line) for line in lines if line.startswith("{"))
-    assert (ours["case"], ours["gpu"], peer["case"]) == ("bert:megalm", "CPU", "bert:hf")
-    assert any(f"{ours['tokens_per_s']:.2f}x" in line for line in lines)
+    shutil.rmtree(tmp_path / "source")
+    megalm, site = [sys.executable, "-m", "megalm"], str(tmp_path / "site")
+    assert site in run(
+        [sys.executable, "-c", "import megalm.examples as e; print(e)"], tmp_path, PYTHONPATH=site
+    )
+    run([*megalm, "examples"], tmp_path, PYTHONPATH=site)
+    assert len(list(tmp_path.glob("examples/configs/*"))) == len(list(CONFIGS.iterdir()))
+    assert "best guesses" in run([*megalm, "demo", "train.steps=2"], tmp_path, PYTHONPATH=site)

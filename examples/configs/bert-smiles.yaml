@@ -32,3 +32,5 @@ optimizer:
 schedule:
   kind: constant
   warmup_steps: 1000
+export:
+  at_end: true  # to export/ in the run folder

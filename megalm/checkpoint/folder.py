@@ -5,15 +5,18 @@ import logging
 import math
 import re
 import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.checksums import MANIFEST
-from megalm.checkpoint.tensors import load_weights
+from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
 from megalm.config.run import TrainConfig
 from megalm.data.patches.patcher import FOLDER, Patcher
@@ -54,6 +57,7 @@ class Checkpoint:
     data: list[dict[str, Any]]  # the share, size and fingerprint of each training source
     started_in: str  # the folder that the config's paths are relative to
     validation_loss: float | None = None  # if this step was evaluated
+    lacking: ClassVar[tuple[str, ...]] = ()
 
     @property
     def tensors(self) -> Path:
@@ -67,6 +71,9 @@ class Checkpoint:
 
     def load_into(self, model: Model) -> None:
         load_weights(model, self.tensors)
+
+    def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        return read_weights(keys, self.tensors)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -164,6 +171,36 @@ def find(path: Path) -> Checkpoint:
             f"{path} {problem}. Name a run folder, or a step folder in its checkpoints."
         )
     return found
+
+
+def chosen_folder(run: Path, step: int | str) -> Path:
+    """Of that step, or of the `best` one: the lowest validation loss among those that are kept."""
+    folders = saved_folders(run)
+    if not folders:
+        raise UserError(f"--step chooses among a run's checkpoints, and {run} has none.")
+    if step == "best":
+        if math.isinf(validation_loss(best := best_of(folders))):
+            raise UserError(
+                f"No checkpoint of {run} was saved at an evaluation, so none is the best. Name a "
+                "step."
+            )
+        return best
+    if (wanted := step_folder(run, int(step))) not in folders:
+        steps = ", ".join(str(step_of(folder)) for folder in folders)
+        raise UserError(f"{run} has no checkpoint of step {step}. It has {steps}.")
+    return wanted
+
+
+def best_of(folders: list[Path]) -> Path:
+    return min(reversed(folders), key=validation_loss)
+
+
+def validation_loss(folder: Path) -> float:
+    try:
+        loss = Checkpoint.read(folder).validation_loss
+    except UserError:
+        return math.inf
+    return math.inf if loss is None else loss
 
 
 def _check_version(folder: Path) -> None:

@@ -2,16 +2,14 @@
 
 import itertools
 import logging
-import math
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from megalm.checkpoint import checksums
-from megalm.checkpoint.folder import Checkpoint, partial_folder, saved_folders, step_of
+from megalm.checkpoint.folder import best_of, partial_folder, saved_folders, step_of
 from megalm.config.run import CheckpointConfig
-from megalm.errors import UserError
 from megalm.runtime.team import Team
 
 log = logging.getLogger(__name__)
@@ -43,20 +41,12 @@ def set_aside(folder: Path, place: Path) -> None:
 def _unwanted(folders: list[Path], settings: CheckpointConfig) -> list[Path]:
     old = folders[: -settings.keep] if settings.keep else []
     if old and settings.keep_best:
-        best = min(reversed(folders), key=_validation_loss)
+        best = best_of(folders)
         old = [folder for folder in old if folder != best]
     if every := settings.keep_every:  # a skipped update puts a save off to a later step
         firsts = {step_of(f) // every: f for f in reversed(folders) if step_of(f) >= every}
         old = [folder for folder in old if folder not in firsts.values()]
     return old
-
-
-def _validation_loss(folder: Path) -> float:
-    try:
-        loss = Checkpoint.read(folder).validation_loss
-    except UserError:
-        return math.inf
-    return math.inf if loss is None else loss
 
 
 def _delete(folder: Path, run: Path) -> None:

@@ -9,7 +9,9 @@ import math
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +41,11 @@ from torch.distributed.checkpoint import (
 from megalm.errors import UserError
 from megalm.models.family import Model, Piece
 from megalm.models.weights import pieces
+from megalm.runtime.groups import solitary
 from megalm.runtime.team import Team
 
 WEIGHTS = "weights"
+_ELEMENTS_AT_ONCE = 2**28  # each read parses the whole index, which is large for many ranks
 
 
 @dataclass(frozen=True)
@@ -102,17 +106,42 @@ def load_weights(model: Model, folder: Path) -> None:
     _load((_sharded(WEIGHTS, piece, piece.data, piece.offset) for piece in pieces(model)), folder)
 
 
+def read_weights(keys: Iterable[str], folder: Path) -> Iterator[Tensor]:
+    """Whole, in one process."""
+    names = [f"{WEIGHTS}.{key}" for key in keys]
+    with _reading(folder):
+        shapes = _stored_shapes(names, folder)
+    while names:
+        totals = accumulate(shapes[name].numel() for name in names)
+        count = max(sum(total <= _ELEMENTS_AT_ONCE for total in totals), 1)
+        some, names = {name: torch.empty(shapes[name]) for name in names[:count]}, names[count:]
+        with solitary():
+            _load((ShardedTensor.from_rank_offsets(*pair) for pair in some.items()), folder)
+        yield from some.values()
+
+
 def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
     """`dist_checkpointing.load` also unpickles stored objects. Its strategy reads the index and
     tensors through restricted unpicklers, so the index must not call any of ours an object."""
     wanted = _by_number(tensors)
+    with _reading(folder), warnings.catch_warnings(action="ignore"):  # torch's, about Megatron
+        _stored_shapes([tensor.key for tensor in wanted.values()], folder)
+        TorchDistLoadShardedStrategy().load(wanted, folder)
+
+
+def _stored_shapes(keys: Iterable[str], folder: Path) -> dict[str, torch.Size]:
+    stored, shapes = FileSystemReader(folder).read_metadata().state_dict_metadata, {}
+    for key in keys:
+        if type(entry := stored.get(key)) is not TensorStorageMetadata:
+            raise CheckpointingException(f"it has no tensor {key}")
+        shapes[key] = entry.size
+    return shapes
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        stored = FileSystemReader(folder).read_metadata().state_dict_metadata
-        for tensor in wanted.values():
-            if type(stored.get(tensor.key)) is not TensorStorageMetadata:
-                raise CheckpointingException(f"it has no tensor {tensor.key}")
-        with warnings.catch_warnings(action="ignore"):  # torch's, about how Megatron calls it
-            TorchDistLoadShardedStrategy().load(wanted, folder)
+        yield
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise _unreadable(folder, cause) from None

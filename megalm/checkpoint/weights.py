@@ -1,31 +1,36 @@
-"""Weights to start from or to run: a checkpoint's, or those in plain tensor files."""
+"""Weights to start from, run or export: a checkpoint's, or those in plain tensor files."""
 
 import json
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from megalm.checkpoint import folder as checkpoints
-from megalm.config import BltConfig, RunConfig, parse_config
+from megalm.checkpoint import hf_tensors
+from megalm.checkpoint.tensor_files import read_tensors, write_tensors
+from megalm.config import BltConfig, GptConfig, RunConfig, TransformerShape, parse_config
+from megalm.config.blt import BYTE_TOKENIZER
 from megalm.data.patches.patcher import MODEL_FOLDER, Patcher
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
+from megalm.data.tokenizer_files import has_tokenizer, open_tokenizer
+from megalm.dialects import hub
 from megalm.dialects.blt_model import config_of_weights
+from megalm.dialects.hf_reading import config_of_folder, config_of_patcher, is_transformers
 from megalm.errors import UserError
-from megalm.models.blt.meta_names import recipes
+from megalm.models.blt import meta_names
+from megalm.models.blt.hf_names import PATCHER, patcher_naming
 from megalm.models.family import Model
+from megalm.models.recipes import Naming, Recipe
 from megalm.models.weights import fill
 from megalm.runtime.team import ALONE, Team
 
 FORMAT_VERSION = 1
 _CONFIG_FILES = ("params.json", "config.json")
-_TENSOR_FILES = ("model.safetensors", "model-*.safetensors", "consolidated.pth", "*.safetensors")
 
 
 class Weights(Protocol):
@@ -35,61 +40,92 @@ class Weights(Protocol):
     @property
     def config(self) -> RunConfig: ...
 
+    @property
+    def lacking(self) -> tuple[str, ...]:
+        """The keys of the model's tensors that are not here."""
+        ...
+
     def tokenizer(self) -> Tokenizer: ...
 
     def patcher(self) -> Patcher | None: ...
 
     def load_into(self, model: Model) -> None: ...
 
+    def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        """In that order, and only a few in memory at a time."""
+        ...
+
+
+class NoTokenizer(UserError):
+    pass
+
 
 @dataclass(frozen=True)
 class TensorFiles:
-    """A byte model in memory-mapped files, of which each rank reads its own pieces."""
+    """Memory-mapped files, of which each rank reads its own pieces."""
 
     folder: Path
     config: RunConfig
     whole: Callable[[str], Tensor]  # by our checkpoint key
+    lacking: tuple[str, ...] = ()
+    save_inner_entropy_model: Callable[[Path], None] | None = None
 
     def tokenizer(self) -> Tokenizer:
-        return ByteTokenizer()
+        if self.config.tokenizer.name == BYTE_TOKENIZER:
+            return ByteTokenizer()
+        if not has_tokenizer(self.folder):
+            raise NoTokenizer(f"{self.folder} holds no tokenizer. Save the model's own into it.")
+        return open_tokenizer(self.folder, self.config.tokenizer.name)
 
     def patcher(self) -> Patcher | None:
         if not isinstance(self.config.model, BltConfig):
             return None
         model = self.folder / MODEL_FOLDER
+        if not model.is_dir() and self.save_inner_entropy_model:
+            model = Path(self._unpacked.name)
         return Patcher(self.config.model.patching, model_folder=model if model.is_dir() else None)
 
     def load_into(self, model: Model) -> None:
-        fill(model, lambda piece, start, end: self.whole(piece.key)[start:end])
+        fill(
+            model,
+            lambda piece, start, end: self.whole(piece.key)[start:end],
+            lambda key: key not in self.lacking,
+        )
+
+    def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        return map(self.whole, keys)
+
+    @cached_property
+    def _unpacked(self) -> TemporaryDirectory[str]:
+        assert self.save_inner_entropy_model
+        scratch = TemporaryDirectory()
+        self.save_inner_entropy_model(Path(scratch.name))
+        return scratch
 
 
-def find_weights(path: Path, team: Team = ALONE) -> Weights:
-    """In a run, a checkpoint, or a folder of tensor files beside their config."""
-    if path.is_file() and path.suffix in (".json", ".safetensors", ".pth"):
+def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None = None) -> Weights:
+    """In a run, a checkpoint, a folder of tensor files beside their config, or on the hub.
+
+    To start the model `like`, a `transformers` folder may have other heads than that.
+    """
+    name, path = str(path), hub.model_folder(path)
+    if path.is_file() and path.suffix in (".json", ".safetensors", ".pth", ".bin"):
         path = path.parent
     configs = [path / name for name in _CONFIG_FILES if (path / name).exists()]
     if checkpoint := checkpoints.look_for(path, team):
         return checkpoint
     if not configs:
         return checkpoints.find(path)
-    try:
-        raw = json.loads(configs[0].read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {configs[0]}: {error}.") from None
-    if isinstance(raw, dict) and "megalm" in raw:
+    if is_transformers(raw := hub.read_json(configs[-1])):
+        return _transformers_files(path, raw, name, like)
+    if isinstance(raw := hub.read_json(configs[0]), dict) and "megalm" in raw:
         return _own_files(path, raw, configs[0])
-    if isinstance(raw, dict) and "model_type" in raw and "args" not in raw:
-        raise UserError(
-            f"{path} holds a {raw['model_type']} model in the format of `transformers`, which this "
-            "version of megalm cannot read. It reads its own runs, and Meta's BLT files."
-        )
     return _metas_files(path, config_of_weights(raw, str(configs[0])))
 
 
 def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    # Not `save_file`, whose output only its owner can read.
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors))
+    write_tensors(folder, {key: tuple(x.shape) for key, x in tensors.items()}, tensors.values())
     record = {"format_version": FORMAT_VERSION, "megalm": config.model_dump(mode="json")}
     (folder / "config.json").write_text(json.dumps(record, indent=1))
 
@@ -97,14 +133,50 @@ def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Pat
 def _own_files(folder: Path, raw: dict[str, Any], file: Path) -> TensorFiles:
     if raw.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")
-    return TensorFiles(folder, parse_config(raw["megalm"], str(file)), _read(folder).__getitem__)
+    config = parse_config(raw["megalm"], str(file))
+    return TensorFiles(folder, config, read_tensors(folder).__getitem__)
 
 
 def _metas_files(folder: Path, config: RunConfig) -> TensorFiles:
-    theirs, table = _read(folder), recipes(config.model)
+    theirs = read_tensors(folder)
     if getattr(config.model, "tie_embeddings", False):
         theirs.pop("output.weight", None)
-    expected = {name: size for recipe in table.values() for name, size in recipe.shapes.items()}
+    return TensorFiles(folder, config, _maker(meta_names.recipes(config.model), theirs, folder))
+
+
+def _transformers_files(
+    folder: Path, raw: dict[str, Any], name: str, like: TransformerShape | None
+) -> TensorFiles:
+    origin = str(folder / hub.CONFIG)
+    config = config_of_folder(raw, origin, tokenizer=name)
+    stored = hf_tensors.modernised(read_tensors(folder), config.model)
+    shape = hf_tensors.with_heads(config.model, stored, like)
+    naming = hf_tensors.naming_of(shape)
+    theirs = hf_tensors.used_by(naming, shape, stored, folder)
+    lacking = tuple(
+        key
+        for key, recipe in naming.recipes.items()
+        if like and key.startswith(hf_tensors.HEADS) and not theirs.keys() & recipe.shapes.keys()
+    )
+    present = {key: recipe for key, recipe in naming.recipes.items() if key not in lacking}
+    inner = {name: tensor for name, tensor in stored.items() if name.startswith(PATCHER)}
+
+    def save_patcher(to: Path) -> None:
+        own = config_of_patcher(raw, origin)
+        assert isinstance(own.model, GptConfig)
+        recipes = patcher_naming(own.model).recipes
+        make = _maker(recipes, inner, folder)
+        save_tensor_files(own, {key: make(key) for key in recipes}, to)
+
+    config, make = config.model_copy(update={"model": shape}), _maker(present, theirs, folder)
+    return TensorFiles(folder, config, make, lacking, save_patcher if inner else None)
+
+
+def _maker(
+    recipes: dict[str, Recipe], theirs: dict[str, Tensor], folder: Path
+) -> Callable[[str], Tensor]:
+    """Once every tensor of theirs is known to have its place."""
+    expected = Naming(recipes).shapes
     problems = [f"{name} is missing" for name in expected if name not in theirs]
     problems += [f"{name} has no place in the model" for name in theirs if name not in expected]
     problems += [
@@ -117,26 +189,4 @@ def _metas_files(folder: Path, config: RunConfig) -> TensorFiles:
         raise UserError(
             f"The weights in {folder} do not fit their config: {'; '.join(problems[:3])}{more}."
         )
-    return TensorFiles(folder, config, lambda key: table[key].make(theirs))
-
-
-def _read(folder: Path) -> dict[str, Tensor]:
-    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _TENSOR_FILES)), None)
-    if files is None:
-        raise UserError(f"{folder} has a config, but no .safetensors and no consolidated.pth.")
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        try:
-            if file.suffix == ".safetensors":
-                tensors |= safetensors.torch.load_file(file)
-            else:
-                saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-                tensors |= saved.get("model", saved)
-        except pickle.UnpicklingError:
-            raise UserError(
-                f"{file} holds more than tensors, and loading the rest would run its code. "
-                "Save the weights alone, as safetensors."
-            ) from None
-        except (OSError, RuntimeError, AttributeError, safetensors.SafetensorError) as error:
-            raise UserError(f"Cannot read the weights in {file}: {error}") from None
-    return tensors
+    return lambda key: recipes[key].make(theirs)

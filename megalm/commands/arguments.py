@@ -57,11 +57,12 @@ def text(given: str) -> str:
     return given
 
 
-def add_run(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=path, metavar="RUN", help="a run or checkpoint folder")
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="FILE", help="ours or another trainer's")
+    add_overrides(parser, "train.steps=10")
+
+
+def add_overrides(parser: ArgumentParser, example: str) -> None:
     parser.add_argument(
-        "--entropy-model",
-        type=path,
-        metavar="FOLDER",
-        help="for a BLT that was trained on stored entropies: the model that gave them",
+        "overrides", nargs="*", default=[], metavar="key=value", help=f"e.g. {example}"
     )

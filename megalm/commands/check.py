@@ -13,6 +13,7 @@ from megalm.config.paths import expand_path
 from megalm.config.run import RUN_LENGTHS
 from megalm.data.locating import NO_DATA, check_source, named_sources
 from megalm.data.tokenizer_files import load_tokenizer
+from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
 from megalm.errors import UserError
 from megalm.plan.memory import RankMemory, memory_by_rank
@@ -21,6 +22,7 @@ from megalm.plan.schedule import learning_rate, misfits, warmup_length
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_config(parser)
     add = parser.add_argument
     add("--world-size", type=arguments.number(int, 1), help="default: tensor x pipeline")
     add("--lr-at", type=_updates, metavar="0,1,500", help="updates, from 0, to give the rate of")
@@ -32,6 +34,8 @@ def run(args: Namespace) -> None:
     ranks = args.world_size or config.parallel.tensor * config.parallel.pipeline
     config = config.fitted(ranks)
     layout, notes = Layout.of(config, ranks), _missing_files(config)
+    if config.export.at_end:
+        check_expressible(config.model, config.data.seq_length)
     vocab_size = config.model.vocab_size
     try:
         size = len(load_tokenizer(config.tokenizer.name, download=vocab_size is None))

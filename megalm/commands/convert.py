@@ -1,10 +1,15 @@
 """`megalm convert`."""
 
 import textwrap
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
+from megalm.commands import arguments
 from megalm.config import dump_config
 from megalm.dialects.loading import read_config
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_config(parser)
 
 
 def run(args: Namespace) -> None:

@@ -27,6 +27,21 @@ log = logging.getLogger(__name__)
 _SHOWN_TOKENS = 64
 
 
+def add_arguments(parser: ArgumentParser) -> None:
+    tasks = parser.add_subparsers(required=True, metavar="TASK")
+    for name, summary, add, task in (
+        ("info", "Show counts and samples.", add_info_arguments, run_info),
+        ("merge", "Join datasets end to end.", add_merge_arguments, run_merge),
+        ("prepare", "Fill a run's cache, without a GPU.", arguments.add_config, run_prepare),
+    ):
+        add(own := tasks.add_parser(name, help=summary, description=summary))
+        own.set_defaults(task=task, parser=own)
+
+
+def run(args: Namespace) -> None:
+    args.task(args)
+
+
 def add_info_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prefixes", nargs="+", metavar="PREFIX", help="indexed prefixes, globs or folders")

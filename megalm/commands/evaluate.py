@@ -3,42 +3,50 @@
 import json
 import math
 from argparse import ArgumentParser, Namespace
+from contextlib import closing
 
-from megalm.commands import arguments
+from megalm.commands import arguments, loading
 from megalm.data.locating import check_source
-from megalm.errors import UserError
 from megalm.runtime import launch
-from megalm.runtime.libraries import import_megatron
-from megalm.runtime.logs import print_log
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_run(parser)
+    loading.add_run(parser)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")
     text.add_argument("--data", metavar="FILE", help="a raw file or an indexed prefix, in full")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments.add_overrides(parser, "data.text_key=smiles")
 
 
 def run(args: Namespace) -> None:
-    if launch.world_size() > 1:
-        raise UserError("megalm eval runs in one process. Start it without a launcher.")
     if args.data is not None:
         check_source(args.data, "--data")
-    print_log(to_stderr=True)
-    import_megatron()
+    loaded = loading.load(args)
     from megalm.evaluation import evaluate
-    from megalm.inference.model import load_model
+    from megalm.inference.scoring import together
+    from megalm.runtime.team import Team
 
-    loaded = load_model(args.model, args.entropy_model)
-    results = evaluate(loaded, args.split or "validation", args.data)
-    if not args.json:
-        for name, scores in results.items():
-            print(f"{name}: {scores}, over {scores.tokens:,} tokens")
+    with closing(Team.of_all_ranks()) as team:
+        results = evaluate(loaded, args.split or "validation", args.data, args.overrides, team)
+    sources = {name: result.figures() for name, result in results.items()}
+    total = together(results.values()).figures()
+    if launch.rank() != 0:
         return
-    sources = {
-        name: {key: v if math.isfinite(v) else None for key, v in scores.metrics().items()}
-        | {"tokens": scores.tokens}
-        for name, scores in results.items()
-    }
-    print(json.dumps({"sources": sources}))
+    if args.json:
+        each = {name: _finite(figures) for name, figures in sources.items()}
+        print(json.dumps(_finite(total) | {"sources": each}))
+        return
+    for name, figures in [*sources.items(), *[("All sources", total)] * (len(sources) > 1)]:
+        print(f"{name}: {', '.join(_shown(*figure) for figure in figures.items())}")
+
+
+def _finite(figures: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _shown(name: str, value: float) -> str:
+    words = name.replace("_", " ")
+    if isinstance(value, int):
+        return f"{value:,} {words}"
+    return f"{words} {value:{'.1%' if 'accuracy' in name else '.2f' if 'plex' in name else '.4f'}}"

@@ -2,33 +2,40 @@
 
 from argparse import ArgumentParser, Namespace
 
-from megalm.commands import arguments
+from megalm.commands import arguments, loading
 from megalm.errors import UserError
-from megalm.runtime.libraries import import_megatron
-from megalm.runtime.logs import print_log
+
+_NEW_TOKENS, _GUESSES = 200, 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_run(parser)
+    loading.add_run(parser)
     add, number = parser.add_argument, arguments.number
-    add("--prompt", type=arguments.text, default="", help="the start of a document")
-    add("--max-tokens", type=number(int, 1), default=200, help="for BLT, bytes; default: 200")
+    add("--prompt", type=arguments.text, default="", help="a document's start; for BERT, [MASK]s")
+    add("--max-tokens", type=number(int, 1), help=f"for BLT, bytes; default: {_NEW_TOKENS}")
     add("--temperature", type=number(float, 0), default=0.0, help="default: 0, which is greedy")
-    add("--top-k", type=number(int, 1), help="sample from only this many of the likeliest tokens")
+    add("--top-k", type=number(int, 1), help="sample from so many tokens; for BERT, list them")
     add("--seed", type=number(int, 0), default=0)
 
 
 def run(args: Namespace) -> None:
+    loaded = loading.load(args)
+    from megalm.inference.filling import fill_masks, listed
+    from megalm.inference.generation import Sampling, generate, prompt_ids
+
+    if loaded.config.model.family == "bert":
+        if args.temperature or args.max_tokens:
+            raise UserError("A BERT fills masks, so it takes no --temperature or --max-tokens.")
+        filled = fill_masks(loaded, args.prompt, args.top_k or _GUESSES)
+        print(filled.text)
+        for number, guesses in enumerate(filled.guesses, 1):
+            print(f"  mask {number}: {listed(guesses)}")
+        return
     if args.top_k and not args.temperature:
         raise UserError("--top-k limits sampling, which needs a --temperature above 0.")
-    print_log(to_stderr=True)
-    import_megatron()
-    from megalm.inference.generation import Sampling, generate, prompt_ids
-    from megalm.inference.model import load_model
-
-    loaded = load_model(args.model, args.entropy_model)
-    prompt = prompt_ids(loaded, args.prompt)
-    new = generate(
-        loaded, prompt, args.max_tokens, Sampling(args.temperature, args.top_k, args.seed)
+    prompt, sampling = (
+        prompt_ids(loaded, args.prompt),
+        Sampling(args.temperature, args.top_k, args.seed),
     )
+    new = generate(loaded, prompt, args.max_tokens or _NEW_TOKENS, sampling)
     print(loaded.tokenizer.decode([*prompt, *new]))

@@ -248,8 +248,8 @@ class ByteTokenizer(Tokenizer):
         return [[byte + self.FIRST_BYTE for byte in text.encode()] for text in texts]
 
     def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
-        first = np.int32(self.FIRST_BYTE)
-        return [(np.frombuffer(text.encode(), np.uint8) + first).tobytes() for text in texts]
+        values = (np.frombuffer(text.encode(), np.uint8) for text in texts)
+        return [np.add(own, self.FIRST_BYTE, dtype=np.int32).tobytes() for own in values]
 
     def decode(self, ids: Sequence[int]) -> str:
         values = (token - self.FIRST_BYTE for token in ids)

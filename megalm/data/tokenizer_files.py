@@ -21,10 +21,10 @@ from megalm.data.tokenizer import (
     SentencePieceTokenizer,
     Tokenizer,
 )
+from megalm.dialects import hub
 from megalm.errors import UserError
 
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
-_HUB_FILES = ["tokenizer*", "vocab.*", "merges.txt", "*.model", "config.json", *_ROLE_FILES]
 
 
 def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
@@ -44,6 +44,10 @@ def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:
     return open_tokenizer(
         cache.entry("tokenizer", key, lambda to: load_tokenizer(name).save(to)), name
     )
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in hub.TOKENIZER_FILES)
 
 
 def open_tokenizer(path: Path, name: str) -> Tokenizer:
@@ -187,19 +191,7 @@ def _from_hub(name: str, download: bool) -> Path:
     looks_like_a_path = name.startswith(("/", ".", "~", "$")) or name.count("/") > 1
     if looks_like_a_path or name.lower().endswith((".json", ".txt", ".model")):
         raise UserError(f"The tokenizer {name} does not exist.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    disable_progress_bars()
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=_HUB_FILES, local_files_only=not download)
-        )
-    except Exception as error:  # the hub client passes on its HTTP library's errors
-        if not download:
-            raise UserError(f"The tokenizer {name} is not on this machine yet.") from None
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"The tokenizer {name} is no file or folder here, and the Hugging Face Hub did not "
-            f"provide it ({reason}). Without a network, give the path of a copy."
-        ) from None
+        return hub.download(name, [*hub.TOKENIZER_FILES, hub.CONFIG], offline=not download)
+    except UserError as error:
+        raise UserError(f"The tokenizer {error}") from None

@@ -200,7 +200,8 @@ def _outputs(top: Ledger) -> None:
     )
     top.map("log.every", "print_steps")
     top.approximate("num_epochs_between_checkpoints", "checkpoints go by checkpoint.every")
-    top.ignore("there is no export yet", "finetune_checkpoint_at_end finetune_time_markers")
+    top.map("export.at_end", "finetune_checkpoint_at_end")
+    top.ignore("`megalm export --step` takes any checkpoint", "finetune_time_markers")
     top.ignore(WANDB, "project_name")
     for ledger in (top, top.under("ds_config")):
         ledger.ignore(REPORTING, "steps_per_print log_throughput_every wall_clock_breakdown")

@@ -12,6 +12,7 @@ from megalm.config.files import merge, nested, parse_overrides
 from megalm.config.messages import known_keys
 from megalm.config.models import MODEL_CONFIGS
 from megalm.dialects import blt, budget_bert, mosaic, nemo
+from megalm.dialects.inheriting import inherit
 from megalm.dialects.ledger import Ledger, Translation, Tree, leaves
 from megalm.dialects.nesting import Schema, indented, key_names
 from megalm.dialects.pasted import NOT_PARSED, UnreadableError, parse, parse_pasted
@@ -88,6 +89,7 @@ def read_config(
     _end_settings(tree, changed, ended)
     merge(changes, tree)
     _fill_in(tree, path, family)
+    report.remarks += inherit(tree)
     try:
         config = parse_config(tree, str(path))
     except UserError as error:

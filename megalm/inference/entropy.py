@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megalm.backends.segments import KeyValueCache, Segments, upload
 from megalm.checkpoint.weights import find_weights, save_tensor_files
-from megalm.config import GptConfig
+from megalm.config import GptConfig, RunConfig
 from megalm.config.blt import ENTROPY_CONTEXT
 from megalm.config.run import Precision
 from megalm.data.tokenizer import ByteTokenizer
@@ -36,6 +36,14 @@ _SHAPING = {
 }
 
 
+def context_of(config: RunConfig) -> int:
+    """With RoPE and a window that training filled, every position looks like a trained one."""
+    shape, length = config.model, config.data.seq_length
+    assert isinstance(shape, GptConfig)
+    slides = shape.positions == "rope" and (shape.window or length + 1) <= length
+    return max(ENTROPY_CONTEXT, length) if slides else length
+
+
 class EntropyModel:
     """It reads each document alone, in independent chunks of `context` tokens."""
 
@@ -49,11 +57,8 @@ class EntropyModel:
             )
         model = whole_model(weights)
         assert isinstance(model, Gpt)
-        self._model, self._config, self._shape = model, config, shape
-        # With RoPE and a window that training filled, every position looks like a trained one.
-        length = config.data.seq_length
-        slides = shape.positions == "rope" and (shape.window or length + 1) <= length
-        self.context = max(ENTROPY_CONTEXT, length) if slides else length
+        self.weights, self._model, self._shape = weights, model, shape
+        self.context = context_of(config)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -65,7 +70,7 @@ class EntropyModel:
         return digest.hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        save_tensor_files(self._config, self._tensors(), folder)
+        save_tensor_files(self.weights.config, self._tensors(), folder)
 
     def lower_precision(self, precision: Precision) -> None:
         """After `fingerprint` and `save`, which need the exact weights."""

@@ -70,9 +70,7 @@ def continuation(loaded: LoadedModel) -> Extend:
     if isinstance(model, Gpt):
         cache, device = KeyValueCache(), current_device()
         return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
-    if not isinstance(model, Blt):
-        raise UserError(f"A {loaded.config.model.family} model does not continue text.")
-    assert loaded.cutter is not None
+    assert isinstance(model, Blt) and loaded.cutter is not None
     cuts, state = GrowingCuts(loaded.cutter), BltContinuation(model)
     return lambda ids: state.extend(ids, cuts.extend(ids))
 

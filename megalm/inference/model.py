@@ -1,6 +1,7 @@
 """A whole model, loaded from a checkpoint of any layout."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import BltConfig
 from megalm.data.patches.patcher import Patcher
 from megalm.data.patches.rules import ends_of
+from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.inference.cutter import Cutter
 from megalm.inference.whole import whole_model
@@ -25,7 +27,11 @@ class LoadedModel:
 
     def __init__(self, weights: Weights, cutter: Cutter | None) -> None:
         self.weights, self.config, self.cutter = weights, weights.config, cutter
-        self.module, self.tokenizer = whole_model(weights), weights.tokenizer()
+        self.module = whole_model(weights)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.weights.tokenizer()
 
     @torch.no_grad()
     def logits(
@@ -82,14 +88,19 @@ class LoadedModel:
 
 def load_model(path: Path, entropy_model: Path | None = None) -> LoadedModel:
     weights = find_weights(path)
+    return LoadedModel(weights, cutter_of(weights, str(path), entropy_model))
+
+
+def cutter_of(weights: Weights, name: str, entropy_model: Path | None) -> Cutter | None:
+    """None for a model without patches."""
     shape, cutter = weights.config.model, None
     if isinstance(shape, BltConfig):
         patcher = weights.patcher() or Patcher(shape.patching)
         folder = entropy_model or patcher.model_folder
-        cutter = Cutter(replace(patcher, model_folder=folder and folder.absolute()), str(path))
+        cutter = Cutter(replace(patcher, model_folder=folder and folder.absolute()), name)
     if entropy_model and (cutter is None or cutter.patcher.rule.mode != "entropy"):
-        raise UserError(f"{path} is not patched by entropy, so it has no use for --entropy-model.")
-    return LoadedModel(weights, cutter)
+        raise UserError(f"{name} is not patched by entropy, so it has no use for --entropy-model.")
+    return cutter
 
 
 def _given_ends(lengths: np.ndarray, tokens: int, row: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from megalm.checkpoint.weights import Weights
 from megalm.config import Layout
 from megalm.config.run import Precision
 from megalm.models.family import Model, Site
-from megalm.models.table import family_of
+from megalm.models.table import stage_of
 from megalm.runtime.groups import solitary, solitary_groups
 
 
@@ -14,6 +14,6 @@ def whole_model(weights: Weights, precision: Precision = "fp32") -> Model:
     layout = Layout(stage_layers=(weights.config.model.layers,))
     site = Site(solitary_groups(), layout, TorchKernels(use_apex=False), precision)
     with solitary():
-        model = family_of(weights.config, weights.tokenizer()).build(site)
+        model = stage_of(weights.config, site)
         weights.load_into(model)
     return model.eval()

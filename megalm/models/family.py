@@ -124,6 +124,10 @@ class Model(LanguageModule):
     def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
         """What the next stage needs; on the last, the summed loss of each term."""
 
+    def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """For a whole model: the summed losses, and of some terms the targets that were hit."""
+        return self(batch), {}
+
     @abstractmethod
     def logits(self, inputs: Inputs) -> Tensor:
         """For a whole model: [real tokens, vocabulary]."""
@@ -170,12 +174,14 @@ class Family[Row](ABC):
     def collate(self, micro_batches: Sequence[Sequence[Row]]) -> list[Batch]:
         """In a pipeline, of one size. A micro-batch may have no rows, at an evaluation's end."""
 
+    @staticmethod
     @abstractmethod
-    def build_model(self, site: Site) -> Model: ...
+    def build_model(config: RunConfig, site: Site) -> Model: ...
 
-    def build(self, site: Site) -> Model:
+    @classmethod
+    def build(cls, config: RunConfig, site: Site) -> Model:
         """The stage on this rank's device. It is all zeros, which vocabulary padding stays."""
-        model = self.build_model(site).to(current_device(), DTYPES[site.precision])
+        model = cls.build_model(config, site).to(current_device(), DTYPES[site.precision])
         for parameter in model.parameters():
             parameter.data.zero_()
         return model

@@ -114,18 +114,21 @@ class Stack(Model):
         self.decoder.set_input_tensor(received[0])
 
     def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
+        hidden = self.states(batch)
+        return self.losses(hidden, batch) if self.post_process else hidden
+
+    def states(self, batch: Batch) -> Tensor:
+        """[tokens, 1, hidden] after this stage's layers; on the last stage, of whole rows."""
         embedded = None
         if self.pre_process:
             types = batch.tensor("token_types") if self.token_types else None
             embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
         hidden = self._transform(embedded, batch.segments("lengths", self.longest))
-        if not self.post_process:
-            return hidden
-        if self.config.sequence_parallel:
+        if self.post_process and self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False, group=self.tp_group
             )
-        return self.losses(hidden, batch)
+        return hidden
 
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """The summed loss of each term, from [tokens, 1, hidden]."""

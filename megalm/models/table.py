@@ -6,7 +6,7 @@ from megalm.config import RunConfig
 from megalm.data.tokenizer import Tokenizer
 from megalm.models.bert.family import BertFamily
 from megalm.models.blt.family import BltFamily
-from megalm.models.family import Family
+from megalm.models.family import Family, Model, Site
 from megalm.models.gpt.family import GptFamily
 
 _FAMILIES: dict[str, type[Family[Any]]] = {
@@ -23,3 +23,7 @@ def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any]:
 
 def is_recordable(config: RunConfig) -> bool:
     return _FAMILIES[config.model.family].is_recordable
+
+
+def stage_of(config: RunConfig, site: Site) -> Model:
+    return _FAMILIES[config.model.family].build(config, site)

@@ -41,17 +41,21 @@ def pieces(model: Model) -> list[Piece]:
     return [*found, *model.unreplicated_pieces()]
 
 
-def fill(model: Model, read_rows: Callable[[Piece, int, int], Tensor]) -> None:
-    """Set every parameter from `read_rows(piece, start, end)`: full rows of the whole tensor."""
-    for piece in pieces(model):
+def fill(
+    model: Model,
+    read_rows: Callable[[Piece, int, int], Tensor],
+    is_wanted: Callable[[str], bool] = bool,
+) -> None:
+    """Set the parameters from `read_rows(piece, start, end)`: full rows of the whole tensor."""
+    for piece in (piece for piece in pieces(model) if is_wanted(piece.key)):
         data = piece.data
         rows = read_rows(piece, piece.offset[0], piece.offset[0] + len(data))
         data.copy_(rows if data.ndim == 1 else rows.narrow(1, piece.offset[1], data.shape[1]))
 
 
-def initialize(model: Model, seed: int) -> None:
+def initialize(model: Model, seed: int, is_wanted: Callable[[str], bool] = bool) -> None:
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as threads:
-        fill(model, partial(_initial_rows, model, seed, threads))
+        fill(model, partial(_initial_rows, model, seed, threads), is_wanted)
 
 
 def _initial_rows(

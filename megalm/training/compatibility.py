@@ -1,15 +1,18 @@
 """Whether a checkpoint belongs to the run that would start from it."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.checkpoint.weights import Weights
+from megalm.checkpoint.weights import NoTokenizer, Weights
 from megalm.config import BltConfig, RunConfig
 from megalm.config.data import parse_split
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.schedule import learning_rate
+
+log = logging.getLogger(__name__)
 
 _REGULARISATION = ("model.dropout", "model.embedding_dropout", "model.attention_dropout")
 _SAMPLE_ORDER = ("run.seed", "data.seq_length", "data.split", "data.split_order")
@@ -107,12 +110,20 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
     def is_fixed(key: str) -> bool:
         if key == "model.max_positions":
             return config.model.has_position_table
+        if key == "model.rope_base":
+            return not config.model.has_position_table
         return key.startswith("model.") and not key.startswith(_RECIPE)
 
-    if changes := _changes(saved, config, is_fixed) + _tokenizer_change(saved, tokenizer):
+    changes = _changes(saved, config, is_fixed)
+    try:
+        changes += _tokenizer_change(saved, tokenizer)
+    except NoTokenizer:
+        log.warning("%s holds no tokenizer to compare %s with.", saved.folder, tokenizer.name)
+    if changes:
         raise UserError(
-            f"train.init_from: {saved.folder} holds another model: {'; '.join(changes)}. "
-            "Give this run the same settings."
+            f"train.init_from: {config.train.init_from} holds another model: {'; '.join(changes)}. "
+            "Give this run the same settings. From a Hugging Face model, it takes those that are "
+            "left out or null."
         )
 
 

@@ -79,7 +79,8 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     if not saved:
         compatibility.check_no_other_trainer(config)
     if not saved and config.train.init_from is not None:
-        initial = find_weights(expand_path(config.train.init_from, "train.init_from"), team)
+        source = expand_path(config.train.init_from, "train.init_from")
+        initial = find_weights(source, team, like=config.model)
     start = saved or initial
     config = config.resolved(len(tokenizer), start.config.model if start else None)
 

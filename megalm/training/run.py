@@ -21,6 +21,7 @@ from megalm.runtime.watchdog import Watchdog
 from megalm.training.compatibility import describe_changes
 from megalm.training.copying import Copier
 from megalm.training.datasets import log_datasets
+from megalm.training.exporting import export_last_step
 from megalm.training.graphs import why_no_graphs
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
@@ -28,7 +29,14 @@ from megalm.training.prepare import Job, prepare
 from megalm.training.profiling import Profiler
 from megalm.training.reporter import Reporter
 from megalm.training.resuming import choose_start, make_way
-from megalm.training.run_folder import claimed, describe_run, set_status, writing
+from megalm.training.run_folder import (
+    claimed,
+    describe_run,
+    is_finished,
+    note_start,
+    set_status,
+    writing,
+)
 from megalm.training.saving import Saver
 from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
@@ -57,6 +65,8 @@ def run(config: RunConfig, layout: Layout) -> None:
         interruption = _train(job, team, stopper, watchdog, copier) if _has_steps(job) else None
         with watchdog.excused():
             copier.finish()
+    if config.export.at_end and launch.rank() == 0 and is_finished(config.run_dir):
+        export_last_step(config)
     if interruption not in (None, TIME_LIMIT):
         raise SystemExit(0)  # the signal was meant for the whole program
 
@@ -98,6 +108,7 @@ def _train(
         trainer = Trainer(job, groups)
         watchdog.tick()
         _introduce(job, trainer)
+        note_start(job, trainer.progress.step)
         loader = Loader(job, groups.dp.rank())
         with (
             closing(Reporter(job.config, trainer.progress.step)) as reporter,
@@ -127,7 +138,11 @@ def _introduce(job: Job, trainer: Trainer) -> None:
         for change in describe_changes(job.resume_from, job.config):
             log.info("  %s", change)
     elif job.init_from:
-        log.info("Starting from the weights of %s", job.init_from.folder)
+        log.info("Starting from the weights of %s", train.init_from)
+        if job.init_from.lacking:
+            log.info(
+                "  It lacks these, which start at random: %s", ", ".join(job.init_from.lacking)
+            )
 
 
 def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import logging
 import os
 import shutil
@@ -9,12 +10,14 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from megalm.checkpoint.folder import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
 from megalm.errors import UserError
+from megalm.history import STARTS
 from megalm.runtime import launch
 from megalm.runtime.team import Team
 from megalm.training.prepare import Job
@@ -56,6 +59,20 @@ def describe_run(job: Job) -> None:
         (run / "tokenizer").mkdir(exist_ok=True)
         job.tokenizer.save(run / "tokenizer")
         job.family.save_preparation(run)
+
+
+def note_start(job: Job, step: int) -> None:
+    """A line for each job that trains, with the step that it goes on from."""
+    if launch.rank() != 0:
+        return
+    run, now = job.config.run_dir, datetime.now().astimezone().isoformat(timespec="seconds")
+    line = {"step": step, "time": now, "layout": str(job.layout), "kernels": job.kernels.name}
+    with writing(run), (run / STARTS).open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def is_finished(run: Path) -> bool:
+    return (run / "status").read_text().strip() == "finished"
 
 
 def set_status(run: Path, status: Status) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from megalm.config import RunConfig
 from megalm.errors import TrainingError, UserError
+from megalm.history import METRICS
 
 Metrics = dict[str, float | None]
 
@@ -20,7 +21,7 @@ class Sink(Protocol):
 
 
 def open_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
-    sinks: list[Sink] = [JsonLines(config.run_dir / "metrics.jsonl", resumed_step)]
+    sinks: list[Sink] = [JsonLines(config.run_dir / METRICS, resumed_step)]
     if config.log.tensorboard:
         sinks.append(TensorBoard(config.run_dir / "tensorboard", resumed_step))
     if config.log.wandb_project:

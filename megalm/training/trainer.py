@@ -112,9 +112,10 @@ class Trainer:
         return shared
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
-        model = job.family.build(job.site(self._groups, chunk))
+        model = job.family.build(job.config, job.site(self._groups, chunk))
         if job.init_from:
             job.init_from.load_into(model)
+            initialize(model, job.config.run.seed, job.init_from.lacking.__contains__)
         elif not job.resume_from:
             initialize(model, job.config.run.seed)
         return model

@@ -90,7 +90,7 @@ def _remember(job: Job, seconds: dict[str, float]) -> None:
 
 
 def _seconds(job: Job, groups: ProcessGroupCollection, kernels: Kernels, batch: Batch) -> float:
-    model = job.family.build(replace(job.site(groups), kernels=kernels))
+    model = job.family.build(job.config, replace(job.site(groups), kernels=kernels))
     for parameter in model.parameters():
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
         parameter.grad_added_to_main_grad = False

@@ -36,13 +36,13 @@ def main(file, other_run, *overrides):
         job = dataclasses.replace(job, choice=Choice(backend.MixedKernels(), ""))
     build = job.family.build_model
 
-    def build_on_cpu(site):
+    def build_on_cpu(config, site):
         with patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: "cpu"):
-            return build(site)
+            return build(config, site)
 
     with (
         process_groups(job.layout) as groups,
-        patch.object(job.family, "build_model", build_on_cpu),
+        patch.object(type(job.family), "build_model", staticmethod(build_on_cpu)),
         patch("megalm.models.blt.tables.current_device", lambda: torch.device("cpu")),
         patch.object(backend, "has_cudnn_kernel", lambda *_: True),
     ):

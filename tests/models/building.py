@@ -35,7 +35,7 @@ def built(directory, model, length, weights=None, kernels=None, precision="fp32"
     with process_groups(layout) as groups:
         seed_dropout(groups, 0, 0)
         stage = family.build(
-            Site(groups, layout, kernels or TorchKernels(use_apex=False), precision)
+            config, Site(groups, layout, kernels or TorchKernels(use_apex=False), precision)
         )
         if weights is not None:
             assert {piece.key for piece in pieces(stage)} == weights.keys()

@@ -14,7 +14,7 @@ from megalm.checkpoint.tensors import snapshot
 from megalm.config import Layout
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.models.family import Site
-from megalm.models.table import family_of
+from megalm.models.table import stage_of
 from megalm.plan.memory import memory_by_rank
 from megalm.runtime import cpu_shim
 from megalm.runtime.groups import process_groups
@@ -38,7 +38,7 @@ def held_by(config, tokenizer, ranks, rank):
         patch("megalm.models.blt.tables.current_device", lambda: meta),
     ):
         site = Site(groups, layout, TorchKernels(), config.train.precision)
-        model = family_of(config, tokenizer).build(site)
+        model = stage_of(config, site)
     # A rank's shares of the n-gram tables are views of one tensor, which the last rank's pads.
     tables = [piece.parameter for piece in model.unreplicated_pieces()][:1]
     assert all(parameter.is_meta for parameter in (*model.parameters(), *tables))

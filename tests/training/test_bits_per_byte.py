@@ -60,7 +60,7 @@ def test_bert_reports_none(tmp_path, capsys):
     capsys.readouterr()
     main(["eval", str(run), "--json"])
     (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
-    assert scores.keys() == {"loss", "tokens"}
+    assert "bits_per_byte" not in scores
     assert [scores["loss"]] == pytest.approx(series(run, "eval_loss"), rel=0.05)  # other masks
 
 

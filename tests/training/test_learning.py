@@ -1,12 +1,8 @@
 """Real corpora and the hub's tokenizers."""
 
-import re
-import shlex
-
 import numpy as np
 import pytest
 
-from megalm.cli import main
 from tests.helpers import ROOT, SHARED, needs_shared, series, train
 
 pytestmark = needs_shared
@@ -27,18 +23,6 @@ def test_gpt_beats_any_model_without_context_on_wikitext(tmp_path):
         "checkpoint.every=400",
     )
     assert series(run, "eval_loss")[-1] < 6.0
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_the_manuals_commands_train_a_blt_on_shakespeare(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "corpus.jsonl").symlink_to(SHARED / "data/tinyshakespeare.jsonl")
-    for command in (ROOT / "docs/blt.md").read_text().split("```")[1].splitlines()[1:]:
-        main(shlex.split(command)[1:])
-    (bits,) = re.findall(r"corpus: loss .*, (.*) bits per byte", capsys.readouterr().out)
-    assert float(bits) < 3.5
 
 
 def test_berts_held_out_loss_falls_on_a_swedish_blend(tmp_path):

@@ -32,8 +32,10 @@ class BertFamily(Family[BertRow]):
             sentence_language=config.data.language if shape.has_rows_of_sentences else None
         )
 
-    def build_model(self, site: Site) -> Bert:
-        return Bert(self._shape, site)
+    @staticmethod
+    def build_model(config: RunConfig, site: Site) -> Bert:
+        assert isinstance(config.model, BertConfig)
+        return Bert(config.model, site)
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[BertRow]:
         length, seed = self._config.data.seq_length, self._config.run.seed

@@ -7,6 +7,8 @@ from megalm.models.family import NO_TARGET, Batch, Site
 from megalm.models.layers import transformer_config
 from megalm.models.stack import Stack
 
+_AT_ONCE = 1024  # masked tokens whose logits are held
+
 
 class Bert(Stack):
     def __init__(self, shape: BertConfig, site: Site) -> None:
@@ -20,7 +22,6 @@ class Bert(Stack):
             token_types=shape.token_types,
         )
         self._gelu_form = "tanh" if shape.activation == "gelu_tanh" else "none"
-        self._has_order_head = shape.sentence_order
         width = shape.hidden_size
         if site.is_last:
             if shape.sentence_order:
@@ -32,14 +33,27 @@ class Bert(Stack):
 
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}
-        if self._has_order_head:
-            first_tokens = hidden.index_select(0, batch.tensor("row_starts"))[:, 0]
-            logits = self.order_head(torch.tanh(self.pooler(first_tokens))).float()
+        if "swapped" in batch.arrays:
+            logits, swapped = self._order_logits(hidden, batch), batch.tensor("swapped")
             losses["sentence_order"] = F.cross_entropy(
-                logits, batch.tensor("swapped"), ignore_index=NO_TARGET, reduction="sum"
+                logits, swapped, ignore_index=NO_TARGET, reduction="sum"
             )
         masked = hidden.index_select(0, batch.tensor("masked_at"))
         return losses | {"masked_lm": self.token_loss(masked, batch.tensor("targets"))}
+
+    def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        hidden = self.states(batch)
+        masked = hidden.index_select(0, batch.tensor("masked_at"))
+        guesses = [self.vocabulary_logits(some).argmax(dim=1) for some in masked.split(_AT_ONCE)]
+        hits = {"masked_lm": (torch.cat(guesses) == batch.tensor("targets")).sum()}
+        if "swapped" in batch.arrays:
+            orders = self._order_logits(hidden, batch).argmax(dim=1)
+            hits["sentence_order"] = (orders == batch.tensor("swapped")).sum()
+        return self.losses(hidden, batch), hits
+
+    def _order_logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        first_tokens = hidden.index_select(0, batch.tensor("row_starts"))[:, 0]
+        return self.order_head(torch.tanh(self.pooler(first_tokens))).float()
 
     def before_output_layer(self, hidden: Tensor) -> Tensor:
         return self.head_norm(F.gelu(self.head_dense(hidden), approximate=self._gelu_form))

@@ -34,8 +34,10 @@ class BltFamily(Family[BltRow]):
         self._patches: dict[Corpus, Corpus] = {}
         self._patcher = Patcher(config.model.patching)
 
-    def build_model(self, site: Site) -> Blt:
-        return Blt(self._shape, self._config.data.seq_length, site)
+    @staticmethod
+    def build_model(config: RunConfig, site: Site) -> Blt:
+        assert isinstance(config.model, BltConfig)
+        return Blt(config.model, config.data.seq_length, site)
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
         rule, patchers = self._shape.patching, []

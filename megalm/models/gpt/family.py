@@ -29,8 +29,10 @@ class GptFamily(Family[GptRow]):
         self._byte_lengths = np.ones(config.model.vocab_size, dtype=np.int64)
         self._byte_lengths[: len(tokenizer)] = tokenizer.byte_lengths()
 
-    def build_model(self, site: Site) -> Gpt:
-        return Gpt(self._shape, site)
+    @staticmethod
+    def build_model(config: RunConfig, site: Site) -> Gpt:
+        assert isinstance(config.model, GptConfig)
+        return Gpt(config.model, site)
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[GptRow]:
         length, isolate = self._config.data.seq_length, self._shape.isolate_documents

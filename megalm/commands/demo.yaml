@@ -10,7 +10,7 @@ model:
   init_std: 0.06
   dropout: 0.0
   attention_dropout: 0.0
-  embedding_norm: true
+  norm_position: post
   sentence_order: false
   masking: {unit: token, rate: 0.25}
 tokenizer: {name: "demo:wordpiece"}

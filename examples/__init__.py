@@ -1,0 +1,1 @@
+"""Installed as `megalm.examples`, from where `megalm examples` copies these files."""

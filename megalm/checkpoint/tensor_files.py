@@ -1,0 +1,108 @@
+"""Whole tensors in plain files: safetensors, or torch's pickles, of which no code is run."""
+
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from megalm.errors import UserError
+from megalm.models.recipes import Shapes
+
+_PATTERNS = (
+    "model.safetensors",
+    "model-*.safetensors",
+    "consolidated.pth",
+    "*.safetensors",
+    "pytorch_model*.bin",
+)
+INDEX = "model.safetensors.index.json"
+_FP32 = 4
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Memory-mapped, so that a rank reads only what it uses."""
+    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _PATTERNS)), None)
+    if files is None:
+        raise UserError(
+            f"{folder} has a config, but no .safetensors, pytorch_model.bin or consolidated.pth."
+        )
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            if file.suffix == ".safetensors":
+                tensors |= safetensors.torch.load_file(file)
+            else:
+                saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+                tensors |= saved.get("model", saved)
+        except pickle.UnpicklingError:
+            raise UserError(
+                f"{file} holds more than tensors, and loading the rest would run its code. "
+                "Save the weights alone, as safetensors."
+            ) from None
+        except (
+            OSError,
+            EOFError,
+            RuntimeError,
+            AttributeError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise UserError(f"Cannot read the weights in {file}: {error}") from None
+    return tensors
+
+
+def write_tensors(
+    folder: Path, shapes: Shapes, values: Iterable[Tensor], shard_bytes: float = math.inf
+) -> None:
+    """As fp32 safetensors. `values` follow `shapes`, each whole or in runs of rows.
+
+    The library's writer needs a whole file's tensors in memory. This one needs only one value.
+    """
+    sizes = {name: _FP32 * math.prod(shape) for name, shape in shapes.items()}
+    shards, values = _shards(sizes, shard_bytes), iter(values)
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file_of |= dict.fromkeys(names, name := f"model{part}.safetensors")
+        with (folder / name).open("wb") as file:
+            file.write(_header({name: shapes[name] for name in names}, sizes))
+            left = sum(sizes[name] for name in names)
+            while left > 0:
+                left -= file.write(next(values).float().contiguous().numpy().data)
+            assert left == 0
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
+        (folder / INDEX).write_text(json.dumps(index, indent=1))
+
+
+def _shards(sizes: Mapping[str, int], most: float) -> list[list[str]]:
+    shards: list[list[str]] = []
+    used = 0
+    for name, size in sizes.items():
+        if not shards or used + size > most:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += size
+    return shards
+
+
+def _header(shapes: Shapes, sizes: Mapping[str, int]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, shape in shapes.items():
+        header[name] = {
+            "dtype": "F32",
+            "shape": shape,
+            "data_offsets": [start, start + sizes[name]],
+        }
+        start += sizes[name]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,40 @@
+"""`megalm export`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from megalm.commands import arguments, loading
+from megalm.errors import UserError
+from megalm.runtime import launch
+from megalm.runtime.logs import print_log
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    loading.add_run(parser)
+    add = parser.add_argument
+    add("--to", type=arguments.path, required=True, metavar="DIR")
+    add(
+        "--format",
+        type=str.lower,
+        choices=("transformers", "meta"),
+        default="transformers",
+        help="meta: a BLT or its entropy model under the names of Meta's code",
+    )
+    add("--no-check", action="store_true", help="do not load the result and compare its logits")
+    add("--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR")
+    add("--shard-gb", type=arguments.number(float, 0), default=5.0, help="of a file; default: 5")
+
+
+def run(args: Namespace) -> None:
+    if launch.world_size() > 1:
+        raise UserError("megalm export runs in one process. Start it without a launcher.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    print_log()
+    path = loading.chosen_path(args)
+    from megalm.checkpoint.weights import find_weights
+    from megalm.inference.model import cutter_of
+    from megalm.publishing.export import Options, export
+
+    weights = find_weights(path)
+    options = Options(args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb)
+    export(weights, cutter_of(weights, str(path), args.entropy_model), args.to, options)

@@ -1,0 +1,148 @@
+"""Any of our tokenizers as one of `tokenizers`, which frames a text as training did."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from megalm.config import BertConfig, StackConfig, TransformerShape
+from megalm.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.errors import UserError
+
+_SPACE = "▁"
+
+
+def portable(tokenizer: Tokenizer, shape: TransformerShape) -> tokenizers.Tokenizer:
+    """With the same ids, and no new ones."""
+    if isinstance(tokenizer, ByteTokenizer):
+        backend = _of_bytes(tokenizer)
+    elif isinstance(tokenizer, SentencePieceTokenizer):
+        backend = _of_sentencepiece(tokenizer)
+    else:
+        backend = tokenizers.Tokenizer.from_str(tokenizer.serialize().decode())
+    if isinstance(shape, BertConfig):
+        _frame_for_bert(backend, tokenizer, shape)
+    elif (start := tokenizer.document_start) is not None:
+        mark = tokenizer.pieces[start]
+        backend.post_processor = processors.TemplateProcessing(
+            single=[mark, "$A"], special_tokens=[(mark, start)]
+        )
+    elif tokenizer.template() != ([], []):
+        backend.post_processor = processors.Sequence([])
+    return backend
+
+
+def special_ids(tokenizer: Tokenizer, shape: TransformerShape) -> dict[str, int | None]:
+    """By the roles of `transformers`."""
+    ids: dict[str, int | None] = {"bos": tokenizer.document_start, "eos": None, "pad": None}
+    ids |= tokenizer.special
+    if isinstance(shape, BertConfig) and ids["pad"] is None:  # its batches must be padded
+        ids["pad"] = ids["sep"]
+    if not isinstance(shape, BertConfig) and ids["bos"] is None:
+        ids["bos"] = ids["eos"]  # what precedes a document, and so starts one without a prompt
+    return ids
+
+
+def save_portable(tokenizer: Tokenizer, shape: TransformerShape, folder: Path) -> None:
+    backend, ids = portable(tokenizer, shape), special_ids(tokenizer, shape)
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    spellings = {role: tokenizer.pieces[at] for role, at in ids.items() if at is not None}
+    has_types = isinstance(shape, BertConfig) and shape.sentence_order
+    settings: dict[str, object] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        # `transformers` would add any other piece as a token, and so cut texts differently.
+        **{f"{role}_token": piece for role, piece in spellings.items() if piece in known},
+        "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    if isinstance(shape, StackConfig):
+        settings["model_max_length"] = shape.max_positions
+    if isinstance(tokenizer, ByteTokenizer):
+        settings["split_special_tokens"] = True  # "<eos>" in a text is five bytes
+        tokenizer.save(folder)
+    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+
+
+def _frame_for_bert(backend: tokenizers.Tokenizer, tokenizer: Tokenizer, shape: BertConfig) -> None:
+    cls, sep, mask = (tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask"))
+    second = int(shape.token_types > 1)
+    backend.post_processor = processors.TemplateProcessing(
+        single="cls $A sep",
+        pair=f"cls $A sep $B:{second} sep:{second}",
+        special_tokens=[
+            {"id": role, "ids": [token], "tokens": [tokenizer.pieces[token]]}
+            for role, token in (("cls", cls), ("sep", sep))
+        ],
+    )
+    roles = (tokenizer.pieces[token] for token in tokenizer.special.values() if token != mask)
+    # Where a piece holds the space before its word, the mask stands for that space too.
+    spaced = AddedToken(tokenizer.pieces[mask], lstrip=True, normalized=False, special=True)
+    backend.add_special_tokens([*roles, spaced])
+
+
+def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
+    """Byte-level BPE without merges. It spells a byte as itself if that is a visible character,
+    and the others in order from 256 on."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    others = (letter for letter in alphabet if ord(letter) > 255)
+    spellings = [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+    special = tokenizer.pieces[: tokenizer.FIRST_BYTE]
+    ids = {piece: token for token, piece in enumerate([*special, *spellings])}
+    backend = tokenizers.Tokenizer(models.BPE(ids, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    return backend
+
+
+def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except Exception as error:  # protobuf's own class, when it is older than sentencepiece wants
+        raise UserError(f"Converting {tokenizer.name} needs a newer protobuf: {error}") from None
+    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.serialize())
+    trained, rules, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    of_text = (kinds.NORMAL, kinds.USER_DEFINED)
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in of_text}
+    model: models.Model
+    if trained.model_type == trained.UNIGRAM:
+        lowest = min(scores.values())  # for bytes and marks, which no spelling in a text may give
+        vocabulary = [(piece, scores.get(piece, 20 * lowest)) for piece in tokenizer.pieces]
+        model = models.Unigram(vocabulary, trained.unk_id, byte_fallback=trained.byte_fallback)
+    elif trained.model_type == trained.BPE:
+        model = models.BPE(
+            {piece: token for token, piece in enumerate(tokenizer.pieces)},
+            _merges(scores),
+            unk_token=tokenizer.pieces[trained.unk_id],
+            fuse_unk=True,
+            byte_fallback=trained.byte_fallback,
+        )
+    else:
+        raise UserError(f"The tokenizer {tokenizer.name} is neither a unigram nor a BPE model.")
+    steps: list[normalizers.Normalizer] = (
+        [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    )
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
+    steps += [normalizers.Prepend(_SPACE)] * rules.add_dummy_prefix
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    first_space = decoders.Strip(" ", int(rules.add_dummy_prefix))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), first_space]
+    )
+    marks = (kinds.CONTROL, kinds.UNKNOWN)
+    backend.add_special_tokens([piece.piece for piece in proto.pieces if piece.type in marks])
+    return backend
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins first the two neighbours that make the piece with the highest score."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]

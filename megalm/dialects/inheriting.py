@@ -1,0 +1,62 @@
+"""A config that starts from a `transformers` model takes the settings that it leaves out."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megalm.config.files import merge, nested
+from megalm.config.paths import expand_path
+from megalm.dialects import hub
+from megalm.dialects.hf_reading import is_transformers, model_settings
+from megalm.dialects.ledger import Tree, leaves
+from megalm.errors import UserError
+
+# They describe how it was trained, and a new run decides that for itself.
+_NOT_INHERITED = ("dropout", "row_bytes", "patching")
+
+
+def inherit(tree: Tree) -> list[str]:
+    """Changes the tree, and says how."""
+    given = {key: value for key, value in leaves(tree) if value not in (None, {})}
+    if not isinstance(start := given.get("train.init_from"), str):
+        return []
+    try:
+        settings = _settings(start)
+    except UserError as error:
+        # A run that has begun no longer needs its start. A new one will meet the error again.
+        if not (settings := _of_begun_run(given.get("run.dir"), start)):
+            return [f"train.init_from: {error}"]
+    family = str(given.get("model.family", settings.get("model.family"))).lower()
+    if settings.get("model.family") != family:
+        return []
+    written = {key for key, _ in leaves(tree)} & {"model.local.window"}  # where null is a value
+    taken = {
+        key: value
+        for key, value in settings.items()
+        if key not in {*given, *written} and not any(word in key for word in _NOT_INHERITED)
+    }
+    merge(nested(taken), tree)
+    listed = ", ".join(f"{key}={value}" for key, value in taken.items())
+    return [f"Taken from {start}: {listed}."] if taken else []
+
+
+def _settings(start: str) -> dict[str, Any]:
+    """None of another kind of start, such as a run."""
+    file = hub.config_file(path := expand_path(start, "train.init_from"))
+    if not (path.exists() or file.exists()):
+        raise UserError(f"{path} does not exist.")
+    if not (file.is_file() and is_transformers(raw := hub.read_json(file))):
+        return {}
+    settings = model_settings(raw, str(file))
+    return settings if settings["model.family"] == "blt" else settings | {"tokenizer.name": start}
+
+
+def _of_begun_run(run_dir: Any, start: str) -> dict[str, Any]:
+    try:
+        file: Path = expand_path(str(run_dir), "run.dir") / "config.yaml"
+        saved = dict(leaves(yaml.safe_load(file.read_bytes())))
+    except (UserError, OSError, yaml.YAMLError, AttributeError):
+        return {}
+    own = {key: value for key, value in saved.items() if key.startswith(("model.", "tokenizer."))}
+    return own if saved.get("train.init_from") == start else {}

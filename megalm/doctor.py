@@ -1,0 +1,163 @@
+"""What this machine has, whether it can train, and how to get what is missing."""
+
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from megatron.core.utils import get_te_version
+
+from megalm.backends.attention import flash_takes
+from megalm.backends.compiling import why_not_compile
+from megalm.config import Layout, parse_config
+from megalm.runtime import handshake, launch, libraries
+from megalm.runtime.devices import DTYPES, claim_device
+from megalm.runtime.groups import process_groups
+from megalm.runtime.team import Team
+from megalm.runtime.watchdog import Watchdog
+from megalm.training.loader import Loader
+from megalm.training.prepare import prepare
+from megalm.training.trainer import Trainer
+
+_MINUTES = 3.0  # that a rank may take to join, or be stuck
+_CHANNELS = 64
+_NETWORK = (
+    "Name the cluster's network interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, give a "
+    "container shared memory (--ipc=host), and set NCCL_DEBUG=INFO to see more."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    state: Literal["ok", "missing", "FAILED"]  # a run does without what is missing
+    subject: str
+    detail: str
+    fix: str = ""
+
+
+def examine() -> Iterator[Finding]:
+    packages = ", ".join(f"{p} {version(p)}" for p in ("torch", "megatron-core", "transformers"))
+    yield Finding("ok", "Software", f"Python {platform.python_version()}, {packages}")
+    yield _gpus()
+    yield _nccl()
+    yield _library(
+        "Transformer Engine",
+        "transformer_engine",
+        lambda: str(get_te_version()),
+        "pip install --no-build-isolation 'transformer-engine[pytorch,core_cu13]', or use the "
+        "Dockerfile. It is optional.",
+    )
+    yield _library(
+        "Apex",
+        "apex",
+        lambda: "with its CUDA extensions",
+        "Build github.com/NVIDIA/apex with its CUDA extensions; PyPI's apex is another program. "
+        "It is optional, and adds nothing to Transformer Engine.",
+    )
+    if torch.cuda.is_available():
+        yield _compiler()
+    with closing(Team.of_all_ranks(_MINUTES)) as team, Watchdog(team, _MINUTES).watching():
+        yield from _tried("Collective", _collective, _NETWORK)
+        yield from _tried("Training step", _step, "Try train={kernels: torch, compile: false}.")
+
+
+def _gpus() -> Finding:
+    if torch.cuda.is_available():
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        listed = [
+            f"{c.name}, {c.total_memory / 2**30:.0f} GiB, sm_{c.major}{c.minor}" for c in cards
+        ]
+        detail = "; ".join(f"{listed.count(card)} x {card}" for card in dict.fromkeys(listed))
+        return Finding("ok", "GPUs", f"{detail}; CUDA {torch.version.cuda}")
+    if torch.version.cuda is None:
+        fix = "This torch is built without CUDA. Install a CUDA build."
+    elif shutil.which("nvidia-smi"):
+        fix = (
+            f"Check CUDA_VISIBLE_DEVICES, that the job was given GPUs, and that nvidia-smi shows "
+            f"CUDA {torch.version.cuda} or later."
+        )
+    else:
+        fix = (
+            "Run this on a GPU node; in a container, with --gpus all (Docker) or --nv (Apptainer)."
+        )
+    return Finding("missing", "GPUs", "none, so training runs on the CPU", fix)
+
+
+def _nccl() -> Finding:
+    if not dist.is_nccl_available():
+        return Finding("missing", "NCCL", "not in this torch", "Install a CUDA build of torch.")
+    number = ".".join(map(str, torch.cuda.nccl.version()))
+    return Finding(
+        "ok", "NCCL", number + ("" if torch.cuda.is_available() else "; a CPU uses gloo")
+    )
+
+
+def _library(title: str, package: str, describe: Callable[[], str], fix: str) -> Finding:
+    if (problem := libraries.unusable.get(package)) is None:
+        return Finding("ok", title, describe())
+    return Finding(
+        "missing", title, problem, fix if torch.cuda.is_available() else f"On a GPU: {fix}"
+    )
+
+
+def _compiler() -> Finding:
+    if problem := why_not_compile():
+        return Finding(
+            "missing", "torch.compile", problem, "Install gcc, g++ and Python's headers."
+        )
+    return Finding("ok", "torch.compile", "works")
+
+
+def _tried(subject: str, attempt: Callable[[], list[Finding]], fix: str) -> list[Finding]:
+    try:
+        return attempt()
+    except Exception as error:  # whatever it is, it is the finding
+        return [Finding("FAILED", subject, f"{type(error).__name__}: {error}", fix)]
+
+
+def _collective() -> list[Finding]:
+    if (ranks := launch.world_size()) > 1:
+        claim_device("fp32")
+        with process_groups(Layout((1,), data=ranks)):
+            handshake.sum_of_ranks()
+    else:
+        handshake.among_new_processes(ranks := torch.cuda.device_count() or 2)
+    backend = "NCCL" if torch.cuda.is_available() else "gloo"
+    return [Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}")]
+
+
+def _step() -> list[Finding]:
+    """Of a tiny GPT, with a run's default kernels."""
+    has_bf16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+    precision = "bf16" if has_bf16 else "fp16" if torch.cuda.is_available() else "fp32"
+    with TemporaryDirectory() as scratch:
+        tree = {
+            "run": {"dir": f"{scratch}/run"},
+            "model": {"family": "gpt", "layers": 2, "hidden_size": 2 * _CHANNELS, "heads": 2},
+            "tokenizer": {"name": "bytes"},
+            "data": {"blend": "demo:text", "split": "100", "seq_length": 128, "workers": 0},
+            "train": {"global_batch_size": 4 * launch.world_size(), "micro_batch_size": 4},
+            "optimizer": {"initial_loss_scale": 128},
+            "schedule": {"warmup_steps": 0},
+        }
+        config = parse_config(tree, "megalm doctor").with_train(precision=precision)
+        job = prepare(config, Layout.of(config, launch.world_size()))
+        with process_groups(job.layout) as groups:
+            trainer = Trainer(job, groups)
+            (batches,) = Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 1)
+            before, after = (trainer.step(batches).scores.loss for _ in range(2))
+    if not after < before:
+        raise ArithmeticError(f"the loss went from {before} to {after}")
+    attention = "torch's SDPA"
+    if "cuDNN attention" in job.kernels.describe():
+        attention = "cuDNN, through Transformer Engine"
+    elif flash_takes(DTYPES[job.config.train.precision], _CHANNELS):
+        attention = "torch's: cuDNN for full rows, FlashAttention for others"
+    detail = f"loss {before:.2f}, then {after:.2f}, in {precision} on {job.kernels.describe()}"
+    return [Finding("ok", "Attention", attention), Finding("ok", "Training step", detail)]

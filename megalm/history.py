@@ -1,0 +1,29 @@
+"""What a run folder records of its course: the metrics, its starts, and its export."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
+EXPORT, EXPORT_STAMP = "export", "megalm.json"
+
+
+def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    return _lines(run / METRICS)
+
+
+def read_starts(run: Path) -> Iterator[dict[str, Any]]:
+    return _lines(run / STARTS)
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    """The last may be cut short, by a kill or because the run is still writing it."""
+    if not file.exists():
+        return
+    with file.open("rb") as lines:
+        for text in lines:
+            with suppress(ValueError):
+                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                    yield line

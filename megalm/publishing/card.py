@@ -1,0 +1,120 @@
+"""The model card: what the model is, how to load it, and its data, settings and results."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.weights import Weights
+from megalm.config import RunConfig
+from megalm.config.data import parse_blend
+from megalm.history import read_metrics
+from megalm.plan.parameters import parameter_count
+
+_SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel"}
+_PLACES = {"data": {"blend", "validation", "cache_dir", "workers"}, "train": {"init_from"}}
+_FAMILIES = {"bert": "BERT", "gpt": "GPT", "blt": "Byte Latent Transformer"}
+
+
+def card(weights: Weights, name: str, their_class: str | None, differences: Sequence[str]) -> str:
+    """`their_class` is None for Meta's format. Paths are cut to their last part, as the card is
+    meant to be published."""
+    config = weights.config
+    task = "fill-mask" if config.model.family == "bert" else "text-generation"
+    front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
+    if their_class:
+        front["library_name"] = "transformers"
+    if "language" in config.data.model_fields_set and config.data.language != "en":
+        front["language"] = config.data.language
+    loading = (
+        f'from transformers import pipeline\n\npipe = pipeline("{task}", model=FOLDER_OR_NAME)'
+    )
+    if not their_class:
+        loading = "import megalm\n\nmodel = megalm.load(FOLDER_OR_NAME)"
+    form = f"`transformers`' `{their_class}`" if their_class else "the names of Meta's BLT code"
+    parts = [
+        f"---\n{yaml.safe_dump(front)}---",
+        f"# {_code(name)}",
+        f"A {_FAMILIES[config.model.family]} model of {parameter_count(config.model):,} "
+        f"parameters, exported by megalm in fp32 under {form}.",
+        _block("python", loading),
+    ]
+    if differences:
+        parts += ["## Known differences", "\n".join(f"- {line}" for line in differences)]
+    if isinstance(weights, Checkpoint):
+        parts += [*_data(weights), *_results(weights)]
+    return "\n\n".join([*parts, "## Settings", _block("yaml", _settings(weights, config))]) + "\n"
+
+
+def _data(saved: Checkpoint) -> Iterator[str]:
+    config, progress = saved.config, saved.progress
+    yield "## Data"
+    rows = [
+        (
+            _code(_last_part(source.name)),
+            f"{r['share']:.1%}",
+            f"{r['documents']:,}",
+            f"{r['tokens']:,}",
+        )
+        for source, r in zip(parse_blend(config.data.blend), saved.data, strict=True)
+    ]
+    yield _table(("Source", "Share", "Training documents", "Tokens in the source"), rows)
+    start = config.train.init_from
+    yield (
+        f"Trained for {progress.step:,} steps on {progress.tokens:,} tokens"
+        f"{f', from the weights of {_code(_last_part(start))}' if start else ''}. "
+        f"The tokenizer is {_code(_last_part(config.tokenizer.name))}."
+    )
+
+
+def _results(saved: Checkpoint) -> Iterator[str]:
+    """Of this very step. A checkpoint away from its run knows only its validation loss."""
+    figures = {} if saved.validation_loss is None else {"eval_loss": saved.validation_loss}
+    if saved.folder.parent.name == "checkpoints":
+        for line in read_metrics(saved.folder.parent.parent):
+            figures |= line if line["step"] == saved.progress.step else {}
+    parts = {"": "Training", "eval_": "Validation", "test_": "Test"}
+    rows = [
+        (f"{title} {key.removeprefix(prefix).replace('_', ' ')}", f"{value:.4f}")
+        for prefix, title in parts.items()
+        for key, value in figures.items()
+        if re.fullmatch(f"{prefix}(loss|bits_per_byte|(masked_lm|sentence_order)_loss)", key)
+        and value is not None
+    ]
+    yield "## Results"
+    yield _table(("At this step", "Value"), rows) if rows else "This step was not evaluated."
+
+
+def _settings(weights: Weights, config: RunConfig) -> str:
+    sections = _SECTIONS if isinstance(weights, Checkpoint) else {"model"}
+    tree = config.model_dump(mode="json", include=sections, exclude=_PLACES, exclude_none=True)
+    seed = {"run": {"seed": config.run.seed}} if isinstance(weights, Checkpoint) else {}
+    return yaml.safe_dump(seed | tree, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def _last_part(place: str) -> str:
+    """Also without a URL's password or signature."""
+    path = urlsplit(place).path if "://" in place else place
+    return posixpath.basename(path.rstrip("/")) or "(unnamed)"
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = (titles, ["---"] * len(titles), *rows)
+    return "\n".join(f"| {' | '.join(c.replace('|', r'\|') for c in line)} |" for line in lines)
+
+
+def _code(text: str) -> str:
+    fence = _fence(text, 1)
+    return f"{fence} {' '.join(text.split())} {fence}"
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

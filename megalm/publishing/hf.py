@@ -1,0 +1,74 @@
+"""A model as `transformers` loads it."""
+
+from megalm.checkpoint.hf_tensors import naming_of
+from megalm.checkpoint.weights import Weights
+from megalm.config import BltConfig, GptConfig
+from megalm.data.patches.patcher import MODEL_FOLDER
+from megalm.data.portable import special_ids
+from megalm.dialects import hf_writing
+from megalm.inference.cutter import Cutter
+from megalm.models.blt.hf_names import patcher_naming
+from megalm.publishing.bundle import Bundle
+
+_PASS_LENGTHS = (
+    "Pass `patch_lengths` to it: without them, as in `generate` and the pipelines, it makes each "
+    "byte a patch, and the results are poor."
+)
+
+
+def bundle_of(weights: Weights, cutter: Cutter | None, shard_bytes: float) -> Bundle:
+    shape, length = weights.config.model, weights.config.data.seq_length
+    hf_writing.check_expressible(shape, length)
+    ids = special_ids(weights.tokenizer(), shape)
+    settings = hf_writing.settings_of(shape, length)
+    settings |= {f"{role}_token_id": ids[role] for role in ("bos", "eos", "pad")}
+    bundle = Bundle(settings, [(weights, naming_of(shape))], shard_bytes)
+    if isinstance(shape, BltConfig):
+        assert cutter is not None
+        return _with_patching(bundle, shape, cutter)
+    if isinstance(shape, GptConfig) and shape.isolate_documents:
+        bundle.differences.append(
+            "In training, attention and positions began anew with each document. `transformers` "
+            "attends across an end token, so give it one document at a time."
+        )
+    return bundle
+
+
+def _with_patching(bundle: Bundle, shape: BltConfig, cutter: Cutter) -> Bundle:
+    rule, differences = cutter.patcher.rule, bundle.differences
+    bundle.settings.update(hf_writing.patching_settings(rule))
+    differences.append(
+        "`transformers`' Blt attends across an end token, so give it one document at a time."
+    )
+    if window := shape.local.window:
+        differences.append(
+            f"The local layers attend to a window of {window} bytes. `transformers`' Blt has no "
+            "window, except in releases that read `local_attention_window_len`, such as 5.27. In "
+            "the others, the logits of a longer text differ."
+        )
+    if rule.mode != "entropy":
+        differences.append(
+            f"`transformers`' Blt cannot patch by this rule ({rule}). {_PASS_LENGTHS}"
+        )
+    elif cutter.patcher.model_folder is None:
+        differences.append(f"The entropy model is not included. {_PASS_LENGTHS}")
+    else:
+        judge = cutter.entropy_model
+        assert judge is not None
+        own = judge.weights.config.model
+        assert isinstance(own, GptConfig)
+        is_plain = not rule.monotonic and rule.min_rise is None
+        if is_plain and not hf_writing.unlike_metas_entropy_model(own):
+            bundle.settings.update(hf_writing.patcher_settings(own, judge.context))
+            bundle.contents.append((judge.weights, patcher_naming(own)))
+            differences.append(
+                f"The entropy model is included. In training it read {judge.context:,} bytes at a "
+                "time; `transformers` gives it the whole text, and may lack its window too."
+            )
+        else:
+            bundle.subfolders[MODEL_FOLDER] = judge.save
+            differences.append(
+                f"`transformers`' Blt cannot run this entropy model and rule ({rule}); megalm can, "
+                f"from `{MODEL_FOLDER}/`. {_PASS_LENGTHS}"
+            )
+    return bundle

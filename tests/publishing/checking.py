@@ -1,0 +1,62 @@
+"""Exports, and `transformers`' own view of them."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+import megalm
+from megalm.cli import main
+from tests.helpers import write_config
+
+LLAMA = {"positions": "rope", "norm": "rmsnorm", "activation": "swiglu", "bias": False}
+CLASSES = {
+    "MegatronBert": {"family": "bert"},
+    "Bert": {"family": "bert", "norm_position": "post", "activation": "gelu_tanh"},
+    "GPT2": {"family": "gpt", "activation": "gelu_tanh"},
+    "Llama": {"family": "gpt", **LLAMA, "kv_heads": 2, "tie_embeddings": False, "rope_base": 500},
+    "Blt": {"family": "blt", "local": {"window": 64}},
+}
+
+
+def config_of(directory, model):
+    settings = f"model={json.dumps({'layers': 2} | model)}", "train.steps=2"
+    return write_config(directory, model["family"]), *settings
+
+
+def export(source, to, *flags):
+    main(["export", str(source), "--to", str(to), *flags])
+    return to
+
+
+def refusal(capsys, *words, status="2"):
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match=status):
+        main(list(map(str, words)))
+    return capsys.readouterr().err
+
+
+def load_theirs(folder, is_bert):
+    auto = hf.AutoModelForMaskedLM if is_bert else hf.AutoModelForCausalLM
+    model, loading = auto.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    assert not loading["missing_keys"]
+    return model
+
+
+@torch.no_grad()
+def largest_difference(ours, theirs, length=20):
+    """On a padded batch."""
+    shape, generator = ours.config.model, torch.Generator().manual_seed(1)
+    ids = torch.randint(4, shape.vocab_size, (3, length), generator=generator)
+    real = torch.arange(length) < torch.tensor([[length], [7], [12]])
+    inputs = {"input_ids": ids, "attention_mask": real.long()}
+    if getattr(shape, "token_types", 0) > 1:
+        inputs["token_type_ids"] = ids % 2
+    if shape.family == "blt":
+        inputs["patch_lengths"] = torch.tensor([[1, 4, 2, 6, length - 12]] * 3)
+    return (theirs(**inputs).logits - ours.logits(**inputs))[real].abs().max().item()
+
+
+def weights_of(path):
+    return megalm.load(path).module.state_dict()

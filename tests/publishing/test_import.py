@@ -1,0 +1,157 @@
+"""Folders as `transformers` writes them, and as the hub has them."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+
+import megalm
+from megalm.dialects import hub
+from tests.helpers import saved_tensors, series, train, write_config
+from tests.models.test_transformers import HF_SHAPE, randomized
+from tests.publishing.checking import export, largest_difference, load_theirs
+
+SHAPE = HF_SHAPE | {"vocab_size": 203, "max_position_embeddings": 32}
+GPT2 = {key: value for key, value in SHAPE.items() if key != "intermediate_size"}
+UNSET = "model={layers: null, hidden_size: null, heads: null}"
+MODELS = {
+    "bert": lambda: hf.BertForPreTraining(hf.BertConfig(**SHAPE)),
+    "bert-mlm": lambda: hf.BertForMaskedLM(hf.BertConfig(**SHAPE, type_vocab_size=1)),
+    "megatron": lambda: hf.MegatronBertForMaskedLM(hf.MegatronBertConfig(**SHAPE)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**GPT2, bos_token_id=1, eos_token_id=1)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SHAPE, num_key_value_heads=2)),
+}
+
+
+def saved(folder, name):
+    (model := randomized(MODELS[name]())).save_pretrained(folder)
+    return model
+
+
+def change(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_folder_gives_its_own_logits_even_in_shards_of_bf16(tmp_path, name):
+    randomized(MODELS[name]()).bfloat16().save_pretrained(tmp_path, max_shard_size="10KB")
+    theirs = load_theirs(tmp_path, name not in ("gpt2", "llama"))
+    assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_old_pickle_of_tensors_is_read(tmp_path, zipped):
+    model = saved(tmp_path, "bert")
+    (tmp_path / "model.safetensors").unlink()
+    state = {k.replace("Norm.weight", "Norm.gamma"): v for k, v in model.state_dict().items()}
+    state["bert.embeddings.position_ids"] = torch.arange(32)[None]
+    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    theirs = hf.BertForMaskedLM(model.config).eval()
+    theirs.load_state_dict(model.state_dict(), strict=False)
+    assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
+
+
+def test_a_pickle_is_never_run(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    saved(tmp_path, "gpt2")
+    (tmp_path / "model.safetensors").unlink()
+    torch.save({"x": Marker()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(megalm.UserError, match="would run its code"):
+        megalm.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("bert", {"model_type": "roberta"}, "roberta model. megalm reads bert,"),
+        ("bert", {"position_embedding_type": "relative_key"}, "is relative_key"),
+        ("bert", {"hidden_act": "relu"}, "hidden_act is relu"),
+        ("bert", {"num_hidden_layers": 1}, "layer.1.* has no place"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is true"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type is llama3"),
+        ("llama", {"head_dim": 8}, "head_dim is 8"),
+        ("llama", {"tie_word_embeddings": True}, "output layer of its own"),
+    ],
+)
+def test_what_would_compute_otherwise_is_refused_by_name(tmp_path, name, settings, message):
+    saved(tmp_path, name)
+    change(tmp_path, **settings)
+    with pytest.raises(megalm.UserError, match=message):
+        megalm.load(tmp_path)
+
+
+def test_a_run_takes_the_shape_goes_on_in_any_layout_and_resumes_without_its_start(tmp_path):
+    file, theirs = write_config(tmp_path, "gpt"), saved(tmp_path / "hub", "llama")
+    settings = file, UNSET, f"train.init_from={tmp_path}/hub", "train.steps=3"
+    serial = train(*settings, f"run.dir={tmp_path}/serial")
+    frozen = train(*settings, "optimizer.lr=0", f"run.dir={tmp_path}/frozen")
+    assert largest_difference(megalm.load(frozen), theirs) < 1e-4
+    train(*settings, "parallel={tensor: 2, pipeline: 2}", "train.stop_after=2", ranks=4)
+    shutil.rmtree(tmp_path / "hub")
+    assert series(train(*settings), "loss") == pytest.approx(series(serial, "loss"), abs=1e-4)
+
+
+def test_heads_that_the_start_lacks_begin_at_random_and_say_so(tmp_path, capsys):
+    base = randomized(hf.BertModel(hf.BertConfig(**SHAPE), add_pooling_layer=False))
+    base.save_pretrained(tmp_path / "hub")
+    with pytest.raises(megalm.UserError, match=r"cls\.predictions.* is missing"):
+        megalm.load(tmp_path / "hub")
+    settings = UNSET, f"train.init_from={tmp_path}/hub", "train.steps=1", "optimizer.lr=0"
+    tensors = saved_tensors(train(write_config(tmp_path, "bert"), *settings))
+    assert "start at random: pooler.weight" in capsys.readouterr().out
+    assert tensors["weights.head_dense.weight"].std() == pytest.approx(0.1, rel=0.2)
+    words = tensors["weights.embedding.word_embeddings.weight"]
+    assert torch.equal(words, base.embeddings.word_embeddings.weight)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.layers=4", "model.layers was 2 and is now 4.*left out or null"),
+        ("model.output_bias=false", "has learnt cls.predictions.bias"),
+    ],
+)
+def test_a_setting_that_the_weights_contradict_is_refused(tmp_path, setting, message):
+    saved(tmp_path / "hub", "bert")
+    with pytest.raises(megalm.UserError, match=message):
+        train(write_config(tmp_path, "bert"), UNSET, setting, f"train.init_from={tmp_path}/hub")
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "download", None)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(megalm.UserError, match="runs/typo does not exist"):
+        megalm.load("runs/typo")
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "name",
+    ["google-bert/bert-base-cased", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+)
+def test_a_model_of_the_hub_gives_its_logits_and_comes_back_equal(tmp_path, name):
+    try:
+        ours = megalm.load(name)
+    except megalm.UserError as error:
+        if "did not provide" not in str(error):
+            raise
+        pytest.skip(str(error))
+    theirs = load_theirs(name, "bert" in name)
+    print(name, difference := largest_difference(ours, theirs, length=128))
+    assert difference < 1e-3
+    folder = export(name, tmp_path / "back")
+    back = load_theirs(folder, "bert" in name)
+    torch.testing.assert_close(back.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    text = "Åsa's 12 naïve cats,\n didn't  purr."
+    assert (
+        len({str(hf.AutoTokenizer.from_pretrained(f)(text).input_ids) for f in (name, folder)}) == 1
+    )
