@@ -32,7 +32,7 @@ setup(
         "matplotlib>=3.8",
         "numpy>=1.26",
         "omegaconf>=2.3",
-        "protobuf",  # for transformers to read a SentencePiece model
+        "protobuf",  # to convert a SentencePiece model
         "pyarrow>=15",
         "pydantic>=2.9",
         "pyyaml>=6",

@@ -10,11 +10,10 @@ import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config
-from megalm.config.files import merge, parse_overrides
+from megalm.config.files import leaves, merge, parse_overrides
 from megalm.data.locating import check_sources
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
-from megalm.dialects.ledger import leaves
 from megalm.errors import UserError
 from megalm.inference.model import LoadedModel
 from megalm.inference.scoring import Assessment, assess
@@ -25,12 +24,15 @@ from megalm.training.datasets import Part, open_parts
 
 log = logging.getLogger(__name__)
 
-_READING = ("text_key", "text_unit", "encoding", "on_error", "language")
-_CHANGEABLE = (
-    *(f"data.{key}" for key in (*_READING, "seq_length", "cache_dir")),
-    *(f"model.masking.{key}" for key in ("unit", "rate")),
+# These change how a text is indexed, and so which documents the run's split would hold out.
+_FOR_OTHER_TEXT = (
+    *(f"data.{key}" for key in ("text_key", "text_unit", "encoding", "on_error", "language")),
     "model.sentence_order",
-    "train.micro_batch_size",
+)
+_CHANGEABLE = (
+    *_FOR_OTHER_TEXT,
+    *("data.seq_length", "data.cache_dir", "train.micro_batch_size"),
+    *("model.masking.unit", "model.masking.rate"),
 )
 
 
@@ -42,7 +44,9 @@ def evaluate(
         TemporaryDirectory() as scratch,
         chdir(_folder_of_sources(loaded) if data is None else "."),
     ):
-        config = _changed(_scoring_config(loaded, Path(scratch), data is None), overrides)
+        config = _changed(
+            _scoring_config(loaded, Path(scratch), data is None), overrides, data is None
+        )
         tokenizer = loaded.tokenizer
         family = family_of(config, tokenizer)
         if data is None:
@@ -62,18 +66,22 @@ def evaluate(
                     log.info("%s: %s", corpus.name, note)
                 rows, seed = config.train.micro_batch_size, config.run.seed
                 results[corpus.name] = assess(loaded.module, family, samples, rows, seed, team)
+            else:
+                log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
     if not results:
         subject = data or f"The run's {split} part"
         raise UserError(f"{subject} gives no sample. Name other text with --data.")
     return results
 
 
-def _changed(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+def _changed(config: RunConfig, overrides: Sequence[str], own_data: bool) -> RunConfig:
     changes = parse_overrides(overrides)
     for key, value in leaves(changes):
         if key not in _CHANGEABLE or (key == "model.sentence_order" and value):
             allowed = ", ".join(_CHANGEABLE).replace("_order", "_order=false")
             raise UserError(f"megalm eval cannot change {key}. It takes only {allowed}.")
+        if own_data and key in _FOR_OTHER_TEXT:
+            raise UserError(f"{key} applies only to another text. Name one with --data.")
     tree = config.model_dump(mode="json")
     if changes.get("model", {}).get("sentence_order") is False:  # rows are then whole documents
         tree["model"] |= {"short_rows": 0, "longest_sentence": None, "gather_sentences": False}

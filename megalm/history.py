@@ -1,4 +1,4 @@
-"""What a run folder records of its course: the metrics, its starts, and its export."""
+"""What a run folder records of its course: the files' names, and reading their lines."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
+CONFIG, STATUS, METRICS, STARTS = "config.yaml", "status", "metrics.jsonl", "starts.jsonl"
 EXPORT, EXPORT_STAMP = "export", "megalm.json"
 
 
@@ -16,6 +16,14 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 def read_starts(run: Path) -> Iterator[dict[str, Any]]:
     return _lines(run / STARTS)
+
+
+def read_stamp(export: Path) -> dict[str, Any]:
+    """Empty if the folder holds no whole export."""
+    with suppress(OSError, ValueError):
+        if isinstance(stamp := json.loads((export / EXPORT_STAMP).read_bytes()), dict):
+            return stamp
+    return {}
 
 
 def _lines(file: Path) -> Iterator[dict[str, Any]]:

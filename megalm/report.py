@@ -4,6 +4,7 @@ Names never enter the plots, whose library would read some of them as mathematic
 """
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -18,9 +19,9 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from megalm.dialects.ledger import leaves
+from megalm.config.files import leaves
 from megalm.errors import UserError
-from megalm.history import METRICS, read_metrics, read_starts
+from megalm.history import CONFIG, METRICS, STATUS, read_metrics, read_starts
 
 _PLOTS = {
     "loss": "Loss (dots: validation)",
@@ -29,6 +30,7 @@ _PLOTS = {
     "tokens_per_s": "Throughput, in tokens per second",
 }
 _MOST_POINTS = 2000
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\w[\w-]*=[^\s']*")  # a URL's password and query
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem }
@@ -56,8 +58,8 @@ class Run:
             problem = f"has no {METRICS}" if folder.exists() else "does not exist"
             raise UserError(f"{folder} {problem}. Name a run folder.")
         try:
-            settings = dict(leaves(yaml.safe_load((folder / "config.yaml").read_bytes())))
-            status = (folder / "status").read_text() if (folder / "status").exists() else ""
+            settings = dict(leaves(yaml.safe_load((folder / CONFIG).read_bytes())))
+            status = (folder / STATUS).read_text() if (folder / STATUS).exists() else ""
             lines, starts = list(read_metrics(folder)), list(read_starts(folder))
         except (OSError, yaml.YAMLError, AttributeError) as error:
             raise UserError(f"Cannot read the run {folder}: {error}") from None
@@ -132,7 +134,9 @@ def _restarts(runs: Sequence[Run]) -> Iterator[str]:
 
 def _settings(runs: Sequence[Run]) -> Iterator[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
-    values = {key: [str(run.settings.get(key, "")) for run in runs] for key in keys}
+    values = {
+        key: [_SECRETS.sub("", str(run.settings.get(key, ""))) for run in runs] for key in keys
+    }
     differing = [[key, *own] for key, own in values.items() if len(set(own)) > 1]
     common = [[key, own[0]] for key, own in values.items() if len(set(own)) == 1]
     if len(runs) > 1:

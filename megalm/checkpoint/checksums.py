@@ -11,6 +11,11 @@ FILE, MANIFEST = "SHA256SUMS", "manifest.json"
 _LINE = re.compile(r"([0-9a-f]{64})  ([^/\0][^\0]*)")
 
 
+def digest(folder: Path) -> str:
+    """Stands for all of a sealed folder."""
+    return _sum(folder / FILE)
+
+
 def seal(folder: Path, team: Team = ALONE) -> None:
     """Flush all of the folder to the disk, and list its files' sums."""
 

@@ -20,21 +20,28 @@ _PATTERNS = (
     "model-*.safetensors",
     "consolidated.pth",
     "*.safetensors",
-    "pytorch_model*.bin",
+    "pytorch_model.bin",
+    "pytorch_model-*.bin",
 )
 INDEX = "model.safetensors.index.json"
 _FP32 = 4
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Memory-mapped, so that a rank reads only what it uses."""
+def tensor_files(folder: Path) -> list[Path]:
     files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _PATTERNS)), None)
     if files is None:
         raise UserError(
             f"{folder} has a config, but no .safetensors, pytorch_model.bin or consolidated.pth."
         )
+    return files
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Memory-mapped, so that a rank reads only what it uses."""
     tensors: dict[str, Tensor] = {}
-    for file in files:
+    for file in tensor_files(folder):
+        if file.is_file() and file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes():
+            raise UserError(f"{file} is only a pointer to the weights. Run `git lfs pull` there.")
         try:
             if file.suffix == ".safetensors":
                 tensors |= safetensors.torch.load_file(file)
@@ -46,13 +53,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
                 f"{file} holds more than tensors, and loading the rest would run its code. "
                 "Save the weights alone, as safetensors."
             ) from None
-        except (
-            OSError,
-            EOFError,
-            RuntimeError,
-            AttributeError,
-            safetensors.SafetensorError,
-        ) as error:
+        except Exception as error:  # the unpickler raises whatever a foreign byte leads to
             raise UserError(f"Cannot read the weights in {file}: {error}") from None
     return tensors
 

@@ -10,15 +10,15 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from megalm import hub
 from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint import hf_tensors
-from megalm.checkpoint.tensor_files import read_tensors, write_tensors
+from megalm.checkpoint.tensor_files import read_tensors, tensor_files, write_tensors
 from megalm.config import BltConfig, GptConfig, RunConfig, TransformerShape, parse_config
 from megalm.config.blt import BYTE_TOKENIZER
 from megalm.data.patches.patcher import MODEL_FOLDER, Patcher
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
 from megalm.data.tokenizer_files import has_tokenizer, open_tokenizer
-from megalm.dialects import hub
 from megalm.dialects.blt_model import config_of_weights
 from megalm.dialects.hf_reading import config_of_folder, config_of_patcher, is_transformers
 from megalm.errors import UserError
@@ -30,7 +30,7 @@ from megalm.models.weights import fill
 from megalm.runtime.team import ALONE, Team
 
 FORMAT_VERSION = 1
-_CONFIG_FILES = ("params.json", "config.json")
+_CONFIG_FILES = ("params.json", hub.CONFIG)
 
 
 class Weights(Protocol):
@@ -69,6 +69,7 @@ class TensorFiles:
     whole: Callable[[str], Tensor]  # by our checkpoint key
     lacking: tuple[str, ...] = ()
     save_inner_entropy_model: Callable[[Path], None] | None = None
+    hf_settings: dict[str, Any] | None = None  # its config.json, if that is `transformers`'
 
     def tokenizer(self) -> Tokenizer:
         if self.config.tokenizer.name == BYTE_TOKENIZER:
@@ -110,6 +111,11 @@ def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None =
     """
     name, path = str(path), hub.model_folder(path)
     if path.is_file() and path.suffix in (".json", ".safetensors", ".pth", ".bin"):
+        if path.suffix != ".json" and path not in (read := tensor_files(path.parent)):
+            raise UserError(
+                f"The weights of that folder are {read[0].name}, not {path.name}. Put this file "
+                "into a folder of its own, with a copy of the config."
+            )
         path = path.parent
     configs = [path / name for name in _CONFIG_FILES if (path / name).exists()]
     if checkpoint := checkpoints.look_for(path, team):
@@ -127,7 +133,7 @@ def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Pat
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder, {key: tuple(x.shape) for key, x in tensors.items()}, tensors.values())
     record = {"format_version": FORMAT_VERSION, "megalm": config.model_dump(mode="json")}
-    (folder / "config.json").write_text(json.dumps(record, indent=1))
+    (folder / hub.CONFIG).write_text(json.dumps(record, indent=1))
 
 
 def _own_files(folder: Path, raw: dict[str, Any], file: Path) -> TensorFiles:
@@ -169,7 +175,7 @@ def _transformers_files(
         save_tensor_files(own, {key: make(key) for key in recipes}, to)
 
     config, make = config.model_copy(update={"model": shape}), _maker(present, theirs, folder)
-    return TensorFiles(folder, config, make, lacking, save_patcher if inner else None)
+    return TensorFiles(folder, config, make, lacking, save_patcher if inner else None, raw)
 
 
 def _maker(

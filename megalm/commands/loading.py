@@ -1,6 +1,6 @@
 """The flags that name a saved model, and loading it."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,5 +43,9 @@ def load(args: Namespace) -> "LoadedModel":
 
 
 def _step(given: str) -> int | str:
-    word = given.lower()
-    return word if word == "best" else arguments.count(word.removeprefix("step_"))
+    if (word := given.lower()) == "best":
+        return word
+    try:
+        return arguments.count(word.removeprefix("step_"))
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"expected a step's number, or best; got {given!r}") from None

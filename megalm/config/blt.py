@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from megalm.config.section import Section
 from megalm.config.shape import TransformerShape, check_multiple, check_rope
 
-BYTE_TOKENIZER = "bytes"
+BYTE_TOKENIZER, BYTE_IDS = "bytes", 260
 ENTROPY_CONTEXT = 8192  # tokens of a document that an entropy model reads at a time
 HASH_PRIMES = (
     1000000007,
@@ -242,7 +242,7 @@ class BltConfig(GatedStack):
         encoder, decoder = (s.layers * s.layer_matrix_weights for s in (self.encoder, self.decoder))
         before = patches * (width * self.slot_width + self.global_projection_weights)
         after = patches * self.hidden_size * self.slot_width
-        after += bytes_ * width * (self.vocab_size or 260)
+        after += bytes_ * width * (self.vocab_size or BYTE_IDS)
         return (
             before + bytes_ * encoder + self.encoder_crosses * cross,
             after + bytes_ * decoder + self.decoder_crosses * cross,

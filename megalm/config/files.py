@@ -1,6 +1,6 @@
 """From trees and `key=value` overrides to a `RunConfig`, and back to YAML."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -64,6 +64,14 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
             value = {name: value}
         merge(value, tree)
     return tree
+
+
+def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def merge(update: dict[str, Any], tree: dict[str, Any]) -> None:

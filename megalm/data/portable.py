@@ -48,7 +48,7 @@ def save_portable(tokenizer: Tokenizer, shape: TransformerShape, folder: Path) -
     backend, ids = portable(tokenizer, shape), special_ids(tokenizer, shape)
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     spellings = {role: tokenizer.pieces[at] for role, at in ids.items() if at is not None}
-    has_types = isinstance(shape, BertConfig) and shape.sentence_order
+    has_types = isinstance(shape, BertConfig) and shape.token_types != 1
     settings: dict[str, object] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         # `transformers` would add any other piece as a token, and so cut texts differently.
@@ -67,7 +67,7 @@ def save_portable(tokenizer: Tokenizer, shape: TransformerShape, folder: Path) -
 
 def _frame_for_bert(backend: tokenizers.Tokenizer, tokenizer: Tokenizer, shape: BertConfig) -> None:
     cls, sep, mask = (tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask"))
-    second = int(shape.token_types > 1)
+    second = int(shape.token_types != 1)  # a model without types is exported with two
     backend.post_processor = processors.TemplateProcessing(
         single="cls $A sep",
         pair=f"cls $A sep $B:{second} sep:{second}",

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
+from megalm import hub
 from megalm.config.blt import BYTE_TOKENIZER
 from megalm.config.paths import expand_name, expand_path
 from megalm.data import demo, smiles
@@ -21,7 +22,6 @@ from megalm.data.tokenizer import (
     SentencePieceTokenizer,
     Tokenizer,
 )
-from megalm.dialects import hub
 from megalm.errors import UserError
 
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")

@@ -3,12 +3,11 @@
 from typing import Any
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_TOKENIZER, ENTROPY_CONTEXT
+from megalm.config.blt import BYTE_IDS, BYTE_TOKENIZER, ENTROPY_CONTEXT
 from megalm.config.files import nested
 from megalm.dialects.ledger import IDLE, REQUIRED, SPEED, Ledger
 from megalm.errors import UserError
 
-_BYTE_IDS = 260
 _INIT_SCALINGS = {
     "disabled": "none",
     "current_depth": "layer",
@@ -53,7 +52,7 @@ def config_of_weights(raw: Any, origin: str) -> RunConfig:
     if refusals := top.result.refusals:
         raise UserError("\n".join(f"{origin}: {refusal}." for refusal in refusals))
     top.set({"run.dir": "runs/blt", "data.seq_length": length})
-    return parse_config(nested(top.result.native), origin).resolved(_BYTE_IDS)
+    return parse_config(nested(top.result.native), origin).resolved(BYTE_IDS)
 
 
 def byte_latent(model: Ledger) -> None:
@@ -92,7 +91,7 @@ def byte_latent(model: Ledger) -> None:
     model.set(
         {
             "model.family": "blt",
-            "model.vocab_size": _BYTE_IDS + extra_rows if extra_rows else None,
+            "model.vocab_size": BYTE_IDS + extra_rows if extra_rows else None,
             "model.ngrams.sizes": sizes.strip(",").split(",") if isinstance(sizes, str) else sizes,
             "model.isolate_documents": model.choose("attn_bias_type", masks, "causal"),
             "model.init_scaling": model.choose("init_std_factor", _INIT_SCALINGS, "disabled"),

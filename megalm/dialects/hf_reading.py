@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_TOKENIZER
+from megalm.config.blt import BYTE_IDS, BYTE_TOKENIZER
 from megalm.config.files import nested
 from megalm.dialects.blt_model import patching
 from megalm.dialects.ledger import REQUIRED, Ledger
@@ -113,7 +113,7 @@ def _llama(file: Ledger) -> None:
 def _patcher(file: Ledger) -> None:
     _stack(file, 14, 768, 12, 2048)
     _rotary_gpt(file, norm_eps=1e-5, positions=8192)
-    file.map("model.vocab_size", "vocab_size", 260)
+    file.map("model.vocab_size", "vocab_size", BYTE_IDS)
     file.set({"model.bias": False, "model.window": file.peek("sliding_window", 512)})
 
 
@@ -147,7 +147,7 @@ def _blt(file: Ledger) -> None:
     decoder.map("model.local.decoder_layers", "num_hidden_layers", 9)
     decoder.map("model.cross.every_decoder_layer", "cross_attn_all_layers", True)
     file.map("model.cross.slots", "cross_attn_k", 2)
-    file.map("model.vocab_size", "vocab_size", 260)
+    file.map("model.vocab_size", "vocab_size", BYTE_IDS)
     file.map("model.ngrams.rows", "encoder_hash_byte_group_vocab", 500_002)
     file.map("model.ngrams.functions", "encoder_hash_byte_group_nb_functions", 1)
     file.set({"model.ngrams.sizes": file.get("encoder_hash_byte_group_size") or [*range(3, 9)]})

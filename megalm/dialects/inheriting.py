@@ -5,15 +5,20 @@ from typing import Any
 
 import yaml
 
-from megalm.config.files import merge, nested
+from megalm import history, hub
+from megalm.config.data import DataConfig
+from megalm.config.files import leaves, merge, nested
 from megalm.config.paths import expand_path
-from megalm.dialects import hub
 from megalm.dialects.hf_reading import is_transformers, model_settings
-from megalm.dialects.ledger import Tree, leaves
+from megalm.dialects.ledger import Tree
 from megalm.errors import UserError
 
 # They describe how it was trained, and a new run decides that for itself.
-_NOT_INHERITED = ("dropout", "row_bytes", "patching")
+_NOT_INHERITED = (
+    *(f"model.{place}dropout" for place in ("", "embedding_", "attention_")),
+    "model.row_bytes",
+    "model.patching.",
+)
 
 
 def inherit(tree: Tree) -> list[str]:
@@ -27,14 +32,16 @@ def inherit(tree: Tree) -> list[str]:
         # A run that has begun no longer needs its start. A new one will meet the error again.
         if not (settings := _of_begun_run(given.get("run.dir"), start)):
             return [f"train.init_from: {error}"]
-    family = str(given.get("model.family", settings.get("model.family"))).lower()
-    if settings.get("model.family") != family:
-        return []
+    if not settings:
+        return [f"{start} is no Hugging Face model, so no settings are taken from it."]
+    family = str(given.get("model.family", settings["model.family"])).lower()
+    if settings["model.family"] != family:
+        return [f"train.init_from: {start} is a {settings['model.family']} model, not {family}."]
     written = {key for key, _ in leaves(tree)} & {"model.local.window"}  # where null is a value
     taken = {
         key: value
         for key, value in settings.items()
-        if key not in {*given, *written} and not any(word in key for word in _NOT_INHERITED)
+        if key not in {*given, *written} and not key.startswith(_NOT_INHERITED)
     }
     merge(nested(taken), tree)
     listed = ", ".join(f"{key}={value}" for key, value in taken.items())
@@ -49,14 +56,23 @@ def _settings(start: str) -> dict[str, Any]:
     if not (file.is_file() and is_transformers(raw := hub.read_json(file))):
         return {}
     settings = model_settings(raw, str(file))
-    return settings if settings["model.family"] == "blt" else settings | {"tokenizer.name": start}
+    if settings["model.family"] == "blt":
+        return settings
+    if settings["model.family"] == "bert" and "PreTraining" not in str(raw.get("architectures")):
+        settings["model.sentence_order"] = False
+    length = min(settings["model.max_positions"], DataConfig().seq_length)
+    return settings | {"tokenizer.name": start, "data.seq_length": length}
 
 
 def _of_begun_run(run_dir: Any, start: str) -> dict[str, Any]:
     try:
-        file: Path = expand_path(str(run_dir), "run.dir") / "config.yaml"
+        file: Path = expand_path(str(run_dir), "run.dir") / history.CONFIG
         saved = dict(leaves(yaml.safe_load(file.read_bytes())))
     except (UserError, OSError, yaml.YAMLError, AttributeError):
         return {}
-    own = {key: value for key, value in saved.items() if key.startswith(("model.", "tokenizer."))}
+    own = {
+        key: value
+        for key, value in saved.items()
+        if key.startswith(("model.", "tokenizer.", "data.seq_length"))
+    }
     return own if saved.get("train.init_from") == start else {}

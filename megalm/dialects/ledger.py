@@ -3,10 +3,12 @@
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Self
+
+from megalm.config.files import leaves
 
 Tree = dict[str, Any]
 REQUIRED: Any = object()
@@ -168,14 +170,6 @@ class Ledger:
 
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _as_kind(value: Any, kind: type) -> Any:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.files import merge, nested, parse_overrides
+from megalm.config.files import leaves, merge, nested, parse_overrides
 from megalm.config.messages import known_keys
 from megalm.config.models import MODEL_CONFIGS
 from megalm.dialects import blt, budget_bert, mosaic, nemo
 from megalm.dialects.inheriting import inherit
-from megalm.dialects.ledger import Ledger, Translation, Tree, leaves
+from megalm.dialects.ledger import Ledger, Translation, Tree
 from megalm.dialects.nesting import Schema, indented, key_names
 from megalm.dialects.pasted import NOT_PARSED, UnreadableError, parse, parse_pasted
 from megalm.dialects.references import resolved
@@ -89,7 +89,7 @@ def read_config(
     _end_settings(tree, changed, ended)
     merge(changes, tree)
     _fill_in(tree, path, family)
-    report.remarks += inherit(tree)
+    report.remarks += (inherited := inherit(tree))
     try:
         config = parse_config(tree, str(path))
     except UserError as error:
@@ -98,7 +98,8 @@ def read_config(
             for key, source in origins.items()
             if key in str(error) and key not in changed
         ]
-        raise UserError(f"{error}{f' ({"; ".join(sources)})' if sources else ''}") from None
+        message = f"{error}{f' ({"; ".join(sources)})' if sources else ''}"
+        raise UserError("\n".join([message, *inherited])) from None
     if family and config.model.family != family:
         raise UserError(
             f"{path}: model.family is {config.model.family}, and this command trains {family}. "

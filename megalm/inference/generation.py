@@ -53,7 +53,7 @@ def generate(
         log.warning("The model has %d positions, which leaves room for %d new tokens.", room, most)
 
     def tokens() -> Iterator[int]:
-        generator, new = torch.Generator().manual_seed(sampling.seed), np.array(prompt)
+        generator, new = torch.Generator().manual_seed(sampling.seed % 2**64), np.array(prompt)
         for _ in range(most):
             logits = extend(new)[-1, : len(loaded.tokenizer)].cpu()
             if (token := _choose(logits, sampling, generator)) == end:
@@ -79,5 +79,5 @@ def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> i
     if not sampling.temperature:
         return int(logits.argmax())
     best = logits.topk(min(sampling.top_k or len(logits), len(logits)))
-    chances = ((best.values - best.values[0]) / sampling.temperature).softmax(dim=0)
+    chances = ((best.values - best.values[0]).double() / sampling.temperature).softmax(dim=0)
     return int(best.indices[torch.multinomial(chances, 1, generator=generator)])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megalm import hub
 from megalm.checkpoint.tensor_files import write_tensors
 from megalm.checkpoint.weights import Weights
 from megalm.models.recipes import Naming
@@ -27,7 +28,7 @@ class Bundle:
         folder.mkdir(exist_ok=True)
         shapes = {name: s for _, naming in self.contents for name, s in naming.shapes.items()}
         write_tensors(folder, shapes, self._values(), self.shard_bytes)
-        (folder / "config.json").write_text(json.dumps(self.settings, indent=1))
+        (folder / hub.CONFIG).write_text(json.dumps(self.settings, indent=1))
         for name, write in self.subfolders.items():
             write(folder / name)
 

@@ -17,7 +17,6 @@ from megalm.plan.parameters import parameter_count
 
 _SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel"}
 _PLACES = {"data": {"blend", "validation", "cache_dir", "workers"}, "train": {"init_from"}}
-_FAMILIES = {"bert": "BERT", "gpt": "GPT", "blt": "Byte Latent Transformer"}
 
 
 def card(weights: Weights, name: str, their_class: str | None, differences: Sequence[str]) -> str:
@@ -28,7 +27,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
     if their_class:
         front["library_name"] = "transformers"
-    if "language" in config.data.model_fields_set and config.data.language != "en":
+    if config.data.language != "en":  # which is also what an unset one is
         front["language"] = config.data.language
     loading = (
         f'from transformers import pipeline\n\npipe = pipeline("{task}", model=FOLDER_OR_NAME)'
@@ -39,7 +38,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(name)}",
-        f"A {_FAMILIES[config.model.family]} model of {parameter_count(config.model):,} "
+        f"A {config.model.family.upper()} model of {parameter_count(config.model):,} "
         f"parameters, exported by megalm in fp32 under {form}.",
         _block("python", loading),
     ]

@@ -1,10 +1,16 @@
 """A model as `transformers` loads it."""
 
+import shutil
+from pathlib import Path
+from typing import Any
+
+from megalm import hub
 from megalm.checkpoint.hf_tensors import naming_of
-from megalm.checkpoint.weights import Weights
+from megalm.checkpoint.weights import TensorFiles, Weights
 from megalm.config import BltConfig, GptConfig
 from megalm.data.patches.patcher import MODEL_FOLDER
-from megalm.data.portable import special_ids
+from megalm.data.portable import save_portable, special_ids
+from megalm.data.tokenizer_files import has_tokenizer
 from megalm.dialects import hf_writing
 from megalm.inference.cutter import Cutter
 from megalm.models.blt.hf_names import patcher_naming
@@ -19,19 +25,47 @@ _PASS_LENGTHS = (
 def bundle_of(weights: Weights, cutter: Cutter | None, shard_bytes: float) -> Bundle:
     shape, length = weights.config.model, weights.config.data.seq_length
     hf_writing.check_expressible(shape, length)
-    ids = special_ids(weights.tokenizer(), shape)
     settings = hf_writing.settings_of(shape, length)
-    settings |= {f"{role}_token_id": ids[role] for role in ("bos", "eos", "pad")}
+    if (source := imported_settings(weights)) is None:
+        source = {
+            f"{role}_token_id": at for role, at in special_ids(weights.tokenizer(), shape).items()
+        }
+    settings |= {key: source.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     bundle = Bundle(settings, [(weights, naming_of(shape))], shard_bytes)
     if isinstance(shape, BltConfig):
         assert cutter is not None
         return _with_patching(bundle, shape, cutter)
+    if (
+        isinstance(shape, GptConfig)
+        and not imported_settings(weights)
+        and any(weights.tokenizer().template())
+    ):
+        bundle.differences.append(
+            "The tokenizer adds no start or end token to a text, as training did not. The one that "
+            "it was made from does."
+        )
     if isinstance(shape, GptConfig) and shape.isolate_documents:
         bundle.differences.append(
             "In training, attention and positions began anew with each document. `transformers` "
             "attends across an end token, so give it one document at a time."
         )
     return bundle
+
+
+def imported_settings(weights: Weights) -> dict[str, Any] | None:
+    """Of a `transformers` model with a tokenizer, which passes through as it is."""
+    if isinstance(weights, TensorFiles) and has_tokenizer(weights.folder):
+        return weights.hf_settings
+    return None
+
+
+def save_tokenizer(weights: Weights, folder: Path) -> None:
+    if imported_settings(weights) is None:
+        save_portable(weights.tokenizer(), weights.config.model, folder)
+        return
+    for name in hub.PROMPTING_FILES:
+        if (weights.folder / name).exists():
+            shutil.copyfile(weights.folder / name, folder / name)
 
 
 def _with_patching(bundle: Bundle, shape: BltConfig, cutter: Cutter) -> Bundle:

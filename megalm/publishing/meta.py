@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megalm.checkpoint.weights import Weights
 from megalm.config import BltConfig, GptConfig, TransformerShape
-from megalm.config.blt import ENTROPY_CONTEXT
+from megalm.config.blt import BYTE_IDS, ENTROPY_CONTEXT
 from megalm.config.shape import rounded_up
 from megalm.data.patches.patcher import MODEL_FOLDER
 from megalm.data.tokenizer import ByteTokenizer
@@ -22,7 +22,6 @@ from megalm.models.blt.meta_names import recipes
 from megalm.models.recipes import Naming, Recipe, Shapes
 from megalm.publishing.bundle import Bundle
 
-_BYTE_IDS = 260
 _ALWAYS = {
     "use_rope": True,
     "cross_attn_encoder": True,
@@ -76,8 +75,8 @@ def _byte_latent(shape: BltConfig, patches: int) -> dict[str, Any]:
         "encoder_hash_byte_group_vocab": shape.ngrams.rows,
         "encoder_hash_byte_group_nb_functions": shape.ngrams.functions,
         "attn_bias_type": "block_causal" if shape.isolate_documents else "causal",
-        "vocab_size": _BYTE_IDS,
-        "pm_size": shape.vocab_size - _BYTE_IDS,
+        "vocab_size": BYTE_IDS,
+        "pm_size": shape.vocab_size - BYTE_IDS,
         "max_seqlen": patches,
         "max_length": patches,
         "max_encoder_seq_length": shape.row_bytes,

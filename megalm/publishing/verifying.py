@@ -11,9 +11,11 @@ from torch import Tensor
 
 from megalm.checkpoint.weights import Weights
 from megalm.config import BertConfig, BltConfig, RunConfig
+from megalm.data.patches.patcher import MODEL_FOLDER
 from megalm.errors import TrainingError
 from megalm.inference.cutter import Cutter
 from megalm.inference.model import LoadedModel, load_model
+from megalm.publishing.hf import imported_settings
 
 _TOLERANCE = 1e-4  # of the largest logit, or of 1
 _LENGTH = 48
@@ -30,10 +32,13 @@ def verify(weights: Weights, cutter: Cutter | None, folder: Path, in_transformer
     expected = LoadedModel(weights, cutter).logits(**inputs)
     gc.collect()
     if in_transformers:
-        _compare_ids(weights, folder)
+        if imported_settings(weights) is None:
+            _compare_ids(weights, folder)
         found = _their_logits(folder, weights.config, cutter, inputs)
     else:
         found = load_model(folder).logits(**inputs)
+        if (folder / MODEL_FOLDER).is_dir() and cutter and cutter.entropy_model:
+            verify(cutter.entropy_model.weights, None, folder / MODEL_FOLDER, False)
     real = inputs["attention_mask"].bool()
     return _compared(found[real], expected[real], "logits")
 

@@ -1,13 +1,14 @@
 """Whether a checkpoint belongs to the run that would start from it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import NoTokenizer, Weights
 from megalm.config import BltConfig, RunConfig
 from megalm.config.data import parse_split
+from megalm.config.files import leaves
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.schedule import learning_rate
@@ -151,12 +152,5 @@ def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:
-    def leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in tree.items():
-            if isinstance(value, dict):
-                yield from leaves(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
-
     shares = (f"{float(share):g}" for share in parse_split(config.data.split))
-    return dict(leaves(config.model_dump(mode="json"), "")) | {"data.split": ",".join(shares)}
+    return dict(leaves(config.model_dump(mode="json"))) | {"data.split": ",".join(shares)}

@@ -18,6 +18,7 @@ from megalm.checkpoint.retention import aside, set_aside
 from megalm.config import RunConfig
 from megalm.config.run import TrainConfig
 from megalm.errors import UserError
+from megalm.history import METRICS
 from megalm.runtime.team import Team
 
 log = logging.getLogger(__name__)
@@ -119,7 +120,7 @@ def _rewind(run: Path, later: list[Path], place: Path) -> None:
     """The place takes its name last, as that records that the rewind is done."""
     unfinished = place.with_name(f"{place.name}.unfinished")
     unfinished.mkdir(parents=True, exist_ok=True)
-    if (metrics := run / "metrics.jsonl").exists():
+    if (metrics := run / METRICS).exists():
         shutil.copy(metrics, unfinished)
     for folder in later:
         shutil.move(folder, unfinished)

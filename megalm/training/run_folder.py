@@ -17,7 +17,7 @@ from typing import Literal
 from megalm.checkpoint.folder import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
 from megalm.errors import UserError
-from megalm.history import STARTS
+from megalm.history import CONFIG, STARTS, STATUS
 from megalm.runtime import launch
 from megalm.runtime.team import Team
 from megalm.training.prepare import Job
@@ -55,7 +55,7 @@ def describe_run(job: Job) -> None:
         steps=job.given_steps, stop_after=None, rewind_to=None, accept_changes=()
     )
     with writing(run):
-        _write_config(config, run / "config.yaml")
+        _write_config(config, run / CONFIG)
         (run / "tokenizer").mkdir(exist_ok=True)
         job.tokenizer.save(run / "tokenizer")
         job.family.save_preparation(run)
@@ -72,13 +72,13 @@ def note_start(job: Job, step: int) -> None:
 
 
 def is_finished(run: Path) -> bool:
-    return (run / "status").read_text().strip() == "finished"
+    return (run / STATUS).read_text().strip() == "finished"
 
 
 def set_status(run: Path, status: Status) -> None:
     if launch.rank() == 0:
         with writing(run):
-            (run / "status").write_text(f"{status}\n")
+            (run / STATUS).write_text(f"{status}\n")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import pytest
 from megalm import UserError
 from megalm.cli import main
 from megalm.config import Layout
-from megalm.dialects.ledger import leaves
+from megalm.config.files import leaves
 from megalm.dialects.loading import read_config
 from megalm.models.weights import initialize, pieces
 from megalm.plan.parameters import parameter_count

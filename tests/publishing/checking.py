@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers as hf
 
-import megalm
 from megalm.cli import main
 from tests.helpers import write_config
 
@@ -56,7 +55,3 @@ def largest_difference(ours, theirs, length=20):
     if shape.family == "blt":
         inputs["patch_lengths"] = torch.tensor([[1, 4, 2, 6, length - 12]] * 3)
     return (theirs(**inputs).logits - ours.logits(**inputs))[real].abs().max().item()
-
-
-def weights_of(path):
-    return megalm.load(path).module.state_dict()

@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import megalm
 from megalm.checkpoint import tensors
 from megalm.cli import main
 from megalm.models.recipes import Recipe
+from megalm.training import exporting
 from tests.blt.making import META_BLT, META_ENTROPY, byte_ids, texts, write_jsonl, write_metas
 from tests.helpers import SHARED, needs_shared, series, train, write_config
 from tests.publishing.checking import (
@@ -130,13 +132,30 @@ def test_the_card_has_the_data_and_settings_and_no_path(gpt, tmp_path):
 
 
 def test_a_folder_loses_only_its_model_and_only_if_asked(gpt, tmp_path, capsys):
-    for name in ("notes.txt", "model-00001-of-00002.safetensors", ".gitattributes"):
+    mine = [".gitattributes", "model.safetensors.bak", "my-tokenizer.json", "entropy_model/notes"]
+    stale = ["model-00001-of-00002.safetensors", "added_tokens.json", ".megalm-partial-1/model"]
+    for name in mine + stale:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("mine")
     assert "--overwrite" in refusal(capsys, "export", gpt, "--to", tmp_path)
     export(gpt, tmp_path, "--overwrite")
-    assert (tmp_path / "notes.txt").read_text() == (tmp_path / ".gitattributes").read_text()
-    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert [name for name in mine + stale if (tmp_path / name).exists()] == mine
     assert "holds the model" in refusal(capsys, "export", gpt, "--to", gpt, "--overwrite")
+
+
+def test_a_run_exports_itself_once_for_each_last_checkpoint(tmp_path, monkeypatch):
+    started = []
+
+    def in_this_process(command, env):
+        started.append(main([*command[3:], "--no-check"]))
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr(exporting, "subprocess", SimpleNamespace(run=in_this_process))
+    settings = *config_of(tmp_path, CLASSES["GPT2"]), "export.at_end=true", "checkpoint.every=1"
+    for more in (["train.stop_after=1"], [], [], ["train.rewind_to=1", "optimizer.lr=0.05"]):
+        run = train(*settings, *more)
+    assert len(started) == 2
+    assert torch.equal(*(megalm.load(path).logits([[5, 6]]) for path in (run, run / "export")))
 
 
 def test_the_check_finds_a_wrong_mapping_and_leaves_nothing(gpt, tmp_path, capsys, monkeypatch):
@@ -192,6 +211,10 @@ def test_a_blt_is_written_under_metas_names_with_its_entropy_model(patched, tmp_
     assert "Zeros widen some FFNs" in capsys.readouterr().out
     assert "layers.0.attention.wq.weight" in load_file(folder / "entropy_model/model.safetensors")
     torch.testing.assert_close(megalm.load(folder).logits(ids), megalm.load(patched).logits(ids))
+    again = "export", patched, "--to", folder, "--format=meta", "--overwrite", "--no-check"
+    main(list(map(str, again)))
+    (folder / "megalm.json").unlink()
+    assert "entropy_model is in the way" in refusal(capsys, *again)
 
 
 @needs_shared

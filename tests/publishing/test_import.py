@@ -9,8 +9,9 @@ import torch
 import transformers as hf
 
 import megalm
-from megalm.dialects import hub
-from tests.helpers import saved_tensors, series, train, write_config
+from megalm import hub
+from megalm.data.tokenizer_files import load_tokenizer
+from tests.helpers import saved_tensors, series, train, write_config, write_vocabulary
 from tests.models.test_transformers import HF_SHAPE, randomized
 from tests.publishing.checking import export, largest_difference, load_theirs
 
@@ -105,6 +106,7 @@ def test_heads_that_the_start_lacks_begin_at_random_and_say_so(tmp_path, capsys)
     with pytest.raises(megalm.UserError, match=r"cls\.predictions.* is missing"):
         megalm.load(tmp_path / "hub")
     settings = UNSET, f"train.init_from={tmp_path}/hub", "train.steps=1", "optimizer.lr=0"
+    settings += ("model.sentence_order=true",)
     tensors = saved_tensors(train(write_config(tmp_path, "bert"), *settings))
     assert "start at random: pooler.weight" in capsys.readouterr().out
     assert tensors["weights.head_dense.weight"].std() == pytest.approx(0.1, rel=0.2)
@@ -123,6 +125,37 @@ def test_a_setting_that_the_weights_contradict_is_refused(tmp_path, setting, mes
     saved(tmp_path / "hub", "bert")
     with pytest.raises(megalm.UserError, match=message):
         train(write_config(tmp_path, "bert"), UNSET, setting, f"train.init_from={tmp_path}/hub")
+
+
+def test_a_short_config_needs_only_its_start_and_hears_if_that_is_missing(tmp_path):
+    saved(tmp_path / "hub", "bert-mlm")
+    (file := tmp_path / "more.yaml").write_text("model: {family: bert}\ndata: {blend: a}")
+    config = megalm.load_config(file, [f"train.init_from={tmp_path}/hub"])
+    assert (config.tokenizer.name, config.data.seq_length) == (f"{tmp_path}/hub", 32)
+    assert (config.model.norm_position, config.model.sentence_order) == ("post", False)
+    with pytest.raises(megalm.UserError, match="typo does not exist"):
+        megalm.load_config(file, [f"train.init_from={tmp_path}/typo"])
+
+
+def test_files_that_are_not_the_weights_are_named(tmp_path):
+    saved(tmp_path, "gpt2")
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "ema.safetensors")
+    with pytest.raises(megalm.UserError, match=r"are model\.safetensors, not ema"):
+        megalm.load(tmp_path / "ema.safetensors")
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(megalm.UserError, match="git lfs pull"):
+        megalm.load(tmp_path)
+
+
+def test_an_untrained_import_keeps_its_tokenizer_and_special_ids(tmp_path):
+    saved(source := tmp_path / "source", "llama")
+    change(source, eos_token_id=[2, 7])
+    backend = load_tokenizer(str(write_vocabulary(tmp_path)))
+    backend.save(source)
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    theirs = hf.AutoTokenizer.from_pretrained(folder := export(source, tmp_path / "back"))
+    assert (theirs("w5").input_ids, theirs.chat_template) == ([1, 5, 2], "{{ messages }}")
+    assert hf.AutoConfig.from_pretrained(folder).eos_token_id == [2, 7]
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):

@@ -88,6 +88,7 @@ def test_any_file_is_scored_as_its_overrides_say(bert, tmp_path, capsys):
     assert "model.sentence_order=false" in refusal(capsys, *words)
     assert "2 samples, 9 tokens" in output_of(*words, "model.sentence_order=false")
     assert "cannot change model.layers" in refusal(capsys, *words, "model.layers=2")
+    assert "only to another text" in refusal(capsys, "eval", bert[0], "data.text_key=title")
 
 
 def test_masks_are_filled_as_by_the_pipeline(bert, capsys):
@@ -123,6 +124,8 @@ def test_the_report_shows_curves_restarts_and_differences_with_names_as_text(tmp
     runs = train(file, *first), train(file, "model.layers=1", "optimizer.lr=0.001")
     with (runs[1] / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 6, "loss": null, "grad_norm": null}\n{"step": 7, "lo')
+    with (runs[0] / "config.yaml").open("a") as config:
+        config.write("copy: https://me:hunter2@host/runs?sig=abc\n")
     main(["report", *map(str, runs), "--to", str(tmp_path / "out/page.html")])
     page = Page(tmp_path / "out/page.html")
     assert page.tags.count("svg") == 4 and not {"img", "script", "link"} & {*page.tags}
@@ -131,7 +134,7 @@ def test_the_report_shows_curves_restarts_and_differences_with_names_as_text(tmp
     assert re.search(
         rf"Kernels\|.\|{re.escape(name)}\|2\|[^|]*\|data 1 x [^|]*\|torch\|Settings that", text
     )
-    assert "|run|optimizer.lr|0.003|0.001|Settings in common" in text
+    assert "|run|optimizer.lr|0.003|0.001|copy|https://host/runs|Settings in common" in text
     assert "has no metrics.jsonl" in refusal(capsys, "report", tmp_path)
 
 

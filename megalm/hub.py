@@ -11,6 +11,20 @@ from megalm.errors import UserError
 
 CONFIG = "config.json"
 _BESIDE_WEIGHTS = [CONFIG, "params.json", "entropy_model/*"]
+# What `transformers` reads for a tokenizer and for generating, by exact names.
+PROMPTING_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "byte_tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+)
 TOKENIZER_FILES = ["*tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json"]
 
 
@@ -24,7 +38,9 @@ def model_folder(path: Path) -> Path:
     """The path itself, or a copy of the hub's model of that name."""
     if not is_hub_name(path):
         return path
-    folder = download(str(path), [*_BESIDE_WEIGHTS, *TOKENIZER_FILES, "model*.safetensors"])
+    folder = download(
+        str(path), [*_BESIDE_WEIGHTS, *TOKENIZER_FILES, *PROMPTING_FILES, "model*.safetensors"]
+    )
     if not any(folder.glob("model*.safetensors")):
         folder = download(str(path), ["pytorch_model*.bin", "consolidated.pth"])
     return folder
