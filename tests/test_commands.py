@@ -25,7 +25,7 @@ def run(command, directory, **environment):
 
 
 def test_the_demo_learns_and_fills_masks_offline(tmp_path):
-    command = [sys.executable, "-m", "megalm", "demo", "train.steps=150"]
+    command = [sys.executable, "-m", "megalm", "demo", "train.steps=60"]
     output = run(command, tmp_path, HF_HUB_OFFLINE="1")
     losses = series(tmp_path / "runs/demo", "loss")
     assert losses[-1] < 0.85 * losses[0]

@@ -49,10 +49,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
                 saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
                 tensors |= saved.get("model", saved)
         except pickle.UnpicklingError:
-            raise UserError(
-                f"{file} holds more than tensors, and loading the rest would run its code. "
-                "Save the weights alone, as safetensors."
-            ) from None
+            why = "holds more than tensors, and loading the rest would run its code"
+            if not zipfile.is_zipfile(file):  # torch 2.16 no longer reads these safely
+                why = "is not in the format of torch 1.6 or later, and cannot be read safely"
+            raise UserError(f"{file} {why}. Save the weights alone, as safetensors.") from None
         except Exception as error:  # the unpickler raises whatever a foreign byte leads to
             raise UserError(f"Cannot read the weights in {file}: {error}") from None
     return tensors

@@ -10,7 +10,7 @@ from megalm.inference import entropy
 from megalm.inference.generation import Sampling, continuation, generate, prompt_ids
 from megalm.runtime.groups import solitary
 from tests.blt.making import META_BLT, META_ENTROPY, byte_ids, counting_calls, write_metas
-from tests.helpers import train, write_config
+from tests.helpers import extra, train, write_config
 
 ENTROPY = {"patching_mode": "entropy", "patching_threshold": 3.0}
 VARIANTS = {
@@ -42,7 +42,7 @@ def uncached_greedy(model, ids, count):
 
 
 @pytest.mark.parametrize("blt", VARIANTS, indirect=True)
-@pytest.mark.parametrize("prompt", [1, 3, 14, 31])
+@pytest.mark.parametrize("prompt", [1, extra(3), 14, extra(31)])
 def test_cached_logits_are_the_uncached_ones(blt, prompt):
     ids = np.array(byte_ids("Patches scale better than tokens, or so they say")[:-1])
     expected, ends = blt.logits(ids[None])[0], blt.cutter.ends(ids)

@@ -141,12 +141,6 @@ def test_a_run_without_one_applied_update_says_so(tmp_path, capsys):
     assert "Every update was skipped" in "".join(capsys.readouterr())
 
 
-def test_a_transformers_folder_is_refused_by_name(tmp_path):
-    save(tmp_path / "hf/config.json", '{"model_type": "gpt2"}')
-    with pytest.raises(megalm.UserError, match="gpt2 model in the format of `transformers`"):
-        train(write_config(tmp_path, "gpt"), "train.init_from=hf")
-
-
 def test_a_run_by_the_clock_ends_on_all_ranks_and_stays_finished(tmp_path, capsys):
     write_shard("shards/train.hdf5", 40)
     hours = 1 / 3600

@@ -88,12 +88,10 @@ def test_any_layout_gives_one_plain_ranks_numbers(tmp_path, variant, stance, ran
         assert series(run, name) == pytest.approx(series(plain, name), abs=1e-4), name
 
 
-@pytest.mark.parametrize(
-    ("variant", "stance"),
-    [("bert", "as-written"), *starmap(extra, product(FAMILIES, ["inductor"]))],
-)
-def test_dropout_is_the_same_after_a_resume_and_in_a_recomputation(tmp_path, variant, stance):
-    settings = stance, *config_of(tmp_path, variant), DROPOUT
+@pytest.mark.extra
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_dropout_is_the_same_after_a_resume_and_in_a_recomputation(tmp_path, variant):
+    settings = "inductor", *config_of(tmp_path, variant), DROPOUT
     unbroken = train_compiled(*settings, f"run.dir={tmp_path}/unbroken")
     train_compiled(*settings, "train.stop_after=2")
     torch.compiler.reset()  # as in a new process, which compiles on other batch sizes

@@ -67,7 +67,7 @@ class HostReads(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+@pytest.mark.parametrize("family", ["bert", "gpt", extra("blt")])
 def test_no_value_is_read_until_the_gradient_is_measured(tmp_path, family):
     config = megalm.load_config(write_config(tmp_path, family), ["train.precision=fp16"])
     job = prepare.prepare(config, Layout.of(config, 1))
@@ -103,7 +103,12 @@ def train_after_a_trial(times_by_rank, file, *settings):
 
 
 def test_all_ranks_take_the_set_whose_slowest_rank_is_fastest_and_remember_it(tmp_path):
-    settings = write_config(tmp_path, "blt"), "train.steps=2", "data={blend: 'demo:text'}"
+    settings = (
+        write_config(tmp_path, "blt"),
+        "train.steps=2",
+        "model.layers=1",
+        "data={blend: 'demo:text', split: 100}",
+    )
     first = run_ranks(2, train_after_a_trial, [(3, 2), (1, 2)], *settings, "train.stop_after=1")
     ((run, later),) = run_ranks(1, train_after_a_trial, [(1, 9)], *settings)
     assert {first[0][1], first[1][1], later} == {("fused", "torch 3.0, fused 2.0")}

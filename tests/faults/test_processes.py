@@ -54,7 +54,7 @@ def is_saving(run):
         ("bert", 0, "SIGTERM"),
         ("gpt", 1, "SIGINT"),
         extra("blt", 1, "SIGUSR1"),
-        ("gpt", 0, "SIGUSR2"),
+        extra("gpt", 0, "SIGUSR2"),
     ],
 )
 def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, family, rank, name):
@@ -120,7 +120,7 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
         (1, signal.SIGKILL, "Rank 1 died"),
         (0, signal.SIGKILL, "Rank 0 is dead"),
         (2, signal.SIGSTOP, "Rank 2 is dead or frozen"),
-        (0, signal.SIGSTOP, "Rank 0 is dead"),
+        extra(0, signal.SIGSTOP, "Rank 0 is dead"),
     ],
 )
 def test_a_dead_rank_is_named_and_ends_the_others(tmp_path, rank, number, message):
@@ -143,9 +143,9 @@ def hang(place, rank):
 @pytest.mark.parametrize(
     "place",
     [
-        "data.mixture.Mixture.rows",
+        extra("data.mixture.Mixture.rows"),
         "training.trainer.Trainer._forward_backward",
-        "checkpoint.checksums.flush",
+        extra("checkpoint.checksums.flush"),
     ],
 )
 def test_a_stuck_rank_is_named_with_its_place(tmp_path, place):

@@ -53,9 +53,11 @@ LAYOUTS = {
 REQUIRED, COMBINED = list(LAYOUTS)[:5], list(LAYOUTS)[-2:]
 UNEVEN = ["dp3-no-overlap", "pp3-uneven", "pp2-head-alone", "dp2-pp2-interleaved-uneven"]
 CASES = [
-    *product(("bert", "gpt"), [*REQUIRED, "micro-batch"]),
-    *product(["blt"], [*REQUIRED, "pp4"]),
-    *product(["gpt"], UNEVEN),
+    *product(("bert", "gpt", "blt"), [name for name in REQUIRED if name != "pp2"]),
+    *product(["gpt"], ["pp2", "micro-batch", *UNEVEN[::3]]),
+    *starmap(extra, product(["gpt"], UNEVEN[1:3])),
+    *starmap(extra, product(["bert"], ["pp2", "micro-batch"])),
+    *starmap(extra, product(["blt"], ["pp2", "pp4"])),
     ("llama", COMBINED[1]),
     *starmap(extra, product(["bert"], UNEVEN)),
     *starmap(extra, product(("bert", "gpt", "llama", "post-norm", "blt-variant"), COMBINED[:1])),

@@ -44,27 +44,29 @@ def test_a_folder_gives_its_own_logits_even_in_shards_of_bf16(tmp_path, name):
     assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_an_old_pickle_of_tensors_is_read(tmp_path, zipped):
+def test_a_pickle_of_tensors_under_old_names_is_read(tmp_path):
     model = saved(tmp_path, "bert")
     (tmp_path / "model.safetensors").unlink()
     state = {k.replace("Norm.weight", "Norm.gamma"): v for k, v in model.state_dict().items()}
     state["bert.embeddings.position_ids"] = torch.arange(32)[None]
-    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    torch.save(state, tmp_path / "pytorch_model.bin")
     theirs = hf.BertForMaskedLM(model.config).eval()
     theirs.load_state_dict(model.state_dict(), strict=False)
     assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
 
 
-def test_a_pickle_is_never_run(tmp_path):
+@pytest.mark.parametrize(("zipped", "why"), [(True, "would run its code"), (False, "torch 1.6")])
+def test_a_pickle_is_never_run(tmp_path, zipped, why):
     class Marker:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     saved(tmp_path, "gpt2")
     (tmp_path / "model.safetensors").unlink()
-    torch.save({"x": Marker()}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(megalm.UserError, match="would run its code"):
+    torch.save(
+        {"x": Marker()}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
+    with pytest.raises(megalm.UserError, match=why):
         megalm.load(tmp_path)
     assert not (tmp_path / "ran").exists()
 

@@ -11,7 +11,7 @@ from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
-from tests.helpers import metrics, saved_tensors, series, train, write_config
+from tests.helpers import extra, metrics, saved_tensors, series, train, write_config
 from tests.models.building import built
 
 
@@ -53,7 +53,7 @@ def test_training_is_a_plain_adamw_loop_over_whole_batches(tmp_path, clip):
     torch.testing.assert_close({key: found[key] for key in expected}, expected)
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt"])
+@pytest.mark.parametrize("family", ["bert", extra("gpt")])
 def test_run_length_and_loader_workers_do_not_change_the_samples(tmp_path, family):
     file, flat = write_config(tmp_path, family), ("schedule.kind=constant", "model.dropout=0.1")
     short = train(file, *flat, "train.steps=4")
