@@ -72,7 +72,8 @@ class TensorFiles:
     hf_settings: dict[str, Any] | None = None  # its config.json, if that is `transformers`'
 
     def tokenizer(self) -> Tokenizer:
-        if self.config.tokenizer.name == BYTE_TOKENIZER:
+        # Only byte models are kept in the other formats, whatever their tokenizer was called.
+        if self.hf_settings is None or self.config.tokenizer.name == BYTE_TOKENIZER:
             return ByteTokenizer()
         if not has_tokenizer(self.folder):
             raise NoTokenizer(f"{self.folder} holds no tokenizer. Save the model's own into it.")

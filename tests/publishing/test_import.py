@@ -11,6 +11,7 @@ import transformers as hf
 import megalm
 from megalm import hub
 from megalm.data.tokenizer_files import load_tokenizer
+from megalm.inference.entropy import EntropyModel
 from tests.helpers import saved_tensors, series, train, write_config, write_vocabulary
 from tests.models.test_transformers import HF_SHAPE, randomized
 from tests.publishing.checking import export, largest_difference, load_theirs
@@ -158,6 +159,14 @@ def test_an_untrained_import_keeps_its_tokenizer_and_special_ids(tmp_path):
     theirs = hf.AutoTokenizer.from_pretrained(folder := export(source, tmp_path / "back"))
     assert (theirs("w5").input_ids, theirs.chat_template) == ([1, 5, 2], "{{ messages }}")
     assert hf.AutoConfig.from_pretrained(folder).eos_token_id == [2, 7]
+
+
+def test_a_copied_entropy_model_reads_bytes_whatever_its_tokenizer_was_called(tmp_path):
+    load_tokenizer("bytes").save(tmp_path)
+    settings = f"tokenizer.name={tmp_path}", "train.steps=1", "model.layers=1"
+    judge = EntropyModel(train(write_config(tmp_path, "gpt"), *settings))
+    judge.save(tmp_path / "copy")
+    assert EntropyModel(tmp_path / "copy").fingerprint == judge.fingerprint
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
