@@ -49,10 +49,8 @@ def config_of_weights(raw: Any, origin: str) -> RunConfig:
         length = ENTROPY_CONTEXT
     else:
         raise UserError(f"{origin} is not the config of a BLT or of its entropy model.")
-    if refusals := top.result.refusals:
-        raise UserError("\n".join(f"{origin}: {refusal}." for refusal in refusals))
     top.set({"run.dir": "runs/blt", "data.seq_length": length})
-    return parse_config(nested(top.result.native), origin).resolved(BYTE_IDS)
+    return parse_config(nested(top.result.settings(origin)), origin).resolved(BYTE_IDS)
 
 
 def byte_latent(model: Ledger) -> None:

@@ -44,9 +44,7 @@ def config_of_patcher(raw: dict[str, Any], origin: str) -> RunConfig:
 
 def _translated(read: Callable[[Ledger], None], ledger: Ledger, origin: str) -> dict[str, Any]:
     read(ledger)
-    if refusals := ledger.result.refusals:
-        raise UserError("\n".join(f"{origin}: {refusal}." for refusal in refusals))
-    return ledger.result.native
+    return ledger.result.settings(origin)
 
 
 def _config(settings: dict[str, Any], origin: str, tokenizer: str, length: int) -> RunConfig:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from megalm.config.files import leaves
+from megalm.errors import UserError
 
 Tree = dict[str, Any]
 REQUIRED: Any = object()
@@ -34,6 +35,12 @@ class Translation:
     assumptions: dict[str, str] = field(default_factory=dict)  # remarks, by their native key
     refusals: list[str] = field(default_factory=list)
     checkpoint: str | None = None  # a refusal that `train.init_from=` lifts
+
+    def settings(self, origin: str) -> dict[str, Any]:
+        """Unless something in that file was refused."""
+        if self.refusals:
+            raise UserError("\n".join(f"{origin}: {refusal}." for refusal in self.refusals))
+        return self.native
 
     def unread(self, tree: Tree) -> tuple[dict[str, list[str]], list[str]]:
         """The ignored keys by their reason, and the unknown ones."""

@@ -10,7 +10,6 @@ import yaml
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
-from megalm.config import RunConfig
 from megalm.config.data import parse_blend
 from megalm.history import read_metrics
 from megalm.plan.parameters import parameter_count
@@ -46,7 +45,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
         parts += ["## Known differences", "\n".join(f"- {line}" for line in differences)]
     if isinstance(weights, Checkpoint):
         parts += [*_data(weights), *_results(weights)]
-    return "\n\n".join([*parts, "## Settings", _block("yaml", _settings(weights, config))]) + "\n"
+    return "\n\n".join([*parts, "## Settings", _block("yaml", _settings(weights))]) + "\n"
 
 
 def _data(saved: Checkpoint) -> Iterator[str]:
@@ -88,7 +87,8 @@ def _results(saved: Checkpoint) -> Iterator[str]:
     yield _table(("At this step", "Value"), rows) if rows else "This step was not evaluated."
 
 
-def _settings(weights: Weights, config: RunConfig) -> str:
+def _settings(weights: Weights) -> str:
+    config = weights.config
     sections = _SECTIONS if isinstance(weights, Checkpoint) else {"model"}
     tree = config.model_dump(mode="json", include=sections, exclude=_PLACES, exclude_none=True)
     seed = {"run": {"seed": config.run.seed}} if isinstance(weights, Checkpoint) else {}

@@ -21,10 +21,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Options:
-    format: str = "transformers"
-    check: bool = True
-    overwrite: bool = False
-    shard_bytes: float = 5e9
+    format: str
+    check: bool
+    overwrite: bool
+    shard_bytes: float
 
 
 def export(weights: Weights, cutter: Cutter | None, to: Path, options: Options) -> None:

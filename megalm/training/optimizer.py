@@ -33,7 +33,7 @@ class Optimizer:
         )
         (self._sharded,) = self._chain.chained_optimizers
         self._adam, self._clip = self._sharded.optimizer, config.optimizer.clip
-        # In Megatron's own Adam, they take part in its unscaling, overflow check and clipping.
+        # In Megatron's own Adam, they take part in the unscaling, overflow check and clipping.
         self._unreplicated = [p.parameter for model in models for p in model.unreplicated_pieces()]
         for parameter in self._unreplicated:
             parameter.tensor_model_parallel = True  # type: ignore[attr-defined]  # no duplicate
