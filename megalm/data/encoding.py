@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -17,6 +16,7 @@ from megalm.data.reading.record import Document
 from megalm.data.sentences import split_sentences
 from megalm.data.tokenizer import Tokenizer, packed
 from megalm.errors import UserError
+from megalm.runtime.children import exit_with_parent
 
 
 @dataclass(frozen=True)
@@ -119,15 +119,7 @@ def _start_worker(encoder: Encoder) -> None:
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    """Else the workers of a killed job would wait for ever, and hold its lock."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    exit_with_parent()
 
 
 def _encode(documents: list[Document]) -> Encoded:

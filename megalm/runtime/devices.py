@@ -1,5 +1,7 @@
 """The device that this process computes on."""
 
+import os
+
 import torch
 
 from megalm.config.run import Precision
@@ -41,10 +43,17 @@ def claim_device(precision: Precision) -> None:
             "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(index)
-    if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
+    # From torch 2.15, NCCL takes its GPU from this variable, which srun does not set.
+    if "RANK" not in os.environ:
+        os.environ["LOCAL_RANK"] = str(index)
+    if precision == "bf16" and not has_bf16():
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         raise UserError(f"{device_name()} has no fp8 arithmetic. Set train.precision=bf16.")
+
+
+def has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def wait_for_device() -> None:

@@ -30,6 +30,9 @@ def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
     """Join the launcher's other processes and divide them as `layout` says."""
     join = _alone if launch.world_size() == 1 else _launched
     with cpu_shim.installed(), join("nccl" if current_device().type == "cuda" else "gloo"):
+        # From torch 2.15 the default group binds its GPU. All ranks would then take part in making
+        # each new group, and Megatron makes several for every rank.
+        dist.distributed_c10d._get_default_group().bound_device_id = None
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor,
             pipeline_model_parallel_size=layout.pipeline,
@@ -54,6 +57,14 @@ def host_group() -> Any:
             "The ranks cannot reach each other over TCP, which saving needs. Name the cluster's "
             f"network interface in GLOO_SOCKET_IFNAME. torch says: {error}"
         ) from None
+
+
+def mute_twin(group: dist.ProcessGroup) -> Any:
+    """A group of the same ranks whose collectives return at once, with meaningless values."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  # registers the backend
+
+    ranks = dist.get_process_group_ranks(group)
+    return dist.new_group(ranks, backend="fake", use_local_synchronization=True)
 
 
 def solitary_groups() -> ProcessGroupCollection:

@@ -1,5 +1,6 @@
 """One all-reduce among fresh processes of this node: `python -m megalm.runtime.handshake`."""
 
+import os
 import subprocess
 import sys
 from tempfile import TemporaryDirectory
@@ -40,6 +41,7 @@ def among_new_processes(count: int) -> None:
 def _main(store: str, size: str, rank: str) -> None:
     if has_gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(rank))
+        os.environ["LOCAL_RANK"] = rank  # NCCL's GPU, from torch 2.15
     backend = "nccl" if has_gpu else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=int(rank), world_size=int(size))
     sum_of_ranks()

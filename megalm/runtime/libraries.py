@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 import warnings
 
@@ -20,6 +21,10 @@ def import_megatron() -> None:
     Megatron takes its Adam from Transformer Engine or Apex whenever it finds them, although they
     need a GPU, and it fails to import beside a broken build of either. Those are hidden from it.
     """
+    # torch 2.15 then keeps the NCCL backend in which each pair of stages has its own communicator.
+    # torch 2.16 has only the new one, and the pipeline's schedules suit both.
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, but it warns
     if "megatron.core" in sys.modules:
         return
     import torch

@@ -48,6 +48,8 @@ def _meet(seconds: float) -> dist.Store:
             f"Rank {launch.rank()} could not meet rank 0 at {host}:{port} "
             f"({str(error).splitlines()[0]}). MASTER_ADDR and MASTER_PORT choose another place."
         ) from None
+    # NCCL's ranks meet here too, where a stage may wait for one that is still compiling.
+    store.set_timeout(FOREVER)
     return dist.PrefixStore(prefix, store)
 
 

@@ -12,13 +12,14 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from megalm.errors import TrainingError, UserError
 from megalm.runtime.devices import gpu_is_busy
 from megalm.runtime.meeting import named, new_store
+from megalm.runtime.sentinel import Sentinel
 from megalm.runtime.team import Team
 
 _BEAT = 1.0  # seconds
@@ -46,6 +47,7 @@ class Watchdog:
         self._verdict: tuple[int, str] | None = None  # the exit status, and why
         self._joined: int | None = None
         self._over = threading.Event()
+        self._sentinel: Sentinel | None = None
         team.each(lambda: self._post(_State()))
 
     def tick(self) -> None:
@@ -57,7 +59,8 @@ class Watchdog:
         """For work that may take any time. A dead rank is still noticed."""
         self._excuses += 1
         try:
-            yield
+            with self._sentinel.paused() if self._sentinel else nullcontext():
+                yield
         finally:
             self._excuses -= 1
 
@@ -69,6 +72,12 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if self._limit < math.inf:  # last, after the threads have had their chance to say more
+            message = (
+                f"megalm: error: Rank {self._rank} is frozen: none of its threads has run "
+                f"{self._span}. Its GPU may have stalled."
+            )
+            self._sentinel = Sentinel(self._limit + 3 * _GRACE, _BEAT, message)
         for work in (self._beat, self._enforce):
             threading.Thread(target=work, daemon=True).start()
         try:
@@ -82,6 +91,8 @@ class Watchdog:
             raise
         finally:
             self._over.set()
+            if self._sentinel:
+                self._sentinel.close()
 
     def _beat(self) -> None:
         state, heard, silence, patience = _State(), _State(), 0, self._limit
@@ -103,6 +114,8 @@ class Watchdog:
     def _enforce(self) -> None:
         """Nothing but leaving the process ends a wait in a collective."""
         while not self._over.wait(_BEAT) and not self._verdict:
+            if self._sentinel:
+                self._sentinel.beat()
             self._unanswered += 1
             if self._unanswered > self._limit + _GRACE:
                 self._verdict = 1, _NO_STORE

@@ -11,7 +11,7 @@ import torch
 from megalm.config import RunConfig
 from megalm.models.scores import Scores
 from megalm.runtime import launch
-from megalm.runtime.devices import device_name, peak_tflops
+from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
 from megalm.training.display import Bar, Display, Lines
 from megalm.training.loader import worker_count
 from megalm.training.sinks import Metrics, Sink, open_sinks
@@ -34,7 +34,7 @@ class Reporter:
         self._display: Display = (
             Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
         )
-        self._start_interval()
+        self._start_interval(time.perf_counter())
 
     def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
         """Notes how long each was waited for."""
@@ -50,7 +50,8 @@ class Reporter:
         is_due = step == 1 or step % self._every == 0 or result.progress.completes(self._train)
         if not is_due and not self._has_bar:
             return
-        seconds = time.perf_counter() - self._started
+        now = time.perf_counter()
+        seconds = now - self._started
         metrics = self._metrics(result, seconds)
         left = (self._train.most_steps - step) * seconds / len(self._interval)
         if self._train.hours:
@@ -58,7 +59,7 @@ class Reporter:
         self._display.show(step, metrics, left)
         if is_due:
             self._write(step, metrics)
-            self._start_interval()
+            self._start_interval(now)
 
     def evaluation(self, step: int, parts: dict[str, Scores]) -> None:
         """The parts are `eval`, and at the end also `test`."""
@@ -71,7 +72,8 @@ class Reporter:
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        """Evaluating and saving do not count against the training speed."""
+        """Evaluating and saving do not count against the training speed. All else does."""
+        wait_for_device()  # for the step's update
         stopped = time.perf_counter()
         yield
         self._started += time.perf_counter() - stopped
@@ -81,9 +83,9 @@ class Reporter:
         for sink in self._sinks:
             sink.close()
 
-    def _start_interval(self) -> None:
+    def _start_interval(self, now: float) -> None:
         self._interval: list[StepResult] = []
-        self._started, self._waited = time.perf_counter(), 0.0
+        self._started, self._waited = now, 0.0
 
     def _metrics(self, result: StepResult, seconds: float) -> Metrics:
         progress, interval = result.progress, [step.scores for step in self._interval]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from megalm.config.run import RunSection
 from megalm.runtime import launch
+from megalm.runtime.children import exit_with_parent
 from megalm.runtime.groups import host_group
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Stopper:
         self._deadline, self._longest_step = math.inf, 0.0
         self._asked: float | None = None
         self._voters: dist.ProcessGroup | None = None
+        self._vote: tuple[torch.Tensor, dist.Work] | None = None  # under way
         if launch.rank() == 0 and (seconds := _seconds_left(settings)) < math.inf:
             margin = min(seconds / 10, _USUAL_MARGIN)
             if settings.exit_margin_minutes is not None:
@@ -52,19 +54,37 @@ class Stopper:
         self._voters = host_group()
         yield
         if self._voters is not None:
+            self._count_votes()
             dist.destroy_process_group(self._voters)
 
     def reason(self, save_seconds: float) -> str | None:
-        """The same on all ranks. Collective, and called once in each step."""
+        """The same on all ranks. Collective, and called once in each step.
+
+        The ranks' vote travels during the next step, so that no step waits for it.
+        """
         now = time.monotonic()
         self._longest_step, self._asked = max(self._longest_step, now - (self._asked or now)), now
+        steps_to_stop = 1 if self._voters is None else 2
         # One save may have to end before the last one starts.
-        is_late = now + self._longest_step + 2 * save_seconds >= self._deadline
-        own = self._reason or (TIME_LIMIT if is_late else None)
+        if now + steps_to_stop * self._longest_step + 2 * save_seconds >= self._deadline:
+            self._reason = self._reason or TIME_LIMIT
         if self._voters is None:
-            return own
-        vote = torch.tensor(_REASONS.index(own))
-        dist.all_reduce(vote, dist.ReduceOp.MAX, self._voters)
+            return self._reason
+        agreed = self._count_votes()
+        vote = torch.tensor(_REASONS.index(self._reason))
+        self._vote = vote, dist.all_reduce(vote, dist.ReduceOp.MAX, self._voters, async_op=True)
+        return agreed
+
+    def last_reason(self) -> str | None:
+        """After the job's last step, what was heard until now. Collective."""
+        self.reason(0)
+        return self._reason if self._voters is None else self._count_votes()
+
+    def _count_votes(self) -> str | None:
+        if self._vote is None:
+            return None
+        (vote, transfer), self._vote = self._vote, None
+        transfer.wait()
         return _REASONS[int(vote)]
 
     def _hear(self, number: int, _: object) -> None:
@@ -83,6 +103,7 @@ def outlast_signals(_worker: int) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     threading.Thread(target=obey_the_rank, daemon=True).start()
+    exit_with_parent()
 
 
 def _seconds_left(settings: RunSection) -> float:

@@ -96,8 +96,8 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(tmp_path, monke
         assert moved_on.wait(60)
         write(*arguments)
 
-    def note_the_end(self, batches):
-        if (result := step(self, batches)).progress.step == 5:
+    def note_the_end(self, *batches):
+        if (result := step(self, *batches)).progress.step == 5:
             moved_on.set()
         return result
 

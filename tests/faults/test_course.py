@@ -143,8 +143,8 @@ def test_divergence_stops_the_run_and_is_never_saved(tmp_path, change, message):
 def test_a_collapse_to_the_loss_of_a_guess_is_divergence(tmp_path, monkeypatch):
     step, losses = Trainer.step, iter([1.0] * 25 + [math.log(len(PIECES))] * 60)
 
-    def collapsing(self, batches):
-        result = step(self, batches)
+    def collapsing(self, *batches):
+        result = step(self, *batches)
         return replace(result, scores=SimpleNamespace(loss=next(losses)))
 
     monkeypatch.setattr(Trainer, "step", collapsing)

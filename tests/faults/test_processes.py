@@ -75,13 +75,13 @@ def lose_the_log(rank):
     """As Ctrl-C does to `| tee`, while a save is under way."""
     step = Trainer.step
 
-    def interrupted(self, batches):
+    def interrupted(self, *batches):
         if self.progress.step == 2:
             reader, writer = os.pipe()
             os.close(reader)
             os.dup2(writer, 1)
             os.kill(os.getpid(), signal.SIGINT)
-        return step(self, batches)
+        return step(self, *batches)
 
     Trainer.step = interrupted
 
@@ -159,10 +159,10 @@ def dawdle(rank):
         time.sleep(8)
         return work(*arguments)
 
-    def compiling(self, batches):
+    def compiling(self, *batches):
         if not self.progress.step:
             torch.compile(torch.sin, backend=lambda graph, _: slowly(lambda: graph))(torch.ones(1))
-        return step(self, batches)
+        return step(self, *batches)
 
     if rank == 1:
         prepare.build_datasets = partial(slowly, prepare.build_datasets)
