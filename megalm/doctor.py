@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -17,16 +18,18 @@ from megalm.backends.attention import flash_takes
 from megalm.backends.compiling import why_not_compile
 from megalm.config import Layout, parse_config
 from megalm.runtime import handshake, launch, libraries
-from megalm.runtime.devices import DTYPES, claim_device
+from megalm.runtime.devices import DTYPES, claim_device, has_bf16
 from megalm.runtime.groups import process_groups
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
+from megalm.training.selection import with_checked_kernels
 from megalm.training.trainer import Trainer
 
 _MINUTES = 3.0  # that a rank may take to join, or be stuck
 _CHANNELS = 64
+_PLAIN = "Try train={kernels: torch, compile: false}."
 _NETWORK = (
     "Name the cluster's network interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, give a "
     "container shared memory (--ipc=host), and set NCCL_DEBUG=INFO to see more."
@@ -64,7 +67,7 @@ def examine() -> Iterator[Finding]:
         yield _compiler()
     with closing(Team.of_all_ranks(_MINUTES)) as team, Watchdog(team, _MINUTES).watching():
         yield from _tried("Collective", _collective, _NETWORK)
-        yield from _tried("Training step", _step, "Try train={kernels: torch, compile: false}.")
+        yield from _tried("Training step", partial(_step, team), _PLAIN)
 
 
 def _gpus() -> Finding:
@@ -132,10 +135,9 @@ def _collective() -> list[Finding]:
     return [Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}")]
 
 
-def _step() -> list[Finding]:
+def _step(team: Team) -> list[Finding]:
     """Of a tiny GPT, with a run's default kernels."""
-    has_bf16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
-    precision = "bf16" if has_bf16 else "fp16" if torch.cuda.is_available() else "fp32"
+    precision = "bf16" if has_bf16() else "fp16" if torch.cuda.is_available() else "fp32"
     with TemporaryDirectory() as scratch:
         tree = {
             "run": {"dir": f"{scratch}/run"},
@@ -149,6 +151,7 @@ def _step() -> list[Finding]:
         config = parse_config(tree, "megalm doctor").with_train(precision=precision)
         job = prepare(config, Layout.of(config, launch.world_size()))
         with process_groups(job.layout) as groups:
+            job = with_checked_kernels(job, groups, team)
             trainer = Trainer(job, groups)
             (batches,) = Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 1)
             before, after = (trainer.step(batches).scores.loss for _ in range(2))

@@ -7,3 +7,8 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A correctly configured run that cannot go on."""
+
+
+def summary_of(error: Exception) -> str:
+    """One line, for an error that is passed over."""
+    return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"

@@ -3,22 +3,29 @@
 import logging
 from collections.abc import Sequence
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config
 from megalm.config.files import leaves, merge, parse_overrides
+from megalm.config.run import Precision
 from megalm.data.locating import check_sources
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
 from megalm.errors import UserError
 from megalm.inference.model import LoadedModel
-from megalm.inference.scoring import Assessment, assess
+from megalm.inference.scoring import Assessment, assess, batch_of
+from megalm.inference.whole import fast_model
+from megalm.models.family import Batch, Model
 from megalm.models.table import family_of
 from megalm.patching.like_a_run import with_entropies
+from megalm.runtime.devices import has_bf16
 from megalm.runtime.team import Team
 from megalm.training.datasets import Part, open_parts
 
@@ -37,7 +44,12 @@ _CHANGEABLE = (
 
 
 def evaluate(
-    loaded: LoadedModel, split: str, data: str | None, overrides: Sequence[str], team: Team
+    loaded: LoadedModel,
+    split: str,
+    data: str | None,
+    overrides: Sequence[str],
+    team: Team,
+    precision: Precision | None = None,
 ) -> dict[str, Assessment]:
     """For each source of the run's `split`, or for all of the source `data`."""
     with (
@@ -56,7 +68,7 @@ def evaluate(
         else:
             corpus = open_source(data, "--data", config, tokenizer, family.index_options)
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
-        results = {}
+        results, model = {}, None
         for corpus, documents in parts:
             if loaded.cutter is not None:
                 corpus = with_entropies(corpus, loaded.cutter)
@@ -65,13 +77,29 @@ def evaluate(
                 for note in samples.notes:
                     log.info("%s: %s", corpus.name, note)
                 rows, seed = config.train.micro_batch_size, config.run.seed
-                results[corpus.name] = assess(loaded.module, family, samples, rows, seed, team)
+                if model is None:
+                    probe = partial(_losses, batch_of(family, samples, 0, rows, seed))
+                    precision = precision or _usual_precision(config)
+                    model = fast_model(loaded.weights, loaded.module, precision, probe)
+                results[corpus.name] = assess(model, family, samples, rows, seed, team)
             else:
                 log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
     if not results:
         subject = data or f"The run's {split} part"
         raise UserError(f"{subject} gives no sample. Name other text with --data.")
     return results
+
+
+def _usual_precision(config: RunConfig) -> Precision:
+    """On a GPU that of the run, and so of the held-out losses in its metrics."""
+    trained = config.train.precision
+    if not torch.cuda.is_available():
+        return "fp32"
+    return trained if trained in ("fp32", "fp16") else "bf16" if has_bf16() else "fp32"
+
+
+def _losses(batch: Batch, model: Model) -> Tensor:
+    return torch.stack(list(model(batch).values()))
 
 
 def _changed(config: RunConfig, overrides: Sequence[str], own_data: bool) -> RunConfig:

@@ -113,7 +113,7 @@ def grouped_attention(
 ) -> Tensor:
     """For any device and precision: one batched call for each distinct segment length."""
     k, v = _for_each_query(q, k, v)
-    lengths = list(segments.lengths)
+    lengths = [length for length in segments.lengths if length]
     groups = defaultdict(list)
     for segment, length in enumerate(lengths):
         groups[length].append(segment)

@@ -1,46 +1,23 @@
 """Transformer Engine's fused norms, linear layers and cuDNN attention."""
 
+import io
+import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import redirect_stdout
 
 import torch
-from megatron.core.extensions.transformer_engine import TEDotProductAttention
+import transformer_engine.pytorch as te
+import transformer_engine_torch
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_te_version
 
-from megalm.backends.attention import Attention
 from megalm.backends.compiling import allow_recompiling
 from megalm.backends.kernels import Kernels
-from megalm.backends.segments import Segments
+from megalm.backends.te_attention import EngineAttention
 from megalm.backends.torch import TorchKernels
-from megalm.runtime.devices import current_device
-
-
-class EngineAttention:
-    def __init__(self) -> None:
-        self._on_cudnn: dict[tuple[object, ...], bool] = {}
-
-    def builder(self, longest: int) -> Callable[..., torch.nn.Module]:
-        """cuDNN has no kernel for fp32, or for a window with dropout, among others.
-
-        Transformer Engine would then build the whole score matrix, so torch's attention serves.
-        """
-
-        def build(config: TransformerConfig, attn_mask_type: AttnMaskType, **rest: Any) -> Any:
-            engine = TEDotProductAttention(config=config, attn_mask_type=attn_mask_type, **rest)
-            case = id(config), attn_mask_type, longest  # the layers of a stack share their config
-            if case not in self._on_cudnn:
-                self._on_cudnn[case] = has_cudnn_kernel(engine, attn_mask_type, longest)
-            return engine if self._on_cudnn[case] else Attention(config, attn_mask_type)
-
-        return build
-
-    def describe(self) -> str:
-        if all(self._on_cudnn.values()):
-            return "cuDNN attention"
-        return "torch attention, as cuDNN has none for these settings on this GPU"
+from megalm.config import Layout, RunConfig
+from megalm.runtime import launch
+from megalm.runtime.devices import DTYPES
 
 
 class EngineKernels(Kernels):
@@ -59,14 +36,47 @@ class EngineKernels(Kernels):
         return f"te, Transformer Engine {get_te_version()} with {self._attention.describe()}"
 
 
+class OverlappingKernels(EngineKernels):
+    """Megatron's `tp_comm_overlap`: the tensor ranks exchange a product's rows piece by piece while
+    they multiply, through buffers of one size that each maps into its memory."""
+
+    overlaps = True
+
+    def __init__(self, compiles: bool, config: RunConfig, rows: int) -> None:
+        super().__init__(compiles)
+        self._shape, self._ranks = [rows, config.model.hidden_size], config.parallel.tensor
+        self._precision, self._is_open = config.train.precision, False
+
+    def open(self) -> None:
+        if self._is_open:
+            return
+        modes, self._is_open = te.module.base.UserBufferQuantizationMode, True
+        with redirect_stdout(io.StringIO()):  # it lists its groups
+            te.module.base.initialize_ub(
+                self._shape,
+                self._ranks,
+                quantization_modes=[modes.FP8 if self._precision == "fp8" else modes.NONE],
+                dtype=DTYPES[self._precision],
+                bootstrap_backend="gloo",
+            )
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            te.module.base.destroy_ub()
+
+    def describe(self) -> str:
+        return f"{super().describe()}, and tp_comm_overlap"
+
+
 class MixedKernels(TorchKernels):
     """torch's compiled layers around Transformer Engine's attention, as torch reaches cuDNN only
     for full rows."""
 
     name = "mixed"
 
-    def __init__(self) -> None:
-        super().__init__(compiles=True, fuses_layers=True)
+    def __init__(self, is_split: bool = False) -> None:
+        super().__init__(compiles=True, fuses_layers=True, is_split=is_split)
         self._attention = EngineAttention()
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -76,20 +86,17 @@ class MixedKernels(TorchKernels):
         return f"mixed, {super().describe()}, with {self._attention.describe()}"
 
 
-def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
-    """Try one row, laid out as Megatron's projection gives it. The other backends are off."""
-    if engine.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
-        return False
-    config, device = engine.config, current_device()
-    groups, channels = config.num_query_groups, config.kv_channels
-    widths = [config.num_attention_heads // groups * channels, channels, channels]
-    shape = longest, groups // config.tensor_model_parallel_size, sum(widths)
-    mixed = torch.zeros(shape, dtype=config.params_dtype, device=device, requires_grad=True)
-    q, k, v = (x.reshape(longest, -1, channels) for x in mixed.split(widths, dim=-1))
-    try:
-        engine(q, k, v, None, mask_type, packed_seq_params=Segments.of([longest], longest, device))
-    except ValueError as error:
-        if "No dot product attention backend" not in str(error):
-            raise
-        return False
-    return True
+def engine_kernels(
+    config: RunConfig, layout: Layout, rows: int | None, compiles: bool
+) -> list[Kernels]:
+    usual = EngineKernels(compiles)
+    if rows and config.train.precision != "fp32" and _can_share_buffers(layout.tensor):
+        return [OverlappingKernels(compiles, config, rows), usual]
+    return [usual]
+
+
+def _can_share_buffers(tensor: int) -> bool:
+    """The tensor ranks must be on one node, see each other's GPUs, and be joined by NVSwitch."""
+    is_near = launch.local_world_size() % tensor == 0 and torch.cuda.device_count() >= tensor
+    without_multicast = os.environ.get("UB_SKIPMC") == "1"
+    return is_near and (without_multicast or transformer_engine_torch.device_supports_multicast())

@@ -18,9 +18,14 @@ class TorchKernels(Kernels):
     fuses_elementwise = False
 
     def __init__(
-        self, *, compiles: bool = False, fuses_layers: bool = False, use_apex: bool = True
+        self,
+        *,
+        compiles: bool = False,
+        fuses_layers: bool = False,
+        is_split: bool = False,
+        use_apex: bool = True,
     ) -> None:
-        self.compiles, self.fuses_layers = compiles, fuses_layers
+        self.compiles, self.fuses_layers, self.is_split = compiles, fuses_layers, is_split
         use_apex = use_apex and torch.cuda.is_available() and not fuses_layers
         self._apex_norm = use_apex and fused_layer_norm.HAVE_FUSED_LAYER_NORM
         self.fuses_weight_gradient = use_apex and layers._grad_accum_fusion_available
@@ -32,9 +37,7 @@ class TorchKernels(Kernels):
     def describe(self) -> str:
         used = {"LayerNorm": self._apex_norm, "weight gradient": self.fuses_weight_gradient}
         from_apex = " and ".join(part for part, is_used in used.items() if is_used)
-        text = f"torch {torch.__version__}"
-        if self.compiles:
-            text += ", compiled" + ("" if self.fuses_layers else " outside the layers")
+        text = f"torch {torch.__version__}" + ", compiled" * self.compiles
         return text + (f", with Apex's {from_apex}" if from_apex else "")
 
 

@@ -15,6 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")
     text.add_argument("--data", metavar="FILE", help="a raw file or an indexed prefix, in full")
+    parser.add_argument(
+        "--precision",
+        choices=("fp32", "bf16", "fp16"),
+        help="default: on a GPU the run's; else fp32",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments.add_overrides(parser, "data.text_key=smiles")
 
@@ -28,7 +33,8 @@ def run(args: Namespace) -> None:
     from megalm.runtime.team import Team
 
     with closing(Team.of_all_ranks()) as team:
-        results = evaluate(loaded, args.split or "validation", args.data, args.overrides, team)
+        split = args.split or "validation"
+        results = evaluate(loaded, split, args.data, args.overrides, team, args.precision)
     sources = {name: result.figures() for name, result in results.items()}
     total = together(results.values()).figures()
     if launch.rank() != 0:

@@ -182,6 +182,10 @@ class BltConfig(GatedStack):
         return self._local_stack(self.local.decoder_layers, heads)
 
     @property
+    def head_sizes(self) -> set[int]:
+        return {stack.head_size for stack in (self.encoder, self, self.decoder)}
+
+    @property
     def cross_heads(self) -> int:
         return self.cross.heads or self.local.heads
 
@@ -258,6 +262,13 @@ class BltConfig(GatedStack):
             (before + self.local.encoder_layers * attention) / layer,
             (after + self.local.decoder_layers * attention) / layer,
         )
+
+    def shallow(self) -> Self:
+        changes = {
+            "local": self.local.model_copy(update={"encoder_layers": 1, "decoder_layers": 1}),
+            "ngrams": self.ngrams.model_copy(update={"rows": min(self.ngrams.rows, 1009)}),
+        }
+        return super().shallow().model_copy(update=changes)
 
     def shortest_row(self) -> int:
         return 2

@@ -164,6 +164,10 @@ class GptConfig(StackConfig):
         return self.positions == "learned"
 
     @property
+    def has_full_rows(self) -> bool:
+        return self.rows.training != "documents"
+
+    @property
     def is_gated(self) -> bool:
         return self.activation == "swiglu"
 

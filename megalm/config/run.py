@@ -82,8 +82,9 @@ class TrainConfig(Section):
     """`auto`, `te` or `torch`; see [Kernels](kernels.md)."""
     compile: bool | None = None
     """Use `torch.compile`. Default: true on a GPU."""
-    cuda_graphs: bool = False
-    """Replay each micro-batch as a [CUDA graph](kernels.md#cuda-graphs)."""
+    cuda_graphs: bool | None = None
+    """Replay each micro-batch as a [CUDA graph](kernels.md#cuda-graphs). Default: true where the
+    run can have them."""
     recompute: Literal["none", "selective", "full"] = "none"
     """`selective` recomputes the attention core; `full`, each whole layer."""
     init_from: str | None = None
@@ -204,7 +205,8 @@ class ParallelConfig(Section):
     """Layers of each of the pipeline x interleave stages, in forward order. Default: balanced by
     cost."""
     overlap: bool = True
-    """Overlap gradient reduction, weight gathering and interleaved transfers with compute."""
+    """Overlap gradient reduction, weight gathering, interleaved transfers and, where it can, the
+    [tensor ranks' collectives](kernels.md#tensor-parallelism) with compute."""
 
 
 class CheckpointConfig(Section):

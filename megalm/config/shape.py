@@ -51,6 +51,11 @@ class TransformerShape(Section):
         return self.hidden_size // self.heads
 
     @property
+    def head_sizes(self) -> set[int]:
+        """Of all the model's stacks."""
+        return {self.head_size}
+
+    @property
     def key_value_heads(self) -> int:
         return self.heads
 
@@ -66,6 +71,11 @@ class TransformerShape(Section):
 
     @property
     def has_position_table(self) -> bool:
+        return False
+
+    @property
+    def has_full_rows(self) -> bool:
+        """Whether every training row has `data.seq_length` tokens."""
         return False
 
     @property
@@ -101,6 +111,10 @@ class TransformerShape(Section):
     def end_costs(self, seq_length: int) -> tuple[float, float]:
         """What the first and the last stage compute beside their layers, in layers."""
         return 0.0, 0.5
+
+    def shallow(self) -> Self:
+        """With few layers of the same widths, which run the same kernels."""
+        return self.model_copy(update={"layers": min(self.layers, 2)})
 
     def shortest_row(self) -> int:
         return 1

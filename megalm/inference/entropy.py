@@ -3,8 +3,9 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from megalm.config.blt import ENTROPY_CONTEXT
 from megalm.config.run import Precision
 from megalm.data.tokenizer import ByteTokenizer
 from megalm.errors import UserError
-from megalm.inference.whole import whole_model
+from megalm.inference.whole import fast_model, whole_model
 from megalm.models.gpt.model import Gpt
 from megalm.models.packing import pack, padded_size, segments_and_positions
 from megalm.models.weights import pieces
@@ -59,6 +60,7 @@ class EntropyModel:
         assert isinstance(model, Gpt)
         self.weights, self._model, self._shape = weights, model, shape
         self.context = context_of(config)
+        self._precision: Precision = "fp32"
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,6 +77,15 @@ class EntropyModel:
     def lower_precision(self, precision: Precision) -> None:
         """After `fingerprint` and `save`, which need the exact weights."""
         self._model.to(DTYPES[precision])
+        self._precision = precision
+
+    def speed_up(self, ids: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> None:
+        """Take the fast path, if it gives the same for the first of these chunks."""
+        first = lengths[: np.cumsum(lengths).searchsorted(batch_tokens, side="right")].tolist()
+        probe = partial(self._batch, ids=ids[: sum(first)], lengths=first, size=batch_tokens)
+        model = fast_model(self.weights, self._model, self._precision, probe)
+        assert isinstance(model, Gpt)
+        self._model = model
 
     def chunk_lengths(self, document_lengths: np.ndarray) -> np.ndarray:
         counts = -(-document_lengths // self.context)
@@ -100,7 +111,9 @@ class EntropyModel:
             while first < len(lengths):
                 last = int(edges.searchsorted(edges[first] + batch_tokens, side="right")) - 1
                 own = ids[edges[first] : edges[last]]
-                batches.append(self._batch(own, lengths[first:last].tolist(), batch_tokens))
+                batches.append(
+                    self._batch(self._model, own, lengths[first:last].tolist(), batch_tokens)
+                )
                 first = last
         return _stored(torch.cat(batches))
 
@@ -115,14 +128,14 @@ class EntropyModel:
             parts.append(_entropy(self._model.continued_logits(on_device, cache)))
         return _stored(torch.cat(parts))
 
-    def _batch(self, ids: np.ndarray, lengths: Sequence[int], size: int) -> Tensor:
+    def _batch(self, model: Any, ids: np.ndarray, lengths: Sequence[int], size: int) -> Tensor:
         arrays, device = segments_and_positions(lengths, size, self.context), current_device()
         padded, positions = (
             upload(torch.from_numpy(array), device).long()
             for array in (pack([ids], size), arrays["positions"])
         )
         segments = Segments.of(arrays["lengths"].tolist(), self.context, device)
-        return _entropy(self._model.packed_logits(padded, positions, segments))[: len(ids)]
+        return _entropy(model.packed_logits(padded, positions, segments))[: len(ids)]
 
     def _tensors(self) -> dict[str, Tensor]:
         parts = defaultdict(list)

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import batched, chain
 from typing import Any
 
 import torch
 
 from megalm.data.mixture import Samples
-from megalm.models.family import Family, Model
+from megalm.models.family import Batch, Family, Model
 from megalm.runtime.groups import solitary
 from megalm.runtime.seeds import derive_seed
 from megalm.runtime.team import Team
 
 _ACCURACIES = {"masked_lm": "masked_token_accuracy", "sentence_order": "sentence_order_accuracy"}
+_UNREAD = 256  # batches
 
 Sums = dict[tuple[str, str], float]  # by kind and loss term
 
@@ -46,20 +47,34 @@ def together(parts: Iterable[Assessment]) -> Assessment:
     return Assessment(first.terms, [*first.batches, *chain(*(part.batches for part in others))])
 
 
+def batch_of(family: Family[Any], samples: Samples[Any], start: int, rows: int, seed: int) -> Batch:
+    items = range(start, min(start + rows, len(samples)))
+    return family.collate([[samples.row(i, seed, derive_seed(seed, i)) for i in items]])[0]
+
+
 @torch.no_grad()
 def assess(
     model: Model, family: Family[Any], samples: Samples[Any], rows: int, seed: int, team: Team
 ) -> Assessment:
     """Every sample once, `rows` at a time. Collective."""
 
-    def sums_from(start: int) -> Sums:
-        items = range(start, min(start + rows, len(samples)))
-        (batch,) = family.collate([[samples.row(i, seed, derive_seed(seed, i)) for i in items]])
+    def sums_from(start: int) -> dict[tuple[str, str], Any]:
+        batch = batch_of(family, samples, start, rows, seed)
         losses, hits = model.assess(batch)
-        tallies = {"samples": len(items), "tokens": batch.tokens, "bytes": batch.target_bytes}
+        count = min(rows, len(samples) - start)
+        tallies = {"samples": count, "tokens": batch.tokens, "bytes": batch.target_bytes}
         kinds: dict[str, dict[str, Any]] = {"loss": losses, "hits": hits, "targets": batch.counts}
-        sums = {(kind, term): float(own[term]) for kind, own in kinds.items() for term in own}
+        sums = {(kind, term): own[term] for kind, own in kinds.items() for term in own}
         return sums | {(kind, family.terms[0]): count for kind, count in tallies.items()}
 
+    def own_share() -> list[Sums]:
+        """Read late, so that the host builds each batch while the device scores the one before."""
+        starts = range(0, len(samples), rows)[team.rank :: team.size]
+        groups = (list(map(sums_from, some)) for some in batched(starts, _UNREAD))
+        return [
+            {key: float(value) for key, value in sums.items()}
+            for sums in chain.from_iterable(groups)
+        ]
+
     with solitary():
-        return Assessment(family.terms, team.map(sums_from, range(0, len(samples), rows)))
+        return Assessment(family.terms, list(chain(*team.each(own_share))))

@@ -1,19 +1,62 @@
 """Building a whole model in one process, from weights that any layout saved."""
 
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megalm.backends.choice import can_compile
+from megalm.backends.kernels import Kernels
 from megalm.backends.torch import TorchKernels
 from megalm.checkpoint.weights import Weights
 from megalm.config import Layout
 from megalm.config.run import Precision
+from megalm.errors import summary_of
 from megalm.models.family import Model, Site
 from megalm.models.table import stage_of
+from megalm.runtime.devices import DTYPES
 from megalm.runtime.groups import solitary, solitary_groups
 
+log = logging.getLogger(__name__)
 
-def whole_model(weights: Weights, precision: Precision = "fp32") -> Model:
+_BOUND = 0.05  # on the probe's error, over its norm
+
+
+def whole_model(
+    weights: Weights, precision: Precision = "fp32", kernels: Kernels | None = None
+) -> Model:
     """Without dropout. Run it under `solitary()`."""
     layout = Layout(stage_layers=(weights.config.model.layers,))
-    site = Site(solitary_groups(), layout, TorchKernels(use_apex=False), precision)
+    site = Site(solitary_groups(), layout, kernels or TorchKernels(use_apex=False), precision)
     with solitary():
         model = stage_of(weights.config, site)
         weights.load_into(model)
     return model.eval()
+
+
+@torch.no_grad()
+def fast_model(
+    weights: Weights, plain: Model, precision: Precision, probe: Callable[[Model], Tensor]
+) -> Model:
+    """The same model in that precision and, on a GPU, with compiled layers. If it fails, or its
+    `probe` is not that of `plain`, it says so and returns `plain`."""
+    compiles = can_compile(None)
+    if not compiles and next(plain.parameters()).dtype == DTYPES[precision]:
+        return plain
+    with solitary():
+        expected = probe(plain).cpu().float()
+        try:
+            kernels = TorchKernels(compiles=compiles, fuses_layers=compiles, use_apex=False)
+            model = whole_model(weights, precision, kernels)
+            error = float((probe(model).cpu() - expected).norm() / expected.norm())
+            problem = None if error <= _BOUND else f"Its result is {error:.1%} off."
+        except Exception as failure:  # a compiler's, or a lack of memory
+            problem = summary_of(failure)
+    if problem:
+        log.warning(
+            "The fast path in %s fails here, so the plain one is used. %s", precision, problem
+        )
+        return plain
+    log.info("Kernels: %s; %s", kernels.describe(), precision)
+    return model

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from megalm.data.encoding import IndexOptions
 from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
+from megalm.models.fused_layer import FusedLayer
 from megalm.runtime.devices import DTYPES, current_device
 
 NO_TARGET = -1
@@ -38,11 +40,24 @@ class Batch:
     flops: float  # of the forward and backward pass
     target_bytes: int = 0  # the text that the targets stand for, if the model predicts all of it
     dropped_tokens: int = 0  # read for these rows, and left out of them
+    inner_size: int = 0  # rows of a stack that are not the tokens, such as patches
     staged: dict[str, Tensor] = field(default_factory=dict)  # the arrays, pinned or on the device
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """Batches of one shape take the same kernels, on tensors of the same sizes."""
+        return self.inner_size, *(array.shape for array in self.arrays.values())
+
+    @property
+    def bulk(self) -> tuple[int, int]:
+        """Orders shapes by the memory that a pass takes."""
+        return self.inner_size, sum(array.size for array in self.arrays.values())
+
     def tensor(self, name: str) -> Tensor:
-        source = self.staged[name] if self.staged else torch.from_numpy(self.arrays[name])
-        return upload(source, current_device()).long()
+        return upload(self.source(name), current_device()).long()
+
+    def source(self, name: str) -> Tensor:
+        return self.staged[name] if self.staged else torch.from_numpy(self.arrays[name])
 
     def segments(self, name: str, longest: int) -> Segments:
         return Segments.uploaded(self.arrays[name].tolist(), self.tensor(name), longest)
@@ -122,7 +137,10 @@ class Model(LanguageModule):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
-        """What the next stage needs; on the last, the summed loss of each term."""
+        """What the next stage needs; on the last, the summed loss of each term.
+
+        CUDA graphs replay it, so on the host it may depend only on the shapes of the arrays.
+        """
 
     def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """For a whole model: the summed losses, and of some terms the targets that were hit."""
@@ -148,13 +166,25 @@ class Model(LanguageModule):
         """Entered on every rank around a step's passes, to give those weights their gradients."""
         return nullcontext()
 
+    def look_ahead(self, batches: Sequence[Batch]) -> None:
+        """Called on every rank with the next step's batches, before this step waits for the device.
+        What it has the device work out is then on the host in time."""
+
+    @cached_property
+    def fp8_layers(self) -> list[FusedLayer]:
+        return [layer for layer in self.modules() if isinstance(layer, FusedLayer) and layer.in_fp8]
+
+    def expect_new_weights(self, are_new: bool = True) -> None:
+        """Whether those layers convert their weights in their next forward pass."""
+        for layer in self.fp8_layers:
+            layer.has_new_weights = are_new
+
 
 class Family[Row](ABC):
     """Built from a resolved config and its tokenizer, before any process group exists."""
 
     terms: Sequence[str]  # the loss is the sum of these terms' means over the global batch
     index_options: IndexOptions  # how raw text is indexed
-    is_recordable = False  # whether a pass needs only a batch's shapes, and its rows' "lengths"
 
     @abstractmethod
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None: ...

@@ -12,6 +12,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megalm.backends.kernels import Kernels
+from megalm.backends.linear import add_product
 from megalm.models.family import NO_TARGET
 from megalm.plan.memory import LOGITS_AT_ONCE
 
@@ -62,7 +63,7 @@ class _Loss(torch.autograd.Function):
             if learns:
                 logits = head.gradient(logits, ids, head.real_rows, log_total, is_scored)
                 torch.mm(logits, weight, out=of_hidden[rows])
-                _add_product(of_weight, logits.T, hidden[rows])
+                add_product(of_weight, logits.T, hidden[rows])
                 if of_bias is not None:
                     of_bias += logits.sum(dim=0, dtype=torch.float32)
             del logits
@@ -111,11 +112,3 @@ def _over_ranks(log_total: Tensor, wanted: Tensor, head: Head) -> tuple[Tensor, 
     every = log_total.new_empty(ranks, 2, len(wanted))
     dist.all_gather(list(every), torch.stack([log_total, wanted]), group=head.tp_group)
     return every[:, 0].logsumexp(dim=0), every[:, 1].sum(dim=0)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """In fp32: a sum over many tokens would overflow fp16."""
-    if total.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        torch.addmm(total, left.float(), right.float(), out=total)

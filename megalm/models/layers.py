@@ -117,12 +117,13 @@ def _parallelism(site: Site) -> dict[str, Any]:
     return {
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.sequence,
+        "tp_comm_overlap": site.kernels.overlaps,
         "pipeline_model_parallel_size": layout.pipeline,
         "virtual_pipeline_model_parallel_size": layout.chunks,
         "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
         "deallocate_pipeline_outputs": True,
         "overlap_p2p_comm": overlap_transfers,
-        "overlap_p2p_comm_warmup_flush": overlap_transfers,
+        # `overlap_p2p_comm_warmup_flush` stays off: it hangs where a group has one communicator.
         "batch_p2p_comm": layout.chunks is None,
         "batch_p2p_sync": False,  # it makes the host wait, against a fault of much older torch
     }

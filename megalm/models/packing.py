@@ -18,8 +18,19 @@ def padded_size(count: int, tensor: int = 1) -> int:
 
 def step_sizes(counts: Sequence[int], config: RunConfig) -> list[int]:
     """For a step's micro-batches. A pipeline's schedule needs them all of one size."""
+    if size := fixed_size(config):
+        return [size] * len(counts)
     is_common = config.parallel.pipeline > 1
     return [fitted_size(max(counts) if is_common else count, config) for count in counts]
+
+
+def fixed_size(config: RunConfig) -> int | None:
+    """Of every micro-batch, in a run whose tensor ranks may overlap their collectives with the
+    products. Their buffers take no other size, so an evaluation's last one is filled up too."""
+    parallel = config.parallel
+    overlaps = parallel.tensor > 1 and parallel.sequence and parallel.overlap
+    capacity = config.train.micro_batch_size * config.data.seq_length
+    return fitted_size(capacity, config) if overlaps and config.model.has_full_rows else None
 
 
 def fitted_size(count: int, config: RunConfig) -> int:
@@ -35,9 +46,14 @@ def pack(parts: Sequence[np.ndarray], size: int, filler: int = 0) -> np.ndarray:
 
 
 def with_filler(lengths: Sequence[int], size: int, longest: int) -> np.ndarray:
-    """The filler forms segments of its own, so real tokens never attend to it."""
+    """The filler forms segments of its own, so real tokens never attend to it.
+
+    Empty segments follow, so that CUDA graphs meet few counts of them. Full ones get none: their
+    count is what tells them apart, and they have a kernel of their own.
+    """
     whole, rest = divmod(size - sum(lengths), longest)
-    return np.array([*lengths, *[longest] * whole, *[rest] * bool(rest)], dtype=np.int32)
+    filled = np.array([*lengths, *[longest] * whole, *[rest] * bool(rest)], dtype=np.int32)
+    return filled if len(filled) * longest == size else pack([filled], padded_size(len(filled)))
 
 
 def segments_and_positions(

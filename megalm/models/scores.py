@@ -67,3 +67,11 @@ class Amounts:
         bits = float(sums.sum()) / math.log(2) / target_bytes if target_bytes else None
         losses = dict(zip(self.terms, means, strict=True))
         return Scores(losses, bits, int(tokens), flops, int(dropped))
+
+
+def weighted_loss(
+    terms: Sequence[str], weights: Tensor | None, losses: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """What to differentiate, and what to report."""
+    sums = torch.stack([losses[term] for term in terms])
+    return (sums if weights is None else sums * weights).sum(), sums.detach()

@@ -21,9 +21,5 @@ def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any]:
     return _FAMILIES[config.model.family](config, tokenizer)
 
 
-def is_recordable(config: RunConfig) -> bool:
-    return _FAMILIES[config.model.family].is_recordable
-
-
 def stage_of(config: RunConfig, site: Site) -> Model:
     return _FAMILIES[config.model.family].build(config, site)

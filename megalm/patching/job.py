@@ -34,6 +34,7 @@ from megalm.data.tokenizer import ByteTokenizer
 from megalm.errors import UserError
 from megalm.inference.entropy import EntropyModel
 from megalm.patching.scoring import Scoring, Share
+from megalm.runtime.devices import has_bf16
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         model_name=str(job.entropy_model),
         model_fingerprint=model.fingerprint,
         text_fingerprint=corpus.fingerprint(),
-        precision=job.precision or ("bf16" if _has_bf16() else "fp32"),
+        precision=job.precision or ("bf16" if has_bf16() else "fp32"),
     )
     begun = Patcher.read(job.work_folder)
     if begun is None:
@@ -164,10 +165,6 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         )
     model.lower_precision(wanted.precision or "fp32")
     return Scoring(corpus, model, job.work_folder, job.share)
-
-
-def _has_bf16() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def batch_tokens(model: EntropyModel, wanted: int | None = None) -> int:

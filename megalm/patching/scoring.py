@@ -65,6 +65,8 @@ class Scoring:
         for done, part in enumerate(own, start=1):
             first, last = self._parts[part]
             ids = self._corpus.read(self._edges[first], self._edges[last])
+            if done == 1:
+                self._model.speed_up(ids, self._chunks[first:last], batch_tokens)
             entropies = self._model.of_chunks(ids, self._chunks[first:last], batch_tokens)
             partial = self._file(part).with_suffix(f".{os.getpid()}.partial")
             partial.write_bytes(entropies.tobytes())

@@ -1,61 +1,50 @@
-"""A micro-batch's forward and backward pass as one CUDA graph, recorded once for each shape.
+"""A micro-batch's forward and backward pass as CUDA graphs, recorded once for each shape.
 
 A small model's kernels end sooner than Python can launch them. A replay launches all at once, and
 adds to the gradient buffers as the recorded pass did.
 """
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from megalm.backends.attention import flash_takes
-from megalm.config import Layout, RunConfig
-from megalm.models.family import Batch
-from megalm.models.packing import padded_size
-from megalm.models.table import is_recordable
-from megalm.runtime.devices import DTYPES
+from megalm.backends.recording import Recording
+from megalm.errors import summary_of
+from megalm.models.family import Batch, Model
+from megalm.models.scores import weighted_loss
+from megalm.runtime.devices import current_device
 
-_MOST_GRAPHS = 32
+log = logging.getLogger(__name__)
 
-Pass = Callable[[Batch, Tensor], Tensor]  # forward and backward: from the terms' weights to sums
-
-
-def has_graphs(config: RunConfig, layout: Layout) -> bool:
-    return config.train.cuda_graphs and not why_no_graphs(config, layout)
-
-
-def why_no_graphs(config: RunConfig, layout: Layout) -> str | None:
-    train = config.train
-    obstacles = {
-        "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels": (
-            not flash_takes(DTYPES[train.precision], config.model.head_size)
-        ),
-        "the model is split over ranks": layout.tensor * layout.pipeline > 1,
-        "they need the torch kernels": train.kernels == "te",
-        "recomputation reads the random generator on the host": train.recompute != "none",
-        "this family's pass depends on more than its batch's shapes": not is_recordable(config),
-    }
-    return next((why for why, applies in obstacles.items() if applies), None)
+_MOST_RECORDINGS = 64
+# In the memory of one pass: the graphs' own, and a margin over that of an unrecorded one.
+_ROOM = 2.25
 
 
 @dataclass(frozen=True)
-class _Recording:
-    graph: torch.cuda.CUDAGraph
-    batch: Batch
+class _Pass:
+    recording: Recording
+    arrays: dict[str, Tensor]
     weights: Tensor
     sums: Tensor
 
 
 class Graphs:
-    def __init__(self, longest: int) -> None:
-        self._longest = longest
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self._recordings: dict[object, _Recording] = {}
-        self._seen: set[object] = set()
+    """The graphs share their memory, which nothing else can use. It does not grow with their
+    number, as the largest batch is always recorded first."""
+
+    def __init__(self, model: Model, terms: Sequence[str]) -> None:
+        self._model, self._terms, self._stream = model, terms, torch.cuda.Stream()
+        self._passes: dict[object, _Pass] = {}
+        self._has_run: set[object] = set()
+        self._largest, self.replays = (0, 0), 0
+        self.problem: str | None = None  # why no more are recorded
+        self._forget()
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -63,40 +52,70 @@ class Graphs:
         where DDP was built. So that, and every pass, belongs in here."""
         outer = torch.cuda.current_stream()
         self._stream.wait_stream(outer)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
             yield
         outer.wait_stream(self._stream)
 
-    def run(self, work: Pass, batch: Batch, weights: Tensor) -> Tensor:
-        """A shape's first pass is an ordinary one, in which its kernels are compiled or planned."""
-        arrays = batch.arrays | {"lengths": self._with_empty_rows(batch)}
-        shapes = tuple(array.shape for array in arrays.values())
-        if shapes not in self._recordings:
-            if shapes not in self._seen or len(self._recordings) == _MOST_GRAPHS:
-                self._seen.add(shapes)
-                return work(batch, weights)
-            padded = replace(batch, arrays=arrays, staged={})
-            self._recordings[shapes] = self._record(work, padded, weights)
-        recording = self._recordings[shapes]
-        recording.batch.staged["lengths"].zero_()
-        for name, place in recording.batch.staged.items():
-            place[: len(batch.arrays[name])] = batch.tensor(name)
-        recording.weights.copy_(weights)
-        recording.graph.replay()
-        return recording.sums.clone()  # the graphs share their memory
+    def run(self, batch: Batch, weights: Tensor, is_first: bool) -> Tensor:
+        """`whole_pass`. A shape's first one is ordinary, and compiles or plans its kernels."""
+        is_first = is_first and bool(self._model.fp8_layers)  # it converts their weights
+        case = is_first, batch.shape
+        if batch.bulk > self._largest:
+            self._largest = batch.bulk
+            self._forget()
+        if case not in self._passes and case in self._has_run:
+            self._record(case, batch, weights, is_first)
+        if (recorded := self._passes.get(case)) is None:
+            sums = whole_pass(self._model, self._terms, batch, weights, is_first)
+            self._has_run.add(case)
+            self._record(case, batch, weights, is_first)
+            return sums
+        for name, place in recorded.arrays.items():
+            place.copy_(batch.source(name), non_blocking=True)
+        recorded.weights.copy_(weights)
+        recorded.recording.replay()
+        self.replays += 1
+        return recorded.sums.clone()
 
-    def _with_empty_rows(self, batch: Batch) -> np.ndarray:
-        """So that few counts of rows occur. Full rows stay so, as they have their own kernel."""
-        lengths = batch.arrays["lengths"]
-        if len(lengths) * self._longest == batch.size:
-            return lengths
-        return np.pad(lengths, (0, padded_size(len(lengths) + 1) - len(lengths)))
+    def _record(self, case: object, batch: Batch, weights: Tensor, is_first: bool) -> None:
+        if self.problem or len(self._passes) == _MOST_RECORDINGS:
+            return
+        torch.cuda.empty_cache()
+        need = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        if torch.cuda.mem_get_info()[0] < _ROOM * need:
+            self.problem = "they would leave too little GPU memory"
+            log.info("No more CUDA graphs are recorded: %s.", self.problem)
+            return
+        device, recording = current_device(), Recording(self._pool)
+        arrays = {
+            name: torch.empty_like(batch.source(name), device=device) for name in batch.arrays
+        }
+        batch, weights = replace(batch, staged=arrays), weights.clone()
+        try:
+            sums = recording.record(
+                partial(whole_pass, self._model, self._terms, batch, weights, is_first)
+            )
+        except Exception as error:  # any library's. Nothing has run, so training can go on
+            self.problem = summary_of(error)
+            log.warning("A CUDA graph could not be recorded, so none is used: %s", self.problem)
+            self._model.zero_grad()
+            self._forget()
+        else:
+            self._passes[case] = _Pass(recording, arrays, weights, sums)
 
-    def _record(self, work: Pass, batch: Batch, weights: Tensor) -> _Recording:
-        places = {name: batch.tensor(name).clone() for name in batch.arrays}
-        graph = torch.cuda.CUDAGraph()
-        batch, weights = replace(batch, staged=places), weights.clone()
-        # Other threads go on pinning batches and asking NCCL meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            sums = work(batch, weights)
-        return _Recording(graph, batch, weights, sums)
+    def _forget(self) -> None:
+        if self._passes:
+            torch.cuda.synchronize()
+            self._passes.clear()
+            torch.cuda.empty_cache()
+        self._pool = torch.cuda.graph_pool_handle()
+
+
+def whole_pass(
+    model: Model, terms: Sequence[str], batch: Batch, weights: Tensor, is_first: bool
+) -> Tensor:
+    """Forward and backward through a whole model: from the terms' weights to their sums."""
+    model.expect_new_weights(is_first)
+    loss, sums = weighted_loss(terms, weights, model(batch))
+    loss.backward()
+    return sums

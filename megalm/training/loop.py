@@ -1,7 +1,9 @@
 """The training loop: steps, evaluations and saves, until there is a reason to end."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 from megalm.models.family import Batch
 from megalm.runtime.watchdog import Watchdog
@@ -34,9 +36,12 @@ class Loop:
         steps = self.loader.training(
             self.job.datasets.train, start.samples, last - start.step, start.step
         )
-        for batches in self._watched(self.reporter.timed(steps)):
+        for batches, upcoming in pairwise(chain(self._watched(self.reporter.timed(steps)), [None])):
+            assert batches is not None
             self.profiler.before(self.trainer.progress.step + 1)
-            result = self.trainer.step(batches)
+            result = self.trainer.step(batches, upcoming)
+            if result.progress.step == start.step + 1:
+                gc.freeze()  # else collections walk the compiler's objects, and all ranks wait
             step, is_complete = result.progress.step, result.progress.completes(config.train)
             # A step's loss is of the weights before its update, which a save may be holding.
             is_sound = divergence.is_sound(result.scores.loss)
@@ -44,23 +49,25 @@ class Loop:
             is_due |= saver.judge(is_sound) or step % config.checkpoint.every == 0
             self.reporter.step(result)
             divergence.check(result)
-            with self.reporter.clock_stopped():
-                self.profiler.after(step)
-                loss = abort = None
-                if step % config.eval.every == 0 or is_complete:
+            if self.profiler.ends_at(step):
+                with self.reporter.clock_stopped():
+                    self.profiler.close()
+            loss = abort = None
+            if step % config.eval.every == 0 or is_complete:
+                with self.reporter.clock_stopped():
                     loss = self._evaluate(divergence)
-                if loss is not None and not is_complete:
-                    abort = lag(config.eval, result.progress, loss)
-                self.watchdog.tick()
-                interruption = self.stopper.reason(saver.longest_seconds)
-                if is_complete or step == last or abort or interruption:
-                    divergence.check_last(
-                        step, self.trainer.evaluate([sound_batches or batches]).loss
-                    )
-                    break
-                if is_due and is_sound and result.grad_norm is not None:
+            if loss is not None and not is_complete:
+                abort = lag(config.eval, result.progress, loss)
+            self.watchdog.tick()
+            interruption = self.stopper.reason(saver.longest_seconds)
+            if is_complete or step == last or abort or interruption:
+                divergence.check_last(step, self.trainer.evaluate([sound_batches or batches]).loss)
+                break
+            if is_due and is_sound and result.grad_norm is not None:
+                with self.reporter.clock_stopped():
                     saver.start(self.trainer, loss)
-                    is_due = False
+                is_due = False
+        interruption = self.stopper.last_reason()
         saver.start(self.trainer, loss)
         saver.judge(is_sound=True)
         self.watchdog.tick()

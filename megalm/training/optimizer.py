@@ -1,4 +1,4 @@
-"""Megatron's DDP and sharded AdamW around a rank's stages."""
+"""Megatron's sharded AdamW over a rank's stages."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,8 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
@@ -20,14 +16,14 @@ from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
 from megalm.config import RunConfig
 from megalm.models.family import Model
 from megalm.runtime.devices import DTYPES, current_device
+from megalm.training.replicas import Replica
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
 
 
 class Optimizer:
     def __init__(self, models: Sequence[Model], config: RunConfig) -> None:
-        self.replicas = [_replicate(model, config.parallel.overlap) for model in models]
+        self.replicas = [Replica(model, config.parallel.overlap) for model in models]
         self._chain = get_megatron_optimizer(
             _optimizer_config(config), self.replicas, use_gloo_process_groups=False
         )
@@ -138,31 +134,10 @@ class Optimizer:
                 self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
 
 
-def _no_sync(replica: DistributedDataParallel) -> AbstractContextManager[None]:
+def _no_sync(replica: Replica) -> AbstractContextManager[None]:
     """A forward-only pipeline schedule never leaves this context. It would end whenever it is
     collected, and inside a later step that reduces the gradients too early."""
     return replica.no_sync() if torch.is_grad_enabled() else nullcontext()
-
-
-def _replicate(model: Model, overlap: bool) -> DistributedDataParallel:
-    groups = model.pg_collection
-    ranks = groups.dp_cp.size()
-    overlap = overlap and ranks > 1
-    # Only the first stage's backward pass is on the critical path, so only it gains from buckets.
-    in_buckets = overlap and model.pre_process
-    bucket_size = _BUCKET_ELEMENTS_PER_RANK * max(ranks, 40) if in_buckets else None
-    config = DistributedDataParallelConfig(
-        use_distributed_optimizer=True,
-        grad_reduce_in_fp32=True,
-        overlap_grad_reduce=overlap,
-        overlap_param_gather=overlap,
-    )
-    layout = DistributedOptimizer.compute_full_param_layout(
-        list(model.parameters()), bucket_size, ranks, config
-    )
-    return DistributedDataParallel(
-        model.config, config, model, disable_bucketing=not in_buckets, full_param_layout=layout
-    )
 
 
 def _optimizer_config(config: RunConfig) -> OptimizerConfig:

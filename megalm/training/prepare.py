@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from megalm.backends.choice import Choice, choose_kernels
+from megalm.backends.choice import Choice, candidates, why_no_graphs, why_these
 from megalm.backends.kernels import Kernels
 from megalm.checkpoint import folder
 from megalm.checkpoint.folder import Checkpoint, Progress
@@ -18,12 +18,12 @@ from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_files import fetch_tokenizer
 from megalm.errors import UserError
 from megalm.models.family import Family, Site
+from megalm.models.packing import fixed_size
 from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
 from megalm.runtime.team import ALONE, Team
 from megalm.training import compatibility
 from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
-from megalm.training.graphs import has_graphs
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Inputs:
 @dataclass(frozen=True)
 class Job(Inputs):
     layout: Layout
-    choice: Choice
+    candidates: list[list[Kernels]]
+    choice: Choice  # the first of them, until they have been checked
 
     @property
     def kernels(self) -> Kernels:
@@ -57,9 +58,11 @@ def prepare(
     config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
 ) -> Job:
     claim_device(config.train.precision)
-    choice = choose_kernels(config.train, layout, has_graphs(config, layout))
+    tiers = candidates(config, layout, fixed_size(config))
+    first = tiers[0][0]
+    choice = Choice(first, why_these(config), not why_no_graphs(config, layout, first))
     _check_extras(config)
-    return Job(layout=layout, choice=choice, **vars(_inputs(config, saved, team)))
+    return Job(layout=layout, candidates=tiers, choice=choice, **vars(_inputs(config, saved, team)))
 
 
 def prepare_data(config: RunConfig) -> None:

@@ -25,9 +25,8 @@ class Profiler:
                 self._running.start()
             self._last = step
 
-    def after(self, step: int) -> None:
-        if self._steps and step == self._steps[1]:
-            self.close()
+    def ends_at(self, step: int) -> bool:
+        return self._steps is not None and step == self._steps[1]
 
     def close(self) -> None:
         """A job that ends inside the range keeps what it has."""

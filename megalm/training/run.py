@@ -1,12 +1,14 @@
 """One job of a run, from joining the other ranks to its last message."""
 
+import gc
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
+from megalm.backends.choice import why_no_graphs
 from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
@@ -22,7 +24,6 @@ from megalm.training.compatibility import describe_changes
 from megalm.training.copying import Copier
 from megalm.training.datasets import log_datasets
 from megalm.training.exporting import export_last_step
-from megalm.training.graphs import why_no_graphs
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
 from megalm.training.prepare import Job, prepare
@@ -38,9 +39,9 @@ from megalm.training.run_folder import (
     writing,
 )
 from megalm.training.saving import Saver
+from megalm.training.selection import with_checked_kernels
 from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
-from megalm.training.trial import with_fastest_kernels
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _prepared(config: RunConfig, layout: Layout, copies: Copies | None, team: Te
     job = prepare(config, layout, start.checkpoint, team)
     require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
     require_agreement(team, job.datasets.identity, "the training data")
-    require_agreement(team, job.choice.names, "the kernels that they can use")
+    require_agreement(team, [[k.label for k in t] for t in job.candidates], "their kernels")
     team.lead(arrange)
     return job
 
@@ -102,8 +103,10 @@ def _train(
     with watchdog.excused():
         team.lead(lambda: describe_run(job))
     set_status(job.config.run_dir, "started")
-    with stopper.listening(), process_groups(job.layout) as groups:
-        job = with_fastest_kernels(job, groups, team)
+    with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
+        job = with_checked_kernels(job, groups, team, watchdog.tick)
+        cleanup.callback(job.kernels.close)
+        cleanup.callback(gc.unfreeze)
         watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()
@@ -127,8 +130,13 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Model: %s, %s parameters", job.config.model.family, f"{trainer.parameter_count():,}")
     log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
     log.info("Kernels: %s (%s); %s", job.kernels.describe(), job.choice.reason, train.precision)
-    if train.cuda_graphs and (obstacle := why_no_graphs(job.config, job.layout)):
+    obstacle = why_no_graphs(job.config, job.layout, job.kernels) or "they failed their check"
+    if job.choice.graphs:
+        log.info("CUDA graphs: one for each shape of micro-batch")
+    elif train.cuda_graphs:
         log.warning("There are no CUDA graphs in this run: %s.", obstacle)
+    elif torch.cuda.is_available():
+        log.info("CUDA graphs: none, as %s", obstacle)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     log_datasets(job.datasets, job.config, start)
     for warning in misfits(job.config):

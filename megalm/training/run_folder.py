@@ -19,6 +19,7 @@ from megalm.config import RunConfig, dump_config
 from megalm.errors import UserError
 from megalm.history import CONFIG, STARTS, STATUS
 from megalm.runtime import launch
+from megalm.runtime.devices import device_name
 from megalm.runtime.team import Team
 from megalm.training.prepare import Job
 
@@ -66,7 +67,9 @@ def note_start(job: Job, step: int) -> None:
     if launch.rank() != 0:
         return
     run, now = job.config.run_dir, datetime.now().astimezone().isoformat(timespec="seconds")
-    line = {"step": step, "time": now, "layout": str(job.layout), "kernels": job.kernels.name}
+    line = {"step": step, "time": now, "layout": str(job.layout), "device": device_name()}
+    line |= {"kernels": job.kernels.name, "compiled": job.kernels.compiles}
+    line |= {"tp_comm_overlap": job.kernels.overlaps, "cuda_graphs": job.choice.graphs}
     with writing(run), (run / STARTS).open("a") as file:
         file.write(json.dumps(line) + "\n")
 

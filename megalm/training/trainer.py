@@ -19,12 +19,12 @@ from megalm.backends.segments import upload
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state
 from megalm.models.family import Batch, Model
-from megalm.models.scores import Amounts, Scores
+from megalm.models.scores import Amounts, Scores, weighted_loss
 from megalm.models.weights import initialize, pieces
 from megalm.plan.schedule import learning_rate
 from megalm.runtime.devices import current_device
 from megalm.runtime.groups import seed_dropout
-from megalm.training.graphs import Graphs, has_graphs
+from megalm.training.graphs import Graphs
 from megalm.training.optimizer import Optimizer
 from megalm.training.prepare import Job
 
@@ -48,18 +48,18 @@ class Trainer:
         self._terms = job.family.terms
         self.progress = Progress()
         seed_dropout(groups, job.config.run.seed, 0)  # Transformer Engine's layers look it up
+        job.kernels.open()
         chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
         self.models = [self._build_stage(job, chunk) for chunk in chunks]
-        longest = job.config.model.longest_row() or 0
-        self._graphs = Graphs(longest) if has_graphs(job.config, job.layout) else None
-        self._stream = self._graphs.own_stream if self._graphs else nullcontext
+        self.graphs = Graphs(self.models[0], self._terms) if job.choice.graphs else None
+        self._stream = self.graphs.own_stream if self.graphs else nullcontext
         with self._stream():
             self.optimizer = Optimizer(self.models, job.config)
         if job.resume_from:
             self._resume(job.resume_from)
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
-    def step(self, batches: list[Batch]) -> StepResult:
+    def step(self, batches: list[Batch], upcoming: list[Batch] | None = None) -> StepResult:
         """The host waits for the device once, between the passes and the update."""
         before = self.progress
         seed_dropout(self._groups, self._config.run.seed, before.step + 1)
@@ -69,6 +69,8 @@ class Trainer:
         weights = (len(batches) * self._layout.data / amounts.counts.clamp(min=1)).float()
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
+        for model in self.models if upcoming else ():
+            model.look_ahead(upcoming or ())
         sums, values, hours, measures = _on_host(
             self._of_all_ranks(sums), amounts.values, self._hours(), self.optimizer.measure()
         )
@@ -128,20 +130,25 @@ class Trainer:
     def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> Tensor:
         """This rank's sum of each term, zero off the last stage. No `weights`: forward only."""
         replicas = self.optimizer.replicas
-        for replica in replicas:
-            replica.train(weights is not None)
+        for model in self.models:
+            model.expect_new_weights()
+            if model.training != (weights is not None):
+                model.train(weights is not None)
 
         def forward(micro_batches: Iterator[Batch], stage: Any) -> tuple[Any, Callable[..., Any]]:
             batch = next(micro_batches)
-            # Between replicas, the first pass waits for weights and the last sends gradients.
-            talks = self._layout.data > 1 and (batch is batches[0] or batch is batches[-1])
-            if self._graphs is None or weights is None or talks:
-                return stage(batch), partial(self._loss, weights)
+            if self.graphs is None or weights is None:
+                return stage(batch), partial(weighted_loss, self._terms, weights)
             scaled = stage.config.grad_scale_func(weights / len(batches))
-            sums = self._graphs.run(self._whole_pass, batch, scaled)
+            sums = self.graphs.run(batch, scaled, is_first=batch is batches[0])
             return sums, lambda sums: (sums.sum(), sums)  # nothing is left to differentiate
 
-        with self._stream(), ExitStack() as stages:
+        # In this thread, the watchdog sees when a backward pass is compiling.
+        with (
+            self._stream(),
+            torch.autograd.set_multithreading_enabled(False),
+            ExitStack() as stages,
+        ):
             for model in self.models:
                 stages.enter_context(model.during_step(batches))
             sums = get_forward_backward_func()(
@@ -154,16 +161,6 @@ class Trainer:
                 forward_only=weights is None,
             )
         return sum(sums, self._zeros())
-
-    def _whole_pass(self, batch: Batch, weights: Tensor) -> Tensor:
-        loss, sums = self._loss(weights, self.optimizer.replicas[0](batch))
-        loss.backward()
-        return sums
-
-    def _loss(self, weights: Tensor | None, terms: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """What to differentiate, and what to report."""
-        sums = torch.stack([terms[term] for term in self._terms])
-        return (sums if weights is None else sums * weights).sum(), sums.detach()
 
     def _summed_over_replicas(self, amounts: Amounts) -> Amounts:
         dist.all_reduce(amounts.values, group=self._groups.dp)

@@ -33,7 +33,7 @@ def logits_and_gradients(directory, shape, kernels, precision):
         inputs, size = [ids, real, 0 * ids, ends], SIZE | {"vocab_size": 260}
     with built(directory, size | shape, LENGTH, None, kernels, precision) as (family, model):
         fill(model, random_rows)
-        # As under Megatron's DDP: a fused layer adds to `main_grad` and leaves `grad` meaningless.
+        # As under Megatron's DDP: a fused layer adds to `main_grad`, and `grad` is then void.
         for parameter in model.parameters():
             parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.grad_added_to_main_grad = False
@@ -42,7 +42,8 @@ def logits_and_gradients(directory, shape, kernels, precision):
         for piece in model.unreplicated_pieces():
             piece.parameter.main_grad = piece.parameter.grad
         for p in model.parameters():
-            if not p.grad_added_to_main_grad or getattr(p, "zero_out_wgrad", False):
+            is_added = p.grad_added_to_main_grad and not getattr(p, "zero_out_wgrad", False)
+            if p.grad is not None and not is_added:
                 p.main_grad += p.grad
         results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in pieces(model)}
         with torch.no_grad():

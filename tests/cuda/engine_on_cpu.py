@@ -16,6 +16,7 @@ import transformer_engine.pytorch as te
 
 import megalm
 from megalm.backends import te as backend
+from megalm.backends import te_attention
 from megalm.backends.choice import Choice
 from megalm.checkpoint.folder import find
 from megalm.config import Layout
@@ -44,7 +45,7 @@ def main(file, other_run, *overrides):
         process_groups(job.layout) as groups,
         patch.object(type(job.family), "build_model", staticmethod(build_on_cpu)),
         patch("megalm.models.blt.tables.current_device", lambda: torch.device("cpu")),
-        patch.object(backend, "has_cudnn_kernel", lambda *_: True),
+        patch.object(te_attention, "has_cudnn_kernel", lambda *_: True),
     ):
         trainer = Trainer(job, groups)
         modules = [module for model in trainer.models for module in model.modules()]

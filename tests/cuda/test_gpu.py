@@ -13,11 +13,10 @@ import torch
 
 import megalm
 from megalm.backends.attention import flash_attention, full_attention, grouped_attention
-from megalm.backends.choice import choose_kernels
 from megalm.backends.segments import Segments
+from megalm.backends.torch import TorchKernels
 from megalm.cli import main
 from megalm.config import Layout
-from megalm.config.run import TrainConfig
 from megalm.inference.entropy import EntropyModel
 from megalm.inference.generation import Sampling, generate
 from megalm.models import head
@@ -50,11 +49,11 @@ def fresh_compiler():
     gc.collect()  # a finished trainer holds its state until then
 
 
-def kernels_of(name, precision, compiles=True):
-    if name == "mixed":
-        return choose_kernels(TrainConfig(precision=precision), Layout((1,))).rivals[1]
-    settings = TrainConfig(kernels=name, precision=precision, compile=compiles)
-    return choose_kernels(settings, Layout((1,))).kernels
+def kernels_of(name):
+    from megalm.backends.te import EngineKernels, MixedKernels
+
+    own = TorchKernels(compiles=True, fuses_layers=True)
+    return {"te": EngineKernels(compiles=True), "torch": own, "mixed": MixedKernels()}[name]
 
 
 def relative_error(found, expected):
@@ -101,7 +100,7 @@ def test_the_heads_slices_add_up(tmp_path, monkeypatch, precision):
     assert max(map(relative_error, found, expected)) < 2e-2
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt"])
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
 def test_replays_give_the_same_gradients_and_draw_new_dropout(tmp_path, family):
     def norms(graphs, dropout):
         settings = [
@@ -121,7 +120,7 @@ def test_replays_give_the_same_gradients_and_draw_new_dropout(tmp_path, family):
             found = [trainer.step(batches).grad_norm for _ in range(4)]
             trainer.progress = replace(trainer.progress, step=3)  # as after a resume
             assert trainer.step(batches).grad_norm == pytest.approx(found[3], rel=1e-3)
-        assert bool(trainer._graphs and trainer._graphs._recordings) == graphs
+        assert bool(trainer.graphs and trainer.graphs.replays) == graphs
         return found
 
     assert norms(True, 0) == pytest.approx(norms(False, 0), rel=5e-3)
@@ -132,10 +131,9 @@ def test_replays_give_the_same_gradients_and_draw_new_dropout(tmp_path, family):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_set_gives_the_plain_logits_and_gradients(tmp_path, variant, precision):
-    plain = kernels_of("torch", "fp32", compiles=False)
-    expected = logits_and_gradients(tmp_path, VARIANTS[variant], plain, "fp32")
+    expected = logits_and_gradients(tmp_path, VARIANTS[variant], TorchKernels(), "fp32")
     for name in ("te", "torch", "mixed"):
-        kernels = kernels_of(name, precision)
+        kernels = kernels_of(name)
         found = logits_and_gradients(tmp_path, VARIANTS[variant], kernels, precision)
         assert (ON_CUDNN in kernels.describe()) == (name != "torch" and precision != "fp32")
         assert found.keys() == expected.keys()
@@ -181,10 +179,10 @@ def test_300_steps_on_real_text_end_at_the_plain_paths_loss(tmp_path, family):
         assert end(kernels, f"train.kernels={kernels}") == pytest.approx(plain, rel=0.01)
         narrow = end(f"{kernels}-fp8", f"train={{kernels: {kernels}, precision: fp8}}")
         assert narrow == pytest.approx(plain, rel=0.02)
-    assert end("graphs", "train.cuda_graphs=true") == pytest.approx(plain, rel=0.01)
+    assert end("unrecorded", "train.cuda_graphs=false") == pytest.approx(plain, rel=0.01)
 
 
-@pytest.mark.parametrize("path", ["kernels: te", "kernels: torch", "cuda_graphs: true"])
+@pytest.mark.parametrize("path", ["kernels: te", "kernels: torch", "cuda_graphs: false"])
 @pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
 def test_the_host_waits_once_in_a_step(tmp_path, family, path):
     settings = f"run.dir={tmp_path}", f"train={{precision: bf16, {path}}}"
@@ -202,10 +200,13 @@ def test_the_host_waits_once_in_a_step(tmp_path, family, path):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-def test_auto_times_every_set_and_says_so(tmp_path, capsys):
-    train(ROOT / "examples/configs/gpt-tiny.yaml", f"run.dir={tmp_path}", "train.steps=2")
-    assert "ms for a micro-batch: te" in (log := "".join(capsys.readouterr()))
-    assert "kernels fail here" not in log
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("family", ["bert", "gpt", "blt"])
+def test_auto_finds_every_set_and_its_graphs_sound(tmp_path, capsys, family, precision):
+    settings = f"run.dir={tmp_path}", f"train={{steps: 2, precision: {precision}}}"
+    train(ROOT / f"examples/configs/{family}-tiny.yaml", *settings)
+    assert "of a shallow model: te" in (log := "".join(capsys.readouterr()))
+    assert "fail here" not in log
 
 
 def losses_of_blt_1b(directory, kernels):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megalm.backends import attention
+from megalm.backends import attention, choice, recording
 from megalm.training import graphs
 
 aten = torch.ops.aten
@@ -29,22 +29,15 @@ class HostCopies(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class Graph(TorchDispatchMode):
-    replays = 0
+class Graph:
+    current, replays = None, 0
 
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
+    def capture_begin(self, *_, **__):
+        assert Graph.current is None
+        Graph.current, self.calls = self, []
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator.overloadpacket not in (*HOST_READS, aten.lift_fresh), operator
-        if operator._schema.is_mutable:
-            changed = (kwargs or {}).get("out", args[0])
-            self.overwritten.append((changed, changed.clone()))
-        result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
-            self.calls.append((operator, args, kwargs or {}, result))
-        return result
+    def capture_end(self):
+        Graph.current = None
 
     @torch.no_grad()
     def replay(self):
@@ -56,14 +49,37 @@ class Graph(TorchDispatchMode):
                     old.data.copy_(new)
 
 
-@contextmanager
-def record(graph, *_, **__):
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.overwritten = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if (
+            operator.overloadpacket in (*HOST_READS, aten.lift_fresh)
+            or operator.namespace == "c10d"
+        ):
+            raise RuntimeError(f"{operator} cannot be recorded")
+        if operator._schema.is_mutable:
+            changed = tree_leaves((kwargs or {}).get("out", args[0]))
+            self.overwritten += [(tensor, tensor.clone()) for tensor in changed]
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view:
+            Graph.current.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+
+def record(self, work, real=recording.Recording.record):
     """Recording changes nothing."""
-    with graph, HostCopies() as copies:
-        yield
+    recorder = Recorder()
+    try:
+        with torch.random.fork_rng([]), recorder, HostCopies() as copies:
+            result = real(self, work)
+    finally:
+        for tensor, before in reversed(recorder.overwritten):
+            tensor.data.copy_(before)
     assert not copies.count
-    for tensor, before in reversed(graph.overwritten):
-        tensor.data.copy_(before)
+    return result
 
 
 def flash_attention(q, k, v, segments, causal, window, dropout, scale):
@@ -77,18 +93,30 @@ def flash_attention(q, k, v, segments, causal, window, dropout, scale):
 
 
 @contextmanager
-def graphs_on_cpu():
+def graphs_on_cpu(free_bytes=100):
+    """A pass is said to take 10 bytes."""
     stream = SimpleNamespace(wait_stream=lambda _: None)
     cuda = SimpleNamespace(
         CUDAGraph=Graph,
-        graph=record,
         graph_pool_handle=object,
         Stream=lambda: stream,
         current_stream=lambda: stream,
         stream=nullcontext,
+        synchronize=lambda: None,
+        empty_cache=lambda: None,
+        max_memory_allocated=lambda: 15,
+        memory_allocated=lambda: 5,
+        mem_get_info=lambda: (free_bytes, 200),
+    )
+    # The recorder does compute, so it needs indices that are in range.
+    stand_in = SimpleNamespace(
+        cuda=cuda, autograd=torch.autograd, empty_like=lambda tensor, device: tensor.clone()
     )
     with (
-        patch.multiple(graphs, torch=SimpleNamespace(cuda=cuda), flash_takes=lambda *_: True),
+        patch.object(graphs, "torch", stand_in),
+        patch.object(recording, "torch", stand_in),
+        patch.object(recording.Recording, "record", record),
+        patch.object(choice, "flash_takes", lambda *_: True),
         patch.multiple(attention, flash_attention=flash_attention, flash_takes=lambda *_: True),
         torch.compiler.set_stance("force_eager"),
     ):

@@ -10,7 +10,7 @@ import torch
 import megalm
 from megalm.backends import choice, compiling
 from megalm.backends.torch import TorchKernels
-from megalm.training import optimizer
+from megalm.training import replicas
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
 from tests.helpers import assert_same_bits, extra, series, train, write_config
@@ -29,6 +29,7 @@ DROPOUT = "model={dropout: 0.2, attention_dropout: 0.2}"
 def fresh_compiler():
     yield
     torch.compiler.reset()
+    compiling.compiled.cache_clear()
     compiling.why_not_compile.cache_clear()
 
 
@@ -43,7 +44,7 @@ def train_compiled(stance, *arguments):
 
 
 def train_in_small_buckets(*arguments):
-    optimizer._BUCKET_ELEMENTS_PER_RANK = 50  # so that a layer has weights in several
+    replicas._BUCKET_ELEMENTS_PER_RANK = 50  # so that a layer has weights in several
     return train_compiled(*arguments)
 
 
@@ -59,9 +60,11 @@ def test_logits_and_gradients_are_the_plain_ones(tmp_path, variant, stance):
     torch.testing.assert_close(fused, plain, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("variant", "graphs"), [("bert", 6), extra("llama", 6), extra("blt", 12)])
+@pytest.mark.parametrize(
+    ("variant", "graphs"), [("bert", 10), extra("llama", 10), extra("blt", 22)]
+)
 def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, graphs):
-    """Each function once for each kind of stack, with and without gradients."""
+    """Each function and its backward pass, once for each kind of stack."""
     torch._dynamo.utils.counters.clear()
     train_compiled("traced", *config_of(tmp_path, variant), "eval.every=2")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 + graphs  # after a probe
@@ -71,6 +74,10 @@ def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, gr
     ("variant", "stance", "ranks", "layout"),
     [
         ("llama", "as-written", 2, "{}"),
+        ("llama", "as-written", 2, "{tensor: 2}"),
+        ("bert", "as-written", 4, "{tensor: 2, sequence: true}"),
+        ("bert-post-norm", "as-written", 2, "{tensor: 2}"),
+        ("blt", "as-written", 4, "{tensor: 2, sequence: true, pipeline: 2}"),
         ("bert-post-norm", "as-written", 2, "{pipeline: 2, interleave: 2}"),
         extra("bert", "inductor", 2, "{}"),
         extra("bert", "inductor", 4, "{tensor: 2, pipeline: 2}"),
@@ -112,5 +119,5 @@ def test_a_node_that_cannot_compile_is_told_why(tmp_path, monkeypatch, caplog):
         train(write_config(tmp_path, "gpt"), "train.compile=true")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(choice.log, "handlers", [caplog.handler])
-    assert not choice._compiles(None)
+    assert not choice.can_compile(None)
     assert "slower without it" in caplog.text

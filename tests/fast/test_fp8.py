@@ -1,11 +1,19 @@
 import json
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import megalm
 from megalm.backends import fp8
+from megalm.backends.linear import Linear, Operand
 from megalm.backends.torch import TorchKernels
+from megalm.config import Layout
+from megalm.runtime.groups import process_groups
+from megalm.training.loader import Loader
+from megalm.training.prepare import prepare
+from megalm.training.trainer import Trainer
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
 from tests.helpers import ROOT, assert_same_bits, extra, series, train, write_config
@@ -22,35 +30,67 @@ def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+def products(x, weight, of_output):
+    """A linear layer's output, and the gradients of its input and weight."""
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    alone = SimpleNamespace(size=lambda: 1)
+    config = SimpleNamespace(sequence_parallel=False)
+    module = SimpleNamespace(weight=weight, bias=None, tp_group=alone, config=config)
+    linear = Linear(module, TorchKernels(), in_fp8=True)
+    linear.convert_weight()
+    output, kept = linear.forward(linear.as_input(x))
+    of_input = linear.backward(Operand(*fp8.scaled(of_output, fp8.GRADIENTS)), kept)
+    return output, of_input, weight.main_grad
+
+
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e6])
 def test_the_products_are_as_exact_as_the_formats_allow_at_any_size(size):
     """Rounding to 3 bits errs by 2.7% on average, and to 2 bits by 5.3%; two operands add up."""
     torch.manual_seed(0)
-    x, weight = (torch.randn(rows, 48, requires_grad=True) for rows in (64, 32))
-    seed = size * torch.randn(64, 32)
-    outputs = fp8.linear(size * x, weight), size * x @ weight.T
-    results = [(y / size, *torch.autograd.grad(y, (x, weight), seed / size**2)) for y in outputs]
-    assert list(map(relative_error, *results)) == pytest.approx([0.038, 0.06, 0.06], rel=0.12)
+    x, weight, of_output = size * torch.randn(64, 48), torch.randn(32, 48), torch.randn(64, 32)
+    exact = x @ weight.T, of_output / size @ weight, (of_output / size).T @ x
+    errors = list(map(relative_error, products(x, weight, of_output / size), exact))
+    assert errors == pytest.approx([0.038, 0.06, 0.06], rel=0.12)
 
 
 def test_the_cuda_operator_accepts_our_three_products():
     """Meta tensors are held to its rules for sizes and strides."""
 
-    def gradients(rows):
-        options = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
-        inputs = [torch.empty(count, 48, **options) for count in (rows, 32)]
-        return torch.autograd.grad(fp8.linear(*inputs).sum(), inputs)
+    def shapes(rows):
+        sizes = (rows, 48), (32, 48), (rows, 32)
+        inputs = (torch.empty(size, device="meta", dtype=torch.bfloat16) for size in sizes)
+        return [x.shape for x in products(*inputs)]
 
-    assert [x.shape for x in gradients(64)] == [(64, 48), (32, 48)]
+    assert shapes(64) == [(64, 32), (64, 48), (32, 48)]
     with pytest.raises(RuntimeError, match="divisible by 16"):
-        gradients(72)
+        shapes(72)
 
 
 def test_zeros_stay_zeros_and_what_is_not_finite_shows():
-    x, weight = torch.zeros(16, 16), torch.ones(16, 16)
-    assert not fp8.linear(x, weight).any()
+    x, ones = torch.zeros(16, 16), torch.ones(16, 16)
+    assert not products(x, ones, ones)[0].any()
     x[0, 0] = torch.inf
-    assert not fp8.linear(x, weight)[0].isfinite().any()
+    assert not products(x, ones, ones)[0][0].isfinite().any()
+
+
+def test_the_weights_are_converted_once_in_a_step_and_never_stale(tmp_path):
+    def checking(linear, *arguments, forward=Linear.forward):
+        fresh = fp8.scaled(linear.weight, fp8.VALUES)[0]
+        assert torch.equal(linear._narrow_weight.rows.float(), fresh.float())
+        return forward(linear, *arguments)
+
+    config = megalm.load_config(config_of(tmp_path, "gpt")[0], [FP8])
+    job = prepare(config, Layout.of(config, 1))
+    convert = patch.object(
+        Linear, "convert_weight", autospec=True, side_effect=Linear.convert_weight
+    )
+    with process_groups(job.layout) as groups, convert as converted:
+        trainer = Trainer(job, groups)
+        with patch.object(Linear, "forward", checking):
+            for batches in Loader(job, 0).training(job.datasets.train, 0, 3):
+                trainer.step(batches)
+            trainer.evaluate([batches])
+    assert len(batches) == 4 and converted.call_count == (3 + 1) * 4 * config.model.layers
 
 
 @pytest.mark.parametrize(
@@ -79,11 +119,15 @@ def test_a_run_resumes_to_the_same_bits_and_in_another_layout(tmp_path, family):
     assert series(wide, "loss") != series(unbroken, "loss")
 
 
-@pytest.mark.extra
-def test_under_tensor_parallelism_the_torch_kernels_train_in_bf16(tmp_path):
-    settings = *config_of(tmp_path, "gpt"), "parallel.tensor=2"
-    wide = train(*settings, "train.precision=bf16", f"run.dir={tmp_path}/wide", ranks=2)
-    assert_same_bits(train(*settings, FP8, ranks=2), wide)
+@pytest.mark.parametrize("sequence", [True, False])
+def test_tensor_ranks_multiply_in_fp8_too(tmp_path, sequence):
+    settings, layout = config_of(tmp_path, "gpt"), f"parallel={{tensor: 2, sequence: {sequence}}}"
+    whole = train(*settings, FP8, f"run.dir={tmp_path}/whole")
+    wide = train(*settings, layout, "train.precision=bf16", f"run.dir={tmp_path}/wide", ranks=2)
+    run = train(*settings, layout, FP8, ranks=2)
+    assert series(run, "loss") == pytest.approx(series(whole, "loss"), abs=0.02)
+    assert series(run, "grad_norm") == pytest.approx(series(whole, "grad_norm"), rel=0.05)
+    assert series(run, "loss") != pytest.approx(series(wide, "loss"), abs=1e-3)
 
 
 def test_widths_that_the_kernels_refuse_are_named(tmp_path):

@@ -19,8 +19,6 @@ from megalm.models.packing import pack, padded_size, segments_and_positions, ste
 
 
 class BertFamily(Family[BertRow]):
-    is_recordable = True
-
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         shape = config.model
         assert isinstance(shape, BertConfig) and shape.vocab_size

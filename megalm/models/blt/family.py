@@ -92,6 +92,7 @@ class BltFamily(Family[BltRow]):
             flops=self._flops(rows),
             target_bytes=tokens,
             dropped_tokens=sum(row.dropped for row in rows),
+            inner_size=sizes[1],
         )
 
     def _flops(self, rows: Sequence[BltRow]) -> float:

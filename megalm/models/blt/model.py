@@ -63,7 +63,7 @@ class Blt(Model):
                 str(size): RotaryEmbedding(
                     size, 1.0, True, rotary_base=shape.rope_base, cp_group=self.cp_group
                 )
-                for size in {stack.head_size for stack in (shape.encoder, shape, shape.decoder)}
+                for size in shape.head_sizes
             }
         )
         self.tables = None
@@ -146,10 +146,15 @@ class Blt(Model):
         return self.tables.pieces if self.tables else ()
 
     def during_step(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
-        if self.tables is None:
-            return nullcontext()
+        return self.tables.serving(batches, self._lookups) if self.tables else nullcontext()
+
+    def look_ahead(self, batches: Sequence[Batch]) -> None:
+        if self.tables:
+            self.tables.look_ahead(batches, self._lookups)
+
+    def _lookups(self, batches: Sequence[Batch]) -> list[Tensor]:
         own = batches if self.pre_process else ()
-        return self.tables.serving(self._tensor_share(batch.tensor("ngrams")) for batch in own)
+        return [self._tensor_share(batch.tensor("ngrams")) for batch in own]
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self._received = received[0]

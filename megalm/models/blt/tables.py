@@ -5,30 +5,20 @@ whole gradient. The first stage fetches the rows that it looks up, and sends the
 Each rank then makes the ordinary dense AdamW update of its share.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from megalm.backends.recording import on_host
 from megalm.config.blt import NgramConfig
-from megalm.models.family import Piece, Site
-from megalm.runtime.devices import DTYPES, current_device
+from megalm.models.blt.loans import Loans, Plan
+from megalm.models.family import Batch, Piece, Site
+from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 
-
-@dataclass(frozen=True)
-class _Loan:
-    """Rows that this rank has borrowed, and which of its own it has lent."""
-
-    addresses: Tensor  # of the borrowed ones, sorted, and so grouped by owner
-    rows: Tensor
-    gradient: Tensor | None
-    borrowed_counts: list[int]  # from each rank
-    lent: Tensor
-    lent_counts: list[int]
+Lookups = Callable[[Sequence[Batch]], list[Tensor]]  # this rank's rows, [tokens, tables], of each
 
 
 class NgramTables:
@@ -37,11 +27,15 @@ class NgramTables:
     def __init__(self, ngrams: NgramConfig, width: int, site: Site) -> None:
         self._group = site.groups.intra_dist_opt
         self._dtype, self._replicas = DTYPES[site.precision], site.layout.data
-        self._per_step = site.layout.pipeline > 1
         self._tables, self._share = ngrams.tables, -(-ngrams.rows // self._group.size())
         self._weight = torch.zeros(self._tables * self._share, width, device=current_device())
         self._gradient: Tensor | None = None
-        self._loan: _Loan | None = None
+        self._loans: Loans | None = None
+        if self._group.size() > 1:
+            self._loans = Loans(self._weight, self._group, self._dtype, site.layout.pipeline > 1)
+        self._ahead: tuple[Sequence[Batch], Plan] | None = None
+        # Between the loans and a CUDA graph, which reads and writes only at fixed addresses.
+        self._hatch = torch.empty(0, width, dtype=self._dtype, device=current_device())
         self.pieces = []
         first = self._group.rank() * self._share
         if (held := min(self._share, ngrams.rows - first)) > 0:
@@ -50,44 +44,55 @@ class NgramTables:
                 key, whole = f"ngrams.{table}.weight", (ngrams.rows, width)
                 self.pieces.append(Piece(key, whole, (first, 0), own, slice(0, held), False))
 
-    @contextmanager
-    def serving(self, lookups: Iterable[Tensor]) -> Iterator[None]:
-        """Around the passes of a step, on every rank. Leaves the pieces' gradients in place.
+    def look_ahead(self, batches: Sequence[Batch], lookups: Lookups) -> None:
+        if self._loans:
+            self._ahead = batches, self._loans.plan(list(map(self._addresses, lookups(batches))))
 
-        Pipeline stages do not run in step with each other, so all that the first will look up is
-        fetched beforehand. Without a pipeline, each micro-batch fetches its own rows.
-        """
-        if torch.is_grad_enabled():
+    @contextmanager
+    def serving(self, batches: Sequence[Batch], lookups: Lookups) -> Iterator[None]:
+        """Around the passes of a step, on every rank. Leaves the pieces' gradients in place."""
+        if learns := torch.is_grad_enabled():
             self._clear_gradient()
-        if self._per_step:
-            nothing = torch.empty(0, self._tables, dtype=torch.long, device=current_device())
-            self._borrow(self._addresses(torch.cat([nothing, *lookups])))
+        if self._loans:
+            if self._ahead and self._ahead[0] is batches:
+                plan = self._ahead[1]
+            else:  # a job's first step, or an evaluation
+                plan = self._loans.plan(list(map(self._addresses, lookups(batches))))
+                wait_for_device()
+            self._loans.begin(plan, self._gradient if learns else None)
         yield
-        self._give_back()
+        if self._loans:
+            self._loans.give_back()
 
     def look_up(self, rows: Tensor) -> Tensor:
         """[tokens, tables] to the sum of those rows, [tokens, width]."""
-        at, source, gradient = self._addresses(rows), self._weight, self._gradient
-        if self._group.size() > 1:
-            if not self._per_step:
-                self._give_back()
-                self._borrow(at)
-            assert self._loan is not None
-            at = torch.searchsorted(self._loan.addresses, at)
-            source, gradient = self._loan.rows, self._loan.gradient
-        total = F.embedding_bag(at, source, mode="sum").to(self._dtype)
-        if not torch.is_grad_enabled():
-            return total
-        assert gradient is not None, "a training pass runs inside `serving`"
+        if (loans := self._loans) is None:
+            at = self._addresses(rows)
+            total = F.embedding_bag(at, self._weight, mode="sum").to(self._dtype)
+        else:
+            if len(self._hatch) < len(rows):
+                self._hatch = self._hatch.new_empty(len(rows), self._hatch.shape[1])
+            hatch = self._hatch[: len(rows)]
+            on_host(lambda: hatch.copy_(loans.next_sums()))
+            total = hatch.clone()
 
         def collect(leaf: Tensor) -> None:
-            assert leaf.grad is not None
-            own, leaf.grad = leaf.grad.float(), None
-            for table in at.unbind(dim=1):  # DDP averages the other gradients over the replicas
-                gradient.index_add_(0, table, own, alpha=1 / self._replicas)
+            own, leaf.grad = leaf.grad, None
+            assert own is not None and self._gradient is not None, "a pass trains inside `serving`"
+            if loans is None:
+                self._add(own, self._gradient, at)
+            else:
+                hatch.copy_(own)
+                on_host(lambda: self._add(hatch, *loans.next_places()))
 
-        total.requires_grad_().register_post_accumulate_grad_hook(collect)
+        if torch.is_grad_enabled():
+            total.requires_grad_().register_post_accumulate_grad_hook(collect)
         return total
+
+    def _add(self, of_sums: Tensor, gradient: Tensor, at: Tensor) -> None:
+        of_sums = of_sums.float()
+        for table in at.unbind(dim=1):  # DDP averages the other gradients over the replicas
+            gradient.index_add_(0, table, of_sums, alpha=1 / self._replicas)
 
     def _addresses(self, rows: Tensor) -> Tensor:
         """Places in all ranks' `_weight`, laid end to end."""
@@ -101,25 +106,3 @@ class NgramTables:
         self._gradient.zero_()
         for piece, rows in zip(self.pieces, self._gradient.split(self._share), strict=False):
             piece.parameter.grad = rows[piece.rows]
-
-    def _borrow(self, addresses: Tensor) -> None:
-        wanted, ranks, span = addresses.unique(), self._group.size(), len(self._weight)
-        edges = torch.searchsorted(wanted, span * torch.arange(ranks + 1, device=wanted.device))
-        asked, ones = edges.diff(), [1] * ranks
-        borrowed, lending = torch.stack([asked, self._exchange(asked, ones, ones)]).tolist()
-        lent = self._exchange(wanted % span, borrowed, lending)
-        rows = self._exchange(self._weight[lent].to(self._dtype), lending, borrowed)
-        gradient = torch.zeros_like(rows, dtype=torch.float32) if torch.is_grad_enabled() else None
-        self._loan = _Loan(wanted, rows, gradient, borrowed, lent, lending)
-
-    def _give_back(self) -> None:
-        loan, self._loan = self._loan, None
-        if loan is not None and loan.gradient is not None:
-            assert self._gradient is not None
-            returned = self._exchange(loan.gradient, loan.borrowed_counts, loan.lent_counts)
-            self._gradient.index_add_(0, loan.lent, returned)
-
-    def _exchange(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        result = values.new_empty(sum(received), *values.shape[1:])
-        dist.all_to_all_single(result, values, received, sent, group=self._group)
-        return result

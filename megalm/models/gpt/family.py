@@ -17,7 +17,6 @@ from megalm.models.packing import pack, segments_and_positions, step_sizes
 
 class GptFamily(Family[GptRow]):
     terms = ("next_token",)
-    is_recordable = True
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         assert isinstance(config.model, GptConfig) and config.model.vocab_size

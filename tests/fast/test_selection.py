@@ -1,0 +1,237 @@
+"""A run checks its kernels before step 1, and takes the fastest that are right on every rank."""
+
+import json
+import os
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import megalm
+from megalm.backends import choice, elementwise
+from megalm.backends.torch import TorchKernels
+from megalm.cli import main
+from megalm.config import Layout
+from megalm.history import read_starts
+from megalm.inference import whole
+from megalm.models.packing import fixed_size
+from megalm.runtime import launch
+from megalm.training import passed_checks, prepare, proof
+from tests.fast.recording import Graph, graphs_on_cpu
+from tests.helpers import assert_same_bits, series, train, write_config, write_short_texts
+from tests.ranks import run_ranks
+
+SMALL = "model={layers: 3, dropout: 0.1}", "train.steps=2"
+
+
+def wrong_gradient(*arguments, real=elementwise.activate_backward):
+    of_bias, gradient, *rest = real(*arguments)
+    return of_bias, gradient.roll(1, 0), *rest
+
+
+def wrong_value(*arguments, real=elementwise.activate):
+    values, *rest = real(*arguments)
+    return -3 * values, *rest
+
+
+def not_a_number(*arguments, real=elementwise.activate_backward):
+    of_bias, *rest = real(*arguments)
+    return of_bias * torch.nan, *rest
+
+
+def crash(*_):
+    raise RuntimeError("no kernel image is available\nand a long trace")
+
+
+def train_as_on_a_gpu(file, *settings, broken=None, on_rank=0):
+    """Where the compiled layers come first, although here they run as they are written."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(file.parent / "compiled")
+    breaks = broken and launch.rank() == on_rank
+    with (
+        patch.object(choice, "can_compile", lambda wanted: wanted is not False),
+        patch.object(elementwise, *broken) if breaks else nullcontext(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        return train(file, *SMALL, *settings)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+
+
+def last_start(run):
+    return list(read_starts(run))[-1]
+
+
+@pytest.mark.parametrize(
+    ("family", "broken", "finding"),
+    [
+        ("gpt", ("activate_backward", wrong_gradient), "% off the plain path's"),
+        ("blt", ("activate", wrong_value), "% off the plain path's"),
+        ("bert", ("activate_backward", not_a_number), "mlp.linear_fc1.bias is nan% off"),
+        ("bert", ("heads_backward", crash), "RuntimeError: no kernel image is available\n"),
+    ],
+)
+def test_a_broken_kernel_is_named_and_the_plain_path_trains(
+    tmp_path, capsys, family, broken, finding
+):
+    file = write_config(tmp_path, family)
+    run = train_as_on_a_gpu(file, broken=broken)
+    log = "".join(capsys.readouterr())
+    assert "Warning: The torch kernels fail here" in log and finding in log
+    assert not last_start(run)["compiled"]
+    assert_same_bits(run, train(file, *SMALL, f"run.dir={tmp_path}/plain"))
+    assert last_start(train_as_on_a_gpu(file, "train.steps=3"))["compiled"]  # it was not kept
+
+
+def train_with_rank_1_broken(broken, *arguments):
+    return train_as_on_a_gpu(*arguments, broken=broken, on_rank=1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "broken"),
+    [
+        ("{}", ("activate_backward", wrong_gradient)),
+        ("{tensor: 2, sequence: true}", ("activate", crash)),
+        ("{pipeline: 2}", ("activate", crash)),
+    ],
+)
+def test_all_ranks_leave_what_fails_on_one(tmp_path, layout, broken):
+    settings = write_config(tmp_path, "gpt"), f"parallel={layout}"
+    run = run_ranks(2, train_with_rank_1_broken, broken, *settings)[0]
+    assert_same_bits(run, train(*settings, *SMALL, f"run.dir={tmp_path}/plain", ranks=2))
+
+
+def test_kernels_that_were_asked_for_are_not_replaced(tmp_path):
+    with pytest.raises(megalm.TrainingError, match="No kernels that this run may use pass"):
+        train_as_on_a_gpu(
+            write_config(tmp_path, "gpt"), "train.compile=true", broken=("activate", wrong_value)
+        )
+
+
+def test_a_replay_that_differs_costs_the_graphs_alone(tmp_path, capsys):
+    def with_the_recorded_dropout(graph, replay=Graph.replay):
+        graph.calls = [call for call in graph.calls if "bernoulli" not in str(call[0])]
+        replay(graph)
+
+    with graphs_on_cpu(), patch.object(Graph, "replay", with_the_recorded_dropout):
+        start = last_start(train_as_on_a_gpu(write_config(tmp_path, "gpt")))
+    assert start["compiled"] and not start["cuda_graphs"]
+    assert "off that of the same step unrecorded" in "".join(capsys.readouterr())
+
+
+def test_a_pass_is_remembered_for_this_machine_and_changes_no_draw(tmp_path, capsys):
+    def checks(name, *settings):
+        train_as_on_a_gpu(file, f"run.dir={tmp_path}/{name}", *settings)
+        return "".join(capsys.readouterr()).count("Checking the torch kernels")
+
+    file = write_config(tmp_path, "bert")
+    assert [checks("a"), checks("b"), checks("c", "train.precision=bf16")] == [1, 0, 1]
+    assert_same_bits(tmp_path / "a", tmp_path / "b")
+    for change in (
+        patch.object(passed_checks, "device_name", lambda: "another GPU"),
+        patch.object(torch.version, "cuda", "99.0"),
+    ):
+        with change, patch.object(passed_checks, "_machine", passed_checks._machine.__wrapped__):
+            assert checks(str(id(change))) == 1
+
+
+def train_with_two_sets(times_by_rank, file, *settings):
+    """Each rank's clock says what they took. None stands for one that fails."""
+    sets = [TorchKernels(compiles=True, fuses_layers=True) for _ in range(2)]
+    for kernels, name, taken in zip(sets, "ab", times_by_rank[launch.rank()], strict=True):
+        kernels.name, kernels.taken = name, taken
+        kernels.core_attention = kernels.core_attention if taken else None
+    with (
+        patch.object(prepare, "candidates", lambda *_: [sets]),
+        patch.object(proof.Proof, "seconds", lambda _, kernels: kernels.taken),
+        patch.object(passed_checks, "read", lambda _: None),
+    ):
+        return last_start(train_as_on_a_gpu(file, "train.steps=4", *settings))["kernels"]
+
+
+def test_the_slowest_ranks_time_decides_and_a_resume_keeps_the_set_while_it_works(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    first = run_ranks(2, train_with_two_sets, [(1, 2), (3, 2)], file, "train.stop_after=1")
+    assert first[0] == "b"
+    assert train_with_two_sets([(1, 9)], file, "train.stop_after=2") == "b"
+    assert train_with_two_sets([(9, None)], file, "train.stop_after=3") == "a"
+    assert train_with_two_sets([(9, 1)], file) == "a"
+
+
+@pytest.mark.parametrize(
+    ("settings", "labels"),
+    [
+        ([], "te, torch, mixed; uncompiled te; uncompiled torch"),
+        (["train.compile=true", "parallel.pipeline=2"], "te, torch, mixed"),
+        (["train.compile=false"], "uncompiled te; uncompiled torch"),
+        (["train.kernels=te"], "te; uncompiled te"),
+        (
+            ["train={kernels: torch, precision: fp8}"],
+            "torch; uncompiled fp8 torch; uncompiled torch",
+        ),
+    ],
+)
+def test_the_candidates(tmp_path, monkeypatch, settings, labels):
+    def renamed(name, compiles):
+        kernels = TorchKernels(compiles=compiles)
+        kernels.name = name
+        return kernels
+
+    engine = SimpleNamespace(
+        engine_kernels=lambda *_, compiles: [renamed("te", compiles)],
+        MixedKernels=lambda _: renamed("mixed", True),
+    )
+    monkeypatch.setitem(sys.modules, "megalm.backends.te", engine)
+    monkeypatch.setattr(choice, "HAVE_TE", True)
+    monkeypatch.setattr(choice, "can_compile", lambda wanted: wanted is not False)
+    config = megalm.load_config(write_config(tmp_path, "gpt"), settings)
+    tiers = choice.candidates(config, Layout.of(config, 2), None)
+    assert "; ".join(", ".join(kernels.label for kernels in tier) for tier in tiers) == labels
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "size"),
+    [
+        ("gpt", "parallel.overlap=true", 96),  # 3 x 23 tokens, in multiples of 2 x 16
+        ("gpt", "parallel.overlap=false", None),
+        ("gpt", "parallel.sequence=false", None),
+        ("gpt", "model.rows.training=documents", None),
+        ("bert", "parallel.overlap=true", None),
+    ],
+)
+def test_tensor_ranks_count_on_one_size_only_where_all_rows_are_full(
+    tmp_path, family, setting, size
+):
+    layout = "parallel={tensor: 2, sequence: true}"
+    assert fixed_size(megalm.load_config(write_config(tmp_path, family), [layout, setting])) == size
+
+
+@pytest.mark.parametrize("broken", [None, ("activate", wrong_value), ("activate", crash)])
+def test_eval_and_patch_take_the_fast_path_if_it_gives_the_plain_result(tmp_path, capsys, broken):
+    def results(name):
+        capsys.readouterr()
+        main(["eval", str(run), "--json"])
+        prefix = tmp_path / name
+        main(["patch", f"--input={text}", f"--output-prefix={prefix}", f"--entropy-model={run}"])
+        output, log = capsys.readouterr()
+        entropies = bytearray(prefix.with_suffix(".entropies.bin").read_bytes())
+        loss = json.loads(output.splitlines()[0])["loss"]
+        return loss, torch.frombuffer(entropies, dtype=torch.float16), output + log
+
+    text, file = write_short_texts(tmp_path), write_config(tmp_path, "gpt")
+    run = train(file, "tokenizer.name=bytes", f"data.blend={text}", "train.steps=30")
+    assert series(run, "loss")[-1] < 0.7 * series(run, "loss")[0]
+    *plain, _ = results("plain")
+    with (
+        patch.object(whole, "can_compile", lambda _: True),
+        patch.object(elementwise, *broken) if broken else nullcontext(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        *fast, log = results("fast")
+    assert log.count("so the plain one is used" if broken else ", compiled; fp32") == 2
+    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-3)
