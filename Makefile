@@ -2,8 +2,9 @@ VENV ?= .venv
 PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
+NULL := -n 2 -m null_gpu tests/cuda/test_null_gpu.py
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-cuda lint
 
 setup: $(VENV)/installed
 
@@ -12,6 +13,11 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The CUDA path on a null GPU. The second half needs Transformer Engine's binding from ../shared.
+test-cuda: setup
+	tests/null_gpu/run $(BIN)/python -m pytest $(NULL) $(ARGS)
+	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k engine $(ARGS); fi
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,8 +3,8 @@
     python benchmarks/throughput.py [gpt blt:megalm blt:hf ...] [key=value ...] [--peers SCRIPT]
 
 A `megalm` case is `megalm train` with its defaults, reading indexed files. Any other case goes to
-the peers' script, which takes case names and prints one JSON line for each. A workload's name
-stands for all of its cases. One case is timed at a time, each in a process of its own.
+`peers.py`, or to another script that takes case names and prints one JSON line for each. A
+workload's name stands for all of its cases. One case is timed at a time, in a process of its own.
 """
 
 import argparse
@@ -22,8 +22,6 @@ from rich.console import Console
 from rich.table import Table
 from workloads import WORKLOADS, Workload
 
-ROOT = Path(__file__).resolve().parent.parent
-PEER_SCRIPTS = (ROOT / ".gpu/peers.py", ROOT.parent / "shared/gpu/peers.py")
 # Times the fastest peer of the workload.
 TARGETS = {
     "gpt:megalm": 1.15,
@@ -130,7 +128,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add, known = parser.add_argument, sorted([*TARGETS, *PEERS], key=workload_of)
     add("words", nargs="*", metavar="CASE|key=value", help=f"default: all of {' '.join(known)}")
-    add("--peers", type=Path, default=next(filter(Path.exists, PEER_SCRIPTS), None))
+    add("--peers", type=Path, default=Path(__file__).with_name("peers.py"))
     add("--cold", action="store_true", help="start each of our cases with empty compiler caches")
     add("--keep", type=Path, metavar="FOLDER", help="a new place for our runs and their profiles")
     add("--shrink", action="store_true", help="tiny models, to try it on a CPU")
@@ -140,9 +138,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in names:
         if name not in (*known, *WORKLOADS):
             parser.error(f"unknown case {name}; choose from {' '.join(known)}")
-        if name in PEERS and not args.peers:
-            parser.error(f"{name} needs the peers' script: name it with --peers")
-    usable = [case for case in known if case in TARGETS or (args.peers and not args.shrink)]
+    usable = [case for case in known if case in TARGETS or not args.shrink]
     args.cases = [c for c in known if c in names or (c in usable and workload_of(c) in names)]
     if args.keep and args.keep.exists():
         parser.error(f"{args.keep} exists, and its runs would be resumed")

@@ -1,0 +1,52 @@
+"""Training on the null GPU, with a count of what each step made the host wait for.
+
+As a program, under a launcher: `python -m tests.cuda.null_runs FOLDER CONFIG [key=value ...]`
+trains, stops and resumes, and leaves each rank's counts in the folder.
+"""
+
+import ctypes
+import json
+import sys
+from itertools import pairwise
+from pathlib import Path
+from unittest.mock import patch
+
+import megalm
+import tests.preload  # noqa: F401
+from megalm.backends.recording import Recording
+from megalm.runtime import launch
+from megalm.training import replicas
+from megalm.training.trainer import Trainer
+
+IS_NULL = hasattr(ctypes.CDLL(None), "null_waits")
+STOP, STEPS = 2, 9
+
+
+def counter(name):
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
+
+
+def stopped_and_resumed(file, *settings):
+    """Of the resumed job's steps, from the start of one to that of the next: each one's waits and
+    replays. Its first step, and those that record a graph, are left out."""
+    marks, step = [], Trainer.step
+
+    def marking(*arguments):
+        marks.append((counter("waits"), counter("replays"), record.call_count))
+        return step(*arguments)
+
+    settings = f"train.steps={STEPS}", "eval.batches=1", *settings
+    megalm.train(megalm.load_config(file, [*settings, f"train.stop_after={STOP}"]))
+    with (
+        patch.object(Trainer, "step", marking),
+        patch.object(Recording, "record", autospec=True, side_effect=Recording.record) as record,
+    ):
+        megalm.train(megalm.load_config(file, settings))
+    steps = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(marks[1:])]
+    return [(waits, replays) for waits, replays, recordings in steps if not recordings]
+
+
+if __name__ == "__main__":
+    replicas._BUCKET_ELEMENTS_PER_RANK = 1000  # so that there are several
+    counts = stopped_and_resumed(*sys.argv[2:])
+    Path(sys.argv[1], f"counts.{launch.rank()}").write_text(json.dumps(counts))

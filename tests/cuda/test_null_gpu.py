@@ -1,0 +1,165 @@
+"""`make test-cuda`: the real CUDA branches of torch, Megatron, Transformer Engine and NCCL, on a
+stand-in that computes nothing. It shows crashes, waits, memory and collectives, and no value."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
+
+import megalm
+from megalm.cli import main
+from megalm.history import read_starts
+from megalm.models.gpt.model import Gpt
+from megalm.training import passed_checks
+from tests.cuda.null_runs import IS_NULL, STEPS, STOP, stopped_and_resumed
+from tests.cuda.variants import VARIANTS
+from tests.faults.jobs import free_port, saved_steps
+from tests.helpers import ROOT, train, write_config, write_short_texts
+from tests.null_gpu.agree import calls_in, mismatches
+
+pytestmark = [
+    pytest.mark.null_gpu,
+    pytest.mark.skipif(not IS_NULL, reason="run it with tests/null_gpu/run"),
+]
+needs_engine = pytest.mark.skipif(not HAVE_TE, reason="Transformer Engine is not installed")
+SETS = ["torch", pytest.param("te", marks=needs_engine, id="engine")]
+# The stacks share their widths, and so what is compiled.
+SHAPE = {"layers": 2, "hidden_size": 64, "heads": 4, "ffn_size": 128}
+LOCAL = {"hidden_size": 64, "heads": 4, "ffn_size": 128, "decoder_layers": 1, "window": 9}
+MODELS = {
+    "bert": {"dropout": 0.1, "attention_dropout": 0.1},
+    "gpt": VARIANTS["llama"] | {"kv_heads": 4, "window": None},
+    "blt": {"local": LOCAL},
+}
+
+
+def config_of(directory, family, **changes):
+    model = json.dumps(SHAPE | MODELS[family] | changes)
+    return write_config(directory, family), f"model={model}", "data.seq_length=32"
+
+
+def assert_quiet(log):
+    assert "Traceback" not in log and "Warning" not in log, log
+
+
+@pytest.fixture(autouse=True)
+def no_check_has_passed(monkeypatch):
+    monkeypatch.setattr(passed_checks, "read", lambda _: None)
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("family", MODELS)
+def test_a_run_saves_and_resumes_and_waits_once_in_a_step(
+    tmp_path, capfd, family, precision, kernels
+):
+    path = f"train={{precision: {precision}, kernels: {kernels}}}"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        steps = stopped_and_resumed(*config_of(tmp_path, family), path)
+    assert_quiet("".join(capfd.readouterr()))
+    assert not [str(w.message) for w in caught if "transformer_engine" in w.filename]
+    has_graphs = (kernels, precision) != ("te", "fp8")
+    assert set(steps) == {(1, 4 * has_graphs)}
+    assert saved_steps(tmp_path / "run") == [STOP, STEPS]
+    starts = [
+        (start["step"], start["kernels"], start["compiled"], start["cuda_graphs"])
+        for start in read_starts(tmp_path / "run")
+    ]
+    assert starts == [(0, kernels, True, has_graphs), (STOP, kernels, True, has_graphs)]
+
+
+@needs_engine
+def test_with_the_engine_every_set_is_timed_and_a_resumed_run_keeps_its_own(tmp_path, capfd):
+    steps = stopped_and_resumed(*config_of(tmp_path, "bert"), "train.precision=bf16")
+    assert_quiet(log := "".join(capfd.readouterr()))
+    assert set(steps) == {(1, 4)}
+    assert log.count("Checking the") == 3 + 1 and "(as at the run's last start)" in log
+    assert len({start["kernels"] for start in read_starts(tmp_path / "run")}) == 1
+
+
+def on_ranks(directory, ranks, *arguments, **environment):
+    """As srun starts them, two to a node. Returns each rank's steps, and their NCCL calls."""
+    slurm = {"STEP_NUM_TASKS": ranks, "STEP_TASKS_PER_NODE": 2, "JOB_ID": 7, "STEP_ID": 0}
+    slurm |= {"STEP_NODELIST": "127.0.0.1", "JOB_END_TIME": 2**40}
+    environment |= {"MASTER_PORT": str(free_port()), "NULL_NCCL_LOG": str(directory / "calls")}
+    command = [sys.executable, "-m", "tests.cuda.null_runs", directory, *arguments]
+    with (log := directory / "log").open("a") as output:
+        processes = []
+        for rank in range(ranks):
+            own = slurm | {"PROCID": rank, "LOCALID": rank % 2}
+            variables = os.environ | environment | {f"SLURM_{k}": str(v) for k, v in own.items()}
+            processes.append(
+                subprocess.Popen(command, cwd=ROOT, env=variables, stdout=output, stderr=output)
+            )
+    try:
+        assert [process.wait(550) for process in processes] == [0] * ranks, log.read_text()
+    finally:
+        for process in processes:
+            process.kill()
+    assert_quiet(log.read_text())
+    assert saved_steps(directory / "run") == [STOP, STEPS]
+    wrong, count = mismatches(directory / "calls")
+    assert count > 100 and not wrong
+    for rank in range(ranks):
+        gpus = {f["gpu"] for call, f in calls_in(directory / f"calls.{rank}") if call == "init"}
+        assert gpus == {str(rank % 2)}
+    return [json.loads((directory / f"counts.{rank}").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize(
+    ("family", "precision", "layout"),
+    [
+        ("bert", "fp16", "sequence: false"),
+        ("gpt", "fp8", "sequence: true, interleave: 2"),
+        ("blt", "bf16", "sequence: true"),
+    ],
+)
+def test_tensor_2_x_pipeline_2_agree_and_wait_once(tmp_path, family, precision, layout, kernels):
+    settings = (
+        *config_of(tmp_path, family, layers=4),
+        f"train={{precision: {precision}, kernels: {kernels}}}",
+        f"parallel={{tensor: 2, pipeline: 2, {layout}}}",
+    )
+    assert on_ranks(tmp_path, 4, *settings) == [[[1, 0]] * (STEPS - STOP - 2)] * 4
+    assert {(s["kernels"], s["compiled"]) for s in read_starts(tmp_path / "run")} == {
+        (kernels, True)
+    }
+
+
+@pytest.mark.parametrize("family", ["gpt", "blt"])
+def test_replicas_replay_their_only_micro_batch_between_the_collectives(tmp_path, family):
+    settings = *config_of(tmp_path, family), "train={precision: bf16, global_batch_size: 6}"
+    for steps in on_ranks(tmp_path, 2, *settings):
+        assert steps and all(waits == 1 and replays > 4 for waits, replays in steps)
+
+
+def test_a_pass_that_cannot_be_recorded_trains_without_graphs_and_its_wait_is_seen(
+    tmp_path, capfd, monkeypatch
+):
+    def waiting(*arguments, losses=Gpt.losses):
+        torch.cuda.current_stream().synchronize()
+        return losses(*arguments)
+
+    monkeypatch.setattr(Gpt, "losses", waiting)
+    settings = *config_of(tmp_path, "gpt", attention_dropout=0.1), "train.precision=bf16"
+    assert set(stopped_and_resumed(*settings, "train.kernels=torch")) == {(1 + 4, 0)}
+    assert "CUDA graphs of the torch kernels fail here" in "".join(capfd.readouterr())
+
+
+def test_patch_and_eval_take_the_compiled_layers(tmp_path, capfd):
+    text = write_short_texts(tmp_path)
+    settings = *config_of(tmp_path, "gpt"), "tokenizer.name=bytes", f"data.blend={text}"
+    run = train(*settings, "train={steps: 1, precision: bf16, kernels: torch}")
+    patch = f"--input={text}", f"--output-prefix={tmp_path}/c", f"--entropy-model={run}"
+    for command in (["eval", str(run)], ["patch", *patch, "--threshold=0.5"]):
+        capfd.readouterr()
+        main(command)
+        assert_quiet(log := "".join(capfd.readouterr()))
+        assert ", compiled; bf16" in log
+    assert megalm.load(run).logits([[1, 2]]).dtype == torch.float32
