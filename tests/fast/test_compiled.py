@@ -11,6 +11,7 @@ import megalm
 from megalm.backends import choice, compiling
 from megalm.backends.torch import TorchKernels
 from megalm.training import replicas
+from megalm.training.trainer import Trainer
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
 from tests.helpers import assert_same_bits, extra, series, train, write_config
@@ -58,6 +59,23 @@ def test_logits_and_gradients_are_the_plain_ones(tmp_path, variant, stance):
         fused = logits_and_gradients(tmp_path, shape, kernels, "fp32")
     plain = logits_and_gradients(tmp_path, shape, TorchKernels(), "fp32")
     torch.testing.assert_close(fused, plain, atol=2e-5, rtol=1e-4)
+
+
+def test_the_layers_matrices_get_their_gradient_in_place(tmp_path, monkeypatch):
+    through_autograd, in_buffer = [], []
+
+    def step(self, *batches, real=Trainer.step):
+        named = self.models[0].named_parameters()
+        matrices = [weight for name, weight in named if "layers" in name and weight.ndim == 2]
+        for weight in matrices:
+            weight.register_hook(through_autograd.append)
+        result = real(self, *batches)
+        in_buffer.extend(bool(weight.main_grad.any()) for weight in matrices)
+        return result
+
+    monkeypatch.setattr(Trainer, "step", step)
+    train_compiled("as-written", write_config(tmp_path, "gpt"), "train.steps=1")
+    assert in_buffer == [True] * 16 and all(gradient is None for gradient in through_autograd)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Signals, kills, and ranks that die or hang."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import signal
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -111,7 +113,7 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
         job.reach("step 1/")
         with pytest.raises(megalm.UserError, match=f"Another job .* process {job.ranks[0].pid} "):
             train(file)
-    assert len(series(train(file), "loss")) == 5  # while its loader process may still live
+    assert len(series(train(file), "loss")) == 5
 
 
 @pytest.mark.parametrize(
@@ -152,6 +154,58 @@ def test_a_stuck_rank_is_named_with_its_place(tmp_path, place):
     with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=partial(hang, place)) as job:
         assert job.statuses() == [1, 1]
     assert job.output.count("error: Rank 1: stuck in read_from_a_lost_mount") == 2
+
+
+def hold_the_interpreters_lock(rank):
+    """As a launch by Inductor does on a stalled GPU."""
+
+    def launch_a_kernel(*_):
+        while True:
+            ctypes.PyDLL(None).pause()
+
+    Trainer._forward_backward = launch_a_kernel
+
+
+def test_a_rank_whose_threads_are_all_frozen_is_killed_with_its_place(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    with started(file, IMPATIENT, ranks=1, fault=hold_the_interpreters_lock) as job:
+        assert job.statuses() == [-signal.SIGKILL], job.output
+    assert "error: Rank 0 is frozen" in job.output and "in launch_a_kernel" in job.output
+
+
+@pytest.mark.extra
+def test_a_job_that_is_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
+    with started(write_config(tmp_path, "gpt"), *ENDLESS, IMPATIENT, ranks=1) as job:
+        job.reach("step 2/")
+        job.signal(0, signal.SIGSTOP)
+        time.sleep(20)
+        job.signal(0, signal.SIGCONT)
+        time.sleep(3)
+        job.signal(0, signal.SIGTERM)
+        assert job.statuses() == [0], job.output
+
+
+def test_nothing_outlives_a_killed_rank(tmp_path):
+    def is_alive(pid):
+        try:
+            return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+        except OSError:
+            return False
+
+    batches = "train={global_batch_size: 600, micro_batch_size: 300}"  # one fills a pipe
+    file = write_config(tmp_path, "gpt")
+    with started(file, *ENDLESS, batches, "data.workers=2", ranks=1) as job:
+        job.reach("step 2/")
+        threads = Path(f"/proc/{job.ranks[0].pid}/task").glob("*/children")
+        children = [pid for thread in threads for pid in thread.read_text().split()]
+        assert len(children) >= 3 and all(map(is_alive, children))  # with the sentinel
+        job.ranks[0].kill()
+        deadline = time.monotonic() + 20
+        while any(map(is_alive, children)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        survivors = list(filter(is_alive, children))
+        job.signal(0, signal.SIGKILL)
+    assert not survivors
 
 
 def dawdle(rank):
