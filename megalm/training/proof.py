@@ -78,18 +78,22 @@ class Proof:
             dist.destroy_process_group(groups.tp)
 
     def check(self, kernels: Kernels) -> None:
-        """Against the plain kernels in fp32."""
-        compare(self.results(kernels), self.expected, self._bound, "the plain path's")
+        compare(self.results(kernels), self.references, self._bound, "the plain path's")
 
     def results(self, kernels: Kernels) -> Results:
         return self._step(self._built(kernels, _without_dropout(self._config)), self._batches[:1])
 
     @cached_property
-    def expected(self) -> Results:
-        config = _without_dropout(self._config).with_train(precision="fp32")
+    def references(self) -> list[Results]:
+        """The plain path's results in fp32. A CPU sums the 16-bit gradients of norms and embeddings
+        in 16 bits, so there a tensor may also match the plain path in the run's own precision."""
+        plain, config = TorchKernels(use_apex=False), _without_dropout(self._config)
         parts = batched(self._rows, -(-len(self._rows) // _REFERENCE_PARTS))
-        model = self._built(TorchKernels(use_apex=False), config)
-        return self._step(model, self._family.collate(list(parts)))
+        batches = self._family.collate(list(parts))
+        exact = self._step(self._built(plain, config.with_train(precision="fp32")), batches)
+        if current_device().type == "cuda" or config.train.precision == "fp32":
+            return [exact]
+        return [exact, self.results(plain)]
 
     def check_graphs(self, kernels: Kernels) -> float:
         """A replay against the same step unrecorded, with dropout, and on other weights, seeds and
@@ -106,7 +110,7 @@ class Proof:
             self._fill(model, seed=1)
             replayed = self._step(model, self._batches[::-1], graphs.run, seed=1)
             unrecorded = self._step(model, self._batches[::-1], seed=1)
-            compare(replayed, unrecorded, self._bound, "that of the same step unrecorded")
+            compare(replayed, [unrecorded], self._bound, "that of the same step unrecorded")
             return self._seconds(model, graphs.run)
 
     def seconds(self, kernels: Kernels) -> float:
@@ -187,14 +191,14 @@ def relative_errors(found: Results, expected: Results) -> Tensor:
     return errors / norms.maximum(0.1 * norms[1:].median())
 
 
-def compare(found: Results, expected: Results, bound: float, whose: str) -> None:
-    errors = relative_errors(found, expected)
+def compare(found: Results, references: Sequence[Results], bound: float, whose: str) -> None:
+    errors = torch.stack([relative_errors(found, one) for one in references]).amin(dim=0)
     bounds = torch.full_like(errors, bound)
     bounds[:1] *= _LOSS_SHARE
     verdicts = (~(errors <= bounds)).tolist()  # so that what is not finite fails
     if any(verdicts):
         at = verdicts.index(True)
-        raise Mismatch(f"{list(expected)[at]} is {float(errors[at]):.1%} off {whose}")
+        raise Mismatch(f"{list(found)[at]} is {float(errors[at]):.1%} off {whose}")
 
 
 def _without_dropout(config: RunConfig) -> RunConfig:

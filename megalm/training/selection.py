@@ -106,7 +106,7 @@ class _Checker:
     @cached_property
     def _proof(self) -> Proof:
         proof = Proof(self._job, self._groups)
-        _ = proof.expected  # if the plain path fails, that is no fault of a candidate
+        _ = proof.references  # if the plain path fails, that is no fault of a candidate
         return proof
 
     def _check_values(self, kernels: Kernels) -> None:

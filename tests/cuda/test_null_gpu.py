@@ -44,7 +44,9 @@ def config_of(directory, family, **changes):
 
 
 def assert_quiet(log):
-    assert "Traceback" not in log and "Warning" not in log, log
+    """Up to 2.14, torch announces the communicator of each pair of stages, with no switch."""
+    said = log.replace("Warning: An unbatched P2P op", "")
+    assert "Traceback" not in said and "Warning" not in said, log
 
 
 @pytest.fixture(autouse=True)
@@ -126,10 +128,12 @@ def test_tensor_2_x_pipeline_2_agree_and_wait_once(tmp_path, family, precision, 
         f"train={{precision: {precision}, kernels: {kernels}}}",
         f"parallel={{tensor: 2, pipeline: 2, {layout}}}",
     )
-    assert on_ranks(tmp_path, 4, *settings) == [[[1, 0]] * (STEPS - STOP - 2)] * 4
-    assert {(s["kernels"], s["compiled"]) for s in read_starts(tmp_path / "run")} == {
-        (kernels, True)
-    }
+    steps = on_ranks(tmp_path, 4, *settings, UB_SKIPMC="1")  # the null GPU has no multicast
+    assert steps == [[[1, 0]] * (STEPS - STOP - 2)] * 4
+    overlaps = (family, kernels) == ("gpt", "te")
+    for start in read_starts(tmp_path / "run"):
+        assert (start["kernels"], start["compiled"]) == (kernels, True)
+        assert start["tp_comm_overlap"] == overlaps
 
 
 @pytest.mark.parametrize("family", ["gpt", "blt"])

@@ -88,6 +88,13 @@ def test_a_broken_kernel_is_named_and_the_plain_path_trains(
     assert last_start(train_as_on_a_gpu(file, "train.steps=3"))["compiled"]  # it was not kept
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_sound_kernels_pass_although_a_cpu_sums_in_16_bits(tmp_path, precision):
+    batch = f"train={{precision: {precision}, micro_batch_size: 400, global_batch_size: 400}}"
+    run = train_as_on_a_gpu(write_config(tmp_path, "bert"), batch, "train.steps=1")
+    assert last_start(run)["compiled"]
+
+
 def train_with_rank_1_broken(broken, *arguments):
     return train_as_on_a_gpu(*arguments, broken=broken, on_rank=1)
 

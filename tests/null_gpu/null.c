@@ -97,6 +97,9 @@ int cudaHostRegister(P start, size_t size) {
   return 0;
 }
 int cudaHostAlloc(P *out, size_t size) { return posix_memalign(out, 4096, size) || cudaHostRegister(*out, size); }
+int cudaMallocHost(P *out, size_t size) { return cudaHostAlloc(out, size); }
+GIVES(cudaDeviceCanAccessPeer, int, 1)
+int cudaIpcOpenMemHandle(P *out) { return cudaMalloc(out, 1 << 30); }
 int cudaPointerGetAttributes(struct cudaPointerAttributes *out, char *p) {
   *out = (struct cudaPointerAttributes){.type = on_device(p) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered, .device = device, .devicePointer = p};
   for (int at = 0; at < pins && at < 1 << 16; at++)
