@@ -82,7 +82,7 @@ class Graphs:
             return
         torch.cuda.empty_cache()
         need = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        if torch.cuda.mem_get_info()[0] < _ROOM * need:
+        if torch.cuda.mem_get_info()[0] < (_ROOM - bool(self._passes)) * need:
             self.problem = "they would leave too little GPU memory"
             log.info("No more CUDA graphs are recorded: %s.", self.problem)
             return
