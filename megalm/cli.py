@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from megalm.errors import TrainingError, UserError
+from megalm.urls import without_secrets
 
 # Each has a module in `commands` with `add_arguments` and `run`. Only the chosen one is imported.
 _COMMANDS = {
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
         args.overrides += [item for item in rest if not item.startswith("-")]
         rest = [item for item in rest if item.startswith("-")]
     if rest:
-        args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args.parser.error(f"unrecognized arguments: {without_secrets(' '.join(rest))}")
     args.family = family
     try:
         args.run(args)

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config
 from megalm.config.files import leaves, merge, parse_overrides
 from megalm.config.run import Precision
-from megalm.data.locating import check_sources
+from megalm.data.locating import check_sources, named_sources, places_of
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
 from megalm.errors import UserError
@@ -27,7 +28,8 @@ from megalm.models.table import family_of
 from megalm.patching.like_a_run import with_entropies
 from megalm.runtime.devices import has_bf16
 from megalm.runtime.team import Team
-from megalm.training.datasets import Part, open_parts
+from megalm.training.datasets import open_parts
+from megalm.training.held_out import Part, identity_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ _FOR_OTHER_TEXT = (
 )
 _CHANGEABLE = (
     *_FOR_OTHER_TEXT,
+    *("data.blend", "data.validation", "data.test"),  # where they are now
     *("data.seq_length", "data.cache_dir", "train.micro_batch_size"),
     *("model.masking.unit", "model.masking.rate"),
 )
@@ -54,7 +57,7 @@ def evaluate(
     """For each source of the run's `split`, or for all of the source `data`."""
     with (
         TemporaryDirectory() as scratch,
-        chdir(_folder_of_sources(loaded) if data is None else "."),
+        chdir(_folder_of_sources(loaded, overrides) if data is None else "."),
     ):
         config = _changed(
             _scoring_config(loaded, Path(scratch), data is None), overrides, data is None
@@ -63,8 +66,10 @@ def evaluate(
         family = family_of(config, tokenizer)
         if data is None:
             train, validation, test = open_parts(config, tokenizer, family)
-            _check_same_sources(loaded, train)
-            parts = [part[1:] for part in (test if split == "test" else validation)]
+            own = test if split == "test" else validation
+            assert isinstance(loaded.weights, Checkpoint)
+            _check_same_sources(loaded.weights, train, split, own)
+            parts = [(part.corpus, part.documents) for part in own]
         else:
             corpus = open_source(data, "--data", config, tokenizer, family.index_options)
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
@@ -117,29 +122,42 @@ def _changed(config: RunConfig, overrides: Sequence[str], own_data: bool) -> Run
     return parse_config(tree, "megalm eval")
 
 
-def _folder_of_sources(loaded: LoadedModel) -> str:
-    """Where training started, unless the sources have moved here since."""
+def _folder_of_sources(loaded: LoadedModel, overrides: Sequence[str]) -> str:
+    """Where training started, unless the sources have moved since."""
     if not isinstance(loaded.weights, Checkpoint):
         raise UserError(f"{loaded.weights.folder} names no data. Name a text with --data.")
-    with suppress(OSError, UserError), chdir(loaded.weights.started_in):
-        check_sources(loaded.config.data)
-        return loaded.weights.started_in
+    data = _changed(loaded.config, overrides, own_data=True).data
+    is_moved = named_sources(data) != named_sources(loaded.config.data)
+    with suppress(OSError, UserError), chdir("." if is_moved else loaded.weights.started_in):
+        check_sources(data)
+        return str(Path.cwd())
     try:
-        check_sources(loaded.config.data)
+        check_sources(data)
     except UserError as error:
         raise UserError(f"{error} To score another text, name it with --data.") from None
     return "."
 
 
-def _check_same_sources(loaded: LoadedModel, train: list[Part]) -> None:
-    """The split of another text would not be held out."""
-    assert isinstance(loaded.weights, Checkpoint)
-    for (_, corpus, documents), saved in zip(train, loaded.weights.data, strict=True):
-        if (len(documents), corpus.tokens) != (saved["documents"], saved["tokens"]):
-            raise UserError(
-                f"{corpus.name} has changed since the run: it had {saved['tokens']:,} tokens, and "
-                f"has {corpus.tokens:,}. Restore it, or name a held-out text with --data."
-            )
+def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: list[Part]) -> None:
+    """Another text would not be held out, and nor would its split."""
+    recorded = [saved.data, *([saved.held_out[split]] if saved.held_out else [])]
+    for parts, records in zip((train, own), recorded, strict=False):
+        if len(parts) != len(records):
+            raise UserError(f"The run had {len(records)} such source(s); got {len(parts)}.")
+        for part, now, then in zip(parts, identity_of(parts), records, strict=True):
+            if not now.items() <= then.items():
+                raise UserError(
+                    f"{part.corpus.name} has changed since the run. Restore it, or name a "
+                    "held-out text with --data."
+                )
+    written = (saved.folder / MANIFEST).stat().st_mtime
+    for name, key in named_sources(saved.config.data) if not saved.held_out else ():
+        for file in map(Path, places_of(name, key) if key == f"data.{split}" else ()):
+            if file.exists() and file.stat().st_mtime > written:  # all that there is to go by
+                raise UserError(
+                    f"{file} was written after the checkpoint, and may have changed. To score it "
+                    "as it is now, name it with --data."
+                )
 
 
 def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:

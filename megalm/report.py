@@ -4,7 +4,6 @@ Names never enter the plots, whose library would read some of them as mathematic
 """
 
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -22,6 +21,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from megalm.config.files import leaves
 from megalm.errors import UserError
 from megalm.history import CONFIG, METRICS, STATUS, read_metrics, read_starts
+from megalm.urls import tree_without_secrets
 
 _PLOTS = {
     "loss": "Loss (dots: validation)",
@@ -30,7 +30,7 @@ _PLOTS = {
     "tokens_per_s": "Throughput, in tokens per second",
 }
 _MOST_POINTS = 2000
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\w[\w-]*=[^\s']*")  # a URL's password and query
+HEADING = "<h1>Training report</h1>"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem }
@@ -59,6 +59,7 @@ class Run:
             raise UserError(f"{folder} {problem}. Name a run folder.")
         try:
             settings = dict(leaves(yaml.safe_load((folder / CONFIG).read_bytes())))
+            settings = tree_without_secrets(settings)
             status = (folder / STATUS).read_text() if (folder / STATUS).exists() else ""
             lines, starts = list(read_metrics(folder)), list(read_starts(folder))
         except (OSError, yaml.YAMLError, AttributeError) as error:
@@ -94,7 +95,7 @@ def page(folders: Sequence[Path]) -> str:
             '<!DOCTYPE html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{escape(', '.join(names))}</title><style>{_STYLE}</style>",
-            "<h1>Training report</h1>",
+            HEADING,
             _summary(runs),
             f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>',
             *_restarts(runs),
@@ -134,9 +135,7 @@ def _restarts(runs: Sequence[Run]) -> Iterator[str]:
 
 def _settings(runs: Sequence[Run]) -> Iterator[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
-    values = {
-        key: [_SECRETS.sub("", str(run.settings.get(key, ""))) for run in runs] for key in keys
-    }
+    values = {key: [str(run.settings.get(key, "")) for run in runs] for key in keys}
     differing = [[key, *own] for key, own in values.items() if len(set(own)) > 1]
     common = [[key, own[0]] for key, own in values.items() if len(set(own)) == 1]
     if len(runs) > 1:

@@ -20,6 +20,7 @@ from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_f
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.errors import UserError
 from megalm.runtime.team import Team
+from megalm.urls import has_lost_secrets, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,12 @@ class Copies:
     """Whatever goes wrong at the URL is an `OSError`, and so is a stall of `minutes`."""
 
     def __init__(self, url: str, minutes: float | None) -> None:
-        self.url, self._patience = url, minutes and 60 * minutes
+        if has_lost_secrets(url):
+            raise UserError(
+                f"checkpoint.copy_to: {url} is a URL as a run stores it, without its credentials "
+                "or query. Give the whole one."
+            )
+        self.url, self._patience = without_secrets(url), minutes and 60 * minutes
         self._transferred = fsspec.Callback()
         try:
             self._system, self._root = fsspec.url_to_fs(os.path.expandvars(url))
@@ -134,7 +140,7 @@ class Copies:
             try:
                 answer.set_result(call(*arguments, **options))
             except Exception as error:  # each driver has its own
-                answer.set_exception(OSError(str(error) or repr(error)))
+                answer.set_exception(OSError(without_secrets(str(error) or repr(error))))
 
         answer: Future[Any] = Future()
         threading.Thread(target=work, daemon=True).start()

@@ -57,6 +57,7 @@ class Checkpoint:
     data: list[dict[str, Any]]  # the share, size and fingerprint of each training source
     started_in: str  # the folder that the config's paths are relative to
     validation_loss: float | None = None  # if this step was evaluated
+    held_out: dict[str, list[dict[str, Any]]] | None = None  # each part's sources, if recorded
     lacking: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -89,6 +90,7 @@ class Checkpoint:
                 manifest["data"],
                 manifest["started_in"],
                 manifest["validation_loss"],
+                manifest.get("held_out"),
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -107,7 +109,8 @@ class Checkpoint:
             "data": self.data,
             "started_in": self.started_in,
             "validation_loss": self.validation_loss,
-            "config": self.config.model_dump(mode="json"),
+            "held_out": self.held_out,
+            "config": self.config.without_secrets().model_dump(mode="json"),
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
@@ -179,7 +182,7 @@ def chosen_folder(run: Path, step: int | str) -> Path:
     if not folders:
         raise UserError(f"--step chooses among a run's checkpoints, and {run} has none.")
     if step == "best":
-        if math.isinf(validation_loss(best := best_of(folders))):
+        if (best := best_of(readable(folders))) is None:
             raise UserError(
                 f"No checkpoint of {run} was saved at an evaluation, so none is the best. Name a "
                 "step."
@@ -191,16 +194,22 @@ def chosen_folder(run: Path, step: int | str) -> Path:
     return wanted
 
 
-def best_of(folders: list[Path]) -> Path:
-    return min(reversed(folders), key=validation_loss)
+def readable(folders: list[Path]) -> list[Checkpoint]:
+    found = []
+    for folder in folders:
+        with suppress(UserError):
+            found.append(Checkpoint.read(folder))
+    return found
 
 
-def validation_loss(folder: Path) -> float:
-    try:
-        loss = Checkpoint.read(folder).validation_loss
-    except UserError:
-        return math.inf
-    return math.inf if loss is None else loss
+def best_of(checkpoints: list[Checkpoint]) -> Path | None:
+    """Of those that were scored on the same text as the last one was."""
+    scored = [one for one in checkpoints if one.validation_loss is not None]
+    if scored and (last := scored[-1].held_out):
+        scored = [s for s in scored if (s.held_out or last)["validation"] == last["validation"]]
+    return (
+        min(reversed(scored), key=lambda one: one.validation_loss or 0).folder if scored else None
+    )
 
 
 def _check_version(folder: Path) -> None:

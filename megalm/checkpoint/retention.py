@@ -8,17 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from megalm.checkpoint import checksums
-from megalm.checkpoint.folder import best_of, partial_folder, saved_folders, step_of
+from megalm.checkpoint.folder import best_of, partial_folder, readable, saved_folders, step_of
 from megalm.config.run import CheckpointConfig
 from megalm.runtime.team import Team
 
 log = logging.getLogger(__name__)
 
 
-def retire(
-    run: Path, settings: CheckpointConfig, team: Team, is_free: Callable[[Path], bool]
-) -> None:
-    for folder in team.lead(lambda: list(filter(is_free, _unwanted(saved_folders(run), settings)))):
+def retire(run: Path, team: Team, is_free: Callable[[Path], bool]) -> None:
+    for folder in team.lead(lambda: list(filter(is_free, _unwanted(run)))):
         if problem := checksums.damage(folder, team):
             log.warning("%s is damaged: %s.", folder, problem)
             team.lead(partial(set_aside, folder, aside(run, "damaged")))
@@ -38,17 +36,34 @@ def set_aside(folder: Path, place: Path) -> None:
     )
 
 
-def _unwanted(folders: list[Path], settings: CheckpointConfig) -> list[Path]:
-    old = folders[: -settings.keep] if settings.keep else []
-    if old and settings.keep_best:
-        best = best_of(folders)
-        old = [folder for folder in old if folder != best]
-    if every := settings.keep_every:  # a skipped update puts a save off to a later step
+def _unwanted(run: Path) -> list[Path]:
+    """By the rule that each was saved under, and by the newest one's. So a later start that leaves
+    out a setting deletes nothing that an earlier one meant to keep."""
+    folders = [folder for folder in saved_folders(run) if not folder.is_symlink()]
+    if not (saved := readable(folders)):
+        return []
+    others = {one.folder for one in saved if one.run_id != saved[-1].run_id}
+    folders = [folder for folder in folders if folder not in others]
+    best = best_of([one for one in saved if one.folder not in others])
+    rules = {one.folder: one.config.checkpoint for one in saved}
+    newest = saved[-1].config.checkpoint
+    kept = {rule: _kept(folders, rule, best) for rule in set(rules.values())}
+    return [f for f in folders if f not in kept[newest] and f not in kept[rules.get(f, newest)]]
+
+
+def _kept(folders: list[Path], rule: CheckpointConfig, best: Path | None) -> set[Path | None]:
+    kept = {*folders[-(rule.keep or 0) :], best if rule.keep_best else None}
+    if every := rule.keep_every:  # a skipped update puts a save off to a later step
         firsts = {step_of(f) // every: f for f in reversed(folders) if step_of(f) >= every}
-        old = [folder for folder in old if folder not in firsts.values()]
-    return old
+        kept.update(firsts.values())
+    return kept
 
 
 def _delete(folder: Path, run: Path) -> None:
+    """Files that were put there after the save are set aside."""
+    own = {folder / name for name in (*checksums.listed(folder), checksums.FILE)}
+    own |= {parent for file in own for parent in file.parents}
+    for added in [path for path in folder.rglob("*") if path not in own and path.parent in own]:
+        set_aside(added, aside(run, f"added_to_{folder.name}"))
     # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
     shutil.rmtree(folder.rename(partial_folder(run)))

@@ -125,7 +125,14 @@ def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
     tensors through restricted unpicklers, so the index must not call any of ours an object."""
     wanted = _by_number(tensors)
     with _reading(folder), warnings.catch_warnings(action="ignore"):  # torch's, about Megatron
-        _stored_shapes([tensor.key for tensor in wanted.values()], folder)
+        stored = _stored_shapes([tensor.key for tensor in wanted.values()], folder)
+        for tensor in wanted.values():
+            if (shape := tuple(stored[tensor.key])) != tensor.global_shape:
+                raise UserError(
+                    f"{folder.parent} does not fit this model: its {tensor.key} has the shape "
+                    f"{shape}, and the model's {tensor.global_shape}. Restore the settings that "
+                    "change that. data.seq_length is one, unless model.max_positions is set."
+                )
         TorchDistLoadShardedStrategy().load(wanted, folder)
 
 
@@ -157,8 +164,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def _unreadable(folder: Path, cause: BaseException) -> UserError:
     return UserError(
-        f"Cannot load {folder}: it is damaged, or not of this model ({str(cause)[:200]}). "
-        "Move that checkpoint away to use the one before it."
+        f"Cannot load {folder}: it is damaged, or not of this model ({str(cause)[:200]})."
     )
 
 

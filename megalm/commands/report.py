@@ -13,12 +13,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from megalm.report import page  # matplotlib is slow to import
+    from megalm.report import HEADING, page  # matplotlib is slow to import
 
-    if args.to.is_file() and args.to.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--to: {args.to} exists and is no HTML page, so it is not replaced.")
     text = page(list(dict.fromkeys(args.runs)))
     try:
+        if args.to.is_file():
+            with args.to.open("rb") as old:
+                if (start := old.read(1 << 16)) and HEADING.encode() not in start:
+                    raise UserError(f"--to: {args.to} is no megalm report, so it is not replaced.")
         args.to.parent.mkdir(parents=True, exist_ok=True)
         args.to.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:

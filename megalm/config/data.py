@@ -33,6 +33,8 @@ class DataConfig(Section):
     required to train."""
     validation: Blend | None = None
     """The same forms; replaces the split's validation part, which is then trained on."""
+    test: Blend | None = None
+    """The same, for the split's test part."""
     split: str = "980,10,10"
     """Shares of each source's documents for training, validation and test."""
     split_order: Literal["file", "random"] = "file"
@@ -57,7 +59,7 @@ class DataConfig(Section):
     workers: NonNegativeInt | None = None
     """Loader processes for each rank. Default: a rank's spare cores, 1 to 8; 0 without a GPU."""
 
-    @field_validator("blend", "validation", mode="before")
+    @field_validator("blend", "validation", "test", mode="before")
     @classmethod
     def _is_a_blend(cls, value: Any) -> Any:
         if value is not None:

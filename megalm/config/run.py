@@ -22,6 +22,7 @@ from megalm.config.paths import expand_path
 from megalm.config.section import BelowOne, Section, Share
 from megalm.config.shape import rounded_up
 from megalm.errors import UserError
+from megalm.urls import tree_without_secrets
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 RUN_LENGTHS = ("steps", "epochs", "hours")
@@ -216,7 +217,7 @@ class CheckpointConfig(Section):
     """How many of the latest to keep; `null` for all."""
     keep_every: PositiveInt | None = None
     """Also keep the first one at or after each multiple of this."""
-    keep_best: bool = False
+    keep_best: bool = True
     """Also keep the one with the lowest validation loss, of those saved at an evaluation."""
     copy_to: str | None = None
     """An fsspec URL to [copy them to](cluster.md#checkpoints) and resume from."""
@@ -321,6 +322,10 @@ class RunConfig(Section):
     @property
     def eval_samples(self) -> int | None:
         return self.eval.batches and self.eval.batches * self.train.global_batch_size
+
+    def without_secrets(self) -> Self:
+        """As it may be stored or shown."""
+        return self.model_validate(tree_without_secrets(self.model_dump(mode="json")))
 
     def with_train(self, **changes: object) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update=changes)})

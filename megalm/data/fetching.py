@@ -9,6 +9,7 @@ from megalm.config.paths import expand_name
 from megalm.data.cache import Cache
 from megalm.data.reading.files import InputFile, UnreachableError, is_url, list_files, reaching
 from megalm.data.reading.formats import named_format
+from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +33,30 @@ def built_from(
         "text", [content, *settings], lambda at: build(files, at / "text"), resumes=True
     )
     if urls:
-        cache.remember([urls, *settings], entry)
+        for known in (urls, list(map(without_secrets, urls))):  # as a run stores them
+            cache.remember([known, *settings], entry)
     return entry / "text"
 
 
 def copied_pair(name: str, key: str, cache: Cache) -> Path | None:
     """If `name` is the URL of an indexed dataset, the prefix of a copy that can be mapped."""
     url = expand_name(name, key)
-    if not is_url(url) or named_format(url.partition("?")[0]) or "*" in url:
+    path, mark, query = url.partition("?")
+    if not is_url(url) or named_format(path) or "*" in path.rpartition("@")[2]:
         return None
 
     def copy(files: list[InputFile], prefix: Path) -> None:
-        log.info("Copying %s into the cache", name)
+        log.info("Copying %s into the cache", without_secrets(name))
         for file in files:
-            target = Path(f"{prefix}{file.path[-4:]}")
+            target = Path(f"{prefix}{file.path.partition('?')[0][-4:]}")
             with reaching(file.name, key), file.open() as content, target.open("wb") as written:
                 shutil.copyfileobj(content, written, 1 << 24)
 
-    stem = url.removesuffix(".bin").removesuffix(".idx")
+    stem = path.removesuffix(".bin").removesuffix(".idx")
+    names = [f"{stem}{suffix}{mark}{query}" for suffix in (".idx", ".bin")]
     try:
-        return built_from([f"{stem}.idx", f"{stem}.bin"], key, cache, [], copy)
+        return built_from(names, key, cache, [], copy)
     except UnreachableError:
-        if stem != url:
+        if stem != path:
             raise
         return None  # it may be a folder of raw text

@@ -24,6 +24,7 @@ from megalm.data.sidecar import Sidecar, TokenizerMark
 from megalm.data.tally import Tally, document_lengths
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
+from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ def write_index(
 
 
 def warn_of_losses(name: str, prefix: Path, counts: dict[str, Any]) -> None:
+    name = without_secrets(name)
     if rejected := counts["rejected"]:
         log.warning("%s: %d bad record(s) skipped; see %s", name, rejected, rejects_file(prefix))
     if (

@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from megalm.config.data import DataConfig, parse_blend
+from megalm.config.data import DataConfig, parse_blend, parse_split
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data.reading.files import is_url, list_files
 from megalm.errors import UserError
@@ -42,7 +42,7 @@ def check_source(name: str, key: str) -> None:
 
 def named_sources(data: DataConfig) -> list[tuple[str, str]]:
     """Each source's name, and the key that gives it."""
-    blends = {"data.blend": data.blend, "data.validation": data.validation}
+    blends = {"data.blend": data.blend, "data.validation": data.validation, "data.test": data.test}
     return [(s.name, key) for key, blend in blends.items() if blend for s in parse_blend(blend)]
 
 
@@ -52,3 +52,34 @@ def check_sources(data: DataConfig) -> None:
         raise UserError(NO_DATA)
     for name, key in named_sources(data):
         check_source(name, key)
+    check_overlap(data)
+
+
+def check_overlap(data: DataConfig) -> None:
+    """That no held-out file is also trained on, as when a glob matches it. Without the network."""
+    blended: dict[str, tuple[str, list[str]]] = {}
+    holds_out = any(parse_split(data.split)[1:])
+    for name, key in named_sources(data):
+        for place in (places := places_of(name, key)):
+            other, others = blended.get(place, (None, places))
+            if other and key != "data.blend":
+                raise UserError(
+                    f"{key}: {place} is also part of {other} in data.blend, and so would be "
+                    "trained on. Move it, or name the training files without it."
+                )
+            if holds_out and others is not places and others != places:
+                raise UserError(
+                    f"data.blend: {place} is part of both {other} and {name}, so one would train "
+                    "on what data.split holds out of the other. Name each file in one source."
+                )
+        if key == "data.blend":
+            blended |= dict.fromkeys(places, (name, places))
+
+
+def places_of(name: str, key: str) -> list[str]:
+    """A source's files by their real paths, or its URL."""
+    if name == DEMO_TEXT or is_url(expand_name(name, key)):
+        return [expand_name(name, key)]
+    if prefix := indexed_prefix(name, key):
+        return [str(Path(f"{prefix}.bin").resolve())]
+    return [str(Path(file.path).resolve()) for file in list_files([name], key, quiet=True)]

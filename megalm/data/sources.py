@@ -20,6 +20,7 @@ from megalm.data.reading.record import ReadOptions
 from megalm.data.sidecar import Sidecar
 from megalm.data.tokenizer import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
+from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,10 @@ def open_source(
 
     The run reads at most `used_tokens` of it.
     """
-    cache, data = Cache(config.cache_dir), config.data
+    cache, data, shown = Cache(config.cache_dir), config.data, without_secrets(name)
     if (prefix := indexed_prefix(name, key) or copied_pair(name, key, cache)) is None:
         job = IndexJob(
-            name=name,
+            name=shown,
             files=(),
             tokenizer=tokenizer,
             options=replace(options, join_sentences=options.sentence_language is None),
@@ -58,7 +59,7 @@ def open_source(
         )
     if Shards.read(prefix) and config.model.family != "bert":
         raise UserError(f"{key}: {name} holds BERT's pre-masked rows, and no text.")
-    corpus = Corpus(name, prefix, cache)
+    corpus = Corpus(shown, prefix, cache)
     if sidecar := Sidecar.read(prefix):
         sidecar.require(tokenizer, name, "tokenizer.name")
         warn_of_losses(name, prefix, sidecar.counts)

@@ -47,7 +47,7 @@ _ENDED_BY = {
     ],
 }
 _ENDED_IN_A_DIALECT = {
-    "data.blend": ["data.validation", "data.cache_dir"],
+    "data.blend": ["data.validation", "data.test", "data.cache_dir"],
     "train.steps": ["train.epochs", "train.hours", "schedule.hours"],
     "train.epochs": ["train.steps", "train.hours", "schedule.hours"],
     "model.dropout": ["model.embedding_dropout"],

@@ -140,7 +140,7 @@ def _data(data: Ledger, encoder_length: int | None) -> None:
     if isinstance(prefixes, dict):
         data.map("data.blend", "data_prefix.train")
         data.map("data.validation", "data_prefix.validation")
-        data.ignore("`megalm eval --data` scores it", "data_prefix.test")
+        data.map("data.test", "data_prefix.test")
         data.set({"data.split": "100,0,0"})
         data.result.with_its_data.append("data.split")
     else:

@@ -5,6 +5,7 @@ import os
 import sys
 
 from megalm.runtime import launch
+from megalm.urls import without_secrets
 
 
 class _Printer(logging.Handler):
@@ -17,7 +18,7 @@ class _Printer(logging.Handler):
         stream = sys.stderr if self.to_stderr else sys.stdout
         try:
             if launch.rank() == 0:
-                print(label + self.format(record), file=stream, flush=True)
+                print(label + without_secrets(self.format(record)), file=stream, flush=True)
         except BrokenPipeError:  # Ctrl-C ends `| tee` at once, and the run has yet to save
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

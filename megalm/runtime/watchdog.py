@@ -25,6 +25,7 @@ from megalm.runtime.team import Team
 _BEAT = 1.0  # seconds
 _GRACE = 3  # beats, in which a verdict reaches every rank
 _COMPILERS = ("torch/_dynamo/convert_frame", "triton/compiler/", "triton/runtime/autotuner")
+_WAITERS = ("torch/distributed/", "torch/cuda/")  # graphs have a stream that is not asked
 _NO_STORE = "Rank 0 is dead, or its node cannot be reached."
 
 
@@ -134,7 +135,7 @@ class Watchdog:
         if any(mark in call.filename for call in stack for mark in _COMPILERS):
             return replace(state, idle=0)
         inner = stack[-1]
-        waits = "torch/distributed/" in inner.filename or ".wait(" in (inner.line or "")
+        waits = any(mark in inner.filename for mark in _WAITERS) or ".wait(" in (inner.line or "")
         place = f"{inner.name} ({Path(inner.filename).name}, line {inner.lineno})"
         # NCCL's calls return at once: it is a waiting rank's GPU that has unfinished work.
         return replace(state, place=place, waits=waits or gpu_is_busy())

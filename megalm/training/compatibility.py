@@ -9,9 +9,11 @@ from megalm.checkpoint.weights import NoTokenizer, Weights
 from megalm.config import BltConfig, RunConfig
 from megalm.config.data import parse_split
 from megalm.config.files import leaves
+from megalm.data.locating import named_sources
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.schedule import learning_rate
+from megalm.urls import has_lost_secrets
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,14 @@ _OTHERS_CHECKPOINTS = (
     "checkpoints/[0-9]*/*.distcp",
 )
 _FOR_ONE_START = ("train.stop_after", "train.rewind_to", "train.accept_changes")
+# The sources' names may change, as `check_data` compares their content.
+_NOT_THE_RESULT = (
+    *_FOR_ONE_START,
+    *("run.dir", "run.time", "run.exit", "tokenizer.", "parallel.", "checkpoint.", "eval."),
+    *("log.", "export.", "data.blend", "data.validation", "data.test", "data.cache_dir"),
+    *("data.workers", "train.kernels", "train.compile", "train.cuda_graphs", "train.recompute"),
+    *("train.micro_batch_size", "train.fit_micro_batch"),
+)
 
 
 def check_no_other_trainer(config: RunConfig) -> None:
@@ -56,6 +66,27 @@ def check_no_other_trainer(config: RunConfig) -> None:
                 "run.dir. To go on from its weights, export them to Hugging Face's format and name "
                 "that folder in train.init_from."
             )
+
+
+def check_whole_urls(config: RunConfig) -> None:
+    """Only a checkpoint's fingerprints can show that the cache's copy of such a URL is meant."""
+    for name, key in named_sources(config.data):
+        if has_lost_secrets(name):
+            raise UserError(
+                f"{key}: {name} is a URL as a run stores it, without its credentials or query. "
+                f"Give the whole one in {key}."
+            )
+
+
+def check_nothing_asked(saved: Checkpoint, config: RunConfig) -> None:
+    """Of a job that has no step left to take: that the saved run is the one it describes."""
+    changes = _changes(saved, config, lambda key: not key.startswith(_NOT_THE_RESULT))
+    if changes:
+        raise UserError(
+            f"{config.run_dir} is already at step {saved.progress.step}, which it reached with "
+            f"other settings: {'; '.join(changes)}. Give the new run another run.dir, or go on "
+            "with a longer train.steps."
+        )
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
@@ -99,6 +130,13 @@ def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
     longest = model.patching.max_length or patcher.rule.max_length
     rule = patcher.rule.model_copy(update={"max_length": longest})
     return config.model_copy(update={"model": model.model_copy(update={"patching": rule})})
+
+
+def with_saved_reading(saved: Checkpoint, config: RunConfig) -> RunConfig:
+    """A resumed run reads its raw text as before, unless it is told otherwise."""
+    unset = {"language", "text_unit"} - config.data.model_fields_set
+    kept = {name: getattr(saved.config.data, name) for name in unset}
+    return config.model_copy(update={"data": config.data.model_copy(update=kept)})
 
 
 def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
@@ -153,4 +191,5 @@ def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
 
 def _flat(config: RunConfig) -> dict[str, Any]:
     shares = (f"{float(share):g}" for share in parse_split(config.data.split))
-    return dict(leaves(config.model_dump(mode="json"))) | {"data.split": ",".join(shares)}
+    tree = config.without_secrets().model_dump(mode="json")
+    return dict(leaves(tree)) | {"data.split": ",".join(shares)}

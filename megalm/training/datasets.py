@@ -4,28 +4,25 @@ import logging
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from megalm.checkpoint.folder import Progress
+from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.config import RunConfig
-from megalm.config.data import Source, parse_blend, parse_split
+from megalm.config.data import Source, parse_blend
 from megalm.data.corpus import Corpus
 from megalm.data.mixture import Component, Mixture
-from megalm.data.premasked import Shards
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
-from megalm.data.split import split_documents
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.models.family import Family
 from megalm.runtime.seeds import derive_seed
+from megalm.training import held_out
+from megalm.training.held_out import HELD_OUT, Part
 
 log = logging.getLogger(__name__)
-
-Part = tuple[Source, Corpus, Spans]
 
 
 @dataclass(frozen=True)
@@ -34,47 +31,45 @@ class Datasets:
     validation: Mixture[Any] | None
     test: Mixture[Any] | None
     identity: list[dict[str, Any]]  # unlike the paths, this stays when the files move
+    held_out: dict[str, list[dict[str, Any]]]  # likewise, of the other two parts
 
 
 def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> list[list[Part]]:
     """The documents for training, for validation and for testing."""
-    data = config.data
-    shares = parse_split(data.split)
-    if data.validation is not None:  # what the split would have held out is trained on
-        shares = [shares[0] + shares[1], Fraction(0), shares[2]]
 
     def corpus_of(source: Source, key: str, used_tokens: float = math.inf) -> Corpus:
         return open_source(source.name, key, config, tokenizer, family.index_options, used_tokens)
 
-    sources = parse_blend(data.blend)
+    data, sources = config.data, parse_blend(config.data.blend)
     rows = config.train.most_steps * config.train.global_batch_size
-    tokens = rows * (getattr(config.model, "row_bytes", None) or data.seq_length) / shares[0]
+    tokens = rows * (getattr(config.model, "row_bytes", None) or data.seq_length)
+    tokens, total = tokens / held_out.blend_shares(config)[0], sum(s.weight or 0 for s in sources)
 
-    train: list[Part] = []
-    validation: list[Part] = []
-    test: list[Part] = []
+    parts: list[list[Part]] = [[], [], []]
     for source in sources:
-        weight = source.weight / sum(s.weight or 0 for s in sources) if source.weight else 1
+        weight = source.weight / total if source.weight else 1
         corpus = corpus_of(source, "data.blend", float(tokens * weight))
-        split_seed = derive_seed(config.run.seed, "split") if data.split_order == "random" else None
-        cut = split_documents(corpus.documents, shares, split_seed)
-        wanted = list(map(bool, shares))
-        shards = Shards.read(corpus.prefix)
-        if shards and shards.training_rows < corpus.documents:  # its files' names divide it
-            edges = [0, shards.training_rows, corpus.documents, corpus.documents]
-            cut, wanted[2] = [Spans(np.array(pair)) for pair in pairwise(edges)], False
-        for parts, is_wanted, documents in zip((train, validation, test), wanted, cut, strict=True):
-            if is_wanted:
-                parts.append((source, corpus, documents))
-    for source in parse_blend(data.validation) if data.validation is not None else []:
-        corpus = corpus_of(source, "data.validation")
-        validation.append((source, corpus, Spans(np.array([0, corpus.documents]))))
-    return [train, validation, test]
+        for own, documents in zip(parts, held_out.cut(corpus, config), strict=True):
+            if documents is not None:
+                own.append(Part(source, corpus, documents))
+    named = []
+    for use, own in zip(HELD_OUT, parts[1:], strict=True):
+        for source in parse_blend(blend) if (blend := getattr(data, use)) else ():
+            corpus = corpus_of(source, key := f"data.{use}")
+            own.append(Part(source, corpus, Spans(np.array([0, corpus.documents]))))
+            named.append((key, own[-1]))
+    held_out.check_distinct(parts[0], named)
+    return parts
 
 
-def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> Datasets:
+def build_datasets(
+    config: RunConfig, tokenizer: Tokenizer, family: Family[Any], start: Checkpoint | None = None
+) -> Datasets:
+    """`start` has the weights that the job starts from."""
     train, validation, test = open_parts(config, tokenizer, family)
-    preparation = family.accept(list(dict.fromkeys(part[1] for part in train + validation)))
+    if start:
+        held_out.check_unseen(start, validation + test)
+    preparation = family.accept(list(dict.fromkeys(p.corpus for p in train + validation + test)))
     mixtures = [
         _mixture(family, parts, use, derive_seed(config.run.seed, use))
         for parts, use in ((train, "training"), (validation, "validation"), (test, "test"))
@@ -98,7 +93,8 @@ def build_datasets(config: RunConfig, tokenizer: Tokenizer, family: Family[Any])
         }
         for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
     ]
-    return Datasets(mixtures[0], mixtures[1], mixtures[2], identity)
+    others = dict(zip(HELD_OUT, map(held_out.identity_of, (validation, test)), strict=True))
+    return Datasets(mixtures[0], mixtures[1], mixtures[2], identity, others)
 
 
 def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
@@ -135,7 +131,7 @@ def _mixture(family: Family[Any], parts: list[Part], use: str, seed: int) -> Mix
         samples = family.samples(corpus, documents, training=use == "training")
         if len(samples):
             components.append(
-                Component(source.name, source.weight or Fraction(len(samples)), samples)
+                Component(corpus.name, source.weight or Fraction(len(samples)), samples)
             )
         elif use == "training":
             reasons = "".join(f" ({note})" for note in samples.notes)
@@ -144,5 +140,5 @@ def _mixture(family: Family[Any], parts: list[Part], use: str, seed: int) -> Mix
                 f"sample{reasons}. Raise the first share of data.split, or leave the source out."
             )
         else:
-            log.info("%s gives no %s sample from %d document(s)", source.name, use, len(documents))
+            log.info("%s gives no %s sample from %d document(s)", corpus.name, use, len(documents))
     return Mixture(components, seed) if components else None

@@ -5,7 +5,7 @@ import math
 from collections import Counter, deque
 
 from megalm.checkpoint.folder import Progress
-from megalm.config.run import EvalConfig
+from megalm.config.run import EvalConfig, TrainConfig
 from megalm.errors import TrainingError
 from megalm.training.trainer import StepResult
 
@@ -62,6 +62,15 @@ class Divergence:
     def check_evaluation(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):
             raise _diverged("The held-out loss is not finite", step)
+
+
+def check_updated(progress: Progress, train: TrainConfig) -> None:
+    if progress.completes(train) and not progress.updates:
+        raise TrainingError(
+            f"Every update of the run's {progress.step} steps was skipped, as its gradient "
+            "overflowed, so nothing was learnt. Lower optimizer.initial_loss_scale, take more "
+            "steps, or use train.precision=bf16."
+        )
 
 
 def lag(limits: EvalConfig, progress: Progress, loss: float) -> TrainingError | None:

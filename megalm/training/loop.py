@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 
 from megalm.models.family import Batch
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.divergence import Divergence, lag
+from megalm.training.divergence import Divergence, check_updated, lag
 from megalm.training.loader import Loader
 from megalm.training.prepare import Job
 from megalm.training.profiling import Profiler
@@ -49,6 +49,7 @@ class Loop:
             is_due |= saver.judge(is_sound) or step % config.checkpoint.every == 0
             self.reporter.step(result)
             divergence.check(result)
+            check_updated(result.progress, config.train)
             if self.profiler.ends_at(step):
                 with self.reporter.clock_stopped():
                     self.profiler.close()

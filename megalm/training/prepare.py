@@ -81,6 +81,7 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     initial = None
     if not saved:
         compatibility.check_no_other_trainer(config)
+        compatibility.check_whole_urls(config)
     if not saved and config.train.init_from is not None:
         source = expand_path(config.train.init_from, "train.init_from")
         initial = find_weights(source, team, like=config.model)
@@ -90,10 +91,13 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     if saved:
         compatibility.check_settings(saved, config, tokenizer)
         config = compatibility.with_saved_patching(saved, config)
+        config = compatibility.with_saved_reading(saved, config)
     if initial:
         compatibility.check_weights(initial, config, tokenizer)
     family = family_of(config, tokenizer)
-    datasets = build_datasets(config, tokenizer, family)
+    datasets = build_datasets(
+        config, tokenizer, family, start if isinstance(start, Checkpoint) else None
+    )
     if saved and "data" not in accepted:
         compatibility.check_data(saved, datasets.identity)
     counted = with_steps(config, datasets.train)

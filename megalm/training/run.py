@@ -3,7 +3,7 @@
 import gc
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
@@ -20,17 +20,19 @@ from megalm.runtime.devices import device_name
 from megalm.runtime.groups import process_groups, require_agreement
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.compatibility import describe_changes
+from megalm.training.compatibility import check_nothing_asked, describe_changes
 from megalm.training.copying import Copier
 from megalm.training.datasets import log_datasets
+from megalm.training.divergence import check_updated
 from megalm.training.exporting import export_last_step
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
 from megalm.training.prepare import Job, prepare
 from megalm.training.profiling import Profiler
 from megalm.training.reporter import Reporter
-from megalm.training.resuming import choose_start, make_way
+from megalm.training.resuming import Start, choose_start, make_way
 from megalm.training.run_folder import (
+    check_room,
     claimed,
     describe_run,
     is_finished,
@@ -60,10 +62,24 @@ def run(config: RunConfig, layout: Layout) -> None:
         closing(Copier(copies)) as copier,
     ):
         with watchdog.excused():
-            job = _prepared(config, layout, copies, team)
-        if job.resume_from:  # the last job may not have got to it
-            copier.add(job.resume_from.folder)
-        interruption = _train(job, team, stopper, watchdog, copier) if _has_steps(job) else None
+            start = choose_start(config, copies, team)
+            job = _prepared(config, layout, start, team)
+
+        def begin() -> None:
+            """The first change to the run folder, once nothing can refuse the job."""
+            with watchdog.excused():
+                team.lead(writing(config.run_dir)(lambda: make_way(config, start, copies)))
+            if job.resume_from:  # the last job may not have got to it
+                copier.add(job.resume_from.folder)
+
+        interruption = None
+        if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
+            interruption = _train(job, team, stopper, watchdog, copier, begin)
+        else:
+            check_nothing_asked(job.resume_from, job.config)
+            check_updated(job.resume_from.progress, job.config.train)
+            begin()
+            _say_so(job.resume_from.progress, job.config)
         with watchdog.excused():
             copier.finish()
     if config.export.at_end and launch.rank() == 0 and is_finished(config.run_dir):
@@ -72,37 +88,36 @@ def run(config: RunConfig, layout: Layout) -> None:
         raise SystemExit(0)  # the signal was meant for the whole program
 
 
-def _prepared(config: RunConfig, layout: Layout, copies: Copies | None, team: Team) -> Job:
-    def arrange() -> None:
-        with writing(config.run_dir):
-            make_way(config, start, copies)
-
-    start = choose_start(config, copies, team)
+def _prepared(config: RunConfig, layout: Layout, start: Start, team: Team) -> Job:
+    team.lead(lambda: check_room(config, resumes=start.checkpoint is not None))
     job = prepare(config, layout, start.checkpoint, team)
     require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
     require_agreement(team, job.datasets.identity, "the training data")
+    require_agreement(team, job.datasets.held_out, "the held-out data")
     require_agreement(team, [[k.label for k in t] for t in job.candidates], "their kernels")
-    team.lead(arrange)
     return job
 
 
-def _has_steps(job: Job) -> bool:
-    config, train = job.config, job.config.train
-    progress = job.resume_from.progress if job.resume_from else Progress()
-    if progress.step < train.last_step and not progress.completes(train):
-        return True
-    set_status(config.run_dir, "finished" if progress.completes(train) else "stopped")
-    state = "finished" if progress.completes(train) else "at its train.stop_after"
+def _has_steps(progress: Progress, config: RunConfig) -> bool:
+    return progress.step < config.train.last_step and not progress.completes(config.train)
+
+
+def _say_so(progress: Progress, config: RunConfig) -> None:
+    """That there is nothing to do."""
+    is_complete = progress.completes(config.train)
+    set_status(config.run_dir, "finished" if is_complete else "stopped")
+    state = "finished" if is_complete else "at its train.stop_after"
     log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, progress.step)
-    return False
 
 
 def _train(
-    job: Job, team: Team, stopper: Stopper, watchdog: Watchdog, copier: Copier
+    job: Job,
+    team: Team,
+    stopper: Stopper,
+    watchdog: Watchdog,
+    copier: Copier,
+    begin: Callable[[], None],
 ) -> str | None:
-    with watchdog.excused():
-        team.lead(lambda: describe_run(job))
-    set_status(job.config.run_dir, "started")
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
         job = with_checked_kernels(job, groups, team, watchdog.tick)
         cleanup.callback(job.kernels.close)
@@ -110,6 +125,10 @@ def _train(
         watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()
+        begin()
+        with watchdog.excused():
+            team.lead(lambda: describe_run(job))
+        set_status(job.config.run_dir, "started")
         _introduce(job, trainer)
         note_start(job, trainer.progress.step)
         loader = Loader(job, groups.dp.rank())
@@ -156,10 +175,7 @@ def _introduce(job: Job, trainer: Trainer) -> None:
 def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -> None:
     place = f"step {progress.step} of {config.train.steps or '?'}"
     if not progress.updates:
-        log.warning(
-            "Every update was skipped, as its gradient overflowed, so the weights are unchanged. "
-            "Lower optimizer.initial_loss_scale, or use train.precision=bf16."
-        )
+        log.warning("Every update so far was skipped, as its gradient overflowed.")
     if progress.completes(config.train):
         set_status(config.run_dir, "finished")
         log.info("Finished %d steps. The run is in %s", progress.step, config.run_dir)

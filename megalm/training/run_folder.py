@@ -11,13 +11,16 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
 from megalm.checkpoint.folder import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
+from megalm.config.paths import expand_path
+from megalm.data.patches.patcher import FOLDER as PATCHER
 from megalm.errors import UserError
-from megalm.history import CONFIG, STARTS, STATUS
+from megalm.history import CONFIG, METRICS, STARTS, STATUS
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
 from megalm.runtime.team import Team
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 Status = Literal["started", "interrupted", "stopped", "finished"]
 _HEADING = "# Written by megalm"
-_LOCK = ".lock"
+_LOCK, _TOKENIZER = ".lock", "tokenizer"
 
 
 @contextmanager
@@ -48,6 +51,26 @@ def claimed(run: Path, team: Team) -> Iterator[None]:
         yield
 
 
+def check_room(config: RunConfig, resumes: bool) -> None:
+    """That a job replaces neither the user's files nor the record of a run that it cannot see."""
+    run = config.run_dir
+    status = (run / STATUS).read_bytes().strip() if (run / STATUS).is_file() else b""
+    if resumes or status == b"started":
+        return
+    if status in (b"interrupted", b"stopped", b"finished"):
+        raise UserError(
+            f"{run} holds a run that is {status.decode()}, and its checkpoints are gone. Put one "
+            f"back in {run / 'checkpoints'} to go on, or give a new run another run.dir."
+        )
+    if not _is_ours(run / CONFIG):
+        names = [STATUS, METRICS, STARTS, PATCHER, *[_TOKENIZER] * (not _has_own_tokenizer(config))]
+        if taken := [name for name in names if (run / name).exists()]:
+            raise UserError(
+                f"run.dir: {run} holds {', '.join(taken)}, which megalm did not write and would "
+                "replace. Choose another folder."
+            )
+
+
 def describe_run(job: Job) -> None:
     """Write the resolved config and the tokenizer."""
     run = job.config.run_dir
@@ -56,9 +79,10 @@ def describe_run(job: Job) -> None:
         steps=job.given_steps, stop_after=None, rewind_to=None, accept_changes=()
     )
     with writing(run):
-        _write_config(config, run / CONFIG)
-        (run / "tokenizer").mkdir(exist_ok=True)
-        job.tokenizer.save(run / "tokenizer")
+        _write_config(config.without_secrets(), run / CONFIG)
+        if not _has_own_tokenizer(config):
+            (run / _TOKENIZER).mkdir(exist_ok=True)
+            job.tokenizer.save(run / _TOKENIZER)
         job.family.save_preparation(run)
 
 
@@ -115,9 +139,20 @@ def _lock(run: Path, held: ExitStack) -> str:
     return holder
 
 
+def _has_own_tokenizer(config: RunConfig) -> bool:
+    """Whether the tokenizer is read from where its copy would go."""
+    given = expand_path(config.tokenizer.name, "tokenizer.name").resolve()
+    return given.is_relative_to((config.run_dir / _TOKENIZER).resolve())
+
+
+def _is_ours(config_file: Path) -> bool:
+    return config_file.is_file() and config_file.read_bytes().startswith(_HEADING.encode())
+
+
 def _write_config(config: RunConfig, file: Path) -> None:
-    if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
-        kept = shutil.copy(file, file.with_name("config.original.yaml"))
+    if file.exists() and not _is_ours(file):
+        names = (file.with_name(f"config.original{n or ''}.yaml") for n in count())
+        kept = shutil.copy(file, next(name for name in names if not name.exists()))
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
     text = f"{_HEADING} (run folder format {FORMAT_VERSION})\n{dump_config(config)}"
     # The next start may be given this file, so a kill must not leave half of it.

@@ -70,6 +70,7 @@ class Saver:
             job.datasets.identity,
             str(Path.cwd()),
             validation_loss,
+            job.datasets.held_out,
         )
         self._is_sound = Future()
         state = snapshot(trainer.models, optimizer.slices())
@@ -129,8 +130,7 @@ class Saver:
         return is_sound
 
     def _retire(self) -> None:
-        config = self._job.config
         try:
-            retire(config.run_dir, config.checkpoint, self._team, self._copier.release)
+            retire(self._job.config.run_dir, self._team, self._copier.release)
         except OSError as error:
             log.warning("Could not delete an old checkpoint: %s", error)

@@ -3,13 +3,16 @@
 import json
 import math
 import mmap
+import sys
 import uuid
 from pathlib import Path
 from typing import Protocol
 
+from megalm.checkpoint.retention import aside
 from megalm.config import RunConfig
 from megalm.errors import TrainingError, UserError
 from megalm.history import METRICS
+from megalm.urls import without_secrets
 
 Metrics = dict[str, float | None]
 
@@ -30,16 +33,24 @@ def open_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
 
 
 class JsonLines:
-    """Drops the lines after the resumed step, which the run is about to write again."""
+    """Sets aside the lines after the resumed step, which the run is about to write again."""
 
     def __init__(self, file: Path, resumed_step: int) -> None:
         try:
             self._file = file.open("a+b", buffering=0)
+            if file.stat().st_size:
+                self._set_aside(resumed_step, aside(file.parent, METRICS))
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {file}: {error.strerror}.") from None
-        if file.stat().st_size:
-            with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-                kept = _end_of_step(text, resumed_step)
+
+    def _set_aside(self, resumed_step: int, place: Path) -> None:
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            kept = _end_of_step(text, resumed_step)
+            later = text[kept:]
+        if later:
+            place.parent.mkdir(exist_ok=True)
+            with place.open("ab") as earlier:
+                earlier.write(later.removesuffix(b"\n") + b"\n")
             self._file.truncate(kept)
 
     def write(self, step: int, metrics: Metrics) -> None:
@@ -74,6 +85,7 @@ class WeightsAndBiases:
     def __init__(self, config: RunConfig) -> None:
         import wandb
 
+        has_secrets = any(word != without_secrets(word) for word in sys.argv)
         id_file = config.run_dir / "wandb_id"
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex)
@@ -84,7 +96,8 @@ class WeightsAndBiases:
                 id=id_file.read_text().strip(),
                 resume="allow",
                 dir=config.run_dir,
-                config=config.model_dump(mode="json"),
+                config=config.without_secrets().model_dump(mode="json"),
+                settings=wandb.Settings(x_disable_meta=has_secrets),  # it holds the command line
             )
         except wandb.Error as error:
             raise UserError(

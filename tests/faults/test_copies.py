@@ -61,7 +61,7 @@ def test_a_copy_serves_a_folder_that_is_behind_or_damaged(tmp_path):
     assert series(run, "step") == [1, 2, 5]
     flip(run / "checkpoints/step_00000005/tensors/.metadata")
     train(file, *settings)
-    assert saved_steps(run) == [5, 6] and (run / "set_aside/damaged/step_00000005").is_dir()
+    assert saved_steps(run) == [4, 5, 6] and (run / "set_aside/damaged/step_00000005").is_dir()
     assert copied_steps(tmp_path / "b") == [2, 4, 5, 6]
 
 

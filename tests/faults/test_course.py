@@ -47,7 +47,7 @@ def test_other_data_or_another_model_can_be_asked_for(tmp_path):
     for accepted, missing in (("data", "model"), ("model", "data")):
         with pytest.raises(UserError, match=f"train.accept_changes={missing}"):
             train(file, *changes, f"train.accept_changes={accepted}")
-    with pytest.raises(UserError, match="not of this model"):
+    with pytest.raises(UserError, match="does not fit this model"):
         train(file, "model.hidden_size=64", "train.accept_changes=model")
     train(file, *changes, "train.accept_changes=model,data", "train.stop_after=3")
     assert series(train(file, *changes), "samples") == [12, 24, 36, 48, 60]
@@ -69,7 +69,7 @@ def test_going_back_once_and_skipping_the_data_of_some_steps(tmp_path, family):
         train(file, *back, f"train.stop_after={stop}")
     assert series(run, "loss") == losses[:3] + losses[5:]
     assert saved_steps(run) == [2, 3, 4, 5, 6, 7]
-    assert [place.name for place in (run / "set_aside").iterdir()] == [aside.name]
+    assert list(run.glob("set_aside/rewind*")) == [aside]
     with pytest.raises(UserError, match="no checkpoint at or before step 1"):
         train(file, *FROZEN, "train.rewind_to=1")
 

@@ -41,7 +41,9 @@ def test_the_speed_counts_the_time_between_steps(tmp_path, monkeypatch):
     now = [0.0]
 
     def taking(seconds, owner, name):
-        def slowly(*arguments, real=getattr(owner, name)):
+        real = getattr(owner, name)
+
+        def slowly(*arguments):
             now[0] += seconds
             return real(*arguments)
 

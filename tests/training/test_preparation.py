@@ -12,7 +12,14 @@ from megalm import UserError
 from megalm.cli import main
 from megalm.config import Layout
 from megalm.training.prepare import prepare
-from tests.helpers import PIECES, train, write_config, write_documents, write_vocabulary
+from tests.helpers import (
+    PIECES,
+    train,
+    uneven_documents,
+    write_config,
+    write_documents,
+    write_vocabulary,
+)
 from tests.ranks import run_ranks
 
 
@@ -110,9 +117,10 @@ def test_held_out_documents_are_never_trained_on(tmp_path, order):
 
 
 def test_a_validation_source_gives_the_splits_share_back_to_training(tmp_path):
-    job = prepared(write_config(tmp_path, "gpt"), f"data.validation={tmp_path}/source1")
+    own = write_documents(tmp_path / "own", uneven_documents(7))
+    job = prepared(write_config(tmp_path, "gpt"), f"data.validation={own}")
     assert [source["documents"] for source in job.datasets.identity] == [57, 57]
-    assert [c.name for c in job.datasets.validation.components] == [f"{tmp_path}/source1"]
+    assert [c.name for c in job.datasets.validation.components] == [str(own)]
 
 
 def token_count(file, override):
@@ -138,7 +146,7 @@ def test_raw_text_is_indexed_once_and_again_when_it_or_the_tokenizer_changes(tmp
 
 def test_gpt_reads_a_list_of_sentences_with_their_spaces(tmp_path):
     raw = write_jsonl(tmp_path / "a.jsonl", [["The cat sat.", "The dog ran."]])
-    settings = (f"data={{blend: {raw}, validation: {raw}}}", "tokenizer.name=demo:bpe")
+    settings = (f"data={{blend: 'demo:text', validation: {raw}}}", "tokenizer.name=demo:bpe")
     job = prepared(write_config(tmp_path, "gpt"), *settings)
     ids = job.datasets.validation.row(0, 0).ids
     assert [ids.tolist()] == job.tokenizer.encode(["The cat sat. The dog ran."])

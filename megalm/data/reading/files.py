@@ -1,5 +1,6 @@
 """From names, globs, folders and URLs to a list of files."""
 
+import hashlib
 import json
 import logging
 import re
@@ -15,6 +16,7 @@ from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data import demo
 from megalm.data.reading.folders import data_paths, is_local
 from megalm.errors import UserError
+from megalm.urls import has_lost_secrets, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class InputFile:
     @property
     def identity(self) -> list[object]:
         place = str(Path(self.path).resolve()) if self.is_local else self.name
+        if has_lost_secrets(place):  # a query may be all that tells two files apart
+            place = hashlib.sha256(self.path.encode()).hexdigest()
         return [place, self.size, self.version]
 
     def open(self) -> BinaryIO:
@@ -82,6 +86,11 @@ def _files_of(name: str, key: str, others: list[str]) -> list[InputFile]:
     if name == DEMO_TEXT:
         return [_demo_file()]
     name = expand_name(name, key)
+    if has_lost_secrets(name):
+        raise UnreachableError(
+            f"{key}: {name} is a URL as a run stores it, without its credentials or query. Give "
+            f"the whole one in {key}."
+        )
     with reaching(name, key):
         system, path = fsspec.filesystem("file"), str(Path(name))
         if is_url(name):
@@ -95,8 +104,9 @@ def _files_of(name: str, key: str, others: list[str]) -> list[InputFile]:
 def _describe(system: Any, path: str, key: str) -> InputFile:
     if not is_local(system):
         info = system.info(path)
-        version = next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), "")
-        return InputFile(system.unstrip_protocol(path), path, info["size"] or 0, version, system)
+        version = next((str(info[mark]) for mark in _VERSION_FIELDS if info.get(mark)), "")
+        name = without_secrets(system.unstrip_protocol(path))
+        return InputFile(name, path, info["size"] or 0, version, system)
     status = Path(path).stat()
     if not Path(path).is_file():
         raise UserError(f"{key}: {path} is a pipe or a device. Name a file; it may be compressed.")
