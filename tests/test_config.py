@@ -47,6 +47,31 @@ def test_override_values_are_yaml():
     assert config.run.dir == "7"
 
 
+@pytest.mark.parametrize("text", ["1e-4", "007", "1.10", "no", "True", "1_0", "2026-01-01", "1:30"])
+def test_text_stays_as_it_was_typed_in_overrides_and_files(tmp_path, text):
+    (file := tmp_path / "a.yaml").write_text(f"{TINY.read_text()}\nrun:\n  dir: {text}\n")
+    configs = [tiny(f"run.dir={text}"), tiny(f"run={{dir: {text}}}"), megalm.load_config(file)]
+    file.write_text(dump_config(configs[0]))
+    assert [config.run.dir for config in (*configs, megalm.load_config(file))] == [text] * 4
+
+
+def test_the_schema_decides_a_values_type(tmp_path):
+    given = "run.dir=runs/exp #2", "data.blend=C# notes: 1.txt", "log.wandb_project='a, b'"
+    config = tiny(*given, "train={steps: 010, compile: off, stop_after: 1e1}", "eval.batches=null")
+    assert (config.run.dir, config.data.blend) == ("runs/exp #2", "C# notes: 1.txt")
+    assert (config.log.wandb_project, config.eval.batches) == ("a, b", None)
+    assert (config.train.steps, config.train.compile, config.train.stop_after) == (10, False, 10)
+    tree = json.dumps(tiny("run.dir=here").model_dump()).replace('"here"', "1e-4")
+    (tmp_path / "a.json").write_text(tree)
+    assert megalm.load_config(tmp_path / "a.json") == tiny("run.dir=1e-4")
+
+
+def test_a_blend_of_5000_sources_loads(tmp_path):
+    blend = [item for n in range(5000) for item in (n + 0.5, f"source{n}")]
+    (tmp_path / "a.yaml").write_text(dump_config(tiny(f"data.blend={json.dumps(blend)}")))
+    assert megalm.load_config(tmp_path / "a.yaml").data.blend == blend
+
+
 @pytest.mark.parametrize(
     ("typed", "code"),
     [("sv", "sv"), ("Swedish", "sv"), ("DE", "de"), ("de-DE", "de"), ("no", "no")],
@@ -77,12 +102,14 @@ def test_files_as_people_save_them(tmp_path):
         ("model.sentence_order=true", "it is a setting of bert, and model.family is gpt"),
         ("model.family=t5", "model.family must be one of bert, gpt, blt; got 't5'"),
         ("train.steps=many", "train.steps: should be a valid integer"),
+        ("train.steps=true", "train.steps: should be a valid integer"),
+        ("train.hours=1:30", "train.hours: should be a valid number"),
         ("train.steps=0", "train.steps: should be greater than 0"),
         (
             "train.precision=fp4",
             "train.precision: should be 'fp32', 'bf16', 'fp16' or 'fp8'; got 'fp4'",
         ),
-        ("optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
+        ("optimizer.lr=nan", "optimizer.lr: should be a finite number"),
         ("model.heads=5", "model.hidden_size (64) must be a multiple of model.heads (5)"),
         ("model.kv_heads=3", "model.heads (4) must be a multiple of model.kv_heads (3)"),
         ("model.max_positions=8", "data.seq_length (64) exceeds model.max_positions (8)"),

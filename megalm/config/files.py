@@ -5,13 +5,15 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from megalm.config.messages import explain
 from megalm.config.models import MODEL_CONFIGS
 from megalm.config.run import RunConfig
+from megalm.config.values import as_texts, is_setting, typed
 from megalm.errors import UserError
+
+_NULLS = ("", "null", "Null", "NULL")
 
 
 def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
@@ -38,21 +40,20 @@ def dump_config(config: RunConfig, *, only_given: bool = False) -> str:
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """As one tree. The values are YAML."""
+    """As one tree. A list, a section or a quoted text is YAML; all else is as it was typed."""
     tree: dict[str, Any] = {}
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key.strip():
+        key, equals, text = map(str.strip, override.partition("="))
+        if not equals or not key:
             raise UserError(
                 f"An override has the form key=value, as in train.steps=10; got {override}"
             )
+        is_plain = is_setting(key) and not text.startswith(tuple("[{'\"")) and text not in _NULLS
         try:
-            parsed: Any = OmegaConf.to_container(
-                OmegaConf.from_dotlist([f"x={text}"]), resolve=False
-            )
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            value = text if is_plain else as_texts(text)
+        except yaml.YAMLError as error:
             raise UserError(f"The value in {override} is not valid YAML: {error}") from None
-        merge(nested({key.strip(): parsed["x"]}), tree)
+        merge(typed(nested({key: value})), tree)
     return tree
 
 

@@ -6,22 +6,11 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from megalm.config.models import MODEL_CONFIGS
-from megalm.config.run import RunConfig
-from megalm.config.section import Section
+from megalm.config.values import fields_of
 
 
 def known_keys(family: str) -> list[str]:
-    """Every dotted key that a config of this family may set, sections included."""
-
-    def walk(section: type[Section], prefix: str) -> Iterator[str]:
-        for name, field in section.model_fields.items():
-            key = prefix + name
-            kind = MODEL_CONFIGS[family] if key == "model" else field.annotation
-            yield key
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from walk(kind, f"{key}.")
-
-    return list(walk(RunConfig, ""))
+    return [key for key, _ in fields_of(family)]
 
 
 def explain(error: ValidationError, family: str) -> Iterator[str]:

@@ -2,9 +2,11 @@
 
 import copy
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -44,16 +46,31 @@ class Translation:
 
     def unread(self, tree: Tree) -> tuple[dict[str, list[str]], list[str]]:
         """The ignored keys by their reason, and the unknown ones."""
-        ignored, unknown = defaultdict(list), []
-        for key, value in leaves(tree):
+        ignored, unknown, given = defaultdict(list), [], dict(leaves(tree))
+        referred = set(re.findall(r"\$\{([\w.]+)\}", repr(tree)))
+        for key, value in given.items():
             if key in self.asked or any(key.startswith(f"{asked}.") for asked in self._whole):
                 continue
             patterns = (p for p in self.ignorable if fnmatchcase(key, p) or _is_above(key, p))
             if pattern := next(patterns, None):
-                ignored[self.ignorable[pattern]].append(key)
+                is_slip = "*" in pattern and self._is_a_slip(key, given)
+                (unknown if is_slip else ignored[self.ignorable[pattern]]).append(key)
+            elif any(name == key or _is_above(name, key) for name in referred):
+                ignored["they only serve `${...}` references"].append(key)
             elif not (value in (None, {}) and any(_is_above(key, known) for known in self.asked)):
                 unknown.append(key)
         return ignored, unknown
+
+    def why_unknown(self, key: str) -> str:
+        known = [name for name in (*self.asked, *self.ignorable) if "*" not in name]
+        hint = "".join(f" Did you mean {near}?" for near in get_close_matches(key, known, 1, 0.8))
+        return f"{key} is unknown.{hint} Remove it only if it does not change the training"
+
+    def _is_a_slip(self, key: str, given: Tree) -> bool:
+        """Whether it is all but spelt like a key of its section that is read, and missing."""
+        section, _, name = key.rpartition(".")
+        missing = (asked.rpartition(".") for asked in self.asked if asked not in given)
+        return bool(get_close_matches(name, [n for s, _, n in missing if s == section], 1, 0.9))
 
     @property
     def _whole(self) -> list[str]:

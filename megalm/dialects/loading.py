@@ -58,17 +58,14 @@ _ENDED_IN_A_DIALECT = {
 class Report:
     dialect: str = "native"
     remarks: list[str] = field(default_factory=list)
-    unknown: list[str] = field(default_factory=list)
     ignored: dict[str, list[str]] = field(default_factory=dict)  # keys, by the reason
 
     def warnings(self) -> list[str]:
-        if not self.unknown:
-            return []
-        return [f"Unknown to the {self.dialect} dialect, and not used: {', '.join(self.unknown)}."]
+        return []
 
     def notes(self) -> list[str]:
         ignored = [f"Ignored, as {why}: {', '.join(keys)}." for why, keys in self.ignored.items()]
-        return [*self.warnings(), *self.remarks, *ignored]
+        return [*self.remarks, *ignored]
 
 
 def read_config(
@@ -110,7 +107,7 @@ def read_config(
 
 def _read(path: Path, report: Report) -> Tree:
     try:
-        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent)
+        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent, _is_native)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -122,6 +119,10 @@ def _read(path: Path, report: Report) -> Tree:
     if repairs:
         report.remarks.append(f"Repaired while reading {path}: {', '.join(repairs)}.")
     return tree
+
+
+def _is_native(tree: Any) -> bool:
+    return isinstance(tree, dict) and _dialect_of(tree) is None
 
 
 def _dialect_of(tree: Tree) -> Dialect | None:
@@ -144,14 +145,14 @@ def _account(
     path: Path,
     replaced: set[str],
 ) -> None:
-    refusals = list(dict.fromkeys(translation.refusals))
+    report.ignored, unknown = translation.unread(tree)
+    refusals = [*dict.fromkeys(translation.refusals), *map(translation.why_unknown, unknown)]
     if translation.checkpoint and "train.init_from" not in replaced:
         refusals.append(translation.checkpoint)
     if refusals:
         heading = f"{path}, read in the {dialect.NAME} dialect, cannot run as it is:"
         raise UserError("\n  ".join([heading, *(f"{refusal}." for refusal in refusals)]))
     report.dialect = dialect.NAME
-    report.ignored, report.unknown = translation.unread(tree)
     if defaults := ", ".join(f"{key}={value}" for key, value in translation.defaults.items()):
         report.remarks.append(f"Assumed, as its trainer does where the file is silent: {defaults}.")
     assumed = [remark for key, remark in translation.assumptions.items() if key not in replaced]

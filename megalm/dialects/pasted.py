@@ -4,6 +4,7 @@ Every repair leaves the lines where they are, so that a message can name one.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable
 from itertools import pairwise
@@ -12,6 +13,8 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+
+from megalm.config.values import as_texts, typed
 
 _BAR_EDGES = re.compile(r"^(\s*\|)+ ?|(\s*\|)+\s*$")
 _LINE_NUMBER = re.compile(r"^\s*\|\s*\d+\s*\|")
@@ -26,8 +29,13 @@ class UnreadableError(Exception):
     """The text names the line."""
 
 
-def parse_pasted(text: str, indent: Callable[[list[str]], list[str]]) -> tuple[Any, list[str]]:
-    """The tree, and what was repaired. `indent` restores the indentation of lines without any."""
+def parse_pasted(
+    text: str, indent: Callable[[list[str]], list[str]], is_native: Callable[[Any], bool]
+) -> tuple[Any, list[str]]:
+    """The tree, and what was repaired. `indent` restores the indentation of lines without any.
+
+    Another trainer's values have the types that it would give them, and ours those of the schema.
+    """
     repairs = [
         name for mark, name in (("\ufeff", "a byte-order mark"), ("\r", "CRLF")) if mark in text
     ]
@@ -43,22 +51,27 @@ def parse_pasted(text: str, indent: Callable[[list[str]], list[str]]) -> tuple[A
             lines = repaired
             repairs.append(name)
     try:
-        return parse(lines), repairs
+        tree = parse(lines)
+        return typed(parse(lines, keeps_text=True)) if is_native(tree) else tree, repairs
     except NOT_PARSED as error:
         raise UnreadableError(f"it is not valid YAML or JSON: {error}") from None
 
 
-def parse(lines: list[str]) -> Any:
-    text = "\n".join(lines)
+def parse(lines: list[str], keeps_text: bool = False) -> Any:
+    text, parse_yaml = "\n".join(lines), as_texts if keeps_text else _parse_yaml
     if _is_json(lines):
         try:
-            return json.loads(text, object_pairs_hook=_without_duplicates)
+            return json.loads(
+                text,
+                object_pairs_hook=_without_duplicates,
+                parse_float=str if keeps_text else float,
+            )
         except json.JSONDecodeError as error:  # YAML also takes comments and a last comma
             try:
-                return _parse_yaml(text.replace("\t", " "))
+                return parse_yaml(text.replace("\t", " "))
             except NOT_PARSED:
                 raise error from None
-    return _parse_yaml(text)
+    return parse_yaml(text)
 
 
 def content(line: str) -> str:
@@ -70,6 +83,8 @@ def _parse_yaml(text: str) -> Any:
     """OmegaConf reads `6e-4` as a number and refuses duplicate keys; PyYAML does neither."""
     if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
         return None
+    # Its default refuses a blend of 5,000 sources. It still refuses aliases that multiply a file.
+    os.environ.setdefault("OMEGACONF_MAX_YAML_EXPANDED_NODES", "2000000")
     return OmegaConf.to_container(OmegaConf.create(text), resolve=False)
 
 

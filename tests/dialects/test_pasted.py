@@ -44,7 +44,7 @@ def assert_pastes_mean_the_same(directory, text):
         ("", everything),
     ]:
         config, report = read(directory, pasted)
-        assert (config, report.unknown) == (expected, clean.unknown), name
+        assert (config, report.ignored) == (expected, clean.ignored), name
         is_json = text.startswith("{") and name in ("tabs", "lost indentation")
         assert is_json or re.match(f"Repaired .*{name.strip()}", report.remarks[0]), name
 

@@ -119,7 +119,6 @@ def values(config, *keys):
 def test_settings(tmp_path, tree, changes, expected):
     config, report = translated(tmp_path, tree, changes)
     assert dict(zip(expected, values(config, *expected), strict=True)) == expected
-    assert not report.unknown
 
 
 @pytest.mark.parametrize(
@@ -164,12 +163,37 @@ def test_a_start_of_the_users_own_lifts_the_refusal_of_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("name", TREES)
-def test_an_unknown_key_is_reported_by_every_command(tmp_path, name, capsys):
-    file = written(tmp_path, TREES[name], {"frob.nicate": 1, "data_x": None})
-    megalm.load_config(file)
-    for command in (["check", "model.vocab_size=2000"], ["convert"]):
-        main([*command, "--config", str(file)])
-    assert capsys.readouterr().out.count("not used: frob.nicate, data_x") == 3
+def test_an_unknown_key_is_refused(tmp_path, name):
+    with pytest.raises(megalm.UserError, match=r"(?s)frob.nicate is unknown.*data_x is unknown"):
+        translated(tmp_path, TREES[name], {"frob.nicate": 1, "data_x": None})
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("model.hiden_dropout", "model.hidden_dropout"),
+        (
+            "exp_manager.checkpoint_callback_params.save_topk",  # among keys that are ignored
+            "exp_manager.checkpoint_callback_params.save_top_k",
+        ),
+    ],
+)
+def test_a_misspelt_key_is_refused_with_the_right_one(tmp_path, typed, meant):
+    with pytest.raises(megalm.UserError, match=f"{typed} is unknown. Did you mean {meant}"):
+        translated(tmp_path, TREES["recipe"], {typed: 0})
+
+
+def test_a_key_that_others_refer_to_is_no_unknown_one(tmp_path):
+    config, _ = translated(
+        tmp_path, TREES["recipe"], {"rate": 0.25, "model.hidden_dropout": "${rate}"}
+    )
+    assert config.model.dropout == 0.25
+
+
+def test_nemos_test_data_is_the_runs(tmp_path):
+    prefixes = {"train": ["a"], "validation": ["b"], "test": ["c"]}
+    data = translated(tmp_path, TREES["recipe"], {"model.data.data_prefix": prefixes})[0].data
+    assert (data.blend, data.validation, data.test) == (["a"], ["b"], ["c"])
 
 
 @pytest.mark.parametrize("name", TREES)
@@ -261,7 +285,7 @@ def test_missing_data_is_a_note_for_check_and_an_error_for_training(
 
 @pytest.mark.parametrize("name", TREES)
 def test_the_converted_file_is_the_same_config(tmp_path, name, capsys):
-    file = written(tmp_path, TREES[name], {"odd\nkey: 1": 2})
+    file = written(tmp_path, TREES[name], {})
     main(["convert", "--config", str(file), "run.seed=9"])
     (tmp_path / "native.yaml").write_text(capsys.readouterr().out)
     config, report = loading.read_config(tmp_path / "native.yaml")

@@ -1,0 +1,83 @@
+"""From text as it was typed to the type that the schema gives its key.
+
+YAML would guess: `1e-4` and `007` are numbers to it even as a folder's name, and `010` is 8.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, ClassVar, get_args
+
+import yaml
+from pydantic import TypeAdapter
+
+from megalm.config.models import MODEL_CONFIGS
+from megalm.config.run import RunConfig
+from megalm.config.section import Section
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def as_texts(source: str) -> Any:
+    """A YAML document in which every value but a null is text."""
+    return yaml.load(source, _TextLoader)
+
+
+def typed(texts: Any, key: str = "") -> Any:
+    """What fits no type of its key stays text, for the schema to refuse."""
+    if isinstance(texts, dict):
+        return {name: typed(item, f"{key}.{name}".lstrip(".")) for name, item in texts.items()}
+    if isinstance(texts, list):
+        return [typed(item, key) for item in texts]
+    if not isinstance(texts, str) or _kinds().get(key) == {str}:
+        return texts
+    for convert in [_BOOLEAN] if bool in _kinds().get(key, ()) else [int, float]:
+        with suppress(ValueError):
+            return convert(texts)
+    return texts
+
+
+def is_setting(key: str) -> bool:
+    """As opposed to a section, or to an unknown key."""
+    return key in _kinds()
+
+
+def fields_of(family: str) -> Iterator[tuple[str, Any]]:
+    """Every dotted key that a config of this family may set, sections included, with its type."""
+
+    def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, field in section.model_fields.items():
+            key = prefix + name
+            kind = MODEL_CONFIGS[family] if key == "model" else field.annotation
+            yield key, kind
+            if _is_section(kind):
+                yield from walk(kind, f"{key}.")
+
+    return walk(RunConfig, "")
+
+
+_BOOLEAN = TypeAdapter(bool).validate_python
+
+
+@cache
+def _kinds() -> dict[str, set[type]]:
+    fields = (field for family in MODEL_CONFIGS for field in fields_of(family))
+    return {key: set(_scalars(kind)) for key, kind in fields if not _is_section(kind)}
+
+
+def _scalars(kind: Any) -> Iterator[type]:
+    if kind in (str, bool, int, float):
+        yield kind
+    elif isinstance(kind, str):  # one of a Literal's choices
+        yield str
+    for part in get_args(kind):
+        yield from _scalars(part)
+
+
+def _is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Section)
