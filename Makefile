@@ -17,7 +17,8 @@ test: setup
 # The CUDA path on a null GPU. The second half needs Transformer Engine's binding from ../shared.
 test-cuda: setup
 	tests/null_gpu/run $(BIN)/python -m pytest $(NULL) $(ARGS)
-	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k engine $(ARGS); fi
+	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k engine $(ARGS); \
+	else echo 'Skipped: the tests on Transformer Engine, as ../shared/gpu is absent.'; fi
 
 lint: setup
 	$(BIN)/ruff check .

@@ -84,7 +84,7 @@ class Graphs:
         need = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         if torch.cuda.mem_get_info()[0] < (_ROOM - bool(self._passes)) * need:
             self.problem = "they would leave too little GPU memory"
-            log.info("No more CUDA graphs are recorded: %s.", self.problem)
+            log.warning("No more CUDA graphs are recorded: %s.", self.problem)
             return
         device, recording = current_device(), Recording(self._pool)
         arrays = {

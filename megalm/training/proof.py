@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import batched
+from itertools import batched, chain
 from typing import Any
 
 import torch
@@ -40,7 +40,8 @@ _LOSS_SHARE = 0.1  # of that bound, for a loss
 _LOSS_SCALE = 1024.0  # against fp16's underflow
 _MOST_VALUES = 1 << 20  # that are compared of one tensor
 _REFERENCE_PARTS = 4  # of the micro-batch, as fp32 takes more memory
-_TIMED_PASSES = 4
+_SUMMED_PASSES, _TIMED_PASSES = 3, 4
+_SEARCHED_BATCHES = 32
 _SLIGHT = 1e-9  # a dropout rate that keeps the kernels with dropout, and every value
 
 Results = dict[str, Tensor]
@@ -57,14 +58,14 @@ class Proof:
     def __init__(self, job: Job, groups: ProcessGroupCollection) -> None:
         self._job, self._groups = job, copy(groups)
         self._groups.intra_dist_opt = solitary_groups().intra_dist_opt
-        config, mixture = job.config, job.datasets.train
+        config = job.config
         parallel = config.parallel.model_copy(update={"pipeline": 1})
         changes = {"model": config.model.shallow(), "parallel": parallel}
         self._config = config.model_copy(update=changes)
         self._family = family_of(self._config, job.tokenizer)
-        self._rows = mixture.rows([mixture.draw(n) for n in range(config.train.micro_batch_size)])
-        self._batches = self._family.collate([self._rows, self._rows[::-1]])
-        counts = torch.tensor([self._batches[0].counts[term] for term in self._family.terms])
+        self._rows = self._micro_batch(0)
+        (self._batch,) = self._family.collate([self._rows])
+        counts = torch.tensor([self._batch.counts[term] for term in self._family.terms])
         self._weights = upload(_LOSS_SCALE / counts.clamp(min=1), current_device())
 
     def rehearse(self, kernels: Kernels) -> None:
@@ -72,7 +73,7 @@ class Proof:
         groups = copy(self._groups)
         groups.tp = mute_twin(groups.tp)
         try:
-            self._step(self._built(kernels, _without_dropout(self._config), groups), self._batches)
+            self._step(self._built(kernels, _without_dropout(self._config), groups), [self._batch])
             wait_for_device()
         finally:
             dist.destroy_process_group(groups.tp)
@@ -81,7 +82,10 @@ class Proof:
         compare(self.results(kernels), self.references, self._bound, "the plain path's")
 
     def results(self, kernels: Kernels) -> Results:
-        return self._step(self._built(kernels, _without_dropout(self._config)), self._batches[:1])
+        """The mean of several passes, which shows that the gradients add up."""
+        model = self._built(kernels, _without_dropout(self._config))
+        sums = self._step(model, [self._batch] * _SUMMED_PASSES)
+        return {name: values / _SUMMED_PASSES for name, values in sums.items()}
 
     @cached_property
     def references(self) -> list[Results]:
@@ -89,7 +93,9 @@ class Proof:
         in 16 bits, so there a tensor may also match the plain path in the run's own precision."""
         plain, config = TorchKernels(use_apex=False), _without_dropout(self._config)
         parts = batched(self._rows, -(-len(self._rows) // _REFERENCE_PARTS))
-        batches = self._family.collate(list(parts))
+        unfixed = config.parallel.model_copy(update={"overlap": False})  # or each is filled up
+        family = family_of(config.model_copy(update={"parallel": unfixed}), self._job.tokenizer)
+        batches = family.collate(list(parts))
         exact = self._step(self._built(plain, config.with_train(precision="fp32")), batches)
         if current_device().type == "cuda" or config.train.precision == "fp32":
             return [exact]
@@ -104,24 +110,35 @@ class Proof:
                 layer.register_forward_hook(_cut_as_ddp_does)
         graphs = Graphs(model, self._family.terms)
         with graphs.own_stream():
-            self._step(model, self._batches, graphs.run)
+            self._step(model, [self._batch] * 2, graphs.run)
             if graphs.problem:
                 raise Mismatch(graphs.problem)
             self._fill(model, seed=1)
-            replayed = self._step(model, self._batches[::-1], graphs.run, seed=1)
-            unrecorded = self._step(model, self._batches[::-1], seed=1)
+            others = [self._other_batch()] * 2
+            replayed = self._step(model, others, graphs.run, seed=1)
+            unrecorded = self._step(model, others, seed=1)
             compare(replayed, [unrecorded], self._bound, "that of the same step unrecorded")
             return self._seconds(model, graphs.run)
 
     def seconds(self, kernels: Kernels) -> float:
         """Of an unrecorded pass."""
         model = self._built(kernels, self._config)
-        self._step(model, self._batches)
+        self._step(model, [self._batch] * 2)
         return self._seconds(model, partial(whole_pass, model, self._family.terms))
 
     @property
     def _bound(self) -> float:
         return BOUNDS[self._config.train.precision]
+
+    def _micro_batch(self, number: int) -> list[Any]:
+        mixture, size = self._job.datasets.train, self._config.train.micro_batch_size
+        return mixture.rows([mixture.draw(number * size + at) for at in range(size)])
+
+    def _other_batch(self) -> Batch:
+        """Of the first one's shape, and with other rows if some come soon."""
+        choices = chain(map(self._micro_batch, range(1, _SEARCHED_BATCHES)), [self._rows[::-1]])
+        batches = (self._family.collate([rows])[0] for rows in choices)
+        return next((one for one in batches if one.shape == self._batch.shape), self._batch)
 
     def _built(
         self, kernels: Kernels, config: RunConfig, groups: ProcessGroupCollection | None = None
@@ -174,7 +191,7 @@ class Proof:
         return results
 
     def _seconds(self, model: Model, run: Pass) -> float:
-        batches = self._batches[:1] * _TIMED_PASSES
+        batches = [self._batch] * _TIMED_PASSES
         wait_for_device()
         started = time.perf_counter()
         with model.during_step(batches):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends import choice, elementwise
+from megalm.backends import choice, elementwise, linear
 from megalm.backends.torch import TorchKernels
 from megalm.cli import main
 from megalm.config import Layout
@@ -20,6 +21,7 @@ from megalm.inference import whole
 from megalm.models.packing import fixed_size
 from megalm.runtime import launch
 from megalm.training import passed_checks, prepare, proof
+from megalm.training.graphs import Graphs
 from tests.fast.recording import Graph, graphs_on_cpu
 from tests.helpers import assert_same_bits, series, train, write_config, write_short_texts
 from tests.ranks import run_ranks
@@ -120,15 +122,33 @@ def test_kernels_that_were_asked_for_are_not_replaced(tmp_path):
         )
 
 
-def test_a_replay_that_differs_costs_the_graphs_alone(tmp_path, capsys):
-    def with_the_recorded_dropout(graph, replay=Graph.replay):
-        graph.calls = [call for call in graph.calls if "bernoulli" not in str(call[0])]
-        replay(graph)
+def test_a_product_that_replaces_the_gradient_is_found(tmp_path, capsys):
+    def replacing(total, left, right):
+        total.copy_(left @ right)
 
-    with graphs_on_cpu(), patch.object(Graph, "replay", with_the_recorded_dropout):
-        start = last_start(train_as_on_a_gpu(write_config(tmp_path, "gpt")))
-    assert start["compiled"] and not start["cuda_graphs"]
-    assert "off that of the same step unrecorded" in "".join(capsys.readouterr())
+    with patch.object(linear, "add_product", replacing):
+        assert not last_start(train_as_on_a_gpu(write_config(tmp_path, "gpt")))["compiled"]
+    assert ".weight is 66.7% off the plain path's" in "".join(capsys.readouterr())
+
+
+def with_one_dropout_mask(graph, replay=Graph.replay):
+    torch.manual_seed(5)
+    replay(graph)
+
+
+def without_new_rows(graphs, batch, *rest, run=Graphs.run):
+    return run(graphs, vars(graphs).setdefault("first", batch), *rest)
+
+
+@pytest.mark.parametrize(
+    ("fault", "dropout"),
+    [((Graph, "replay", with_one_dropout_mask), 0.1), ((Graphs, "run", without_new_rows), 0)],
+)
+def test_a_replay_that_differs_costs_the_graphs_alone(tmp_path, capsys, fault, dropout):
+    with graphs_on_cpu(), patch.object(*fault):
+        run = train_as_on_a_gpu(write_config(tmp_path, "gpt"), f"model.dropout={dropout}")
+    assert last_start(run)["compiled"] and not last_start(run)["cuda_graphs"]
+    assert re.search(r"\d% off that of the same step unrecorded", "".join(capsys.readouterr()))
 
 
 def test_a_pass_is_remembered_for_this_machine_and_changes_no_draw(tmp_path, capsys):
