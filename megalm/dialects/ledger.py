@@ -69,7 +69,7 @@ class Translation:
     def _is_a_slip(self, key: str, given: Tree) -> bool:
         """Whether it is all but spelt like a key of its section that is read, and missing."""
         section, _, name = key.rpartition(".")
-        missing = (asked.rpartition(".") for asked in self.asked if asked not in given)
+        missing = (asked.rpartition(".") for asked in self.asked if given.get(asked) is None)
         return bool(get_close_matches(name, [n for s, _, n in missing if s == section], 1, 0.9))
 
     @property

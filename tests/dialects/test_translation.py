@@ -180,7 +180,7 @@ def test_an_unknown_key_is_refused(tmp_path, name):
 )
 def test_a_misspelt_key_is_refused_with_the_right_one(tmp_path, typed, meant):
     with pytest.raises(megalm.UserError, match=f"{typed} is unknown. Did you mean {meant}"):
-        translated(tmp_path, TREES["recipe"], {typed: 0})
+        translated(tmp_path, TREES["recipe"], {typed: 0, meant: None})
 
 
 def test_a_key_that_others_refer_to_is_no_unknown_one(tmp_path):
