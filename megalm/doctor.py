@@ -19,7 +19,7 @@ from megalm.backends.compiling import why_not_compile
 from megalm.config import Layout, parse_config
 from megalm.runtime import handshake, launch, libraries
 from megalm.runtime.devices import DTYPES, claim_device, has_bf16
-from megalm.runtime.groups import process_groups
+from megalm.runtime.groups import host_group, process_groups
 from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.loader import Loader
@@ -66,7 +66,7 @@ def examine() -> Iterator[Finding]:
     if torch.cuda.is_available():
         yield _compiler()
     with closing(Team.of_all_ranks(_MINUTES)) as team, Watchdog(team, _MINUTES).watching():
-        yield from _tried("Collective", _collective, _NETWORK)
+        yield from _tried("Collective", partial(_collective, team), _NETWORK)
         yield from _tried("Training step", partial(_step, team), _PLAIN)
 
 
@@ -124,14 +124,15 @@ def _tried(subject: str, attempt: Callable[[], list[Finding]], fix: str) -> list
         return [Finding("FAILED", subject, f"{type(error).__name__}: {error}", fix)]
 
 
-def _collective() -> list[Finding]:
+def _collective(team: Team) -> list[Finding]:
     if (ranks := launch.world_size()) > 1:
-        claim_device("fp32")
+        claim_device("fp32", team)
         with process_groups(Layout((1,), data=ranks)):
+            handshake.sum_of_ranks(host_group())
             handshake.sum_of_ranks()
     else:
         handshake.among_new_processes(ranks := torch.cuda.device_count() or 2)
-    backend = "NCCL" if torch.cuda.is_available() else "gloo"
+    backend = "NCCL, and one over gloo" if torch.cuda.is_available() else "gloo"
     return [Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}")]
 
 

@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from megalm.data.building import build_once
 from megalm.errors import UserError
 
 _VERSION = 1  # part of every key: raise it when an entry's content changes meaning
+_SMALL = 1 << 16  # bytes; a process may have only some 65,000 maps
 
 
 class Cache:
@@ -32,17 +32,10 @@ class Cache:
         One that `resumes` finds in the folder what a killed build left.
         """
         entry = self._place(kind, key)
-        partial = entry.with_suffix(".partial")
         try:
             if not entry.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
-                with FileLock(entry.with_suffix(".lock")):
-                    if not entry.exists():
-                        if not resumes:
-                            shutil.rmtree(partial, ignore_errors=True)
-                        partial.mkdir(exist_ok=True)
-                        build(partial)
-                        partial.rename(entry)
+                build_once(entry, build, resumes)
         except OSError as error:
             raise UserError(
                 f"Cannot write to the cache {self._folder}: {error.strerror}. "
@@ -64,16 +57,32 @@ class Cache:
     def array(
         self, kind: str, key: Sequence[object], build: Callable[[], np.ndarray]
     ) -> np.ndarray:
-        """Memory-mapped, so that the ranks of a node share one copy."""
+        """A large one is memory-mapped, so that the ranks of a node share one copy."""
         entry = self.entry(kind, key, lambda folder: np.save(folder / "array.npy", build()))
         try:
-            return np.asarray(np.load(entry / "array.npy", mmap_mode="r"))
-        except (OSError, ValueError, EOFError):
+            return _loaded(entry / "array.npy")
+        except (FileNotFoundError, ValueError, EOFError):
             raise UserError(f"The cache entry {entry} is damaged. Delete that folder.") from None
+        except (OSError, RuntimeError) as error:
+            raise UserError(f"Cannot read the cache entry {entry}: {error}.") from None
 
     def _place(self, kind: str, key: Sequence[object]) -> Path:
         digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
         return self._folder / f"{kind}-{digest}"
+
+
+def _loaded(file: Path) -> np.ndarray:
+    """numpy's maps each hold a descriptor, and torch's do not."""
+    if (size := file.stat().st_size) <= _SMALL:
+        array = np.load(file)
+    else:
+        import torch
+
+        layout = np.load(file, mmap_mode="r")
+        content = torch.from_file(str(file), False, size, dtype=torch.uint8, device="cpu").numpy()
+        array = np.ndarray(layout.shape, layout.dtype, content, layout.offset, layout.strides)
+    array.flags.writeable = False
+    return array
 
 
 def file_identity(file: Path) -> list[object]:

@@ -3,57 +3,68 @@
 import hashlib
 import logging
 import struct
+import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.indexed_dataset import DType
 
-from megalm.data.cache import Cache, file_identity
+from megalm.data.cache import Cache
+from megalm.data.spans import Spans
+from megalm.data.steady import SteadyFile
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
-_SCAN_TOKENS = 1 << 26
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_SCAN_TOKENS, _LONG_SCAN = 1 << 22, 1 << 26
 _FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
+_CHECK_SECONDS = 0.05  # between looks at what the files' names lead to
 
 
 class Corpus:
-    """Megatron unmaps its arrays when the dataset is collected, so only copies leave this class."""
+    """Once either file has changed, reading raises a `TrainingError` that names it.
+
+    Megatron's reader is not used, as it maps both files and holds three descriptors.
+    """
 
     def __init__(self, name: str, prefix: Path, cache: Cache) -> None:
         self.name, self.prefix = name, prefix
-        self._cache = cache
-        files = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+        self._cache, self._next_check = cache, 0.0
         try:
-            self._identity = [file_identity(file) for file in files]
-            if not files[0].stat().st_size:  # Megatron would add a traceback to this error
-                raise ValueError("the .bin is empty")
-            self._dataset = _Dataset(str(prefix))
-        except (AssertionError, ValueError, OSError, struct.error) as error:
-            raise UserError(
-                f"{prefix}.bin and .idx are not a readable indexed dataset ({error}). "
-                "Copy or preprocess them again."
-            ) from None
-        self._index = self._dataset.index
-        self.tokens = int(self._index.sequence_lengths.sum(dtype=np.int64))
-        self.documents = len(self._index.document_indices) - 1
-        expected, found = self.tokens * self._index.dtype_size, files[0].stat().st_size
-        if expected != found:
-            raise UserError(
-                f"{files[1]} describes {expected:,} bytes, and {files[0]} has {found:,}. "
-                "One is cut short or from another run: copy or preprocess them again."
-            )
-        if not np.issubdtype(self._index.dtype, np.integer):
-            raise UserError(f"{files[0]} holds {self._index.dtype.__name__} values, not token ids.")
+            self._bin = SteadyFile(Path(f"{prefix}.bin"), keep_open=True)
+            self._idx = SteadyFile(Path(f"{prefix}.idx"))
+            self._dtype, self._sequences, self.documents = self._header()
+        except (ValueError, OSError) as error:
+            raise self._unreadable(error) from None
+        if not np.issubdtype(self._dtype, np.integer):
+            raise UserError(f"{self._bin.path} holds {self._dtype} values, not token ids.")
+        self._identity = [self._bin.identity, self._idx.identity]
+        self.tokens = self._bin.size // self._dtype.itemsize
         # The token at which each document starts, and after them the token count.
-        self.document_starts = self.derived(
-            "documents", [], lambda: self.sequence_starts(self._index.document_indices)
-        )
+        self.document_starts = self.derived("documents", [], self._checked_document_starts)
 
     def derived(self, kind: str, key: list[object], build: Callable[[], np.ndarray]) -> np.ndarray:
         """An array that is computed once from this corpus and `key`."""
         return self._cache.array(kind, [*self._identity, *key], build)
+
+    def derived_spans(self, key: list[object], build: Callable[[], Spans]) -> Spans:
+        """As `derived`, for spans of many runs."""
+        name = hashlib.sha256(repr([*self._identity, *key]).encode()).hexdigest()
+        return Spans.stored(self.derived("spans", key, lambda: build().table), name)
+
+    def mapped(
+        self, spans: Spans, key: list[object], edge: Callable[[np.ndarray], np.ndarray]
+    ) -> Spans:
+        """`spans.map(edge)`, from the cache if they are. This corpus and `key` determine `edge`."""
+        if spans.name is None:
+            return spans.map(edge)
+        return self.derived_spans([spans.name, *key], lambda: spans.map(edge))
+
+    def tokens_of(self, documents: Spans) -> Spans:
+        return self.mapped(documents, ["tokens"], self.document_starts.take)
 
     def derived_corpus(
         self, kind: str, key: list[object], write: Callable[[Path], object]
@@ -67,7 +78,7 @@ class Corpus:
         return Corpus(self.name, Path(f"{self.prefix}{suffix}"), self._cache)
 
     def read(self, start: int, end: int) -> np.ndarray:
-        return self._view(int(start), int(end)).astype(np.int32)
+        return self._stored(int(start), int(end)).astype(np.int32, copy=False)
 
     def document_blocks(self, tokens: int) -> Iterator[np.ndarray]:
         """Runs of whole documents with about this many tokens, as slices of `document_starts`."""
@@ -77,25 +88,23 @@ class Corpus:
 
     def sequence_starts(self, sequences: np.ndarray) -> np.ndarray:
         """The token at which each sequence starts; one past the last gives the token count."""
-        pointers = self._index.sequence_pointers
-        starts = pointers[np.minimum(sequences, len(pointers) - 1)] // self._index.dtype_size
-        return np.where(sequences < len(pointers), starts, self.tokens)
+        return self._sequence_starts[sequences]
 
     def sequence_lengths(self) -> np.ndarray:
-        return self._index.sequence_lengths.copy()
+        return self._idx.read("<i4", self._sequences, _HEADER.size)
 
     def first_sequences(self) -> np.ndarray:
         """Each document's first sequence, and after them the sequence count."""
-        return self._index.document_indices.copy()
+        return self._idx.read("<i8", self.documents + 1, _HEADER.size + 12 * self._sequences)
 
     def id_range(self) -> tuple[int, int]:
         """The lowest and the highest token id. Finding them reads the whole file, once."""
 
         def scan() -> np.ndarray:
-            if self.tokens > _SCAN_TOKENS:
+            if self.tokens > _LONG_SCAN:
                 log.info("Checking the token ids of %s; this happens once", self.name)
             starts = range(0, self.tokens, _SCAN_TOKENS)
-            parts = [self._view(at, min(at + _SCAN_TOKENS, self.tokens)) for at in starts]
+            parts = (self._stored(at, min(at + _SCAN_TOKENS, self.tokens)) for at in starts)
             ends = np.array([(part.min(), part.max()) for part in parts], dtype=np.int64)
             return np.array([ends.min(), ends.max()])
 
@@ -104,7 +113,10 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Of the document lengths and a sample of the tokens, so that it is quick for any size."""
+        return self._fingerprint
 
+    @cached_property
+    def _fingerprint(self) -> str:
         def take() -> np.ndarray:
             digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
             for at in range(0, self.tokens, max(self.tokens // _FINGERPRINT_SAMPLES, 1)):
@@ -113,11 +125,57 @@ class Corpus:
 
         return self.derived("fingerprint", [], take).tobytes().hex()[:16]
 
-    def _view(self, start: int, end: int) -> np.ndarray:
-        offset = start * self._index.dtype_size
-        return self._dataset.bin_reader.read(self._index.dtype, end - start, offset)
+    @cached_property
+    def _sequence_starts(self) -> np.ndarray:
+        return self.derived("sequences", [], self._read_sequence_starts)
 
+    def _stored(self, start: int, end: int) -> np.ndarray:
+        if (now := time.monotonic()) >= self._next_check:
+            self._bin.check()
+            self._idx.check()
+            self._next_check = now + _CHECK_SECONDS
+        return self._bin.read(self._dtype, end - start, start * self._dtype.itemsize)
 
-class _Dataset(IndexedDataset):
-    def __del__(self) -> None:
-        """Megatron's destructor prints a traceback for a dataset that failed to open."""
+    def _header(self) -> tuple[np.dtype, int, int]:
+        if not self._bin.size:
+            raise ValueError("the .bin is empty")
+        if self._idx.size < _HEADER.size:
+            raise ValueError("the .idx is too short for its header")
+        header = self._idx.read("u1", _HEADER.size, 0).tobytes()
+        magic, version, code, sequences, edges = _HEADER.unpack(header)
+        if (magic, version) != (b"MMIDIDX\0\0", 1):
+            raise ValueError("the .idx does not start as Megatron's does")
+        if self._idx.size < _HEADER.size + 12 * sequences + 8 * edges:
+            raise ValueError("the .idx is cut short")
+        return np.dtype(DType.dtype_from_code(code)), sequences, edges - 1
+
+    def _checked_document_starts(self) -> np.ndarray:
+        expected = int(self.sequence_lengths().sum(dtype=np.int64)) * self._dtype.itemsize
+        if expected != self._bin.size:
+            raise UserError(
+                f"{self._idx.path} describes {expected:,} bytes, and {self._bin.path} has "
+                f"{self._bin.size:,}. One is cut short or from another run: copy or preprocess "
+                "them again."
+            )
+        firsts = self.first_sequences()
+        if (covered := int(firsts[-1]) if len(firsts) else 0) != self._sequences:
+            raise self._unreadable(
+                f"the .idx has {self._sequences:,} sequences, and its document index ends at "
+                f"{covered:,}"
+            )
+        if firsts[0] or (firsts[1:] < firsts[:-1]).any():
+            raise self._unreadable("the document index of the .idx does not rise from 0")
+        return self._read_sequence_starts()[firsts]
+
+    def _read_sequence_starts(self) -> np.ndarray:
+        # The document index follows, so there is one more value to read and write over.
+        starts = self._idx.read("<i8", self._sequences + 1, _HEADER.size + 4 * self._sequences)
+        starts //= self._dtype.itemsize
+        starts[-1] = self.tokens
+        return starts
+
+    def _unreadable(self, cause: object) -> UserError:
+        return UserError(
+            f"{self.prefix}.bin and .idx are not a readable indexed dataset ({cause}). "
+            "Copy or preprocess them again."
+        )

@@ -99,9 +99,10 @@ class Mixture[Row]:
     def _distinct_counts(self, limit: int | None) -> list[int]:
         """By the weights, but the turns of a source that has run out go to the others."""
         sizes = [len(component.samples) for component in self.components]
-        wanted = min(limit or sum(sizes), sum(sizes))
+        if not limit or limit >= sum(sizes):
+            return sizes
         counts = [0] * len(sizes)
-        while missing := wanted - sum(counts):
+        while missing := limit - sum(counts):
             left = [source for source, size in enumerate(sizes) if counts[source] < size]
             turns = Interleaving([self.components[source].weight for source in left])
             for source, count in zip(left, turns.counts(missing), strict=True):
@@ -109,12 +110,12 @@ class Mixture[Row]:
         return counts
 
     def _describe(self, weights: list[Fraction], counts: list[int]) -> list[str]:
-        lines = []
+        lines, total = [], sum(weights)
         for component, weight, count in zip(self.components, weights, counts, strict=True):
             size = len(component.samples)
             passes = f"{count / size:,.2f}" if 10 * count >= size else f"{count / size:.2g}"
             lines.append(
-                f"{component.name}: share {float(weight / sum(weights)):.1%}, "
+                f"{component.name}: share {float(weight / total):.1%}, "
                 f"{passes} passes over {size:,} samples"
             )
             if not count:

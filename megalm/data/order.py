@@ -6,6 +6,7 @@ length and layout, and costs the same to find at any point in the run.
 
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 _WORD = (1 << 64) - 1
 _ROUNDS = 6
@@ -16,13 +17,16 @@ class Interleaving:
 
     def __init__(self, weights: Sequence[Fraction]) -> None:
         # Each source takes its share of the turns that the sources before it passed on.
-        self._shares = [weight / sum(weights[at:]) for at, weight in enumerate(weights)]
+        left = reversed(list(accumulate(reversed(weights))))
+        shares = (weight / rest for weight, rest in zip(weights, left, strict=True))
+        # So that `(turns * step + half) // whole` is `turns * share`, rounded with halves up.
+        self._shares = [(2 * s.numerator, s.denominator, 2 * s.denominator) for s in shares]
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of sample `index`, and how many samples it gave before."""
-        for source, share in enumerate(self._shares):
-            taken = _taken(index, share)
-            if _taken(index + 1, share) > taken:
+        for source, (step, half, whole) in enumerate(self._shares):
+            taken, rest = divmod(index * step + half, whole)
+            if rest + step >= whole:
                 return source, taken
             index -= taken
         raise AssertionError("the last source takes every turn that is left")
@@ -30,15 +34,10 @@ class Interleaving:
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` each source gives."""
         counts = []
-        for share in self._shares:
-            counts.append(_taken(samples, share))
+        for step, half, whole in self._shares:
+            counts.append((samples * step + half) // whole)
             samples -= counts[-1]
         return counts
-
-
-def _taken(turns: int, share: Fraction) -> int:
-    """`turns * share`, rounded to the nearest, halves up."""
-    return (2 * turns * share.numerator + share.denominator) // (2 * share.denominator)
 
 
 def shuffled(index: int, size: int, seed: int) -> int:

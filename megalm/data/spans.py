@@ -1,6 +1,8 @@
 """A subset of the integers, stored as runs."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -14,8 +16,26 @@ class Spans:
 
     def __init__(self, edges: np.ndarray) -> None:
         edges = np.asarray(edges, dtype=np.int64).reshape(-1, 2)
-        self.edges = edges[edges[:, 0] < edges[:, 1]]
-        self._counts = np.concatenate([[0], np.cumsum(self.edges[:, 1] - self.edges[:, 0])])
+        edges = edges[edges[:, 0] < edges[:, 1]]
+        counts = np.cumsum(edges[:, 1] - edges[:, 0])
+        self._use(np.concatenate([edges.ravel(), [0], counts]), None)
+
+    @classmethod
+    def stored(cls, table: np.ndarray, name: str) -> Self:
+        """From another's `table`, which is not read through. `name` stands for its content."""
+        spans = cls.__new__(cls)
+        spans._use(table, name)
+        return spans
+
+    def _use(self, table: np.ndarray, name: str | None) -> None:
+        self.table, self.name = table, name
+        runs = len(table) // 3
+        self.edges, self._counts = table[: 2 * runs].reshape(-1, 2), table[2 * runs :]
+
+    @property
+    def key(self) -> str:
+        """For the cache."""
+        return self.name or hashlib.sha256(self.edges.tobytes()).hexdigest()
 
     def __len__(self) -> int:
         return int(self._counts[-1])
@@ -29,6 +49,10 @@ class Spans:
         at = np.array(indices)
         runs = self._counts.searchsorted(at, side="right") - 1
         return self.edges[runs, 0] + at - self._counts[runs]
+
+    def members(self) -> np.ndarray:
+        skipped = self.edges[:, 0] - self._counts[:-1]
+        return np.arange(len(self)) + skipped.repeat(np.diff(self._counts))
 
     def map(self, edge: Callable[[np.ndarray], np.ndarray]) -> "Spans":
         """`edge` must never decrease."""

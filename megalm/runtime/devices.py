@@ -1,12 +1,14 @@
 """The device that this process computes on."""
 
 import os
+import socket
 
 import torch
 
 from megalm.config.run import Precision
 from megalm.errors import UserError
 from megalm.runtime import launch
+from megalm.runtime.team import ALONE, Team
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -32,8 +34,9 @@ def current_device() -> torch.device:
     return torch.device("cpu")
 
 
-def claim_device(precision: Precision) -> None:
-    """Take this rank's GPU, if the machine has any."""
+def claim_device(precision: Precision, team: Team = ALONE) -> None:
+    """Take this rank's GPU, if the machine has any. Collective."""
+    _check_unshared(team)
     if not torch.cuda.is_available():
         return
     index = _own_index()
@@ -44,8 +47,7 @@ def claim_device(precision: Precision) -> None:
         )
     torch.cuda.set_device(index)
     # From torch 2.15, NCCL takes its GPU from this variable, which srun does not set.
-    if "RANK" not in os.environ:
-        os.environ["LOCAL_RANK"] = str(index)
+    os.environ["LOCAL_RANK"] = str(index)
     if precision == "bf16" and not has_bf16():
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
@@ -75,4 +77,24 @@ def peak_tflops(name: str) -> float | None:
 
 
 def _own_index() -> int:
-    return 0 if launch.has_own_gpu() and torch.cuda.device_count() == 1 else launch.local_rank()
+    return 0 if _is_given_one() else launch.local_rank()
+
+
+def _is_given_one() -> bool:
+    """No variable says, in every version of Slurm, whether the GPU is meant for this rank alone."""
+    return (
+        launch.is_in_slurm_step() and torch.cuda.is_available() and torch.cuda.device_count() == 1
+    )
+
+
+def _check_unshared(team: Team) -> None:
+    own = None
+    if _is_given_one():
+        own = f"GPU {torch.cuda.get_device_properties(0).uuid} of {socket.gethostname()}"
+    first: dict[str, int] = {}
+    for rank, gpu in enumerate(team.gather(own)):
+        if gpu and first.setdefault(gpu, rank) != rank:
+            raise UserError(
+                f"Ranks {first[gpu]} and {rank} both see only {gpu}. Ask Slurm for a GPU for each "
+                "rank, as with --gpus-per-task=1, or start fewer ranks on a node."
+            )

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -90,13 +91,19 @@ def seed_dropout(groups: ProcessGroupCollection, seed: int, step: int) -> None:
 
 def require_agreement(team: Team, value: object, subject: str) -> None:
     """Ranks that differ here would train on without an error, and wrongly. Collective."""
-    values = team.gather(value)
-    for rank, other in enumerate(values):
-        if other != values[0]:
-            raise UserError(
-                f"Ranks 0 and {rank} disagree on {subject}: {values[0]} against {other}. "
-                "All nodes must see the same tokenizer and data, and have the same software."
-            )
+    digests = team.gather(hashlib.sha256(repr(value).encode()).digest())
+    rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if rank is None:
+        return
+    values = team.gather(value if team.rank in (0, rank) else None)
+    ours, theirs = values[0], values[rank]
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        at = next(at for at, item in enumerate(ours) if repr(item) != repr(theirs[at]))
+        subject, ours, theirs = f"{subject}, in item {at + 1}", ours[at], theirs[at]
+    raise UserError(
+        f"Ranks 0 and {rank} disagree on {subject}: {ours} against {theirs}. "
+        "All nodes must see the same tokenizer and data, and have the same software."
+    )
 
 
 @contextmanager

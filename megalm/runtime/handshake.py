@@ -1,4 +1,4 @@
-"""One all-reduce among fresh processes of this node: `python -m megalm.runtime.handshake`."""
+"""All-reduces among fresh processes of this node: `python -m megalm.runtime.handshake`."""
 
 import os
 import subprocess
@@ -11,11 +11,11 @@ import torch.distributed as dist
 _SECONDS = 120
 
 
-def sum_of_ranks() -> None:
-    """On a group that this process has joined. Raises unless the sum is right."""
-    size, device = dist.get_world_size(), "cuda" if dist.get_backend() == "nccl" else "cpu"
+def sum_of_ranks(group: dist.ProcessGroup | None = None) -> None:
+    """On a group of all ranks, which this process has joined. Raises unless the sum is right."""
+    size, device = dist.get_world_size(), "cuda" if dist.get_backend(group) == "nccl" else "cpu"
     values = torch.full((1 << 20,), dist.get_rank() + 1.0, device=device)
-    dist.all_reduce(values)
+    dist.all_reduce(values, group=group)
     if not (values == size * (size + 1) / 2).all():
         raise RuntimeError(f"the all-reduce of {size} ranks gave a wrong sum")
 
@@ -44,6 +44,7 @@ def _main(store: str, size: str, rank: str) -> None:
         os.environ["LOCAL_RANK"] = rank  # NCCL's GPU, from torch 2.15
     backend = "nccl" if has_gpu else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=int(rank), world_size=int(size))
+    sum_of_ranks(dist.new_group(backend="gloo"))  # as saving does
     sum_of_ranks()
     dist.destroy_process_group()
 

@@ -24,9 +24,18 @@ def local_world_size() -> int:
     return _number("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", 1)
 
 
-def has_own_gpu() -> bool:
-    """Whether srun shows this process only the GPU that is meant for it."""
-    return _is_srun() and os.environ.get("SLURM_GPUS_PER_TASK", "").endswith("1")
+def is_in_slurm_step() -> bool:
+    """A batch script also has SLURM_PROCID and SLURM_NTASKS, but only a step has this variable."""
+    return "SLURM_STEP_NUM_TASKS" in os.environ
+
+
+def own_cores() -> int:
+    """This rank's share of those it may run on. srun may have bound it to just that share."""
+    allowed = len(os.sched_getaffinity(0))
+    if not _is_srun():
+        return allowed // local_world_size()
+    on_node = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed))
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", on_node // local_world_size())))
 
 
 def meeting_place() -> tuple[str, int]:
@@ -43,7 +52,11 @@ def meeting_place() -> tuple[str, int]:
 
 
 def hosts_the_store() -> bool:
-    return rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return rank() == 0 and not launcher_hosts_the_store()
+
+
+def launcher_hosts_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def slurm_seconds_left() -> float | None:
@@ -64,8 +77,7 @@ def slurm_seconds_left() -> float | None:
 
 
 def _is_srun() -> bool:
-    """A batch script also has SLURM_PROCID and SLURM_NTASKS, but only a step has this variable."""
-    return "SLURM_STEP_NUM_TASKS" in os.environ and "RANK" not in os.environ
+    return is_in_slurm_step() and "RANK" not in os.environ
 
 
 def _number(torchruns: str, slurms: str, default: int) -> int:

@@ -5,9 +5,11 @@ import logging
 import os
 import sys
 import warnings
+from pathlib import Path
 
 unusable: dict[str, str] = {}  # why each optional library is not in use
 
+_APPTAINERS_DRIVER = Path("/.singularity.d/libs")
 _OPTIONAL = {
     "transformer_engine": ["transformer_engine.pytorch"],
     # Only NVIDIA's Apex, built with its kernels, has these. PyPI's `apex` is a web toolkit.
@@ -25,6 +27,9 @@ def import_megatron() -> None:
     # torch 2.16 has only the new one, and the pipeline's schedules suit both.
     os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, but it warns
+    # Triton asks the image's ldconfig, which does not know of the driver that `--nv` brings.
+    if (_APPTAINERS_DRIVER / "libcuda.so.1").exists():
+        os.environ.setdefault("TRITON_LIBCUDA_PATH", str(_APPTAINERS_DRIVER))
     if "megatron.core" in sys.modules:
         return
     import torch

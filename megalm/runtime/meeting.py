@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megalm.errors import TrainingError
 from megalm.runtime import launch
+from megalm.runtime.limits import allow_sockets
 
 FOREVER = timedelta(days=7)  # the watchdog decides when a wait is too long
 _LEAST_WAIT = 60.0  # seconds
@@ -18,6 +19,7 @@ _numbers = itertools.count()
 
 def new_store(minutes: float | None = None) -> dist.Store:
     """An empty one that all ranks share, on its own connection. They have so long to start."""
+    allow_sockets()
     if launch.world_size() == 1:
         return dist.HashStore()
     if not _met and dist.is_initialized():

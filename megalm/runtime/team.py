@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from megalm.errors import UserError
+from megalm.errors import TrainingError, UserError
 from megalm.runtime import launch
 from megalm.runtime.meeting import FOREVER, new_store
 
 _PARTING = 2.0  # seconds
+_PIECE = 1 << 22  # bytes; torch's store takes at most 8 MiB in one request
 
 
 class Team:
@@ -32,14 +33,18 @@ class Team:
             return [value]
         store, self._round = self._store, self._round + 1
         keys = [f"{self._round}/{rank}" for rank in range(self.size)]
-        store.set(keys[self.rank], pickle.dumps(value))  # type: ignore[arg-type]
+        self._put(keys[self.rank], pickle.dumps(value))
         if self.rank == 0:
             store.wait(keys, FOREVER)
-            store.set(str(self._round), pickle.dumps(store.multi_get(keys)))  # type: ignore[arg-type]
-            for key in (*keys, str(self._round - 1)):
+            heads = dict(zip(keys, store.multi_get(keys), strict=True))
+            values = [head or store.get(f"{key}/long") for key, head in heads.items()]
+            self._put(str(self._round), pickle.dumps(values))
+            long = [f"{key}/long" for key, head in heads.items() if not head]
+            for key in (*keys, *long, str(self._round - 1), f"{self._round - 1}/long"):
                 store.delete_key(key)
         store.wait([str(self._round)], FOREVER)
-        return list(map(pickle.loads, pickle.loads(store.get(str(self._round)))))
+        joined = store.get(str(self._round)) or store.get(f"{self._round}/long")
+        return list(map(pickle.loads, pickle.loads(joined)))
 
     def close(self) -> None:
         """Rank 0 may host the store, so it stays until the others have read their last result."""
@@ -50,15 +55,15 @@ class Team:
                 time.sleep(0.01)
 
     def each[T](self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. One rank's `OSError` or `UserError` is raised on all."""
+        """Every rank's result. One rank's `OSError`, or error with a message, is raised on all."""
         outcome: Any
         try:
             outcome = work()
-        except (OSError, UserError) as error:
+        except (OSError, UserError, TrainingError) as error:
             outcome = error
         outcomes = self.gather(outcome)
         for outcome in outcomes:
-            if isinstance(outcome, OSError | UserError):
+            if isinstance(outcome, OSError | UserError | TrainingError):
                 raise outcome
         return outcomes
 
@@ -71,6 +76,14 @@ class Team:
         """Each item is one rank's work."""
         shares = self.each(lambda: list(map(work, items[self.rank :: self.size])))
         return [shares[at % self.size][at // self.size] for at in range(len(items))]
+
+    def _put(self, key: str, value: bytes) -> None:
+        """An empty value says that the whole of it lies under `key/long`."""
+        if len(value) > _PIECE:
+            for at in range(0, len(value), _PIECE):
+                self._store.append(f"{key}/long", value[at : at + _PIECE])  # type: ignore[arg-type]
+            value = b""
+        self._store.set(key, value)  # type: ignore[arg-type]
 
 
 ALONE = Team(dist.HashStore(), 0, 1)

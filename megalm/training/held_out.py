@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from megalm.errors import UserError
 from megalm.runtime.seeds import derive_seed
 
 HELD_OUT = ("validation", "test")
+_MANY = 10_000  # held-out documents; drawing more takes longer than a look into the cache
 
 
 class Part(NamedTuple):
@@ -42,7 +44,7 @@ def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
         train, validation = (Spans(np.array(pair)) for pair in pairwise(edges))
         return [train, validation if shares[1] else None, None]
     seed = derive_seed(config.run.seed, "split") if config.data.split_order == "random" else None
-    parts = split_documents(corpus.documents, shares, seed)
+    parts = _split(corpus, shares, seed)
     return [part if share else None for part, share in zip(parts, shares, strict=True)]
 
 
@@ -66,7 +68,7 @@ def check_unseen(saved: Checkpoint, held_out: Sequence[Part]) -> None:
     trained = {source["fingerprint"] for source in saved.data}
     for _, corpus, documents in held_out:
         before = cut(corpus, saved.config)[0] if corpus.fingerprint() in trained else None
-        if before and (count := _common(before, documents)):
+        if before and (count := _count_common(corpus, before, documents)):
             data = saved.config.data
             raise UserError(
                 f"{saved.folder} was trained on {count:,} document(s) of {corpus.name} that this "
@@ -74,6 +76,24 @@ def check_unseen(saved: Checkpoint, held_out: Sequence[Part]) -> None:
                 f"{data.split_order} and run.seed={saved.config.run.seed}. Keep those, or name "
                 "unseen text in data.validation and data.test."
             )
+
+
+def _split(corpus: Corpus, shares: list[Fraction], seed: int | None) -> list[Spans]:
+    parts = cache(partial(split_documents, corpus.documents, shares, seed))
+    if seed is None or corpus.documents * (1 - shares[0]) < _MANY:
+        return parts()
+
+    def stored(part: int) -> Spans:
+        return corpus.derived_spans(["split", *map(str, shares), seed, part], lambda: parts()[part])
+
+    return list(map(stored, range(len(shares))))
+
+
+def _count_common(corpus: Corpus, one: Spans, other: Spans) -> int:
+    if not (one.name or other.name):
+        return _common(one, other)
+    key: list[object] = [one.key, other.key]
+    return int(corpus.derived("common", key, lambda: np.array([_common(one, other)]))[0])
 
 
 def _by_use[T](parts: Sequence[T]) -> list[tuple[str, T]]:

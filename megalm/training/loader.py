@@ -1,6 +1,5 @@
 """Each step's micro-batches for one data-parallel rank."""
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from megalm.config.data import DataConfig
 from megalm.data.mixture import Mixture
+from megalm.errors import TrainingError
 from megalm.models.family import Batch, Family
 from megalm.runtime import launch
 from megalm.training.prepare import Job
@@ -47,19 +47,18 @@ class Loader:
 
     def _load(self, mixture: Mixture[Any], steps: Iterator[Order]) -> Iterator[list[Batch]]:
         workers, size = worker_count(self._config.data), self._config.train.micro_batch_size
-        return iter(
-            DataLoader(
-                _Steps(mixture, self._family, self._micro_batches, size),
-                sampler=steps,
-                batch_size=None,
-                collate_fn=list,
-                num_workers=workers,
-                pin_memory=torch.cuda.is_available(),
-                worker_init_fn=outlast_signals,
-                multiprocessing_context="fork" if workers else None,
-                generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
-            )
+        loader = DataLoader(
+            _Steps(mixture, self._family, self._micro_batches, size),
+            sampler=steps,
+            batch_size=None,
+            collate_fn=lambda made: made,
+            num_workers=workers,
+            pin_memory=torch.cuda.is_available(),
+            worker_init_fn=outlast_signals,
+            multiprocessing_context="fork" if workers else None,
+            generator=torch.Generator(),  # leaves the global one, and so CPU dropout, alone
         )
+        return map(_unless_failed, loader)
 
 
 def worker_count(data: DataConfig) -> int:
@@ -67,16 +66,24 @@ def worker_count(data: DataConfig) -> int:
         return data.workers
     if not torch.cuda.is_available():  # they would only compete with the model
         return 0
-    spare_cores = len(os.sched_getaffinity(0)) // launch.local_world_size() - 1
-    return min(max(spare_cores, 1), 8)
+    return min(max(launch.own_cores() - 1, 1), 8)
 
 
-class _Steps(Dataset[list[Batch]]):
+def _unless_failed(made: list[Batch] | TrainingError) -> list[Batch]:
+    if isinstance(made, TrainingError):
+        raise made
+    return made
+
+
+class _Steps(Dataset[list[Batch] | TrainingError]):
     def __init__(self, mixture: Mixture[Any], family: Family[Any], count: int, size: int) -> None:
         self._mixture, self._family, self._count, self._size = mixture, family, count, size
 
-    def __getitem__(self, order: Order) -> list[Batch]:
+    def __getitem__(self, order: Order) -> list[Batch] | TrainingError:
         draws = list(map(self._mixture.draw, order)) if isinstance(order, range) else order
-        rows = self._mixture.rows(draws)
+        try:
+            rows = self._mixture.rows(draws)
+        except TrainingError as error:  # torch would put a worker's traceback into the message
+            return error
         starts = range(0, self._count * self._size, self._size)
-        return self._family.collate([rows[start : start + self._size] for start in starts])
+        return list(self._family.collate([rows[start : start + self._size] for start in starts]))

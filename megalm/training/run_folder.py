@@ -1,7 +1,5 @@
 """The run folder's own files, and the lock that keeps a second job out."""
 
-import errno
-import fcntl
 import json
 import logging
 import os
@@ -23,6 +21,7 @@ from megalm.errors import UserError
 from megalm.history import CONFIG, METRICS, STARTS, STATUS
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name
+from megalm.runtime.locks import take_lock
 from megalm.runtime.team import Team
 from megalm.training.prepare import Job
 
@@ -124,14 +123,13 @@ def _lock(run: Path, held: ExitStack) -> str:
     with writing(run):
         file = held.enter_context((run / _LOCK).open("a+b", buffering=0))
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(
-                    f"Another job is writing {run}: {(run / _LOCK).read_text()}. Stop it, or "
-                    "choose another run.dir."
-                ) from None
-            log.warning("%s takes no locks, so nothing keeps a second job out of it.", run)
+            if not take_lock(file, wait=False):
+                log.warning("%s takes no locks, so nothing keeps a second job out of it.", run)
+        except BlockingIOError:
+            raise UserError(
+                f"Another job is writing {run}: {(run / _LOCK).read_text()}. Stop it, or "
+                "choose another run.dir."
+            ) from None
         holder = f"process {os.getpid()} on {socket.gethostname()}, since {time.ctime()}"
         file.truncate(0)
         file.write(holder.encode())

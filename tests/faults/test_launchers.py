@@ -6,11 +6,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from megalm import TrainingError
-from megalm.runtime import launch, meeting
+from megalm import TrainingError, UserError
+from megalm.config.data import DataConfig
+from megalm.runtime import devices, launch, libraries, meeting
+from megalm.training.loader import worker_count
 from tests.faults.jobs import SMALL, free_port, saved_steps
 from tests.helpers import ROOT, assert_same_bits, train, write_config, write_short_texts
 
@@ -73,6 +77,52 @@ def test_sruns_variables(slurm, monkeypatch, hosts, first):
     monkeypatch.setenv("RANK", "1")  # torchrun under srun
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert launch.world_size() == 4
+
+
+@pytest.mark.parametrize(
+    ("allowed", "variables", "workers"),
+    [
+        (8, {"CPUS_PER_TASK": 8, "CPUS_ON_NODE": 64}, 7),  # the job scripts
+        (64, {"CPUS_PER_TASK": 8, "CPUS_ON_NODE": 64}, 7),  # --cpu-bind=none
+        (6, {"CPUS_ON_NODE": 48}, 5),
+        (48, {"CPUS_ON_NODE": 48}, 5),
+        (1, {"CPUS_ON_NODE": 48}, 1),
+        (32, {}, 3),
+    ],
+)
+def test_a_tasks_cores_are_divided_once(slurm, monkeypatch, allowed, variables, workers):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    slurm(STEP_NUM_TASKS=16, STEP_TASKS_PER_NODE="8(x2)", **variables)
+    assert worker_count(DataConfig()) == workers
+    monkeypatch.setenv("RANK", "0")  # torchrun's ranks share one task's cores
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "16")
+    assert worker_count(DataConfig()) == max(allowed // 16 - 1, 1)
+
+
+@pytest.mark.parametrize("exported", [{}, {"RANK": "3", "LOCAL_RANK": "3"}])
+def test_a_steps_only_gpu_is_taken_unless_it_is_shared(slurm, monkeypatch, exported):
+    taken, card = [], SimpleNamespace(uuid="1f-2e")
+    cuda = {"is_available": lambda: True, "device_count": lambda: 1, "set_device": taken.append}
+    for name, stand_in in (cuda | {"get_device_properties": lambda _: card}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name, value in ({"LOCAL_RANK": ""} | exported).items():
+        monkeypatch.setenv(name, value)
+    slurm(STEP_NUM_TASKS=4, PROCID=3, LOCALID=3)
+    devices.claim_device("fp32", SimpleNamespace(gather=lambda own: ["a", None, None, own]))
+    assert taken == [0] and os.environ["LOCAL_RANK"] == "0"
+    with pytest.raises(UserError, match="Ranks 1 and 3 both see only GPU 1f-2e of"):
+        devices.claim_device("fp32", SimpleNamespace(gather=lambda own: ["a", own, "b", own]))
+
+
+def test_triton_is_shown_apptainers_driver(tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "_APPTAINERS_DRIVER", tmp_path)
+    monkeypatch.setattr(os, "environ", environment := {})
+    libraries.import_megatron()
+    assert "TRITON_LIBCUDA_PATH" not in environment
+    (tmp_path / "libcuda.so.1").touch()
+    libraries.import_megatron()
+    assert environment["TRITON_LIBCUDA_PATH"] == str(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ class PremaskedRows:
         check_ids(self._targets, shape.vocab_size, "data.blend", offset=1)
         if shape.sentence_order:
             raise UserError(f"{corpus.name} is pre-masked, so set model.sentence_order=false.")
-        if (longest := corpus.sequence_lengths().max()) > length:
+        (longest,) = corpus.derived("longest", [], lambda: corpus.sequence_lengths().max()[None])
+        if longest > length:
             raise UserError(f"{corpus.name} has rows of {longest} tokens; raise data.seq_length.")
         if (types := self._types.id_range()[1] + 1) > max(shape.token_types, 1):
             raise UserError(f"{corpus.name} has {types} token types; raise model.token_types.")

@@ -21,6 +21,7 @@ from megalm.errors import UserError
 from megalm.models.bert.masking import Masker
 
 _LONGEST_SENTENCE = 512  # Megatron's helper passes over documents that have a longer one
+_MANY_ROWS = 10_000  # going through more takes longer than a look into the cache
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Passages(BulkSamples[BertRow]):
     def __init__(self, corpus: Corpus, documents: Spans, length: int, masker: Masker) -> None:
         self._corpus, self._masker, self._room = corpus, masker, length - 2
         self._starts = corpus.derived("passages", [length], lambda: _passages(corpus, length - 2))
-        tokens = documents.map(corpus.document_starts.take)
-        self._rows = tokens.map(self._starts.searchsorted)
+        tokens = corpus.tokens_of(documents)
+        self._rows = corpus.mapped(tokens, ["passages", length], self._starts.searchsorted)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -73,8 +74,9 @@ class SentenceRows(BulkSamples[BertRow]):
         self._corpus, self._masker, self._shape = corpus, masker, shape
         seed = 1 + seed % 2**30 if shape.short_rows else 1  # the helper wants a positive int32
         key: list[object] = [length, shape.short_rows, shape.sentence_order, shape.longest_sentence]
+        key.append(seed)
         self._table = corpus.derived(
-            "sentence-rows", [*key, seed], lambda: _gathered(corpus, length - 3, shape, seed)
+            "sentence-rows", key, lambda: _gathered(corpus, length - 3, shape, seed)
         )
         if not self._table.size and not shape.sentence_order:
             raise UserError(f"Every document of {corpus.name} has too long a sentence.")
@@ -85,20 +87,20 @@ class SentenceRows(BulkSamples[BertRow]):
                 "with --split-sentences."
             )
         *_, self._document_of = self._table
-        self._rows = documents.map(self._document_of.searchsorted)
+        self._rows = corpus.mapped(documents, ["sentences", *key], self._document_of.searchsorted)
         self._documents = len(documents)
+        corpus.sequence_starts(np.array([0]))  # fills the cache before any loader process does
+        if len(self) < _MANY_ROWS:
+            self._totals = self._tally()
+        else:
+            self._totals = corpus.derived("sentence-totals", [*key, documents.key], self._tally)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @property
     def notes(self) -> list[str]:
-        used = kept = gathered = 0
-        for start, end in self._rows.edges:
-            first, last, target, document = self._table[:, start:end]
-            tokens = self._corpus.sequence_starts(last) - self._corpus.sequence_starts(first)
-            used += 1 + int(np.count_nonzero(np.diff(document)))
-            kept, gathered = kept + np.minimum(tokens, target).sum(), gathered + tokens.sum()
+        used, kept, gathered = self._totals.tolist()
         notes = []
         if skipped := self._documents - used:
             why = "fewer than two sentences" if self._shape.sentence_order else "empty"
@@ -127,6 +129,13 @@ class SentenceRows(BulkSamples[BertRow]):
         b = _read(self._corpus, np.where(swapped, edges[:2], edges[1:]), self._masker)
         parts = list(map(_fitted, a, b, rooms, rngs))
         return _rows(parts, swapped.tolist(), rooms, self._masker, rngs)
+
+    def _tally(self) -> np.ndarray:
+        """The documents that give a row, the tokens that fit the rows, and all of their tokens."""
+        first, last, target, document = self._table[:, self._rows.members()]
+        tokens = self._corpus.sequence_starts(last) - self._corpus.sequence_starts(first)
+        used = np.count_nonzero(np.diff(document, prepend=-1))
+        return np.array([used, np.minimum(tokens, target).sum(), tokens.sum()])
 
 
 def _passages(corpus: Corpus, room: int) -> np.ndarray:

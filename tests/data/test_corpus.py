@@ -1,0 +1,83 @@
+"""Indexed datasets that are damaged, or that change while they are read."""
+
+import os
+import struct
+
+import numpy as np
+import pytest
+
+from megalm import TrainingError, UserError
+from megalm.data import corpus as corpora
+from megalm.data import steady
+from megalm.data.cache import Cache
+from megalm.data.corpus import Corpus
+from tests.helpers import corpus_of, write_documents
+
+
+def cut_short(file):
+    os.truncate(file, 40)
+
+
+def rewrite(file):
+    with file.open("r+b") as content:
+        content.write(bytes(file.stat().st_size))
+
+
+def replace(file):
+    (new := file.with_name("new")).write_bytes(bytes(file.stat().st_size))
+    new.replace(file)
+
+
+@pytest.mark.parametrize("kept_open", [0, 10**6])
+@pytest.mark.parametrize("suffix", [".bin", ".idx"])
+@pytest.mark.parametrize("change", [cut_short, rewrite, replace, os.unlink])
+def test_a_changed_file_is_named(tmp_path, monkeypatch, change, suffix, kept_open):
+    monkeypatch.setattr(steady, "files_to_keep_open", lambda: kept_open)
+    monkeypatch.setattr(corpora, "_CHECK_SECONDS", 0)
+    prefix = write_documents(tmp_path / "a", [[[7] * 5, [8] * 5]] * 1000)
+    os.utime(file := prefix.with_suffix(suffix), (1, 1))
+    corpus = Corpus("a", prefix, Cache(tmp_path / "cache"))
+    assert corpus.sequence_starts(np.array([1999, 2000])).tolist() == [9995, 10_000]
+    assert corpus.read(9994, 9996).tolist() == [7, 8]
+    change(file)
+    assert corpus.sequence_starts(np.array([1999])).tolist() == [9995]
+    with pytest.raises(TrainingError, match=f"^{file} was .* while this job was reading it"):
+        corpus.read(9994, 9996)
+
+
+@pytest.mark.parametrize("change", [cut_short, rewrite])
+def test_no_read_gives_changed_tokens_between_two_checks(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(corpora, "_CHECK_SECONDS", 1000)
+    os.utime(f"{write_documents(tmp_path / 'a', [[[7] * 50]])}.bin", (1, 1))
+    corpus = Corpus("a", tmp_path / "a", Cache(tmp_path / "cache"))
+    corpus.read(0, 5)
+    change(tmp_path / "a.bin")
+    with pytest.raises(TrainingError, match=r"a\.bin was"):
+        corpus.read(0, 5)
+
+
+def test_new_permissions_are_no_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpora, "_CHECK_SECONDS", 0)
+    corpus = corpus_of(tmp_path, [[[7, 8]]])
+    (tmp_path / "corpus.bin").chmod(0o444)
+    (tmp_path / "link").hardlink_to(tmp_path / "corpus.bin")
+    assert corpus.read(0, 2).tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("firsts", "stated", "cause"),
+    [
+        ([0, 1, 2], 3, "has 4 sequences, and its document index ends at 2"),
+        ([], 0, "has 4 sequences, and its document index ends at 0"),
+        ([0, 3, 1, 4], 4, "does not rise from 0"),
+        ([1, 4], 2, "does not rise from 0"),
+        ([0, 1, 2], 5, "the .idx is cut short"),
+    ],
+)
+def test_a_wrong_document_index_is_refused_with_its_cause(tmp_path, firsts, stated, cause):
+    index = write_documents(tmp_path / "a", [[[7, 8]]] * 4).with_suffix(".idx")
+    whole = index.read_bytes()
+    tail = np.array(firsts, "<i8").tobytes()
+    index.write_bytes(whole[:26] + struct.pack("<Q", stated) + whole[34 : 34 + 12 * 4] + tail)
+    with pytest.raises(UserError, match=cause):
+        Corpus("a", tmp_path / "a", Cache(tmp_path / "cache"))
