@@ -145,6 +145,9 @@ class BltConfig(GatedStack):
     patching: PatchingConfig = PatchingConfig()
     row_bytes: PositiveInt | None = None
     """The most bytes in a row. Default: 6 x `data.seq_length`; static: the patch size x."""
+    packing: Literal["carry", "meta"] = "carry"
+    """`carry` puts what does not fit [a row](blt.md#rows) into the next; `meta` drops it, as Meta's
+    trainer does. A resumed run keeps its own."""
     rope_base: PositiveFloat = 500_000.0
     """The base of the rotary wavelengths."""
     isolate_documents: bool = True
@@ -206,6 +209,11 @@ class BltConfig(GatedStack):
     def global_projection_weights(self) -> int:
         """Slots that are as wide as the global stack enter it as they are."""
         return 0 if self.slot_width == self.hidden_size else self.slot_width * self.hidden_size
+
+    @property
+    def saved_packing(self) -> str:
+        """Of a checkpoint. One that names none is from when Meta's was the only one."""
+        return self.packing if "packing" in self.model_fields_set else "meta"
 
     def most_row_bytes(self, seq_length: int) -> int:
         size = self.patching.static_size if self.patching.mode == "static" else _ROOM_PER_PATCH

@@ -35,6 +35,7 @@ def translate(top: Ledger, tree: Tree) -> None:
         blt_model.byte_latent(model)
         blt_model.patching(data.under("patcher_args"))
         data.map("model.row_bytes", "max_encoder_seq_length", 12_288)
+        data.set({"model.packing": "meta"})
         data.only(add_patches=True, packing_mode="patching")
         top.ignore("train_entropy_model is false", "entropy_model.*")
     if model.peek("attn_impl") == "flex_attention":

@@ -36,6 +36,7 @@ _RECIPE = (
     "model.global_init_std",
     "model.patching",
     "model.row_bytes",
+    "model.packing",
 )
 _OTHERS_CHECKPOINTS = (
     "checkpoints/*.ckpt",  # Lightning
@@ -96,6 +97,7 @@ def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -
             ("model.patching.", *_REGULARISATION)
         )
 
+    config = _with_saved_packing(saved, config)
     changes = {
         "model": _changes(saved, config, is_models),
         "tokenizer": _tokenizer_change(saved, tokenizer),
@@ -121,7 +123,8 @@ def describe_changes(saved: Checkpoint, config: RunConfig) -> list[str]:
 
 
 def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
-    """A run that took its threshold from the data keeps it when the data is cut anew."""
+    """A run keeps its packing, and a threshold that it took from data that is now cut anew."""
+    config = _with_saved_packing(saved, config)
     model, patcher = config.model, saved.patcher()
     if not isinstance(model, BltConfig) or patcher is None or model.patching.threshold is not None:
         return config
@@ -166,6 +169,14 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
         )
 
 
+def _with_saved_packing(saved: Checkpoint, config: RunConfig) -> RunConfig:
+    old, new = saved.config.model, config.model
+    if not (isinstance(old, BltConfig) and isinstance(new, BltConfig)):
+        return config
+    kept = {} if "packing" in new.model_fields_set else {"packing": old.saved_packing}
+    return config.model_copy(update={"model": new.model_copy(update=kept)})
+
+
 def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
     listed = "; ".join(change for own in changes.values() for change in own)
     places = "run.dir and checkpoint.copy_to" if saved.config.checkpoint.copy_to else "run.dir"
@@ -177,6 +188,8 @@ def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
 
 def _changes(saved: Weights, config: RunConfig, counts: Callable[[str], bool]) -> list[str]:
     old, new = _flat(saved.config), _flat(config)
+    if isinstance(saved.config.model, BltConfig):
+        old["model.packing"] = saved.config.model.saved_packing
     keys = ["model.family"] if old["model.family"] != new["model.family"] else new
     changed = (key for key in keys if counts(key) and old.get(key) != new[key])
     return [f"{key} was {old.get(key)} and is now {new[key]}" for key in changed]

@@ -1,16 +1,23 @@
 """Patch rules over many documents, and the rows that are cut from them."""
 
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from megalm.config import PatchingConfig
+import megalm
+from megalm.config import Layout, PatchingConfig
 from megalm.data.patches import store
 from megalm.data.patches.rules import finished_lengths, patch_ends
 from megalm.data.spans import Spans
 from megalm.models.blt import samples
-from megalm.models.blt.samples import ScoredRows, TrainingRows
-from tests.blt.making import byte_ids, texts
-from tests.helpers import corpus_of
+from megalm.models.blt.samples import MetasRows, ScoredRows, TrainingRows
+from megalm.training.prepare import prepare
+from tests.blt.making import byte_ids, texts, write_jsonl
+from tests.dialects.files import BLT, written
+from tests.helpers import ROOT, corpus_of, series, train, write_config
 
 RULES = [
     {"threshold": 1.5},
@@ -53,9 +60,9 @@ def patched(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("most_bytes", [40, 1000])
 @pytest.mark.parametrize("pass_seed", [0, 12345])
-def test_training_rows_follow_the_packing_steps(patched, most_bytes, pass_seed):
+def test_metas_rows_follow_the_packing_steps(patched, most_bytes, pass_seed):
     part, patches = patched
-    rows = TrainingRows(*part, 8, most_bytes)
+    rows = MetasRows(*part, 8, most_bytes)
     assert len(rows) == -(-len(patches) // 8)
     dropped = cut = 0
     for item in range(len(rows)):
@@ -88,3 +95,72 @@ def test_evaluation_has_every_token_as_a_target_once(patched, length, most_bytes
     ends[np.cumsum([0, *(len(row.ids) for row in rows)])] = True
     assert np.concatenate([row.ends for row in rows]).tolist() == ends[:-1].tolist()
     assert all(len(row.ids) <= most_bytes and row.ends.sum() < length for row in rows)
+
+
+def carried(patches, first, length, most_bytes):
+    """The rows of one pass from the patch `first` on, token by token."""
+    ring = [
+        (token, n == len(p) - 1)
+        for p in patches[first:] + patches[:first]
+        for n, token in enumerate(p)
+    ]
+    at, rows = 0, []
+    while at < len(ring):
+        row, finished = [(ring[at - 1][0], True)], 1
+        while finished < length and len(row) <= most_bytes:
+            row.append(ring[at % len(ring)])
+            at, finished = at + 1, finished + row[-1][1]
+        tokens, ends = map(list, zip(*row, strict=True))
+        rows.append((tokens[:-1], tokens[1:], ends[:-1]))
+    return rows
+
+
+@pytest.mark.parametrize(("length", "most_bytes"), [(2, 3), (9, 5), (9, 40), (81, 10_000)])
+def test_each_pass_of_training_has_every_token_as_a_target(patched, length, most_bytes):
+    part, patches = patched
+    rows, cuttings = TrainingRows(*part, length, most_bytes), min(length - 1, 8)
+    for seed in range(cuttings):
+        found = [rows.row(item, seed, 0) for item in range(len(rows))]
+        found = [(row.ids.tolist(), row.targets.tolist(), row.ends.tolist()) for row in found]
+        expected = carried(patches, seed * (length - 1) // cuttings, length, most_bytes)
+        assert found in (expected, [*expected, expected[0]])
+    assert ("model.row_bytes" in rows.notes[0]) == (most_bytes in (5, 40))
+
+
+def test_a_part_without_documents_has_no_row_and_a_short_one_goes_round(patched):
+    (text, lengths, chosen), patches = patched
+    assert not len(TrainingRows(text, lengths, Spans(np.zeros(0)), 8, 40))
+    rows = TrainingRows(text, lengths, chosen, 5000, 100_000)
+    (expected,) = carried(patches, 0, 5000, 100_000)
+    assert (len(rows), rows.row(0, 0, 0).targets.tolist()) == (1, expected[1])
+
+
+def test_a_new_run_loses_no_byte_of_long_patches_and_counts_no_start_token(tmp_path):
+    documents = [letter * 300 for letter in "abc"]
+    file = write_jsonl(tmp_path / "long.jsonl", documents)
+    settings = [f"data={{blend: {file}, split: '1', validation: 'demo:text'}}"]
+    config = megalm.load_config(write_config(tmp_path, "blt"), settings)
+    job = prepare(config, Layout.of(config, 1))
+    (component,) = job.datasets.train.components
+    rows = [component.samples.row(item, 0, 0) for item in range(len(component.samples))]
+    tokens = [token for text in documents for token in byte_ids(text)]
+    assert np.concatenate([row.targets for row in rows]).tolist()[: len(tokens)] == tokens
+
+    corpus = next(iter(job.family._patches))
+    scored = job.family.samples(corpus, Spans(np.array([0, 3])), training=False)
+    (batch,) = job.family.collate([[scored.row(item, 0, 0) for item in range(len(scored))]])
+    assert batch.target_bytes == 3 * (300 + 1)
+
+
+def test_metas_dialect_keeps_metas_packing(tmp_path):
+    assert megalm.load_config(written(tmp_path, BLT)).model.packing == "meta"
+
+
+def test_a_run_that_records_no_packing_goes_on_with_metas(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "released"))
+    expected = json.loads(Path("expected.json").read_text())["blt"]["losses"]
+    shutil.copy("blt/config.yaml", "own.yaml")
+    with pytest.raises(megalm.UserError, match=r"model\.packing was meta and is now carry"):
+        train("own.yaml", "model.packing=carry")
+    train("own.yaml", "train.stop_after=3")
+    assert series(train("own.yaml"), "loss") == pytest.approx(expected, abs=1e-5)

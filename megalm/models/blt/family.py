@@ -10,12 +10,12 @@ from megalm.data.mixture import Samples
 from megalm.data.patches.patcher import FOLDER, Patcher, folder_beside
 from megalm.data.patches.store import open_patches
 from megalm.data.spans import Spans
-from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizer import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
 from megalm.models.blt.batches import byte_segments, patch_segments, row_arrays
 from megalm.models.blt.model import Blt
 from megalm.models.blt.pipeline import sent_rows
-from megalm.models.blt.samples import BltRow, ScoredRows, TrainingRows
+from megalm.models.blt.samples import BltRow, MetasRows, ScoredRows, TrainingRows
 from megalm.models.family import Batch, Family, Site
 from megalm.models.flops import attention_flops, matrix_flops, stack_flops
 from megalm.models.packing import fitted_size, padded_size
@@ -66,8 +66,10 @@ class BltFamily(Family[BltRow]):
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[BltRow]:
         most_bytes, length = self._longest
-        rows = TrainingRows if training else ScoredRows
-        return rows(corpus, self._patches[corpus], documents, length, most_bytes)
+        part = corpus, self._patches[corpus], documents, length, most_bytes
+        if not training:
+            return ScoredRows(*part)
+        return MetasRows(*part) if self._shape.packing == "meta" else TrainingRows(*part)
 
     def collate(self, micro_batches: Sequence[Sequence[BltRow]]) -> list[Batch]:
         """Each has the size that its own rows need. Only what stages send is of one size."""
@@ -90,7 +92,7 @@ class BltFamily(Family[BltRow]):
             counts={"next_byte": tokens},
             tokens=tokens,
             flops=self._flops(rows),
-            target_bytes=tokens,
+            target_bytes=sum(int((row.targets != ByteTokenizer.BOS).sum()) for row in rows),
             dropped_tokens=sum(row.dropped for row in rows),
             inner_size=sizes[1],
         )

@@ -1,6 +1,8 @@
-"""BLT's rows: patched documents end to end, cut every `seq_length` patches."""
+"""BLT's rows: patched documents end to end, cut at so many patches or bytes."""
 
 import hashlib
+from array import array
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +15,7 @@ from megalm.data.spans import Spans
 _MARK_EVERY = 1024  # patches
 _SCAN_PATCHES = _MARK_EVERY << 12
 _SURVEYED_ROWS = 256
+_MOST_CUTTINGS, _MOST_RECUT_PATCHES = 8, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,9 @@ class _Rows:
         return np.concatenate([self._patches.read(start, end) for start, end in runs])
 
 
-class TrainingRows(_Rows):
-    """The patches are a ring, whose cuts move with each pass."""
+class MetasRows(_Rows):
+    """Cut every `length` patches of a ring, at places that move with each pass. What does not fit
+    into a row is lost."""
 
     def __init__(
         self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
@@ -63,13 +67,12 @@ class TrainingRows(_Rows):
     def notes(self) -> list[str]:
         if not len(self):
             return []
-        items = range(0, len(self), -(-len(self) // _SURVEYED_ROWS))
-        rows = [self.row(item, 0, 0) for item in items]
+        rows = [self.row(item, 0, 0) for item in _surveyed(len(self))]
         dropped, kept = sum(row.dropped for row in rows), sum(len(row.ids) + 1 for row in rows)
         full = sum(len(row.ids) == self._most_bytes and row.dropped > 0 for row in rows)
         note = (
             f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch; "
-            f"packing drops about {dropped / (dropped + kept):.1%} of the bytes"
+            f"model.packing=meta drops about {dropped / (dropped + kept):.1%} of the bytes"
         )
         if full:
             note += f" ({full / len(rows):.0%} of the rows are cut off at model.row_bytes)"
@@ -97,11 +100,93 @@ class TrainingRows(_Rows):
         return np.cumsum(np.concatenate(sums))
 
 
-class ScoredRows(_Rows):
-    """For evaluation, where every token but the first is a target once, as it is for GPT.
+class _CarryingRows(_Rows):
+    """A row takes targets until it has `length` patches or `most_bytes` of them. The next starts
+    with its last token, as a patch of its own.
 
-    A row starts with the last token of the row before it, as a patch of its own.
+    A cut is a row's first token, the patch after that, and how much of this patch is used up.
     """
+
+    @property
+    def _key(self) -> list[object]:
+        documents = hashlib.sha256(self._documents.edges.tobytes()).hexdigest()
+        return [documents, self._length, self._most_bytes]
+
+    def _row_at(self, cut: np.ndarray, patches: int) -> BltRow:
+        token, patch, taken = cut.tolist()
+        lengths = np.concatenate([[1], self._patch_lengths(patch, patches)])
+        lengths[1] -= taken
+        runs = self._own_tokens.runs(token, min(int(lengths.sum()), self._most_bytes + 1))
+        tokens = np.concatenate([self._text.read(start, end) for start, end in runs])
+        return BltRow(tokens[:-1], tokens[1:], ends_of(lengths, len(tokens) - 1))
+
+    def _cuts_from(self, token: int, patch: int, taken: int, stop: int) -> np.ndarray:
+        """This cut and those after it, the last of which lies at the patch `stop`."""
+        cuts = array("q", (token, patch, taken))
+        while patch < stop:
+            first, count = patch, min(_SCAN_PATCHES + self._length, stop - patch)
+            lengths = np.concatenate([[token + 1 - taken], self._patch_lengths(first, count)])
+            starts = np.cumsum(lengths, dtype=np.int64).data  # which gives Python's own integers
+            while patch < min(first + _SCAN_PATCHES, stop):
+                farthest = min(patch - first + self._length - 1, count)
+                token = min(starts[farthest] - 1, token + self._most_bytes)
+                at = bisect_right(starts, token + 1, patch - first, farthest + 1) - 1
+                patch, taken = first + at, token + 1 - starts[at]
+                cuts.extend((token, patch, taken))
+        return np.frombuffer(cuts, np.int64).reshape(-1, 3)
+
+
+class TrainingRows(_CarryingRows):
+    """The text is a ring, of which each pass has every token as a target.
+
+    A cut depends on all those before it, so they are stored. A text that is short enough to be read
+    often is cut from several starts, and each pass takes one of these cuttings.
+    """
+
+    def __init__(
+        self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
+    ) -> None:
+        super().__init__(text, patches, documents, length, most_bytes)
+        self._cuttings = patches.derived("training-rows", self._key, self._find_cuttings)
+
+    def __len__(self) -> int:
+        return self._cuttings.shape[1]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        if not len(self):
+            return []
+        rows = [self.row(item, 0, 0) for item in _surveyed(len(self))]
+        note = f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch"
+        if short := sum(row.ends.sum() < self._length - 1 for row in rows):
+            note += (
+                f"; {short / len(rows):.0%} of the rows reach model.row_bytes before they have "
+                "data.seq_length patches, and the next row has the rest"
+            )
+        return [note]
+
+    def row(self, item: int, pass_seed: int, row_seed: int) -> BltRow:
+        cut = self._cuttings[pass_seed % len(self._cuttings), item]
+        return self._row_at(cut, self._length - 1)
+
+    def _find_cuttings(self) -> np.ndarray:
+        """One may need a row fewer than the others, and then has its first row twice."""
+        if not (total := len(self._own_patches)):
+            return np.zeros((1, 0, 3), dtype=np.int64)
+        count = min(max(_MOST_RECUT_PATCHES // total, 1), _MOST_CUTTINGS)
+        lengths = self._patch_lengths(0, min(self._length - 1, total))
+        cuttings = [
+            self._cuts_from(int(lengths[:first].sum()) - 1, first, 0, first + total)[:-1]
+            for first in sorted({n * len(lengths) // count for n in range(count)})
+        ]
+        if len(cuttings) == 1:  # which may be too large to copy
+            return cuttings[0][None]
+        rows = max(map(len, cuttings))
+        return np.stack([np.resize(cuts, (rows, 3)) for cuts in cuttings])
+
+
+class ScoredRows(_CarryingRows):
+    """For evaluation, where every token but the first is a target once, as it is for GPT."""
 
     notes = ()
 
@@ -109,35 +194,21 @@ class ScoredRows(_Rows):
         self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
     ) -> None:
         super().__init__(text, patches, documents, length, most_bytes)
-        key = [hashlib.sha256(documents.edges.tobytes()).hexdigest(), length, most_bytes]
-        self._cuts = patches.derived("scored-rows", key, self._find_cuts)
+        self._cuts = patches.derived("scored-rows", self._key, self._find_cuts)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
     def row(self, item: int, pass_seed: int, row_seed: int) -> BltRow:
-        (token, patch, taken), (stop, _, _) = self._cuts[item : item + 2].tolist()
-        runs = self._own_tokens.runs(token, stop - token + 1)
-        tokens = np.concatenate([self._text.read(start, end) for start, end in runs])
-        lengths = np.concatenate([[1], self._lengths_ahead(patch, taken)])
-        return BltRow(tokens[:-1], tokens[1:], ends_of(lengths, len(tokens) - 1))
-
-    def _lengths_ahead(self, patch: int, taken: int) -> np.ndarray:
-        lengths = self._patch_lengths(patch, min(self._length - 1, len(self._own_patches) - patch))
-        lengths[0] -= taken
-        return lengths
+        left = len(self._own_patches) - int(self._cuts[item, 1])
+        return self._row_at(self._cuts[item], min(self._length - 1, left))
 
     def _find_cuts(self) -> np.ndarray:
-        """For each row: its first token, the patch after it, and how much of that is used up."""
-        patch = taken = token = 0
-        if len(self._own_patches):
+        patch = taken = 0
+        if total := len(self._own_patches):
             patch, taken = (1, 0) if self._patch_lengths(0, 1)[0] == 1 else (0, 1)
-        cuts = [(token, patch, taken)]
-        while patch < len(self._own_patches):
-            through = np.cumsum(self._lengths_ahead(patch, taken))
-            targets = min(int(through[-1]), self._most_bytes)
-            whole = int(through.searchsorted(targets, side="right"))
-            taken = targets - int(through[whole - 1]) if whole else taken + targets
-            token, patch = token + targets, patch + whole
-            cuts.append((token, patch, taken))
-        return np.array(cuts, dtype=np.int64)
+        return self._cuts_from(0, patch, taken, total)
+
+
+def _surveyed(rows: int) -> range:
+    return range(0, rows, -(-rows // _SURVEYED_ROWS))
