@@ -9,6 +9,7 @@ import torch
 
 import megalm
 from megalm.cli import main
+from megalm.commands.trying_start import try_start
 from megalm.config import Layout
 from megalm.models.weights import pieces
 from megalm.plan.memory import memory_by_rank
@@ -118,3 +119,28 @@ def test_what_is_missing_is_a_note(capsys):
     assert all(name in " ".join(plan["notes"]) for name in ("gone.json", "NOT_SET", "NEITHER"))
     plan = json.loads(check(capsys, "gpt-125m", *missing, "model.vocab_size=50257", "--json"))
     assert plan["parameters"] == 124_439_808 + 1024 * 768  # GPT-2, with twice its positions
+
+
+def test_a_start_that_training_would_refuse_is_refused_without_torch(tmp_path):
+    file, start = write_config(tmp_path, "gpt"), ROOT / "tests/fixtures/v1/gpt"
+    program = (
+        "import sys; from megalm.cli import main\n"
+        "try: main(sys.argv[1:])\n"
+        "finally: assert 'torch' not in sys.modules"
+    )
+    command = sys.executable, "-c", program, "check", "--config", file, f"train.init_from={start}"
+    done = subprocess.run(command, capture_output=True, text=True)
+    with pytest.raises(megalm.UserError, match=r"model\.layers was 1 and is now 4") as refusal:
+        job_of(tmp_path, "gpt", f"train.init_from={start}")
+    assert (done.returncode, done.stderr) == (2, f"megalm: error: {refusal.value}\n")
+
+
+def test_a_start_that_fits_passes_and_a_run_that_has_begun_needs_none(tmp_path, capsys):
+    start = ROOT / "tests/fixtures/v1/gpt"
+    settings = [f"tokenizer.name={start}/tokenizer", f"train.init_from={start}"]
+    assert try_start(megalm.load_config(start / "config.yaml", settings)) == []
+    settings[1] = f"train.init_from={tmp_path}/gone"
+    with pytest.raises(megalm.UserError, match="gone does not exist"):
+        try_start(megalm.load_config(start / "config.yaml", settings))
+    main(["check", "--config", str(start / "config.yaml"), f"run.dir={start}", *settings])
+    assert "so train.init_from is not used" in capsys.readouterr().out

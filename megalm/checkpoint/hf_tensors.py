@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 HEADS = ("pooler.", "order_head.", "head_", "output_layer.")  # ours, which a start may go without
 _OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
 _BUFFERS = r".*(position_ids|token_type_ids|\.attn\.(masked_)?bias|inv_freq)"
-_OTHER_HEADS = ("bert.pooler.", "cls.seq_relationship.", "classifier.", "score.", "qa_outputs.")
-_OUTSIDE_THE_BASE = ("cls.", "lm_head.", *_OTHER_HEADS)
+_LANGUAGE_HEADS = ("cls.predictions.", "lm_head.")
+_OPTIONAL_PARTS = {"pooler", "patcher"}  # of a base
 _TIED = ("lm_head.weight", "cls.predictions.decoder.weight")
 _BIASES = ("cls.predictions.decoder.bias", "cls.predictions.bias")
 
@@ -35,14 +35,21 @@ def naming_of(shape: TransformerShape) -> Naming:
 
 
 def modernised(stored: dict[str, Tensor], shape: TransformerShape) -> dict[str, Tensor]:
-    """A model that was saved without its head also lacks the prefix of its base."""
-    base = next(iter(naming_of(shape).shapes)).partition(".")[0] + "."
+    """A model that was saved without its head also lacks the prefix of its base. Of two tied
+    tensors, either may be the one that was saved."""
+    naming = naming_of(shape)
+    base = _base_of(naming)
+    parts = {name.split(".")[1] for name in naming.shapes if name.startswith(base)}
     tensors = {}
     for name, tensor in stored.items():
         for old, new in _OLD_NAMES.items():
             name = re.sub(old, new, name)
         if not re.fullmatch(_BUFFERS, name):
-            tensors[name if name.startswith((base, *_OUTSIDE_THE_BASE)) else base + name] = tensor
+            is_bare = name.partition(".")[0] in parts | _OPTIONAL_PARTS
+            tensors[base + name if is_bare else name] = tensor
+    if isinstance(shape, StackConfig) and shape.tie_embeddings:
+        for name in tensors.keys() & _TIED:
+            tensors.setdefault(_words_of(naming), tensors[name])
     if used := next((name for name in _BIASES if name in tensors), None):
         tensors |= dict.fromkeys(_BIASES, tensors[used])
     return tensors
@@ -63,6 +70,16 @@ def with_heads(
         changes |= {} if like.token_types else {"token_types": 0}
     if isinstance(like, GptConfig) and not like.bias and like.positions == "learned":
         changes["bias"] = False
+    if isinstance(shape, StackConfig) and shape.tie_embeddings:
+        words = tensors.get(_words_of(naming_of(shape)))
+        outputs = (tensors[name] for name in tensors.keys() & _TIED)
+        if words is not None and not all(x is words or torch.equal(x, words) for x in outputs):
+            if isinstance(like, StackConfig) and like.tie_embeddings:
+                raise UserError(
+                    "train.init_from has an output layer of its own, though its config.json ties "
+                    "that to the embeddings. Set model.tie_embeddings=false."
+                )
+            changes["tie_embeddings"] = False
     return shape.model_copy(update=changes)
 
 
@@ -71,15 +88,11 @@ def used_by(
 ) -> dict[str, Tensor]:
     kept, wanted = dict(tensors), naming.shapes
     if isinstance(shape, StackConfig) and shape.tie_embeddings:
-        (words,) = naming.recipes["embedding.word_embeddings.weight"].shapes
-        for name in (name for name in _TIED if name in kept and words in kept):
-            if not torch.equal(kept.pop(name), kept[words]):
-                raise UserError(
-                    f"{folder} has an output layer of its own, which its config.json denies. Set "
-                    "tie_word_embeddings to false there."
-                )
-        kept.pop(_BIASES[0], None)
-    if unused := [name for name in kept if name.startswith(_OTHER_HEADS) and name not in wanted]:
+        for name in (*_TIED, _BIASES[0]):
+            kept.pop(name, None)
+    needed = (_base_of(naming), *_LANGUAGE_HEADS)
+    others = (name for name in kept if not name.startswith(needed) or ".pooler." in name)
+    if unused := [name for name in others if name not in wanted]:
         log.info("Not used from %s: %s", folder, ", ".join(unused))
     for name in naming.zeros:
         if name in kept and kept.pop(name).any():
@@ -88,3 +101,12 @@ def used_by(
                 "model.bias, model.output_bias or model.token_types."
             )
     return {n: x for n, x in kept.items() if n not in unused and not n.startswith(blt.PATCHER)}
+
+
+def _base_of(naming: Naming) -> str:
+    return next(iter(naming.shapes)).partition(".")[0] + "."
+
+
+def _words_of(naming: Naming) -> str:
+    (name,) = naming.recipes["embedding.word_embeddings.weight"].shapes
+    return name

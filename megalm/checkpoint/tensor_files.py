@@ -12,50 +12,54 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from megalm import hub
 from megalm.errors import UserError
 from megalm.models.recipes import Shapes
 
-_PATTERNS = (
-    "model.safetensors",
-    "model-*.safetensors",
-    "consolidated.pth",
-    "*.safetensors",
-    "pytorch_model.bin",
-    "pytorch_model-*.bin",
-)
 INDEX = "model.safetensors.index.json"
 _FP32 = 4
 
 
 def tensor_files(folder: Path) -> list[Path]:
-    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _PATTERNS)), None)
-    if files is None:
+    if not (files := hub.weight_files(folder)):
         raise UserError(
             f"{folder} has a config, but no .safetensors, pytorch_model.bin or consolidated.pth."
         )
+    if missing := next((file for file in files if not file.is_file()), None):
+        raise UserError(f"{missing} is missing, and holds weights of the model. Copy it again.")
     return files
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Memory-mapped, so that a rank reads only what it uses."""
     tensors: dict[str, Tensor] = {}
+    origins: dict[str, str] = {}
     for file in tensor_files(folder):
-        if file.is_file() and file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes():
-            raise UserError(f"{file} is only a pointer to the weights. Run `git lfs pull` there.")
-        try:
-            if file.suffix == ".safetensors":
-                tensors |= safetensors.torch.load_file(file)
-            else:
-                saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-                tensors |= saved.get("model", saved)
-        except pickle.UnpicklingError:
-            why = "holds more than tensors, and loading the rest would run its code"
-            if not zipfile.is_zipfile(file):  # torch 2.16 no longer reads these safely
-                why = "is not in the format of torch 1.6 or later, and cannot be read safely"
-            raise UserError(f"{file} {why}. Save the weights alone, as safetensors.") from None
-        except Exception as error:  # the unpickler raises whatever a foreign byte leads to
-            raise UserError(f"Cannot read the weights in {file}: {error}") from None
+        for name, tensor in _read_file(file).items():
+            if name in tensors and not torch.equal(tensor, tensors[name]):
+                raise UserError(
+                    f"{folder} has two values of {name}, in {origins[name]} and in {file.name}. "
+                    "Move away the files that are not of this model."
+                )
+            tensors[name], origins[name] = tensor, file.name
     return tensors
+
+
+def _read_file(file: Path) -> dict[str, Tensor]:
+    if file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes():
+        raise UserError(f"{file} is only a pointer to the weights. Run `git lfs pull` there.")
+    try:
+        if file.suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return dict(saved.get("model", saved))
+    except pickle.UnpicklingError:
+        why = "holds more than tensors, and loading the rest would run its code"
+        if not zipfile.is_zipfile(file):  # torch 2.16 no longer reads these safely
+            why = "is not in the format of torch 1.6 or later, and cannot be read safely"
+        raise UserError(f"{file} {why}. Save the weights alone, as safetensors.") from None
+    except Exception as error:  # the unpickler raises whatever a foreign byte leads to
+        raise UserError(f"Cannot read the weights in {file}: {error}") from None
 
 
 def write_tensors(

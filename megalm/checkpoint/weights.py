@@ -31,6 +31,10 @@ from megalm.runtime.team import ALONE, Team
 
 FORMAT_VERSION = 1
 _CONFIG_FILES = ("params.json", hub.CONFIG)
+_TRAINING_KEYS = {
+    *("dropout", "embedding_dropout", "attention_dropout"),
+    *("init", "init_std", "scale_residual_init", "rows"),
+}
 
 
 class Weights(Protocol):
@@ -110,17 +114,22 @@ def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None =
 
     To start the model `like`, a `transformers` folder may have other heads than that.
     """
-    name, path = str(path), hub.model_folder(path)
-    if path.is_file() and path.suffix in (".json", ".safetensors", ".pth", ".bin"):
-        if path.suffix != ".json" and path not in (read := tensor_files(path.parent)):
-            raise UserError(
-                f"The weights of that folder are {read[0].name}, not {path.name}. Put this file "
-                "into a folder of its own, with a copy of the config."
-            )
-        path = path.parent
+    name = str(path)
+    listed = hub.config_file(path) if hub.is_hub_name(path) else None
+    if listed and listed.is_file() and is_transformers(raw := hub.read_json(listed)):
+        config_of_folder(raw, str(listed), name)  # refuses it before its weights are fetched
+    path = hub.folder_of(given := hub.model_folder(path))
+    if path != given and given.suffix != ".json" and given not in (read := tensor_files(path)):
+        raise UserError(
+            f"The weights of that folder are {read[0].name}, not {given.name}. Put this file "
+            "into a folder of its own, with a copy of the config."
+        )
     configs = [path / name for name in _CONFIG_FILES if (path / name).exists()]
-    if checkpoint := checkpoints.look_for(path, team):
+    # Other tools also write a manifest.json beside their models.
+    may_be_ours = not configs or (path / "tensors").is_dir() or checkpoints.saved_folders(path)
+    if may_be_ours and (checkpoint := checkpoints.look_for(path, team)):
         return checkpoint
+    hub.check_form(path)
     if not configs:
         return checkpoints.find(path)
     if is_transformers(raw := hub.read_json(configs[-1])):
@@ -130,10 +139,31 @@ def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None =
     return _metas_files(path, config_of_weights(raw, str(configs[0])))
 
 
+def unfetched_weights(name: str, like: TransformerShape) -> TensorFiles | None:
+    """The config and tokenizer of a hub's `transformers` model whose tensors are not here yet."""
+    hub.check_form(folder := hub.without_weights(name))
+    files, file = hub.weight_files(folder), folder / hub.CONFIG
+    if (files and all(map(Path.is_file, files))) or not file.is_file():
+        return None
+    if not is_transformers(raw := hub.read_json(file)):
+        return None
+    config = config_of_folder(raw, str(file), tokenizer=name)
+    config = config.model_copy(update={"model": hf_tensors.with_heads(config.model, {}, like)})
+    tensors: dict[str, Tensor] = {}
+    return TensorFiles(folder, config, tensors.__getitem__, hf_settings=raw)
+
+
 def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Path) -> None:
+    """Of a model over bytes. It travels with data and exports, so it tells nothing of its run."""
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder, {key: tuple(x.shape) for key, x in tensors.items()}, tensors.values())
-    record = {"format_version": FORMAT_VERSION, "megalm": config.model_dump(mode="json")}
+    needed = {
+        "run": {"dir": "runs/imported"},
+        "model": config.model.model_dump(mode="json", exclude=_TRAINING_KEYS),
+        "tokenizer": {"name": BYTE_TOKENIZER},
+        "data": {"seq_length": config.data.seq_length},
+    }
+    record = {"format_version": FORMAT_VERSION, "megalm": needed}
     (folder / hub.CONFIG).write_text(json.dumps(record, indent=1))
 
 

@@ -1,9 +1,13 @@
-"""`megalm check`: what a config will do, from arithmetic alone."""
+"""`megalm check`: what a config will do, without its data or a GPU."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +19,7 @@ from megalm.data.locating import NO_DATA, check_source, named_sources
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
-from megalm.errors import UserError
+from megalm.errors import TrainingError, UserError
 from megalm.plan.memory import RankMemory, memory_by_rank
 from megalm.plan.parameters import parameter_count
 from megalm.plan.schedule import learning_rate, misfits, warmup_length
@@ -36,6 +40,7 @@ def run(args: Namespace) -> None:
     layout, notes = Layout.of(config, ranks), _missing_files(config)
     if config.export.at_end:
         check_expressible(config.model, config.data.seq_length)
+    notes += _try_start(config)
     vocab_size = config.model.vocab_size
     try:
         size = len(load_tokenizer(config.tokenizer.name, download=vocab_size is None))
@@ -109,6 +114,32 @@ def _missing_files(config: RunConfig) -> list[str]:
         except UserError as error:
             notes.append(str(error))
     return notes
+
+
+def _try_start(config: RunConfig) -> list[str]:
+    """Refuses the weights that `train` would. That takes torch, and so a process of its own."""
+    if (start := config.train.init_from) is None:
+        return []
+    try:
+        expand_path(start, "train.init_from")
+    except UserError:  # it has its note, as the job's script may set the variable
+        return []
+    with suppress(UserError):
+        if any(config.run_dir.glob("checkpoints/step_*")):
+            return [f"{config.run_dir} has checkpoints, so train.init_from is not used."]
+    done = subprocess.run(
+        [sys.executable, "-m", "megalm.commands.trying_start"],
+        input=config.model_dump_json(),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    if done.returncode:
+        raise TrainingError(f"train.init_from: opening {start} failed, as shown above.")
+    verdict = json.loads(done.stdout.splitlines()[-1])
+    if "refusal" in verdict:
+        raise UserError(verdict["refusal"])
+    return list(verdict["notes"])
 
 
 def _lines(

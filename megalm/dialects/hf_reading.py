@@ -7,12 +7,13 @@ from megalm.config import RunConfig, parse_config
 from megalm.config.blt import BYTE_IDS, BYTE_TOKENIZER
 from megalm.config.files import nested
 from megalm.dialects.blt_model import patching
-from megalm.dialects.ledger import REQUIRED, Ledger
+from megalm.dialects.ledger import Ledger
 from megalm.errors import UserError
 
-_GELUS = {"gelu": "gelu"} | dict.fromkeys(
-    ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"
+_GELUS = dict.fromkeys(("gelu", "gelu_python"), "gelu") | dict.fromkeys(
+    ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
 )
+_SILU = ("silu", "swish")
 _LONGEST_ROW = 2048  # that `megalm eval` gives a model whose config names no data
 
 
@@ -25,6 +26,11 @@ def model_settings(raw: dict[str, Any], origin: str) -> dict[str, Any]:
     if (read := _READERS.get(str(raw["model_type"]))) is None:
         raise UserError(
             f"{origin} is of a {raw['model_type']} model. megalm reads {', '.join(_READERS)}."
+        )
+    if raw.get("quantization_config"):
+        raise UserError(
+            f"{origin} is of a quantized model (quantization_config). megalm reads plain weights: "
+            "name the model that it was made from."
         )
     return _translated(read, Ledger(raw), origin)
 
@@ -63,7 +69,7 @@ def _stack(file: Ledger, layers: int, width: int, heads: int, ffn: int) -> None:
 def _bert(file: Ledger) -> None:
     is_post = file.get("model_type") == "bert"
     _stack(file, *((12, 768, 12, 3072) if is_post else (24, 1024, 16, 4096)))
-    file.map("model.vocab_size", "vocab_size", REQUIRED, int)
+    file.map("model.vocab_size", "vocab_size", 30_522 if is_post else 29_056)
     file.map("model.max_positions", "max_position_embeddings", 512)
     file.map("model.norm_eps", "layer_norm_eps", 1e-12)
     file.map("model.tie_embeddings", "tie_word_embeddings", True)
@@ -82,11 +88,15 @@ def _bert(file: Ledger) -> None:
 
 
 def _gpt2(file: Ledger) -> None:
-    file.map("model.layers", "n_layer", 12)
-    file.map("model.heads", "n_head", 12)
-    file.map("model.ffn_size", "n_inner", 4 * file.map("model.hidden_size", "n_embd", 768))
-    file.map("model.vocab_size", "vocab_size", REQUIRED, int)
-    file.map("model.max_positions", "n_positions", 1024)
+    for native, own, usual, default in (  # the name that other classes use wins
+        ("model.layers", "n_layer", "num_hidden_layers", 12),
+        ("model.heads", "n_head", "num_attention_heads", 12),
+        ("model.hidden_size", "n_embd", "hidden_size", 768),
+        ("model.max_positions", "n_positions", "max_position_embeddings", 1024),
+    ):
+        file.map(native, own if file.peek(usual) is None else usual, default)
+    file.map("model.ffn_size", "n_inner", 4 * file.result.native["model.hidden_size"])
+    file.map("model.vocab_size", "vocab_size", 50_257)
     file.map("model.norm_eps", "layer_norm_epsilon", 1e-5)
     file.map("model.tie_embeddings", "tie_word_embeddings", True)
     file.map("model.dropout", "resid_pdrop", 0.1)
@@ -95,15 +105,19 @@ def _gpt2(file: Ledger) -> None:
     activation = file.choose("activation_function", _GELUS, "gelu_new")
     file.set({"model.family": "gpt", "model.activation": activation})
     file.only(
-        scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
+        scale_attn_weights=True,
+        scale_attn_by_inverse_layer_idx=False,
+        add_cross_attention=False,
+        is_causal=True,
     )
 
 
 def _llama(file: Ledger) -> None:
     _stack(file, 32, 4096, 32, 11008)
     _rotary_gpt(file, norm_eps=1e-6, positions=2048)
-    file.map("model.vocab_size", "vocab_size", REQUIRED, int)
+    file.map("model.vocab_size", "vocab_size", 32_000)
     file.map("model.attention_dropout", "attention_dropout", 0.0)
+    file.only(is_causal=True)
     bias = file.map("model.bias", "attention_bias", False)
     file.choose("mlp_bias", {bias: None}, False)
 
@@ -127,9 +141,10 @@ def _gated(file: Ledger, norm_eps: float, rope_base: float) -> None:
     settings = file.result.native
     file.map("model.kv_heads", "num_key_value_heads")
     file.map("model.norm_eps", "rms_norm_eps", norm_eps)
-    file.map("model.rope_base", "rope_parameters.rope_theta", file.get("rope_theta", rope_base))
+    rope = "rope_scaling" if file.peek("rope_scaling") else "rope_parameters"
+    file.map("model.rope_base", f"{rope}.rope_theta", file.get("rope_theta", rope_base))
     head_size = settings["model.hidden_size"] // max(settings["model.heads"], 1)
-    file.only(hidden_act="silu", head_dim=(None, head_size), partial_rotary_factor=1.0)
+    file.only(hidden_act=_SILU, head_dim=(None, head_size), partial_rotary_factor=1.0)
     for section in ("rope_parameters", "rope_scaling"):
         file.under(section).only(rope_type="default", type="default", partial_rotary_factor=1.0)
 
@@ -163,7 +178,7 @@ def _blt(file: Ledger) -> None:
         decoder.choose(key, {value: None}, default)
     base = settings["model.rope_base"]
     for side in (encoder, decoder):
-        side.only(hidden_act="silu", num_key_value_heads=heads)
+        side.only(hidden_act=_SILU, num_key_value_heads=heads)
         side.choose("rms_norm_eps", {settings["model.norm_eps"]: None}, 1e-5)
         side.choose("rope_parameters.rope_theta", {base: None}, side.get("rope_theta", 500_000.0))
 

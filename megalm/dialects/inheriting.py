@@ -21,22 +21,32 @@ _NOT_INHERITED = (
 )
 
 
+class _Absent(UserError):
+    """It may be there by the time that the run starts."""
+
+
 def inherit(tree: Tree) -> list[str]:
     """Changes the tree, and says how."""
     given = {key: value for key, value in leaves(tree) if value not in (None, {})}
     if not isinstance(start := given.get("train.init_from"), str):
         return []
+    family = str(given.get("model.family")).lower()
+    is_whole = "model.family" in given and ("tokenizer.name" in given or family == "blt")
     try:
         settings = _settings(start)
     except UserError as error:
-        # A run that has begun no longer needs its start. A new one will meet the error again.
+        # A run that has begun no longer needs its start, and a whole config can wait for it.
         if not (settings := _of_begun_run(given.get("run.dir"), start)):
-            return [f"train.init_from: {error}"]
+            if is_whole and isinstance(error, _Absent):
+                return [f"train.init_from: {error}"]
+            raise UserError(f"train.init_from: {error}") from None
     if not settings:
         return [f"{start} is no Hugging Face model, so no settings are taken from it."]
-    family = str(given.get("model.family", settings["model.family"])).lower()
-    if settings["model.family"] != family:
-        return [f"train.init_from: {start} is a {settings['model.family']} model, not {family}."]
+    if "model.family" in given and settings["model.family"] != family:
+        raise UserError(
+            f"train.init_from: {start} is a {settings['model.family']} model, and model.family is "
+            f"{family}."
+        )
     written = {key for key, _ in leaves(tree)} & {"model.local.window"}  # where null is a value
     taken = {
         key: value
@@ -50,9 +60,18 @@ def inherit(tree: Tree) -> list[str]:
 
 def _settings(start: str) -> dict[str, Any]:
     """None of another kind of start, such as a run."""
-    file = hub.config_file(path := expand_path(start, "train.init_from"))
-    if not (path.exists() or file.exists()):
-        raise UserError(f"{path} does not exist.")
+    try:
+        path = expand_path(start, "train.init_from")
+        file = hub.config_file(folder := hub.folder_of(path))
+    except UserError as error:
+        raise _Absent(str(error)) from None
+    if not (path.exists() or file.parent.exists()):
+        raise _Absent(f"{path} does not exist.")
+    if any((folder / name).is_dir() for name in ("checkpoints", "tensors")) and not file.is_file():
+        return {}
+    hub.check_form(file.parent)
+    if not (file.is_file() or hub.is_hub_name(path) or (folder / "params.json").is_file()):
+        raise _Absent(f"{path} holds no {hub.CONFIG} and no megalm checkpoint.")
     if not (file.is_file() and is_transformers(raw := hub.read_json(file))):
         return {}
     settings = model_settings(raw, str(file))
@@ -61,7 +80,8 @@ def _settings(start: str) -> dict[str, Any]:
     if settings["model.family"] == "bert" and "PreTraining" not in str(raw.get("architectures")):
         settings["model.sentence_order"] = False
     length = min(settings["model.max_positions"], DataConfig().seq_length)
-    return settings | {"tokenizer.name": start, "data.seq_length": length}
+    tokenizer = start if folder == path else str(Path(start).parent)
+    return settings | {"tokenizer.name": tokenizer, "data.seq_length": length}
 
 
 def _of_begun_run(run_dir: Any, start: str) -> dict[str, Any]:

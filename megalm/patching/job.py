@@ -7,13 +7,13 @@ the last to finish joins the parts and cuts the patches.
 import hashlib
 import json
 import logging
-import shutil
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from filelock import FileLock
 
 from megalm.config import PatchingConfig
 from megalm.config.run import Precision
@@ -21,10 +21,10 @@ from megalm.data.cache import Cache
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
 from megalm.data.indexing import IndexJob, warn_of_losses, write_index
-from megalm.data.pair import copy_pair
+from megalm.data.pair import copy_pair, rejects_file
 from megalm.data.patches import store
 from megalm.data.patches.arrow import copy_entropies
-from megalm.data.patches.patcher import MODEL_FOLDER, Patcher, folder_beside
+from megalm.data.patches.patcher import MODEL_FOLDER, RECORD, Patcher, folder_beside, remove_model
 from megalm.data.patches.threshold import find_threshold
 from megalm.data.reading.files import InputFile
 from megalm.data.reading.pieces import pieces_of
@@ -35,6 +35,7 @@ from megalm.errors import UserError
 from megalm.inference.entropy import EntropyModel
 from megalm.patching.scoring import Scoring, Share
 from megalm.runtime.devices import has_bf16
+from megalm.runtime.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +66,19 @@ def run_job(job: PatchJob) -> None:
     model = None if job.entropy_model is None else EntropyModel(job.entropy_model)
     try:
         job.prefix.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(f"{job.prefix}.lock")
+        lock = Path(f"{job.prefix}.lock")
         with TemporaryDirectory() as scratch:
-            with lock:
+            with locked(lock) as has_lock:
+                if not has_lock and job.share.shards * job.share.ranks > 1:
+                    raise UserError(
+                        f"{job.prefix.parent} takes no locks, which several workers need. Patch in "
+                        "one process, or choose an --output-prefix on another file system."
+                    )
                 corpus = _bytes(job, Cache(Path(scratch)))
                 scoring = _plan_scoring(job, corpus, model)
             if scoring is not None and model is not None:
                 scoring.run(batch_tokens(model, job.batch_tokens))
-            with lock:
+            with locked(lock):
                 if scoring is None or _join(job, corpus, scoring):
                     _cut(job, corpus)
     except OSError as error:
@@ -88,6 +94,9 @@ def _bytes(job: PatchJob, cache: Cache) -> Corpus:
     if indexed is None or indexed.resolve() != prefix.resolve():
         note, origin = Path(f"{prefix}.source.json"), _origin(job)
         if not Path(f"{prefix}.idx").exists():
+            if not _is_a_note(note):
+                outputs = note, Path(f"{prefix}.bin"), rejects_file(prefix), job.work_folder
+                _check_free([*outputs, *store.files_beside(prefix)])
             note.write_text(origin)
             if indexed is None:
                 _index(job)
@@ -102,7 +111,26 @@ def _bytes(job: PatchJob, cache: Cache) -> Corpus:
             )
     corpus = Corpus(str(prefix), prefix, cache)
     store.check_documents(corpus)
+    if not any((folder / RECORD).exists() for folder in (folder_beside(prefix), job.work_folder)):
+        _check_free([job.work_folder])
+        if not _is_a_note(Path(f"{prefix}.source.json")):
+            _check_free(store.files_beside(prefix))
     return corpus
+
+
+def _is_a_note(file: Path) -> bool:
+    """Whether a job has claimed its prefix with this."""
+    with suppress(OSError, ValueError, TypeError):
+        return {"format_version", "size", "sample"} <= set(json.loads(file.read_bytes()))
+    return False
+
+
+def _check_free(paths: list[Path]) -> None:
+    if taken := [str(path) for path in paths if os.path.lexists(path)]:
+        raise UserError(
+            f"`megalm patch` would replace {', '.join(taken)}, and has no record of writing that. "
+            "Move it away, or choose another --output-prefix."
+        )
 
 
 def _index(job: PatchJob) -> None:
@@ -133,7 +161,7 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         copy_entropies(job.files, corpus)
         stored = store.stored_patcher(corpus)
     if stored is not None:
-        afresh = f"Choose another --output-prefix, or delete {folder_beside(job.prefix)}."
+        afresh = f"Choose another --output-prefix, or delete {store.all_beside(job.prefix)}."
         if model and stored.model_fingerprint != model.fingerprint:
             raise UserError(f"{job.prefix} has the entropies of another model. {afresh}")
         if job.precision not in (None, stored.precision):
@@ -151,8 +179,11 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
     )
     begun = Patcher.read(job.work_folder)
     if begun is None:
-        model.save(job.work_folder / MODEL_FOLDER)
-        wanted.write_record(job.work_folder)
+        # It appears whole, as its record is what shows that it is ours.
+        with TemporaryDirectory(prefix=".partial-", dir=job.prefix.parent) as scratch:
+            model.save((new := Path(scratch, "scoring")) / MODEL_FOLDER)
+            wanted.write_record(new)
+            new.rename(job.work_folder)
     elif (begun.identity, begun.text_fingerprint) != (wanted.identity, wanted.text_fingerprint):
         raise UserError(
             f"{job.work_folder} holds parts that another entropy model or text began. Go on with "
@@ -183,7 +214,11 @@ def _join(job: PatchJob, corpus: Corpus, scoring: Scoring) -> bool:
         assert begun is not None
         begun.copy_model(folder)
         store.write_entropies(corpus, scoring.results(), begun)
-    shutil.rmtree(job.work_folder, ignore_errors=True)
+    with suppress(OSError):  # another worker was first, or the folder holds more
+        scoring.remove_parts()
+        remove_model(job.work_folder / MODEL_FOLDER)
+        (job.work_folder / RECORD).unlink()
+        job.work_folder.rmdir()
     return True
 
 

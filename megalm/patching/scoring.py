@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,6 +79,12 @@ class Scoring:
 
     def results(self) -> Iterator[np.ndarray]:
         return (np.fromfile(self._file(part), np.float16) for part in range(len(self)))
+
+    def remove_parts(self) -> None:
+        """Also those that killed workers left unfinished."""
+        for file in self._folder.iterdir():
+            if re.fullmatch(r"\d{5}\.(float16|\d+\.partial)", file.name):
+                file.unlink(missing_ok=True)
 
     def _file(self, part: int) -> Path:
         return self._folder / f"{part:05d}.float16"

@@ -4,23 +4,30 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
+from megalm.config import BltConfig
 from megalm.config.data import parse_blend
 from megalm.history import read_metrics
 from megalm.plan.parameters import parameter_count
 
-_SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel"}
-_PLACES = {"data": {"blend", "validation", "cache_dir", "workers"}, "train": {"init_from"}}
+# Numbers and choices only. A key that is not listed, such as a new one, is not published.
+_RECIPE: dict[str, Any] = {
+    "run": {"seed"},
+    "model": True,
+    "data": {"split", "split_order", "seq_length"},
+    "train": {"steps", "epochs", "hours", "global_batch_size", "precision"},
+    "optimizer": True,
+    "schedule": True,
+}
 
 
 def card(weights: Weights, name: str, their_class: str | None, differences: Sequence[str]) -> str:
-    """`their_class` is None for Meta's format. Paths are cut to their last part, as the card is
-    meant to be published."""
+    """`their_class` is None for Meta's format. Paths are cut to their last part and URLs left
+    out, as the card is meant to be published."""
     config = weights.config
     task = "fill-mask" if config.model.family == "bert" else "text-generation"
     front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
@@ -89,16 +96,21 @@ def _results(saved: Checkpoint) -> Iterator[str]:
 
 def _settings(weights: Weights) -> str:
     config = weights.config
-    sections = _SECTIONS if isinstance(weights, Checkpoint) else {"model"}
-    tree = config.model_dump(mode="json", include=sections, exclude=_PLACES, exclude_none=True)
-    seed = {"run": {"seed": config.run.seed}} if isinstance(weights, Checkpoint) else {}
-    return yaml.safe_dump(seed | tree, sort_keys=False, allow_unicode=True).rstrip()
+    is_trained = isinstance(weights, Checkpoint)
+    tree = config.model_dump(
+        mode="json", include=_RECIPE if is_trained else {"model"}, exclude_none=True
+    )
+    if isinstance(config.model, BltConfig):
+        del tree["model"]["packing"]
+        tree["model"] |= {"packing": config.model.saved_packing} if is_trained else {}
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).rstrip()
 
 
 def _last_part(place: str) -> str:
-    """Also without a URL's password or signature."""
-    path = urlsplit(place).path if "://" in place else place
-    return posixpath.basename(path.rstrip("/")) or "(unnamed)"
+    """Of a path. Any part of a URL may be what grants access."""
+    if "://" in place:
+        return "(a URL)"
+    return posixpath.basename(place.rstrip("/")) or "(unnamed)"
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -14,6 +14,8 @@ from transformers.models.blt.modeling_blt import BltPatcher
 
 import megalm
 from megalm.cli import main
+from megalm.config import PatchingConfig
+from megalm.data.patches.patcher import Patcher
 from megalm.inference.entropy import EntropyModel
 from megalm.patching import scoring
 from tests.blt.making import META_ENTROPY, byte_ids, texts, write_jsonl, write_metas
@@ -182,7 +184,8 @@ def test_sources_must_be_patched_alike():
     write_metas(Path("other"), META_ENTROPY, seed=1)
     patch("a", "--threshold", "3")
     patch("b", "--threshold", "3.5")
-    patch("c", "--threshold", "3", model="other")
+    write_jsonl(Path("less.jsonl"), TEXTS[1:])
+    patch("c", "--threshold", "3", source="less.jsonl", model="other")
     for settings, cause in [
         ("data.blend=[a, b]", "patched differently.*above 3.0.*above 3.5"),
         ("data={blend: a, validation: c}", "patched differently.*judge.*other"),
@@ -307,3 +310,34 @@ def test_show_keeps_any_text_on_one_line(capsys):
     main(["patch", "--entropy-model", "judge", "--threshold", "-1", "--show", "a|é\n\x1b"])
     marked, _ = capsys.readouterr().out.splitlines()
     assert marked == r"<start>|a|\x7c|\xc3|\xa9|\n|\x1b|<end>"
+
+
+@pytest.mark.parametrize(
+    "name", ["c.bin", "c.source.json", "c.patches.bin", "c.scoring/notes", "c.patcher/notes"]
+)
+def test_a_file_of_the_users_at_the_prefix_is_not_replaced(name, capsys):
+    (file := Path(name)).parent.mkdir(exist_ok=True)
+    file.write_text("mine")
+    assert f"would replace {name.partition('/')[0]}" in refused(capsys, patch, "c")
+    assert file.read_text() == "mine"
+
+
+def test_patching_in_place_and_tidying_up_leave_the_users_files(capsys):
+    main(["preprocess", "--input=text.jsonl", "--output-prefix=c", "--tokenizer-model=bytes"])
+    (mine := Path("c_text_document.entropies.bin")).write_text("mine")
+    assert f"would replace {mine}" in refused(capsys, patch, None, source="c_text_document")
+    patch("d", "--shard", "0/2")
+    Path("d.scoring/job.log").write_text("mine")
+    patch("d")
+    assert [file.name for file in Path("d.scoring").iterdir()] == ["job.log"]
+    patch("d", "--threshold", "3")
+
+
+def test_an_entropy_model_that_the_user_put_into_a_run_stays():
+    write_metas(Path("run/entropy_model"), META_ENTROPY, seed=1)
+    before = Path("run/entropy_model/model.safetensors").read_bytes()
+    Patcher(PatchingConfig()).copy_model(Path("run"))
+    EntropyModel(Path("judge")).save(Path("own"))
+    with pytest.raises(megalm.UserError, match="Move it away"):
+        Patcher(PatchingConfig(), model_folder=Path("own")).copy_model(Path("run"))
+    assert Path("run/entropy_model/model.safetensors").read_bytes() == before

@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import megalm
 from megalm import hub
+from megalm.commands.trying_start import try_start
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.inference.entropy import EntropyModel
 from tests.helpers import saved_tensors, series, train, write_config, write_vocabulary
@@ -43,6 +45,131 @@ def test_a_folder_gives_its_own_logits_even_in_shards_of_bf16(tmp_path, name):
     randomized(MODELS[name]()).bfloat16().save_pretrained(tmp_path, max_shard_size="10KB")
     theirs = load_theirs(tmp_path, name not in ("gpt2", "llama"))
     assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
+
+
+def other_weights(folder, **settings):
+    randomized(MODELS["llama"]()).save_pretrained(folder / "other", **settings)
+    for file in (folder / "other").glob("*.safetensors"):
+        save_file({name: x + 1 for name, x in load_file(file).items()}, file, {"format": "pt"})
+    return sorted((folder / "other").glob("*.safetensors"))
+
+
+def stale_shards(folder, model):
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="20KB")
+    for file in other_weights(folder, max_shard_size="5KB"):
+        assert not (folder / file.name).exists()
+        shutil.move(file, folder)
+
+
+def pickled_shards_beside_a_variant(folder, model):
+    (folder / "model.safetensors").unlink()
+    other_weights(folder)[0].rename(folder / "model.fp16.safetensors")
+    places = {name: f"part{n % 2}.bin" for n, name in enumerate(model.state_dict())}
+    for file in set(places.values()):
+        torch.save(
+            {k: x for k, x in model.state_dict().items() if places[k] == file}, folder / file
+        )
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def weights_that_the_config_names(folder, _):
+    other_weights(folder)[0].rename(folder / "ema.safetensors")
+    change(folder, transformers_weights="ema.safetensors")
+
+
+def only_the_output_of_a_tied_pair(folder, _):
+    tensors = load_file(file := folder / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, file, {"format": "pt"})
+    change(folder, tie_word_embeddings=True)
+
+
+def a_tie_that_the_weights_deny(folder, _):
+    change(folder, tie_word_embeddings=True)
+
+
+def another_tools_head_and_manifest(folder, model):
+    tensors = model.state_dict() | {"v_head.summary.weight": torch.ones(1, 4)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "manifest.json").write_text("{}")
+
+
+def older_names_in_the_config(folder, _):
+    change(folder, rope_scaling={"rope_type": "default", "rope_theta": 20.0}, hidden_act="swish")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        stale_shards,
+        pickled_shards_beside_a_variant,
+        weights_that_the_config_names,
+        only_the_output_of_a_tied_pair,
+        a_tie_that_the_weights_deny,
+        another_tools_head_and_manifest,
+        older_names_in_the_config,
+    ],
+)
+def test_a_folder_means_what_it_means_to_transformers(tmp_path, form):
+    form(tmp_path, saved(tmp_path, "llama"))
+    assert largest_difference(megalm.load(tmp_path), load_theirs(tmp_path, False)) < 1e-4
+
+
+def test_gpt2_takes_the_names_of_other_classes_too(tmp_path):
+    saved(tmp_path, "gpt2")
+    change(tmp_path, num_attention_heads=1)
+    assert largest_difference(megalm.load(tmp_path), load_theirs(tmp_path, False)) < 1e-4
+
+
+def test_shards_that_are_missing_or_contradict_each_other_are_named(tmp_path):
+    stale_shards(tmp_path, saved(tmp_path, "llama"))
+    index = tmp_path / "model.safetensors.index.json"
+    (tmp_path / (last := max(json.loads(index.read_text())["weight_map"].values()))).unlink()
+    with pytest.raises(megalm.UserError, match=f"{last} is missing"):
+        megalm.load(tmp_path)
+    index.unlink()
+    with pytest.raises(megalm.UserError, match="has two values of"):
+        megalm.load(tmp_path)
+
+
+def test_the_hub_gives_the_indexed_shards_and_none_for_a_check(tmp_path, monkeypatch):
+    stale_shards(remote := tmp_path / "remote", model := saved(remote, "llama"))
+    (copy := tmp_path / "copy").mkdir()
+
+    def download(name, patterns, offline=False):
+        for file in (file for pattern in patterns for file in remote.glob(pattern)):
+            shutil.copy(file, copy)
+        return copy
+
+    monkeypatch.setattr(hub, "download", download)
+    settings = [UNSET, "train.init_from=some/model"]
+    (note,) = try_start(megalm.load_config(write_config(tmp_path, "gpt"), settings))
+    assert "not on this machine" in note and not any(copy.glob("*.safetensors"))
+    assert largest_difference(megalm.load("some/model"), model) < 1e-4
+    index = json.loads((remote / "model.safetensors.index.json").read_text())
+    assert {file.name for file in copy.glob("*.safetensors")} == {*index["weight_map"].values()}
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("config.json", {"model_type": "qwen2"}, "is of a qwen2 model"),
+        ("config.json", {"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "is yarn"),
+        ("config.json", {"model_type": "bert"}, "is a bert model, and model.family is gpt"),
+        ("config.json", {"num_hidden_layers": 2}, "Add its model_type"),
+        ("adapter_config.json", {}, "PEFT adapter"),
+        ("model.gguf", {}, "GGUF"),
+        ("notes.json", {}, "holds no config.json"),
+    ],
+)
+def test_an_unsupported_starts_first_error_is_its_cause(tmp_path, file, content, cause):
+    (tmp_path / "start").mkdir()
+    (tmp_path / "start" / file).write_text(json.dumps(content))
+    (config := tmp_path / "more.yaml").write_text("model: {family: gpt}\ndata: {blend: a}")
+    with pytest.raises(megalm.UserError, match=rf"^train\.init_from: .*{cause}"):
+        megalm.load_config(config, [f"train.init_from={tmp_path}/start"])
 
 
 def test_a_pickle_of_tensors_under_old_names_is_read(tmp_path):
@@ -82,7 +209,8 @@ def test_a_pickle_is_never_run(tmp_path, zipped, why):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is true"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type is llama3"),
         ("llama", {"head_dim": 8}, "head_dim is 8"),
-        ("llama", {"tie_word_embeddings": True}, "output layer of its own"),
+        ("llama", {"is_causal": False}, "is_causal is false"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],
 )
 def test_what_would_compute_otherwise_is_refused_by_name(tmp_path, name, settings, message):

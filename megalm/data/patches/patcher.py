@@ -3,20 +3,25 @@
 Patched data, a run and each of its checkpoints keep this in a folder.
 """
 
+import filecmp
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from megalm import hub
 from megalm.config import PatchingConfig
 from megalm.config.run import Precision
 from megalm.errors import UserError
+from megalm.urls import tree_without_secrets
 
 FORMAT_VERSION = 1
 FOLDER = "patcher"  # in a run or a checkpoint
 MODEL_FOLDER = "entropy_model"
 RECORD = "patcher.json"
+_OWN_WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,47 @@ class Patcher:
         partial.replace(folder / RECORD)
 
     def copy_model(self, folder: Path) -> None:
-        shutil.rmtree(folder / MODEL_FOLDER, ignore_errors=True)
-        if self.model_folder is not None:
-            (folder / MODEL_FOLDER).mkdir(parents=True)
-            for file in self.model_folder.iterdir():  # without the modes of a read-only source
-                shutil.copyfile(file, folder / MODEL_FOLDER / file.name)
+        """In place of the copy that the folder's record speaks of, and of nothing else."""
+        to, source = folder / MODEL_FOLDER, self.model_folder
+        if source and to.exists() and to.samefile(source):
+            return
+        if source or ((earlier := Patcher.read(folder)) and earlier.model_fingerprint):
+            remove_model(to)
+        if source is None:
+            return
+        to.mkdir(parents=True, exist_ok=True)
+        is_free = not any((to / name).exists() for name in (hub.CONFIG, _OWN_WEIGHTS))
+        if (config := _own_config(source)) is not None and is_free:
+            # One that an older release saved has its run's whole config.
+            (to / hub.CONFIG).write_text(json.dumps(tree_without_secrets(config), indent=1))
+            shutil.copyfile(source / _OWN_WEIGHTS, to / _OWN_WEIGHTS)
+            return
+        files = [file for file in source.iterdir() if file.is_file()]
+        for present in to.iterdir():
+            twin = source / present.name
+            if twin not in files or not filecmp.cmp(twin, present, shallow=False):
+                raise UserError(f"{present} is where the entropy model belongs. Move it away.")
+        for file in files:  # without the modes of a read-only source
+            shutil.copyfile(file, to / file.name)
+
+
+def remove_model(folder: Path) -> None:
+    """The two files of an entropy model that megalm saved, and the folder if that is all."""
+    if _own_config(folder) is not None:
+        for name in (_OWN_WEIGHTS, hub.CONFIG):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def folder_beside(prefix: Path) -> Path:
     """Where patched data keeps its patcher."""
     return Path(f"{prefix}.patcher")
+
+
+def _own_config(folder: Path) -> dict[str, Any] | None:
+    """Of a model that megalm saved."""
+    with suppress(UserError):
+        if isinstance(raw := hub.read_json(folder / hub.CONFIG), dict) and "megalm" in raw:
+            return raw
+    return None

@@ -54,10 +54,21 @@ def stored_patcher(corpus: Corpus) -> Patcher | None:
     patcher = Patcher.read(folder)
     if patcher and patcher.text_fingerprint != corpus.fingerprint():
         raise UserError(
-            f"{corpus.name} has changed since its entropies were computed. Delete {folder}, and "
-            "run `megalm patch` again."
+            f"{corpus.name} has changed since its entropies were computed. Delete "
+            f"{all_beside(corpus.prefix)}, and run `megalm patch` again."
         )
     return patcher
+
+
+def files_beside(prefix: Path) -> list[Path]:
+    """What patching writes beside the bytes."""
+    pairs = (f"{prefix}{kind}{end}" for kind in (_ENTROPIES, _PATCHES) for end in (".bin", ".idx"))
+    return [folder_beside(prefix), *map(Path, pairs)]
+
+
+def all_beside(prefix: Path) -> str:
+    """The same, for a message."""
+    return f"{folder_beside(prefix)}, {prefix}{_ENTROPIES}.* and {prefix}{_PATCHES}.*"
 
 
 def write_entropies(corpus: Corpus, parts: Iterable[np.ndarray], patcher: Patcher) -> None:
