@@ -14,6 +14,7 @@ from megalm.commands import arguments
 from megalm.data.locating import check_sources, indexed_prefix
 from megalm.data.merging import merge
 from megalm.data.pair import PairReader
+from megalm.data.reading.splits import one_split
 from megalm.data.sidecar import Sidecar
 from megalm.data.tally import Tally
 from megalm.data.tokenizer import Tokenizer
@@ -117,6 +118,9 @@ def _prefixes(names: list[str], left_out: Path | None = None) -> list[Path]:
             continue
         else:
             raise UserError(f"{name} is raw text. Index it first, with `megalm preprocess`.")
+        if left_out and found:
+            own = (file for file in found if Path(file).with_suffix("") != left_out)
+            one_split(sorted(f for f in own if f.endswith(".idx")), name, "PREFIX", is_folder=False)
         for file in sorted(found, key=_in_numeric_order):
             prefix = Path(file).with_suffix("")
             is_new = prefix not in prefixes and prefix.resolve() != (

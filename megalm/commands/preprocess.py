@@ -7,8 +7,10 @@ from pathlib import Path
 
 from megalm.commands import arguments, megatron_flags, reading
 from megalm.config.data import language_code
+from megalm.config.paths import expand_name
 from megalm.data.encoding import IndexOptions
 from megalm.data.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.overwriting import check_replaceable, origin_of
 from megalm.data.reading.files import is_url, list_files
 from megalm.errors import UserError
 from megalm.runtime.logs import print_log
@@ -20,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output-prefix", required=True, help="PREFIX_KEY_document.bin and .idx are written")
     add("--append-eod", action="store_true", help="end each document with the end token")
     add("--split-sentences", action="store_true", help="one sequence a sentence; writes _sentence")
-    add("--lang", type=_language, default="en", help="of the sentences, such as sv or swedish")
+    add("--lang", type=_language, default="auto", help="as in sv; default: each document's own")
     add("--keep-newlines", action="store_true", help="a sentence keeps the space that follows it")
     add("--workers", type=arguments.number(int, 1), help="default: one for each core, up to 32")
     part = parser.add_mutually_exclusive_group().add_argument
@@ -36,6 +38,7 @@ def run(args: Namespace) -> None:
     if is_url(args.output_prefix):
         raise UserError(f"--output-prefix must be on a disk; got {args.output_prefix}.")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
+    origin = origin_of(expand_name(name, "--input") for name in args.input)
     job = IndexJob(
         name=" ".join(args.input) if len(args.input) < 4 else "The input",
         files=list_files(args.input, "--input"),
@@ -51,11 +54,17 @@ def run(args: Namespace) -> None:
         shard=args.shard or (0, 1),
         max_tokens=args.max_tokens,
         workers=args.workers,
+        origin=origin,
     )
     shard = "_{:05d}-of-{:05d}".format(*args.shard) if args.shard else ""
     level = "sentence" if args.split_sentences else "document"
-    for at, key in enumerate(job.reading.keys):
-        prefix = Path(f"{args.output_prefix}{shard}_{key or 'text'}_{level}").expanduser()
+    prefixes = [
+        Path(f"{args.output_prefix}{shard}_{key or 'text'}_{level}").expanduser()
+        for key in job.reading.keys
+    ]
+    for prefix in prefixes:
+        check_replaceable(prefix, origin)
+    for at, prefix in enumerate(prefixes):
         tally = write_index(replace(job, key=at), prefix)
         print(f"{prefix}: {tally}")
         warn_of_losses(job.name, prefix, tally.counts())

@@ -21,9 +21,9 @@ def add_arguments(parser: ArgumentParser, several_keys: bool = False) -> None:
     add(
         "--text-unit",
         type=str.lower,
-        choices=("line", "paragraph", "file"),
-        default="line",
-        help="what a document is in plain text; default: a line",
+        choices=("auto", "line", "paragraph", "file"),
+        default="auto",
+        help="what a document is in plain text; default: by its layout",
     )
     add("--no-quoting", action="store_true", help="in a table, quotes are only text")
     add(

@@ -44,14 +44,15 @@ class DataConfig(Section):
     text_key: str | None = None
     """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default: the
     evident one."""
-    text_unit: Literal["line", "paragraph", "file"] = "line"
-    """What a document is in plain text: a `line`, `paragraph` or `file`."""
+    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
+    """What a document is in plain text: a `line`, `paragraph` or `file`. `auto` goes by
+    [the layout](formats.md#plain-text)."""
     encoding: str = "utf-8"
     """Of raw text."""
     on_error: Literal["stop", "skip"] = "stop"
     """`skip` passes over [bad records](formats.md#bad-records), and logs where they are kept."""
-    language: str = "en"
-    """Language code for splitting raw text into sentences."""
+    language: str = "auto"
+    """Language code for splitting raw text into sentences. `auto` takes each document's own."""
     shards_per_epoch: PositiveInt = 1
     """For pre-masked data, the shards that make one of `train.epochs`."""
     cache_dir: str | None = None
@@ -96,7 +97,7 @@ def language_code(language: str) -> str:
     """The splitter takes anything but a plain lower-case code for English, without a word."""
     code = re.split("[-_]", language.strip().lower())[0]
     code = _LANGUAGE_NAMES.get(code, code)
-    if not re.fullmatch("[a-z]{2,3}", code):
+    if not re.fullmatch("[a-z]{2,3}|auto", code):
         raise ValueError(f"expected a language code such as en, sv or de; got {language!r}")
     return code
 

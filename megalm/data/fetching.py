@@ -21,10 +21,11 @@ def built_from(
 ) -> Path:
     """The prefix. Of a remote source that cannot be reached, the one that was built last."""
     urls = [url for name in names if is_url(url := expand_name(name, key))]
+    asked = [key, *settings] if len(names) == 1 else settings  # a folder's files go by the key
     try:
         files = list_files(names, key)
     except UnreachableError as error:
-        if entry := cache.recalled([urls, *settings]):
+        if entry := cache.recalled([urls, *asked]):
             log.warning("%s Using its copy in the cache.", error)
             return entry / "text"
         raise
@@ -34,7 +35,7 @@ def built_from(
     )
     if urls:
         for known in (urls, list(map(without_secrets, urls))):  # as a run stores them
-            cache.remember([known, *settings], entry)
+            cache.remember([known, *asked], entry)
     return entry / "text"
 
 

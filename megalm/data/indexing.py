@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from megalm.data.encoding import Encoded, Encoder, IndexOptions, encode_batches
+from megalm.data.overwriting import check_replaceable
 from megalm.data.pair import PairWriter, rejects_file
 from megalm.data.progress import indexing_progress
 from megalm.data.reading.files import InputFile
 from megalm.data.reading.pieces import Reading, pieces_of
-from megalm.data.reading.record import Document, ReadOptions, Reject
+from megalm.data.reading.record import Document, ReadOptions, Reject, SentenceLines
 from megalm.data.sentences import check_language
 from megalm.data.sidecar import Sidecar, TokenizerMark
 from megalm.data.tally import Tally, document_lengths
@@ -28,6 +29,7 @@ from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
+_RULES_VERSION = 2  # raise it when the same files and settings come to give other documents
 _BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_SAVES = 2.0
 _SECONDS_WORTH_KEEPING = 60.0  # of work, when a mistake ends the job
@@ -47,12 +49,13 @@ class IndexJob:
     shard: tuple[int, int] = (0, 1)
     max_tokens: int | None = None
     workers: int | None = None
+    origin: str | None = None  # if given, only a dataset of the same one is replaced
 
     def settings(self) -> list[object]:
         """Beside the files, all that decides the output."""
         cutter = [hashlib.sha256(self.tokenizer.serialize()).hexdigest(), self.tokenizer.special]
         rules = [asdict(self.options), asdict(self.reading), self.key, self.max_tokens]
-        return [*cutter, *rules]
+        return [_RULES_VERSION, *cutter, *rules]
 
 
 @dataclass
@@ -82,6 +85,8 @@ def write_index(
             if pair.keeps_progress:
                 log.info("The work so far is kept in %s, for the next try.", pair.folder)
             raise
+        if job.origin:  # another job may have finished since the command looked
+            check_replaceable(prefix, job.origin)
         pair.commit(_sidecar(job, tally).beside(prefix))
     return tally
 
@@ -148,7 +153,10 @@ class _Indexer:
                     break
                 size += 200 + len(record.content)
             else:
-                documents.append(text := record[job.key])
+                text = record[job.key]
+                if isinstance(text, SentenceLines) and job.options.sentence_language:
+                    text = _sentences(text, job.options.keep_newlines)
+                documents.append(text)
                 size += 16 + (len(text) if isinstance(text, str) else sum(map(len, text)))
             if size >= _BATCH_CHARACTERS:
                 batch.position, batch.share_done = reading.position, reading.share_done()
@@ -199,8 +207,15 @@ class _Indexer:
         return tuple(pair.note["position"])
 
     def _made_of(self, last_piece: int) -> str:
-        read = [[p.file.identity, p.start, p.stop] for p in self._pieces[: last_piece + 1]]
+        pieces = self._pieces[: last_piece + 1]
+        read = [[p.file.identity, p.start, p.stop, p.text_unit] for p in pieces]
         return _digest([self._settings, read])
+
+
+def _sentences(text: SentenceLines, keep_newlines: bool) -> list[str]:
+    *lines, last = text.split("\n")
+    sentences = [*(f"{line}\n" for line in lines), last]
+    return sentences if keep_newlines else [sentence.strip() for sentence in sentences]
 
 
 def _sidecar(job: IndexJob, tally: Tally) -> Sidecar:
@@ -209,7 +224,8 @@ def _sidecar(job: IndexJob, tally: Tally) -> Sidecar:
         whole = [[Path(file.path).name, file.size] for file in job.files]
         shard = {"index": job.shard[0], "count": job.shard[1], "input": _digest(whole)}
         shard["settings"] = _digest([asdict(job.reading), job.key, asdict(job.options)])
-    return Sidecar(TokenizerMark.of(job.tokenizer), asdict(job.options), tally.counts(), shard)
+    mark = TokenizerMark.of(job.tokenizer)
+    return Sidecar(mark, asdict(job.options), tally.counts(), shard, job.origin)
 
 
 def _digest(value: object) -> str:

@@ -1,13 +1,15 @@
 """Joining indexed datasets end to end."""
 
+import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from megalm.data.overwriting import check_replaceable, is_replaceable, origin_of
 from megalm.data.pair import PairReader, PairWriter, rejects_file
 from megalm.data.sidecar import Sidecar
 from megalm.data.tally import Tally
@@ -24,7 +26,11 @@ def merge(prefixes: Sequence[Path], output: Path) -> Tally:
     _check_shards(known)
     readers = [PairReader(prefix) for prefix in prefixes]
     types = {reader.dtype for reader in readers}
-    tally = Tally()
+    tally, origin = Tally(), _origin(prefixes, known)
+    # What is merged of Megatron-LM's datasets has no sidecar to record an origin in.
+    is_repeat = not is_replaceable(output, origin) and _is_merged(readers, output)
+    if not is_repeat:
+        check_replaceable(output, origin)
     with PairWriter(output, types.pop() if len(types) == 1 else np.int32) as pair:
         for reader in readers:
             for values in reader.values():
@@ -43,16 +49,49 @@ def merge(prefixes: Sequence[Path], output: Path) -> Tally:
         if len(unknown) == len(prefixes) and None not in unknown:
             tally.unknown_tokens = sum(unknown)
         companions = {}
+        if not is_repeat:
+            check_replaceable(output, origin)  # another job may have finished meanwhile
         if len(known) == len(set(prefixes)):
-            companions = replace(known[prefixes[0]], counts=tally.counts(), shard=None).beside(
-                output
-            )
-        else:
+            sidecar = replace(known[prefixes[0]], counts=tally.counts(), shard=None, origin=origin)
+            companions = sidecar.beside(output)
+        elif not is_repeat:
             if known:
                 log.warning("Some inputs record no tokenizer. See to it that all share one.")
             Sidecar.file(output).unlink(missing_ok=True)
         pair.commit(companions)
     return tally
+
+
+def _origin(prefixes: Sequence[Path], known: dict[Path, Sidecar]) -> str:
+    """The shards of one job array give what one job would have."""
+    origins = {own.origin if (own := known.get(p)) and own.shard else None for p in prefixes}
+    return (len(origins) == 1 and origins.pop()) or origin_of(prefixes)
+
+
+def _is_merged(readers: Sequence[PairReader], output: Path) -> bool:
+    """Whether `output` already holds just what merging would write."""
+    try:
+        there = PairReader(output)
+    except UserError:
+        return False
+    sizes = np.sum([(own.tokens, own.sequences, own.documents) for own in readers], axis=0)
+    if sizes.tolist() != [there.tokens, there.sequences, there.documents]:
+        return False
+    return _digests(readers) == _digests([there])
+
+
+def _digests(readers: Sequence[PairReader]) -> list[bytes]:
+    def blocks(reader: PairReader) -> Iterator[tuple[int, np.ndarray]]:
+        for values in reader.values():
+            yield 0, values
+        for lengths, counts in reader.lengths():
+            yield from ((1, lengths), (2, counts))
+
+    digests = [hashlib.sha256() for _ in range(3)]
+    for reader in readers:
+        for kind, block in blocks(reader):
+            digests[kind].update(block.astype(np.int64).data)
+    return [digest.digest() for digest in digests]
 
 
 def _check_alike(known: dict[Path, Sidecar]) -> None:

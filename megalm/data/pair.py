@@ -17,15 +17,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from megalm.errors import UserError
+from megalm.runtime.locks import locked
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _MAGIC = b"MMIDIDX\x00\x00"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 18
 _PARTS = ("values", "lengths", "ends", "rejects")
+_OWN_FILES = (*_PARTS, "index", "progress.json", "progress.new", "companion.*", "lock")
 _PROGRESS_VERSION = 1
 
 
@@ -57,11 +58,11 @@ class PairWriter:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with ExitStack() as stack:
-                stack.enter_context(FileLock(self.folder / "lock", timeout=2))
+                stack.enter_context(locked(self.folder / "lock", wait=False))
                 self._files = {name: (self.folder / name).open("ab") for name in _PARTS}
                 self._rewind()
                 self._lock = stack.pop_all()
-        except Timeout:
+        except BlockingIOError:
             raise UserError(f"Another job is writing {self._prefix}.bin.") from None
         except OSError as error:
             raise self._unwritable(error) from None
@@ -72,7 +73,9 @@ class PairWriter:
             with suppress(OSError):  # only after a failure is anything left to flush
                 file.close()
         if error is None or not self.keeps_progress:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            for own in [file for name in _OWN_FILES for file in self.folder.glob(name)]:
+                with suppress(OSError):
+                    own.unlink()
         self._lock.close()
         with suppress(OSError):  # NFS keeps the lock's file for as long as it is open
             self.folder.rmdir()
@@ -103,7 +106,10 @@ class PairWriter:
         """`companions` are text files that must appear with the pair."""
         sizes = {name: _flushed(file) for name, file in self._files.items()}
         index = Path(f"{self._prefix}.idx")
-        moves = {self._staged(str(n), text): to for n, (to, text) in enumerate(companions.items())}
+        moves = {
+            self._staged(f"companion.{n}", text): to
+            for n, (to, text) in enumerate(companions.items())
+        }
         if sizes["rejects"]:
             moves[self.folder / "rejects"] = rejects_file(self._prefix)
         moves[self.folder / "values"] = Path(f"{self._prefix}.bin")
@@ -171,14 +177,12 @@ class PairReader:
             self._edges_at = _HEADER.size + 12 * self.sequences
             if self._idx.stat().st_size < self._edges_at + 8 * edges:
                 raise ValueError("the index is cut short")
+            self._check_documents()
             self.tokens = self._first_token(self.sequences)
             if self.tokens * self.dtype.itemsize != self._bin.stat().st_size:
                 raise ValueError("one is cut short, or from another run")
         except (OSError, ValueError, struct.error) as error:
-            raise UserError(
-                f"{prefix}.bin and .idx are not a readable indexed dataset ({error}). "
-                "Copy or preprocess them again."
-            ) from None
+            raise self._unreadable(error) from None
 
     def values(self) -> Iterator[np.ndarray]:
         return _blocks(self._bin, self.dtype, 0, self.tokens)
@@ -187,7 +191,10 @@ class PairReader:
         """For runs of documents: their sequences' lengths, and how many sequences each has."""
         first = 0
         for ends in _blocks(self._idx, "<i8", self._edges_at + 8, self.documents):
-            yield self._lengths(first, int(ends[-1])), np.diff(ends, prepend=first)
+            counts = np.diff(ends, prepend=first)
+            if counts.min() < 0 or ends[-1] > self.sequences:
+                raise self._unreadable("its document index is out of order")
+            yield self._lengths(first, int(ends[-1])), counts
             first = int(ends[-1])
 
     def document(self, number: int, most_tokens: int) -> np.ndarray:
@@ -195,6 +202,25 @@ class PairReader:
         start, end = map(self._first_token, edges.tolist())
         count = min(end - start, most_tokens)
         return np.fromfile(self._bin, self.dtype, count, offset=start * self.dtype.itemsize)
+
+    def _check_documents(self) -> None:
+        if self.documents < 0:
+            raise ValueError("it has no document index")
+        first, last = (
+            int(np.fromfile(self._idx, "<i8", 1, offset=self._edges_at + 8 * edge)[0])
+            for edge in (0, self.documents)
+        )
+        if (first, last) != (0, self.sequences):
+            raise ValueError(
+                f"its document index covers the sequences from {first:,} to {last:,}, and there "
+                f"are {self.sequences:,}"
+            )
+
+    def _unreadable(self, cause: object) -> UserError:
+        return UserError(
+            f"{self.prefix}.bin and .idx are not a readable indexed dataset ({cause}). "
+            "Copy or preprocess them again."
+        )
 
     def _lengths(self, first: int, last: int) -> np.ndarray:
         return np.fromfile(self._idx, "<i4", last - first, offset=_HEADER.size + 4 * first)

@@ -17,6 +17,7 @@ import numpy as np
 from megalm.data.pair import PairWriter
 from megalm.data.reading.files import InputFile
 from megalm.data.reading.formats import named_format
+from megalm.data.reading.splits import splits_of
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,9 @@ def _divided(files: Sequence[InputFile]) -> tuple[list[InputFile], list[InputFil
     names = {file: PurePosixPath(file.path).name.lower() for file in files}
     named = [file for file in files if "train" in names[file]]
     held_out = [file for file in files if "test" in names[file] and file not in named]
+    if not named:  # as in `validation_0.hdf5`, or `test/0.hdf5`
+        splits = zip(files, splits_of([file.path for file in files]), strict=True)
+        held_out = [f for f, split in splits if f in held_out or split in ("validation", "test")]
     rest = [file for file in files if file not in named + held_out]
     if named and rest:
         log.warning(

@@ -16,6 +16,19 @@ _BEFORE_NAMES = {
 }
 _ABBREVIATIONS = {language: frozenset(words.split()) for language, words in _BEFORE_NAMES.items()}
 _TITLES = frozenset({"dr", "mr", "mrs", "prof", "sr", "sra", "st"})  # for any other language
+_COMMON_WORDS = {  # of those languages whose rules are not the general ones
+    "en": "the and of to that with was were which this from have has been are by he she it they"
+    " his not would you",
+    "sv": "och att är på för med av inte som till ett jag hon han det var från har också eller"
+    " när så vid då sedan över där kl.",
+    "el": "και το του της την με από είναι",
+}
+_SIGNS = {
+    language: {*words.split(), *(f"{word}." for word in _ABBREVIATIONS.get(language, ()))}
+    - {f"{title}." for title in _TITLES}
+    for language, words in _COMMON_WORDS.items()
+}
+_CHARACTERS_LOOKED_AT = 2000
 _WRAPPED_WIDTHS = range(50, 101)  # headings tend to be shorter, and whole paragraphs longer
 _NUMBER_AFTER_LONG_WORD = re.compile(r"\.(?<=[^\W\d]{5}\.) \d")
 _LETTER_AFTER_STOP = re.compile(r"(?<=[.!?] )\w")
@@ -28,8 +41,10 @@ def split_sentences(text: str, language: str, *, keep_newlines: bool = False) ->
     """The sentences of `text`, stripped and non-empty; none if it is only whitespace.
 
     With `keep_newlines` each keeps the whitespace after it, and the first also that before it, so
-    that they join to `text`.
+    that they join to `text`. The language `auto` is that of `text` itself.
     """
+    if language == "auto":
+        language = _language_of(text)
     view = _view(text)
     try:
         starts = list(_starts(view, language))
@@ -41,12 +56,20 @@ def split_sentences(text: str, language: str, *, keep_newlines: bool = False) ->
 
 def check_language(language: str) -> str | None:
     """A note for the user if `language` has no rules of its own."""
-    if language in _ABBREVIATIONS:
+    if language in (*_ABBREVIATIONS, "auto"):
         return None
     return (
         f"No sentence rules for {language!r}, only for {' and '.join(_ABBREVIATIONS)}: Unicode's"
         " general rules apply, so most abbreviations end a sentence if a capital follows."
     )
+
+
+def _language_of(text: str) -> str:
+    """Only as far as it decides the rules, and for each document, as a source may mix languages."""
+    words = text[:_CHARACTERS_LOOKED_AT].lower().replace("(", " ").split()
+    counts = {language: sum(map(signs.__contains__, words)) for language, signs in _SIGNS.items()}
+    likeliest = max(counts, key=counts.__getitem__)
+    return likeliest if counts[likeliest] else "und"
 
 
 def _view(text: str) -> str:

@@ -40,6 +40,7 @@ class Sidecar:
     options: dict[str, Any]
     counts: dict[str, Any]
     shard: dict[str, Any] | None = None  # its index, their count, and digests of their job
+    origin: str | None = None  # a digest of where a command's inputs lay
 
     @staticmethod
     def file(prefix: Path) -> Path:
@@ -54,7 +55,8 @@ class Sidecar:
             if record["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{prefix} was written by a newer megalm. Upgrade to read it.")
             mark = TokenizerMark(**record["tokenizer"])
-            return cls(mark, record["options"], record["counts"], record["shard"])
+            fields = record["options"], record["counts"], record["shard"], record.get("origin")
+            return cls(mark, *fields)
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{file} is unreadable. Delete it, or preprocess again.") from None
 

@@ -68,7 +68,7 @@ def test_workers_do_not_show_in_the_output(tmp_path, corpus, workers):
 
 
 def test_a_bad_record_stops_the_job_and_leaves_what_was_there(tmp_path, corpus, capsys):
-    preprocess(corpus / "0.jsonl", tmp_path / "out/a")
+    preprocess(corpus, tmp_path / "out/a")
     before = {file: file.read_bytes() for file in tmp_path.glob("out/*")}
     spoil(corpus / "2.jsonl", 20)
     error = refused(capsys, preprocess, corpus, tmp_path / "out/a")
@@ -87,7 +87,8 @@ def test_skipped_records_are_kept_and_counted(tmp_path, corpus, capsys, monkeypa
     rejects = [json.loads(line) for line in file.read_text().splitlines()]
     assert [reject["line"] for reject in rejects] == [1, 18, 33]
     assert rejects[0]["content"].encode(errors="surrogateescape") == b'{"text": "\xe5'
-    preprocess(corpus / "0.jsonl", tmp_path / "a")
+    (corpus / "2.jsonl").unlink()
+    preprocess(corpus, tmp_path / "a")
     assert not file.exists()
 
 
@@ -139,6 +140,61 @@ def test_merging_mixes_no_jobs_and_vouches_for_no_stranger(tmp_path, corpus, cap
     assert not (tmp_path / "c.megalm.json").exists()
 
 
+def snapshot(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_only_the_same_input_replaces_a_dataset(tmp_path, corpus, capsys):
+    preprocess(corpus / "0.jsonl", tmp_path / "ours")
+    copied = preprocess(corpus / "2.jsonl", tmp_path / "copied")
+    write_documents(copied, [[[5]]])
+    write_documents(tmp_path / "theirs_text_document", [[[5]]])
+    save(tmp_path / "lone_text_document.bin", "mine")
+    before = snapshot(tmp_path)
+    for name in ("ours", "copied", "theirs", "lone"):
+        assert "not overwritten" in refused(capsys, preprocess, "in/2.jsonl", tmp_path / name)
+    assert snapshot(tmp_path) == before
+    save(corpus / "0.jsonl", jsonl(["mended"]))
+    notes = save(tmp_path / "ours_text_document.partial/notes.txt", "mine")
+    assert pair(preprocess("in/0.jsonl", tmp_path / "ours")) == expected(tmp_path, ["mended"])
+    assert list(notes.parent.iterdir()) == [notes]
+
+
+@pytest.mark.parametrize("has_sidecars", [True, False])
+def test_only_the_same_merge_replaces_a_dataset(tmp_path, capsys, has_sidecars):
+    a, b, c = (
+        str(preprocess(save(tmp_path / f"{n}.txt", n), tmp_path / f"parts/{n}")) for n in "abc"
+    )
+    for sidecar in () if has_sidecars else tmp_path.glob("parts/*.json"):
+        sidecar.unlink()
+    for _ in range(2):
+        main(["data", "merge", a, b, "--to=both"])
+    before = snapshot(tmp_path)
+    for arguments in ([a, c, "--to=both"], [a, b, "--to", c], ["parts", "--to", c]):
+        assert "not overwritten" in refused(capsys, main, ["data", "merge", *arguments])
+    assert snapshot(tmp_path) == before
+    assert pair(tmp_path / "both") == expected(tmp_path, "ab")
+
+
+def test_a_folders_held_out_dataset_is_not_merged_with_the_rest(tmp_path, capsys):
+    (tmp_path / "parts").mkdir()
+    for split in ("train", "valid"):
+        write_documents(tmp_path / f"parts/{split}_text_document", [[[5]]])
+    assert "valid_text_document" in refused(capsys, main, ["data", "merge", "parts", "--to=c"])
+
+
+@pytest.mark.parametrize(
+    ("edges", "cause"),
+    [([0, 1, 1, 2], "from 0 to 2, and there are 3"), ([0, 2, 1, 3], "out of order")],
+)
+def test_a_document_index_must_cover_its_sequences(tmp_path, capsys, edges, cause):
+    write_documents(tmp_path / "a", [[[5]], [[6]], [[7]]])
+    index = tmp_path / "a.idx"
+    index.write_bytes(index.read_bytes()[:-32] + np.array(edges, "<i8").tobytes())
+    assert cause in refused(capsys, main, ["data", "merge", "a", "--to=c"])
+    assert not list(tmp_path.glob("c.*"))
+
+
 def start(change, *flags, **settings):
     command = [sys.executable, "-c", EAGER.format(change), *flags]
     return subprocess.run(command, **{"capture_output": True, "text": True} | settings, timeout=60)
@@ -180,7 +236,7 @@ def test_only_changes_to_what_was_read_start_the_job_anew(tmp_path, corpus, file
 
 @pytest.mark.parametrize("rename", [1, 2, 3])
 def test_a_kill_never_leaves_values_beside_another_runs_index(tmp_path, corpus, rename):
-    prefix = preprocess(corpus / "0.jsonl", tmp_path / "a")
+    prefix = preprocess(corpus, tmp_path / "a", "--max-tokens=99")
     dying = killed_at("pair.Path.replace", rename)
     assert start(f"indexing._SECONDS_BETWEEN_SAVES = 99\n{dying}").returncode == -signal.SIGKILL
     assert not (tmp_path / "a_text_document.idx").exists()

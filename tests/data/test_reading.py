@@ -76,7 +76,13 @@ def test_titles_and_empty_rows_in_tables(tmp_path, separator, names, title):
         ('id,text\n1,"a\n\ufeffb"\n', {}, ["a\n\ufeffb"]),
         ("text,smiles\na,CCO\n", {"keys": ("SMILES",)}, ["CCO"]),
         ("Title\nid;My Body\n1;a\n", {"keys": ("my_body",)}, ["a"]),
-        ('id\ttext\n1\t"Hi" she said\n', {"quoting": False}, ['"Hi" she said']),
+        ('id,text\n1,"Hi" she said\n', {"quoting": False}, ['"Hi" she said']),
+        ('id\ttext\n1\t"Hi"\n2\t"Hi" she said\n', {}, ['"Hi"', '"Hi" she said']),
+        ('id\ttext\n1\t"a\n2\tb\n3\t12"\n4\tc\n', {}, ['"a', "b", '12"', "c"]),
+        ("id\ttext\n" + "1\ta\n" * 300 + '2\t"b\n3\tc"\n', {}, [*"a" * 300, '"b', 'c"']),
+        ("id\ttext\n" + "1\ta\n" * 300 + '2\t"b\n3\tc\n', {}, [*"a" * 300, '"b', "c"]),
+        ('id\ttext\n1\t"if a:\n\tb"\n2\t"c\nd\te"\n', {}, ["if a:\n\tb", "c\nd\te"]),
+        ('label,text\ngood,"Hello\nworld, again"\n', {}, ["Hello\nworld, again"]),
     ],
 )
 def test_typed_tables(tmp_path, content, settings, expected):
@@ -99,6 +105,26 @@ def test_smiles_files(tmp_path, head, line):
     content = head + "".join(line.format(molecule) + "\n" for molecule in MOLECULES)
     for change in HABITS.values():
         assert read(save(tmp_path / "a.SMI", change(content))) == MOLECULES
+
+
+@pytest.mark.parametrize("ids", [("1", "2", "3"), ("good", "bad", "good")])
+def test_stray_quotes_in_a_csv_join_no_rows(tmp_path, ids):
+    content = 'id,text\n{},"a\n{},b\n{},12"\n'.format(*ids)
+    reject, *rest = read(save(tmp_path / "a.csv", content))
+    assert "join 3 lines" in reject.cause and rest == ["b", '12"']
+
+
+@pytest.mark.parametrize("form", ["parquet", "stream"])
+def test_the_only_column_of_strings_must_look_like_text(tmp_path, form):
+    def saved(values):
+        name = "a.parquet" if form == "parquet" else "a.arrow"
+        return save(tmp_path / name, columnar({"input_ids": [[1]] * 9, "x": values}, form))
+
+    prose = [f"The ferry left at {n} today." for n in range(9)]
+    assert read(saved(prose)) == prose
+    for value in ("en", "2024-01-0{} 10:00", "https://a.org/{}", "All rights are reserved here"):
+        with pytest.raises(UserError, match=r'among \["input_ids", "x"\]'):
+            read(saved([value.format(n) for n in range(9)]))
 
 
 def test_smiles_under_other_names(tmp_path):

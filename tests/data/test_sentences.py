@@ -9,6 +9,7 @@ from itertools import accumulate
 
 import pytest
 
+from megalm.config.data import DataConfig
 from megalm.data.sentences import check_language, split_sentences
 from tests.helpers import ROOT, SHARED, needs_shared
 
@@ -37,6 +38,21 @@ def test_breaks_at_the_marks(language, marked):
     text, pieces = marked.replace("|", ""), marked.split("|")
     assert split_sentences(text, language, keep_newlines=True) == pieces
     assert split_sentences(text, language) == [piece.strip() for piece in pieces]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "Ta med bl.a. Anna och den s.k. Uppsalagruppen. |Det gäller t.ex. Lund.",
+        "Tag t.ex. Lund. |Bra.",
+        "Det är en gen. |Den ärvs.",
+        "It was Gen. Lee who won. |Yes.",
+        "Vino el Sr. Ruiz. |Bien.",
+    ],
+)
+def test_without_a_language_each_text_gets_its_own_rules(marked):
+    text = marked.replace("|", "")
+    assert split_sentences(text, DataConfig().language, keep_newlines=True) == marked.split("|")
 
 
 @pytest.mark.parametrize("keep_newlines", [False, True])
@@ -105,12 +121,12 @@ def boundaries(documents):
 
 
 @needs_shared
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_agrees_with_the_swedish_treebank(wrapped):
+@pytest.mark.parametrize(("wrapped", "language"), [(False, "sv"), (True, "sv"), (False, "auto")])
+def test_agrees_with_the_swedish_treebank(wrapped, language):
     texts = read("swedish-talbanken.jsonl")
     if wrapped:
         texts = ["\n\n".join(map(textwrap.fill, text.split("\n"))) for text in texts]
     gold = boundaries(read("swedish-talbanken-sentences.jsonl"))
-    found = boundaries(split_sentences(text, "sv") for text in texts)
+    found = boundaries(split_sentences(text, language) for text in texts)
     assert len(found & gold) / len(found) > 0.99
     assert len(found & gold) / len(gold) > 0.945

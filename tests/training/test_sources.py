@@ -9,7 +9,7 @@ import pytest
 
 import megalm
 from megalm.cli import main
-from megalm.data import demo, sources, tokenizer_files
+from megalm.data import demo, indexing, sources, tokenizer_files
 from megalm.data.encoding import IndexOptions
 from megalm.data.tokenizer_files import load_tokenizer
 from tests.data.saving import FORMS, jsonl, preprocess, save, table
@@ -54,6 +54,13 @@ def test_the_cache_follows_a_folder_and_the_tokenizer(tmp_path):
     assert opened("set", vocabulary).documents == 2
     write_vocabulary(tmp_path, [*SPECIAL, "word", "Word"])
     assert opened("set", vocabulary).read(0, 2).tolist() == [6, 5]
+
+
+def test_an_entry_of_older_reading_rules_is_not_reused(tmp_path, monkeypatch):
+    save(tmp_path / "a.jsonl", jsonl(TEXTS))
+    present = opened("a.jsonl", "bytes").prefix
+    monkeypatch.setattr(indexing, "_RULES_VERSION", 1)
+    assert opened("a.jsonl", "bytes").prefix != present
 
 
 def test_of_many_jobs_one_indexes(tmp_path, capsys, monkeypatch):

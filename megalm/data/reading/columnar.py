@@ -1,18 +1,17 @@
 """Parquet and Arrow. pyarrow is slow to import, and most runs read neither."""
 
 import logging
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from megalm.data.reading.columns import candidates, find_column
+from megalm.data.reading.columns import candidates, could_be_text, find_column
 from megalm.data.reading.record import TOO_LONG, FileError, ReadOptions, Record, Reject, as_document
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS, _MOST_BYTES = 256, 1 << 22  # at a time
-_NO_TEXT = re.compile(r"(^|[ _])(u?u?id|url|name|label|path)$", re.IGNORECASE)
 
 
 def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
@@ -20,7 +19,9 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
 
     with _reading("Parquet"):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        names = _text_columns(file.schema_arrow, options)
+        names = _text_columns(
+            file.schema_arrow, options, lambda name: file.iter_batches(_MOST_ROWS, columns=[name])
+        )
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
         rows = min(_MOST_BYTES // (row_bytes + 1) + 1, _MOST_ROWS)
@@ -30,7 +31,10 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
 
 def read_arrow(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     with arrow_batches(stream) as (schema, batches):
-        yield from _records(batches, _text_columns(schema, options), options)
+        filled = filter(len, batches)
+        first = list(islice(filled, 1))
+        names = _text_columns(schema, options, lambda _: first)
+        yield from _records(chain(first, filled), names, options)
 
 
 @contextmanager
@@ -59,13 +63,17 @@ def _reading(kind: str) -> Iterator[None]:
         raise FileError(f" is not a readable {kind} file ({error})") from None
 
 
-def _text_columns(schema: Any, options: ReadOptions) -> list[str]:
-    """A table's only column of strings is evident, whatever its name."""
+def _text_columns(
+    schema: Any, options: ReadOptions, batches_with: Callable[[str], Iterable[Any]]
+) -> list[str]:
+    """A table's only column of strings is evident, if it could be the text."""
     strings = [field.name for field in schema if "string" in str(field.type)]
     is_open = options.keys == (None,) and not candidates(schema.names, None)
-    if is_open and len(strings) == 1 and not _NO_TEXT.search(strings[0]):
-        log.info('Taking the text from "%s", the only column of strings', strings[0])
-        return strings
+    if is_open and len(strings) == 1:
+        first = [batch.column(strings[0]) for batch in islice(batches_with(strings[0]), 1)]
+        if could_be_text(strings[0], first[0][:_MOST_ROWS].to_pylist() if first else []):
+            log.info('Taking the text from "%s", the only column of strings', strings[0])
+            return strings
     try:
         return [schema.names[find_column(schema.names, key)] for key in options.keys]
     except ValueError as error:

@@ -10,6 +10,16 @@ _EVIDENT = (
     re.compile("text|smiles"),
     re.compile("(raw|full|body)text|texts|contents?|(canonical|isomeric)smiles"),
 )
+_TEXT_NAMES = re.compile(
+    "(sentence|paragraph|passage|document|article|review|abstract|comment|tweet|poem|sequence)s?"
+    "|body|story"
+)
+_OTHER_NAMES = re.compile(
+    r"(^|[ _-])(u?u?id|url|(file)?name|label|path|title|author|source|licen[cs]e|category|tag)s?$",
+    re.IGNORECASE,
+)
+_LETTERS = re.compile(r"[^\W\d_]{2}")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{8}")  # Thai, Lao, Japanese, Chinese
 
 
 def plain(name: str) -> str:
@@ -25,6 +35,26 @@ def candidates(names: Sequence[str], key: str | None) -> list[int]:
         if found := [at for at, name in enumerate(names) if pattern.fullmatch(plain(name))]:
             return found
     return []
+
+
+def could_be_text(name: str, values: Sequence[object]) -> bool:
+    """By a column's first values. Labels repeat, and ids, dates and links have few words."""
+    parts = (value if isinstance(value, list) else [value] for value in values)
+    texts = [" ".join(map(str, own))[:1000] for own in parts if _are_texts(own)]
+    if _OTHER_NAMES.search(name):
+        return False
+    if _TEXT_NAMES.fullmatch(plain(name)):
+        return True
+    prose = {
+        text
+        for text in texts
+        if sum(bool(_LETTERS.search(word)) for word in text.split()) > 3 or _UNSPACED.search(text)
+    }
+    return 2 * len(prose) > len(texts)
+
+
+def _are_texts(values: Sequence[object]) -> bool:
+    return any(values) and all(isinstance(value, str) for value in values)
 
 
 def find_column(names: Sequence[str], key: str | None, noun: str = "column") -> int:

@@ -15,6 +15,8 @@ import fsspec
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data import demo
 from megalm.data.reading.folders import data_paths, is_local
+from megalm.data.reading.formats import named_format
+from megalm.data.reading.splits import one_split
 from megalm.errors import UserError
 from megalm.urls import has_lost_secrets, without_secrets
 
@@ -57,7 +59,7 @@ def is_url(name: str) -> bool:
 def list_files(names: Sequence[str], key: str, *, quiet: bool = False) -> list[InputFile]:
     """In the order of the names; a glob's or a folder's files in the order of theirs."""
     others: list[str] = []
-    files = [file for name in names for file in _files_of(name, key, others)]
+    files = [file for name in names for file in _files_of(name, key, others, quiet)]
     if others and not quiet:
         log.warning(
             "Passing over %d file(s) that are not read as data, such as %s", len(others), others[0]
@@ -82,7 +84,7 @@ def reaching(name: str, key: str) -> Iterator[None]:
         raise kind(f"{key}: cannot read {name} ({cause}).") from None
 
 
-def _files_of(name: str, key: str, others: list[str]) -> list[InputFile]:
+def _files_of(name: str, key: str, others: list[str], quiet: bool) -> list[InputFile]:
     if name == DEMO_TEXT:
         return [_demo_file()]
     name = expand_name(name, key)
@@ -98,7 +100,15 @@ def _files_of(name: str, key: str, others: list[str]) -> list[InputFile]:
         if not (paths := data_paths(system, path, key, others)):
             kind = UnreachableError if is_url(name) else UserError
             raise kind(f"{key}: no file matches {name}.")
-        return [_describe(system, found, key) for found in paths]
+        own = paths
+        if len(paths) > 1 and named_format(paths[0]) != "hdf5":  # whose reader divides them
+            own = one_split(paths, without_secrets(name), key, is_folder=system.isdir(path))
+        if (left := sorted(set(paths) - set(own))) and not quiet:
+            log.info(
+                "%s: leaving out %d file(s) of other splits, such as %s",
+                *(key, len(left), without_secrets(left[0])),
+            )
+        return [_describe(system, found, key) for found in own]
 
 
 def _describe(system: Any, path: str, key: str) -> InputFile:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any, BinaryIO
 
-from megalm.data.reading import formats
+from megalm.data.reading import formats, units
 from megalm.data.reading.files import InputFile, reaching
 from megalm.data.reading.lines import decoded
 from megalm.data.reading.record import FileError, ReadOptions, Record, Reject
@@ -21,12 +21,13 @@ _EXTENSIONS = ".jsonl, .json, .txt, .csv, .tsv, .smi, .parquet, .arrow or .mds"
 
 @dataclass(frozen=True)
 class Piece:
-    """A range of a file's bytes. It stands for the lines that start within it where a reader can
-    begin at any line, and elsewhere for the same share of the file's records."""
+    """A range of a file's bytes. It stands for the lines or paragraphs that start within it where
+    a reader can begin at any, and elsewhere for the same share of the file's records."""
 
     file: InputFile
     start: int
     stop: int
+    text_unit: str  # of the whole file
 
     @property
     def is_whole(self) -> bool:
@@ -39,13 +40,16 @@ def pieces_of(
     """Shard I of N is the Ith stretch of all files' bytes, so shards in order are the input."""
     sizes = [max(file.size, 1) for file in files]
     first, last = (sum(sizes) * edge // shard[1] for edge in (shard[0], shard[0] + 1))
+    if options.text_unit == units.AUTO and _are_documents(files, options):
+        options = replace(options, text_unit="file")
     pieces = []
     for file, size in zip(files, sizes, strict=True):
         start, stop = max(first, 0), min(last, size)
         if start < stop:
-            is_long = stop - start > _PIECE_BYTES and _has_lines(file, _settled(file, options))
+            own = replace(options, text_unit=_text_unit(file, options))
+            is_long = stop - start > _PIECE_BYTES and _has_lines(file, _settled(file, own))
             edges = [*range(start, stop, _PIECE_BYTES if is_long else size), stop]
-            pieces += [Piece(file, *pair) for pair in pairwise(edges)]
+            pieces += [Piece(file, *pair, own.text_unit) for pair in pairwise(edges)]
         first, last = first - size, last - size
     return pieces
 
@@ -78,7 +82,7 @@ class Reading:
 
     def _of_piece(self, piece: Piece) -> Iterator[Record]:
         file = piece.file
-        options = _settled(file, self._options)
+        options = _settled(file, replace(self._options, text_unit=piece.text_unit))
         read = formats.READERS[options.format or ""]
         start, own = 0, slice(None)
         by_lines = not piece.is_whole and _has_lines(file, options)
@@ -89,7 +93,9 @@ class Reading:
         with _opened(file, options) as self._raw:
             stream = formats.decompressed(self._raw, _bare(file))
             if by_lines:
-                stop, start = (_line_start(stream, edge) for edge in (piece.stop, piece.start))
+                is_by_line = options.format == "jsonl" or options.text_unit == "line"
+                find = _line_start if is_by_line else _paragraph_start
+                stop, start = (find(stream, edge) for edge in (piece.stop, piece.start))
                 stream.seek(start)
                 stream = io.BufferedReader(_Bounded(stream, stop - start), _BLOCK)
             for record in islice(read(stream, options), own.start, own.stop):
@@ -111,11 +117,34 @@ class Reading:
 
 
 def _settled(file: InputFile, options: ReadOptions) -> ReadOptions:
-    def start() -> str:
-        with _opened(file, options) as raw:
-            return decoded(formats.decompressed(raw, _bare(file)), options).read(_START_CHARACTERS)
+    return formats.settled(options, _bare(file), lambda: _start(file, options, _START_CHARACTERS))
 
-    return formats.settled(options, _bare(file), start)
+
+def _start(file: InputFile, options: ReadOptions, count: int = units.CHARACTERS_LOOKED_AT) -> str:
+    with _opened(file, options) as raw:
+        return decoded(formats.decompressed(raw, _bare(file)), options).read(count)
+
+
+def _is_named_text(file: InputFile, options: ReadOptions) -> bool:
+    return (options.format or formats.named_format(_bare(file))) == "text"
+
+
+def _are_documents(files: Sequence[InputFile], options: ReadOptions) -> bool:
+    return all(_is_named_text(file, options) for file in files) and units.are_documents(
+        [file.size for file in files],
+        lambda at: _start(files[at], options),
+        all(formats.extensions(_bare(file))[0] == ".md" for file in files),
+    )
+
+
+def _text_unit(file: InputFile, options: ReadOptions) -> str:
+    is_open = options.text_unit == units.AUTO and _is_named_text(file, options)
+    if not is_open or _settled(file, options).format != "text":
+        return options.text_unit
+    try:
+        return units.unit_of(_start(file, options))
+    except FileError as error:
+        raise UserError(f"{file.name}{error}.") from None
 
 
 def _bare(file: InputFile) -> str:
@@ -123,7 +152,8 @@ def _bare(file: InputFile) -> str:
 
 
 def _has_lines(file: InputFile, options: ReadOptions) -> bool:
-    by_line = options.format == "jsonl" or (options.format, options.text_unit) == ("text", "line")
+    is_short = options.text_unit in ("line", "paragraph", "sentences")
+    by_line = options.format == "jsonl" or (options.format == "text" and is_short)
     is_plain = options.encoding == "utf-8" and not formats.extensions(file.path)[1]
     return by_line and is_plain and file.is_local
 
@@ -148,6 +178,18 @@ def _line_start(raw: BinaryIO, at: int) -> int:
         while (part := raw.readline(_BLOCK)) and not part.endswith(b"\n"):
             pass
     return at and raw.tell()
+
+
+def _paragraph_start(raw: BinaryIO, at: int) -> int:
+    """After the first blank line that does not start before `at`."""
+    if not _line_start(raw, at):
+        return 0
+    is_new_line = True
+    while part := raw.readline(_BLOCK):
+        if is_new_line and part.isspace() and part.endswith(b"\n"):
+            break
+        is_new_line = part.endswith(b"\n")
+    return raw.tell()
 
 
 class _Bounded(io.RawIOBase):

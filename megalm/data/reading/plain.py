@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, pairwise
+from operator import itemgetter
 from typing import BinaryIO
 
 from megalm.data.reading import record
 from megalm.data.reading.columns import candidates, find_column
 from megalm.data.reading.lines import check_line, is_blank, read_lines
-from megalm.data.reading.record import FileError, ReadOptions, Record, Reject
+from megalm.data.reading.record import FileError, ReadOptions, Record, Reject, SentenceLines
+from megalm.data.reading.units import MARKS
 
 _TITLE_LINES = 20
 _NO_MOLECULES = ("", "n/a", "na", "nan", "none", "null", "smiles")
@@ -18,15 +20,31 @@ _MOLECULE = re.compile(rf"(?:{_ATOM}|[(>])(?:{_ATOM}|[-+().=#$:/\\~@?<>%0-9])*+"
 
 
 def read_text(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
-    """A document is a line, a run of lines between blank ones, or the file."""
+    """A document is a line, a run of lines between blank ones or marks, or the file."""
     lines = enumerate(read_lines(stream, options), start=1)
     if options.text_unit == "line":
         yield from (_joined([pair], options) for pair in lines if not is_blank(pair[1]))
-    elif options.text_unit == "paragraph":
+    elif options.text_unit in ("paragraph", "sentences"):
         runs = groupby(lines, key=lambda pair: is_blank(pair[1]))
         yield from (_joined(run, options) for blank, run in runs if not blank)
+    elif mark := MARKS.get(options.text_unit):
+        for _, parts in groupby(_between_marks(lines, mark), key=itemgetter(0)):
+            yield _joined(map(itemgetter(1), parts), options)
     else:
         yield _joined(lines, options)
+
+
+def _between_marks(
+    lines: Iterable[tuple[int, str]], mark: re.Pattern[str]
+) -> Iterator[tuple[int, tuple[int, str]]]:
+    """Each line or part of one, with the count of marks before it. No document starts blank."""
+    marks, has_begun = 0, False
+    for number, line in lines:
+        for at, part in enumerate(mark.split(line) if mark.search(line) else [line]):
+            if at:
+                marks, has_begun = marks + 1, False
+            if has_begun := has_begun or not is_blank(part):
+                yield marks, (number, part)
 
 
 def _joined(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Record:
@@ -42,6 +60,8 @@ def _joined(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Record:
         except ValueError as error:
             fault = fault or (number, str(error))
     text = "".join(parts).rstrip("\n")
+    if options.text_unit == "sentences" and len(parts) > 1:
+        text = SentenceLines(text)
     return Reject(*fault, text) if fault else [text] * len(options.keys)
 
 

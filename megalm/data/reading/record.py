@@ -11,11 +11,15 @@ TOO_LONG = "the record is longer than the limit of 256 MiB. Cut it into several 
 Document = str | list[str]  # whole, or already cut into sentences
 
 
+class SentenceLines(str):
+    """A document whose author put each sentence on a line."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     keys: tuple[str | None, ...] = (None,)  # None takes the evident one
     encoding: str = "utf-8"
-    text_unit: str = "line"
+    text_unit: str = "auto"
     format: str | None = None
     quoting: bool = True
 

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,6 +21,10 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a table of one column, where a comma is text
 _TITLE_LINES, _LINES_LOOKED_AT = 10, 200
 _LONGEST_HEADER = 1 << 18
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_NUMBER = re.compile(r"[-+]?\d[\d.:/-]*")
+_WORD = re.compile(r"[\w.:/+-]+")
+_NO_QUOTING = "If quotes are only text in this file, preprocess it with --no-quoting"
 
 
 @dataclass(frozen=True)
@@ -45,18 +50,10 @@ def read_table(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     if titles := sum(map(_has_content, starts[: header.at])):
         log.info("Passing over %d line(s) above the header in line %d", titles, header.at + 1)
     feed = _Feed(head[header.at + 1 :], lines, header.at + 2)
-    rows = csv.reader(feed, strict=True, **header.dialect)
+    rows = _Rows(feed, header, columns, starts[header.at :])
     while True:
         try:
-            try:
-                row = next(rows, None)
-            except csv.Error as error:
-                if "field limit" in str(error):
-                    raise FileError(f", line {feed.number}: {record.TOO_LONG}") from None
-                feed.give_back()  # an open quote has swallowed lines that may be good rows
-                advice = "If quotes are only text in this file, preprocess it with --no-quoting"
-                raise ValueError(f"its quotes do not pair up ({error}). {advice}") from None
-            if row is None:
+            if (row := rows.read()) is None:
                 return
             for line in feed.taken:
                 check_line(line, options)
@@ -135,6 +132,83 @@ def _has_content(line: str) -> bool:
     return bool(line.strip(_SEPARATORS + ' "\n'))
 
 
+class _Rows:
+    """Some programs quote a TSV's cells as a CSV's, and others write quotes as any other text."""
+
+    def __init__(self, feed: "_Feed", header: _Header, columns: list[int], head: list[str]) -> None:
+        self._feed, self._header, self._columns = feed, header, columns
+        self._separator = header.dialect["delimiter"]
+        self._reader = csv.reader(feed, strict=True, **header.dialect)
+        self._may_be_unquoted = self._separator == "\t" and '"' not in head[0]
+        cells = [cell for line in head[1:] for cell in self._split(line) if '"' in cell]
+        if any(_QUOTED.fullmatch(cell) and '""' in cell[1:-1] for cell in cells):
+            self._may_be_unquoted = False
+        is_stray = not all(_QUOTED.fullmatch(cell.strip()) for cell in cells)
+        if self._may_be_unquoted and is_stray and self._are_rows(head[1:]):
+            self._take_quotes_as_text()
+
+    def read(self) -> list[str] | None:
+        """Raises ValueError with the cause."""
+        feed = self._feed
+        try:
+            row = next(self._reader, None)
+        except csv.Error as error:
+            cause, are_rows = f"its quotes do not pair up ({error})", self._are_rows(feed.taken)
+            if "field limit" in str(error) and not (are_rows and self._may_be_unquoted):
+                raise FileError(f", line {feed.number}: {record.TOO_LONG}") from None
+        else:
+            if not (are_rows := len(feed.taken) > 1 and self._are_merged(feed.taken)):
+                if self._may_be_unquoted and row and self._separator.join(row).count('"') > 1:
+                    self._may_be_unquoted = not any(map(self._is_escaped, row))
+                return row
+            cause = f"its quotes join {len(feed.taken)} lines that each look like a row"
+        if are_rows and self._may_be_unquoted:
+            feed.reread()
+            self._take_quotes_as_text()
+            return self.read()
+        feed.give_back()  # an open quote has swallowed lines that may be good rows
+        raise ValueError(f"{cause}. {_NO_QUOTING}")
+
+    def _take_quotes_as_text(self) -> None:
+        dialect: dict[str, Any] = self._header.dialect | {"quoting": csv.QUOTE_NONE}
+        self._reader, self._may_be_unquoted = csv.reader(self._feed, **dialect), False
+
+    def _is_escaped(self, cell: str) -> bool:
+        return '"' in cell and '"{}"'.format(cell.replace('"', '""')) in "".join(self._feed.taken)
+
+    def _are_merged(self, lines: list[str]) -> bool:
+        """A line of prose may have a row's count of commas, but no id or label between them."""
+        if self._separator == _NO_SEPARATOR or not self._are_rows(lines):
+            return False
+        if any('""' in line for line in lines):  # as only a program that quotes writes it
+            return False
+        if self._may_be_unquoted:
+            return True
+        others = self._other_columns(lines)
+        if any(all(map(_NUMBER.fullmatch, cells)) for cells in others):
+            return True
+        is_spaced = any(f"{self._separator} " in line for line in lines)
+        return not is_spaced and any(all(map(_WORD.fullmatch, cells)) for cells in others)
+
+    def _are_rows(self, lines: list[str]) -> bool:
+        """Whether each line would be a row if quotes were only text."""
+        lines = [line for line in lines[:_LINES_LOOKED_AT] if line.strip()]
+        if any(len(self._split(line)) != len(self._header.names) for line in lines):
+            return False
+        for cells in self._other_columns(lines):
+            if len({bool(_NUMBER.fullmatch(cell)) for cell in cells if cell}) > 1:
+                return False
+        # A line of a cell may be indented with a tab.
+        return 0 in self._columns or not any(line.startswith(self._separator) for line in lines[1:])
+
+    def _other_columns(self, lines: list[str]) -> list[tuple[str, ...]]:
+        rows = (self._split(line) for line in lines[:_LINES_LOOKED_AT] if line.strip())
+        return [own for at, own in enumerate(zip(*rows, strict=True)) if at not in self._columns]
+
+    def _split(self, line: str) -> list[str]:
+        return line.removesuffix("\n").split(self._separator)
+
+
 class _Feed:
     """The lines for the CSV reader, with those of the present row kept."""
 
@@ -160,6 +234,10 @@ class _Feed:
         self._given_back_until = max(self._given_back_until, self.number + len(self.taken))
         self._waiting.extendleft(reversed(self.taken[1:]))
         del self.taken[1:]
+
+    def reread(self) -> None:
+        self._waiting.extendleft(reversed(self.taken))
+        self.taken = []
 
     def start_row(self) -> None:
         self.number += len(self.taken)
