@@ -122,8 +122,11 @@ class RowsConfig(Section):
     """`windows`, `blocks` or `documents`; see [Samples](data.md#samples)."""
     held_out: RowKind = "windows"
     """The same, for validation and testing."""
+    start: Literal["tokenizer", "bos", "none"] | None = None
+    """What [each document begins with](data.md#start-and-end-tokens): what the `tokenizer` puts
+    before a text, its `bos` token, or `none`. Default: as the data and the tokenizer have it."""
     append_end: bool = True
-    """End each raw document with the end-of-text token."""
+    """End each document with the end-of-text token, if it does not already."""
     score_end: bool = True
     """That token counts as a target."""
 
@@ -172,7 +175,11 @@ class GptConfig(StackConfig):
         return self.activation == "swiglu"
 
     def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
-        return super().derived_defaults(seq_length, start) | {"kv_heads": self.key_value_heads}
+        # A saved run that records no `rows.start` read its documents as stored, and goes on so.
+        usual = start.rows.start if isinstance(start, GptConfig) else "tokenizer"
+        rows = self.rows.model_copy(update={"start": self.rows.start or usual})
+        own = {"kv_heads": self.key_value_heads, "rows": rows}
+        return super().derived_defaults(seq_length, start) | own
 
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {"kv_heads": self.key_value_heads}

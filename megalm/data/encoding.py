@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -48,6 +48,8 @@ class Encoder:
         template = tokenizer.template() if options.add_special else ([], [])
         self._before, self._after = map(packed, template)
         start = tokenizer.document_start
+        one, other, both = tokenizer.encode(["C.", "O", "C. O"])
+        self._needs_spaces = one + other != both
         self._start, self._end = packed([] if start is None else [start]), b""
         if options.append_eod or start is not None:
             self._end = packed([tokenizer.require("eos", "marking document ends")])
@@ -56,11 +58,15 @@ class Encoder:
         """A document without tokens has no sequence, as in Megatron-LM."""
         texts = [self._texts(document) for document in documents]
         encoded = iter(self.tokenizer.encode_packed(list(chain.from_iterable(texts))))
-        if self._before or self._after:
-            encoded = (self._before + ids + self._after for ids in encoded)
+        # Unless it is to be cut into sentences, a list is one text, with one start token.
+        starts_once = not self._after and self.options.sentence_language is None
         sequences, counts = [], []
         for own in texts:
-            parts = list(filter(None, islice(encoded, len(own))))
+            framed = (
+                (b"" if at and starts_once else self._before) + ids + self._after
+                for at, ids in enumerate(islice(encoded, len(own)))
+            )
+            parts = list(filter(None, framed))
             if self._start:
                 parts[:1] = [self._start + b"".join(parts[:1])]
             if parts:
@@ -77,7 +83,15 @@ class Encoder:
     def _texts(self, document: Document) -> list[str]:
         options = self.options
         if isinstance(document, list):  # tokenized one by one, they would lose their spaces
-            return [" ".join(document)] if options.join_sentences else document
+            if options.join_sentences:
+                return [" ".join(document)]
+            if options.sentence_language or not self._needs_spaces:
+                return document
+            parts = list(filter(None, document))
+            return parts[:1] + [
+                text if before[-1].isspace() or text[0].isspace() else f" {text}"
+                for before, text in pairwise(parts)
+            ]
         if options.sentence_language is None:
             return [document]
         language = options.sentence_language

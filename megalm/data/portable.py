@@ -1,16 +1,24 @@
 """Any of our tokenizers as one of `tokenizers`, which frames a text as training did."""
 
 import json
+import re
 from pathlib import Path
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from megalm.config import BertConfig, StackConfig, TransformerShape
-from megalm.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.data.framing import start_ids
+from megalm.data.tokenizer import (
+    ByteTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+    sentencepiece_proto,
+)
 from megalm.errors import UserError
 
 _SPACE = "▁"
+_NO_LETTER = "\U0010fffd"  # for private use, and so in no vocabulary
 
 
 def portable(tokenizer: Tokenizer, shape: TransformerShape) -> tokenizers.Tokenizer:
@@ -23,20 +31,23 @@ def portable(tokenizer: Tokenizer, shape: TransformerShape) -> tokenizers.Tokeni
         backend = tokenizers.Tokenizer.from_str(tokenizer.serialize().decode())
     if isinstance(shape, BertConfig):
         _frame_for_bert(backend, tokenizer, shape)
-    elif (start := tokenizer.document_start) is not None:
-        mark = tokenizer.pieces[start]
-        backend.post_processor = processors.TemplateProcessing(
-            single=[mark, "$A"], special_tokens=[(mark, start)]
+    elif tokenizer.template() != (start := start_ids(tokenizer, shape), []):
+        mark = {"id": "start", "ids": start, "tokens": [tokenizer.pieces[at] for at in start]}
+        backend.post_processor = (
+            processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [mark])
+            if start
+            else processors.Sequence([])
         )
-    elif tokenizer.template() != ([], []):
-        backend.post_processor = processors.Sequence([])
     return backend
 
 
 def special_ids(tokenizer: Tokenizer, shape: TransformerShape) -> dict[str, int | None]:
     """By the roles of `transformers`."""
-    ids: dict[str, int | None] = {"bos": tokenizer.document_start, "eos": None, "pad": None}
-    ids |= tokenizer.special
+    ids: dict[str, int | None] = {"bos": None, "eos": None, "pad": None} | tokenizer.special
+    if "bos_token" in tokenizer.settings:
+        ids["bos"] = tokenizer.bos
+    elif start := start_ids(tokenizer, shape):
+        ids["bos"] = start[0]
     if isinstance(shape, BertConfig) and ids["pad"] is None:  # its batches must be padded
         ids["pad"] = ids["sep"]
     if not isinstance(shape, BertConfig) and ids["bos"] is None:
@@ -56,10 +67,13 @@ def save_portable(tokenizer: Tokenizer, shape: TransformerShape, folder: Path) -
         "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
+    settings |= {key: value for key, value in tokenizer.settings.items() if key != "bos_token"}
     if isinstance(shape, StackConfig):
         settings["model_max_length"] = shape.max_positions
+    settings.pop("split_special_tokens", None)
+    if not (tokenizer.reads_marks or isinstance(shape, BertConfig)):  # whose prompts spell the mask
+        settings["split_special_tokens"] = True  # "<eos>" in a text is five characters
     if isinstance(tokenizer, ByteTokenizer):
-        settings["split_special_tokens"] = True  # "<eos>" in a text is five bytes
         tokenizer.save(folder)
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
@@ -76,10 +90,19 @@ def _frame_for_bert(backend: tokenizers.Tokenizer, tokenizer: Tokenizer, shape: 
             for role, token in (("cls", cls), ("sep", sep))
         ],
     )
-    roles = (tokenizer.pieces[token] for token in tokenizer.special.values() if token != mask)
+    known = backend.get_added_tokens_decoder()
+    roles = [token for token in tokenizer.special.values() if token != mask and token not in known]
+    backend.add_special_tokens([tokenizer.pieces[token] for token in roles])
     # Where a piece holds the space before its word, the mask stands for that space too.
-    spaced = AddedToken(tokenizer.pieces[mask], lstrip=True, normalized=False, special=True)
-    backend.add_special_tokens([*roles, spaced])
+    spelling, rules = tokenizer.pieces[mask], backend.normalizer
+    marks_starts = bool(rules) and rules.normalize_str("a").startswith(_SPACE)
+    if marks_starts:
+        # Cut out before the text is normalised, the mask would make what follows a new text.
+        written = re.escape(rules.normalize_str(spelling).removeprefix(_SPACE))
+        restore = normalizers.Replace(Regex(f"{_SPACE}?{written}"), spelling)
+        backend.normalizer = normalizers.Sequence([rules, restore])
+    spaced = AddedToken(spelling, lstrip=True, normalized=marks_starts, special=True)
+    backend.add_special_tokens([spaced])
 
 
 def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
@@ -98,19 +121,25 @@ def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
 
 
 def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
-    try:
-        from sentencepiece import sentencepiece_model_pb2
-    except Exception as error:  # protobuf's own class, when it is older than sentencepiece wants
-        raise UserError(f"Converting {tokenizer.name} needs a newer protobuf: {error}") from None
-    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.serialize())
+    proto = sentencepiece_proto(tokenizer)
     trained, rules, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
     of_text = (kinds.NORMAL, kinds.USER_DEFINED)
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in of_text}
+    whole = [piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED]
+    marks = [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
+    cuts: list[pre_tokenizers.PreTokenizer] = []
+    swaps: list[normalizers.Normalizer] = []
     model: models.Model
     if trained.model_type == trained.UNIGRAM:
         lowest = min(scores.values())  # for bytes and marks, which no spelling in a text may give
         vocabulary = [(piece, scores.get(piece, 20 * lowest)) for piece in tokenizer.pieces]
         model = models.Unigram(vocabulary, trained.unk_id, byte_fallback=trained.byte_fallback)
+        # Unknown characters score lower still, so a mark that has one is broken at it.
+        if unknown := _unknown_in(marks, scores):
+            if trained.byte_fallback:
+                cuts.append(pre_tokenizers.Split(Regex(unknown), "isolated"))
+            else:
+                swaps.append(normalizers.Replace(Regex(unknown), _NO_LETTER))
     elif trained.model_type == trained.BPE:
         model = models.BPE(
             {piece: token for token, piece in enumerate(tokenizer.pieces)},
@@ -118,7 +147,11 @@ def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer
             unk_token=tokenizer.pieces[trained.unk_id],
             fuse_unk=True,
             byte_fallback=trained.byte_fallback,
+            ignore_merges=bool(whole),
         )
+        if whole:  # no merges lead to these
+            longest_first = map(re.escape, sorted(whole, key=len, reverse=True))
+            cuts.append(pre_tokenizers.Split(Regex("|".join(longest_first)), "isolated"))
     else:
         raise UserError(f"The tokenizer {tokenizer.name} is neither a unigram nor a BPE model.")
     steps: list[normalizers.Normalizer] = (
@@ -128,14 +161,25 @@ def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer
         steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
     steps += [normalizers.Prepend(_SPACE)] * rules.add_dummy_prefix
     backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE), *swaps])
+    if cuts:
+        backend.pre_tokenizer = cuts[0]
     first_space = decoders.Strip(" ", int(rules.add_dummy_prefix))
     backend.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), first_space]
     )
-    marks = (kinds.CONTROL, kinds.UNKNOWN)
-    backend.add_special_tokens([piece.piece for piece in proto.pieces if piece.type in marks])
+    backend.add_special_tokens(marks)
     return backend
+
+
+def _unknown_in(marks: list[str], scores: dict[str, float]) -> str:
+    """A pattern for the first character of each mark that is no piece."""
+    places = ((m, next((at for at, c in enumerate(m) if c not in scores), None)) for m in marks)
+    return "|".join(
+        f"(?<={re.escape(mark[:at])}){re.escape(mark[at])}(?={re.escape(mark[at + 1 :])})"
+        for mark, at in places
+        if at is not None
+    )
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -27,6 +28,8 @@ USUAL_SPELLINGS = {
     "unk": ("[UNK]", "<unk>"),
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
 }
+_USUAL_STARTS = ("<s>", "<bos>", "<|begin_of_text|>")
+GAINED = "megalm_gained_tokens"  # the setting that counts the last pieces, which BERT added
 _PROBE = "The Quick brown fox åt 12 Éclairs, didn't he? CC(=O)Cl"
 _GAP = re.compile(r"(?<=\w)[ \n](?=\w)")
 _LONG_TEXT = 1 << 16  # characters; `tokenizers` takes over 100 bytes of memory for each
@@ -37,8 +40,17 @@ def packed(ids: Sequence[int]) -> bytes:
     return array("i", ids).tobytes()
 
 
+def sentencepiece_proto(tokenizer: "SentencePieceTokenizer") -> Any:
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except Exception as error:  # protobuf's own class, when it is older than sentencepiece wants
+        raise UserError(f"Converting {tokenizer.name} needs a newer protobuf: {error}") from None
+    return sentencepiece_model_pb2.ModelProto.FromString(tokenizer.serialize())
+
+
 class Tokenizer(ABC):
     document_start: int | None = None  # if set, every document lies between it and the end token
+    vocabulary_file: Path | None = None  # if nothing but its pieces said how text is folded
 
     def __init__(self, name: str, pieces: list[str], declared: Mapping[str, str]) -> None:
         self.name = name
@@ -49,6 +61,32 @@ class Tokenizer(ABC):
             spelling = next((s for s in (declared.get(role), *usual) if s and s in ids), None)
             if spelling is not None:
                 self.special[role] = ids[spelling]
+        self.bos = next((ids[s] for s in (declared.get("bos"), *_USUAL_STARTS) if s in ids), None)
+        self.settings: dict[str, Any] = {}  # of `transformers`, to be passed on with the tokenizer
+        self.ends: list[int] = []  # at which the model that it came with stops generating
+        if declared.get("bos") and declared["bos"] in ids:
+            self.settings["bos_token"] = declared["bos"]
+
+    def take_settings(self, settings: Mapping[str, Any]) -> None:
+        self.settings |= settings
+
+    def for_bert(self) -> "Tokenizer":
+        """With the special tokens that BERT needs, if this kind can gain them."""
+        return self
+
+    def marks(self) -> dict[int, str]:
+        """The added and special tokens."""
+        return {token: self.pieces[token] for token in self.special.values()}
+
+    @property
+    def reads_marks(self) -> bool:
+        """Whether a special token that is written out in a text becomes that token."""
+        return False
+
+    def end_ids(self) -> list[int]:
+        """Where a model stops that was trained here: at its end token, or one such as a turn's."""
+        own, marks = [self.special["eos"]] if "eos" in self.special else [], self.marks()
+        return list(dict.fromkeys([*own, *(token for token in self.ends if token in marks)]))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -88,7 +126,8 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whichever files they came from."""
-        return hashlib.sha256(json.dumps(self.pieces).encode()).hexdigest()[:16]
+        own = self.pieces[: len(self) - self.settings.get(GAINED, 0)]
+        return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:16]
 
     @cached_property
     def cuts(self) -> str:
@@ -118,6 +157,7 @@ class Tokenizer(ABC):
         WordPiece forgets the spaces, so one is counted before each piece that starts a word.
         """
         mark, special = self._word_mark(), set(self.special.values())
+        forgets_spaces = mark == "##" and self.decode(self.encode(["C C"])[0]).upper() != "CC"
 
         def length(piece: str) -> int:
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
@@ -126,9 +166,20 @@ class Tokenizer(ABC):
                 return len(piece)
             if mark == "▁":
                 return len(piece.replace(mark, " ").encode())
-            return len(piece.removeprefix(mark).encode()) + piece[:1].isalnum()
+            return len(piece.removeprefix(mark).encode()) + (forgets_spaces and piece[:1].isalnum())
 
-        return [1 if at in special else length(piece) for at, piece in enumerate(self.pieces)]
+        lengths = [length(piece) for piece in self.pieces]
+        for token, piece in self.marks().items():  # spelt as they are written
+            lengths[token] = 1 if token in special else len(piece.replace("▁", " ").encode())
+        return lengths
+
+    def added_spaces(self) -> list[bool]:
+        """For each id, whether it holds a space that is not in the text, if it opens a text."""
+        mark, lengths = self._word_mark(), self.byte_lengths()
+        if mark == "##":
+            return [n > len(piece.encode()) for n, piece in zip(lengths, self.pieces, strict=True)]
+        adds = any(self.pieces[token].startswith(mark) for token in self.encode(["a"])[0][:1])
+        return [adds and piece.startswith(mark) for piece in self.pieces]
 
     def _word_mark(self) -> str:
         marks = {mark: sum(p.startswith(mark) for p in self.pieces) for mark in ("##", "▁", "Ġ")}
@@ -140,7 +191,10 @@ class Tokenizer(ABC):
             settings["bos_token"] = "<bos>"
         if tokenizer_class:
             settings["tokenizer_class"] = tokenizer_class
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+        text = json.dumps(settings | self.settings, indent=1)
+        (folder / "tokenizer_config.json").write_text(text)
+        if len(ends := self.end_ids()) > 1:
+            (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
 
 
 class FastTokenizer(Tokenizer):
@@ -150,6 +204,8 @@ class FastTokenizer(Tokenizer):
         # Published files often carry the limits of a downstream task, which would cut documents.
         backend.no_truncation()
         backend.no_padding()
+        if getattr(backend.model, "dropout", None):  # it would cut a text anew each time
+            backend.model.dropout = None
         self._backend, self._cuts_smiles = backend, smiles.cuts_smiles(backend)
         pieces = {token: piece for piece, token in backend.get_vocab().items()}
         size = max(pieces, default=-1) + 1
@@ -158,6 +214,26 @@ class FastTokenizer(Tokenizer):
         marked = {r: s for r, usual in USUAL_SPELLINGS.items() for s in usual[::-1] if s in added}
         by_id = [pieces.get(token, "") for token in range(size)]
         super().__init__(name, by_id, marked | {role: s for role, s in declared.items() if s})
+
+    def take_settings(self, settings: Mapping[str, Any]) -> None:
+        super().take_settings(settings)
+        self._backend.encode_special_tokens = not self.reads_marks
+
+    def marks(self) -> dict[int, str]:
+        return {at: token.content for at, token in self._backend.get_added_tokens_decoder().items()}
+
+    @property
+    def reads_marks(self) -> bool:
+        return not self.settings.get("split_special_tokens")
+
+    @property
+    def folding(self) -> tuple[bool, bool] | None:
+        """For BERT's WordPiece, whether it folds letter case, and accents."""
+        rules = self._backend.normalizer
+        if not isinstance(rules, tokenizers.normalizers.BertNormalizer):
+            return None
+        accents = rules.lowercase if rules.strip_accents is None else rules.strip_accents
+        return rules.lowercase, accents
 
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
@@ -211,11 +287,31 @@ class FastTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, name: str, file: Path, declared: Mapping[str, str]) -> None:
-        model = self._model = sentencepiece.SentencePieceProcessor(model_file=str(file))
+    def __init__(self, name: str, file: Path | bytes, declared: Mapping[str, str]) -> None:
+        content = file.read_bytes() if isinstance(file, Path) else file
+        model = self._model = sentencepiece.SentencePieceProcessor()
+        model.load_from_serialized_proto(content)
         pieces = model.id_to_piece(list(range(model.vocab_size())))
         own = {"eos": pieces[model.eos_id()]} if model.eos_id() >= 0 else {}
         super().__init__(name, pieces, own | dict(declared))
+
+    def for_bert(self) -> Tokenizer:
+        """The new pieces follow the model's own, and no text gives them, so its data still fits."""
+        if {"cls", "sep", "mask"} <= self.special.keys():
+            return self
+        proto = sentencepiece_proto(self)
+        missing = [role for role in ("cls", "sep", "mask", "pad") if role not in self.special]
+        for role in missing:
+            proto.pieces.add(piece=USUAL_SPELLINGS[role][0], type=proto.SentencePiece.CONTROL)
+        roles = {role: self.pieces[token] for role, token in self.special.items()}
+        grown = SentencePieceTokenizer(self.name, proto.SerializeToString(), roles)
+        grown.take_settings(self.settings | {GAINED: len(missing)})
+        return grown
+
+    def marks(self) -> dict[int, str]:
+        model = self._model
+        own = (at for at in range(len(self)) if model.is_control(at) or model.is_unknown(at))
+        return super().marks() | {token: self.pieces[token] for token in own}
 
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         """A SentencePiece model has no template to add."""
@@ -257,6 +353,12 @@ class ByteTokenizer(Tokenizer):
 
     def byte_lengths(self) -> list[int]:
         return [1] * len(self)
+
+    def added_spaces(self) -> list[bool]:
+        return [False] * len(self)
+
+    def marks(self) -> dict[int, str]:
+        return dict(enumerate(self.pieces[: self.FIRST_BYTE]))
 
     def serialize(self) -> bytes:
         return json.dumps({"format_version": 1, "pieces": self.pieces}).encode()

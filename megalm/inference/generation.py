@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from megalm.backends.segments import KeyValueCache
+from megalm.checkpoint.folder import Checkpoint
+from megalm.data.framing import start_ids
 from megalm.errors import UserError
 from megalm.inference.cutter import GrowingCuts
 from megalm.inference.model import LoadedModel
@@ -33,9 +35,7 @@ class Sampling:
 def prompt_ids(loaded: LoadedModel, prompt: str) -> list[int]:
     """As a document begins in training."""
     tokenizer = loaded.tokenizer
-    (ids,) = tokenizer.encode([prompt])
-    if tokenizer.document_start is not None:
-        return [tokenizer.document_start, *ids]
+    ids = [*start_ids(tokenizer, loaded.config.model), *tokenizer.encode([prompt])[0]]
     return ids or [tokenizer.require("eos", "an empty prompt")]
 
 
@@ -44,7 +44,9 @@ def generate(
     loaded: LoadedModel, prompt: Sequence[int], most: int, sampling: Sampling
 ) -> list[int]:
     """The new ids, up to and without an end token."""
-    extend, end = continuation(loaded), loaded.tokenizer.special.get("eos")
+    extend, ends = continuation(loaded), loaded.tokenizer.end_ids()
+    if not isinstance(loaded.weights, Checkpoint):  # its folder says where it stops
+        ends = loaded.tokenizer.ends or ends
     shape = loaded.config.model
     if shape.has_position_table and len(prompt) + most - 1 > (room := shape.longest_row() or 0):
         if len(prompt) > room:
@@ -56,7 +58,7 @@ def generate(
         generator, new = torch.Generator().manual_seed(sampling.seed % 2**64), np.array(prompt)
         for _ in range(most):
             logits = extend(new)[-1, : len(loaded.tokenizer)].cpu()
-            if (token := _choose(logits, sampling, generator)) == end:
+            if (token := _choose(logits, sampling, generator)) in ends:
                 return
             yield token
             new = np.array([token])

@@ -2,17 +2,21 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from contextlib import chdir, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
+from megalm.config import GptConfig
+from megalm.errors import UserError
 from megalm.history import EXPORT_STAMP
 from megalm.inference.cutter import Cutter
 from megalm.publishing import hf, meta
 from megalm.publishing.card import card
 from megalm.publishing.placing import check_place, staged
+from megalm.training.tokenizing import Sources, starting_with
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ def export(weights: Weights, cutter: Cutter | None, to: Path, options: Options) 
     is_hf = options.format == "transformers"
     check_place(to, weights.folder, options.overwrite)
     if is_hf:
+        weights = _with_known_start(weights)
         bundle = hf.bundle_of(weights, cutter, options.shard_bytes)
     else:
         bundle = meta.bundle_of(weights, cutter)
@@ -55,3 +60,16 @@ def export(weights: Weights, cutter: Cutter | None, to: Path, options: Options) 
     log.info("Exported %s to %s as %s", weights.folder, to, their_class or "Meta's files")
     for line in bundle.differences:
         log.info("Known difference: %s", line)
+
+
+def _with_known_start(weights: Weights) -> Weights:
+    """Where a run does not record what its documents began with, its data may still show it."""
+    config = weights.config
+    is_open = isinstance(config.model, GptConfig) and config.model.rows.start is None
+    if not (is_open and isinstance(weights, Checkpoint)):
+        return weights
+    tokenizer = weights.tokenizer()
+    with suppress(OSError, UserError), chdir(weights.started_in):
+        if kind := Sources(config).stored_start(tokenizer):
+            return replace(weights, config=starting_with(config, kind))
+    return weights

@@ -1,6 +1,8 @@
 """A model as `transformers` loads it."""
 
+import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from megalm import hub
 from megalm.checkpoint.hf_tensors import naming_of
 from megalm.checkpoint.weights import TensorFiles, Weights
 from megalm.config import BltConfig, GptConfig
+from megalm.data.framing import start_ids
 from megalm.data.patches.patcher import MODEL_FOLDER
 from megalm.data.portable import save_portable, special_ids
 from megalm.data.tokenizer_files import has_tokenizer
@@ -16,6 +19,7 @@ from megalm.inference.cutter import Cutter
 from megalm.models.blt.hf_names import patcher_naming
 from megalm.publishing.bundle import Bundle
 
+_TEMPLATES = "additional_chat_templates"
 _PASS_LENGTHS = (
     "Pass `patch_lengths` to it: without them, as in `generate` and the pipelines, it makes each "
     "byte a patch, and the results are poor."
@@ -32,18 +36,23 @@ def bundle_of(weights: Weights, cutter: Cutter | None, shard_bytes: float) -> Bu
         }
     settings |= {key: source.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     bundle = Bundle(settings, [(weights, naming_of(shape))], shard_bytes)
+    if imported_settings(weights) is not None and (weights.folder / _TEMPLATES).is_dir():
+        bundle.subfolders[_TEMPLATES] = partial(shutil.copytree, weights.folder / _TEMPLATES)
     if isinstance(shape, BltConfig):
         assert cutter is not None
         return _with_patching(bundle, shape, cutter)
-    if (
-        isinstance(shape, GptConfig)
-        and not imported_settings(weights)
-        and any(weights.tokenizer().template())
-    ):
-        bundle.differences.append(
-            "The tokenizer adds no start or end token to a text, as training did not. The one that "
-            "it was made from does."
-        )
+    if isinstance(shape, GptConfig) and not imported_settings(weights):
+        before, after = (tokenizer := weights.tokenizer()).template()
+        if before and not start_ids(tokenizer, shape):
+            bundle.differences.append(
+                "The tokenizer adds no start token to a text, as training did not. The one that it "
+                "was made from does."
+            )
+        if after:
+            bundle.differences.append(
+                "The tokenizer adds no end token to a text, so that the model can continue it. The "
+                "one that it was made from does."
+            )
     if isinstance(shape, GptConfig) and shape.isolate_documents:
         bundle.differences.append(
             "In training, attention and positions began anew with each document. `transformers` "
@@ -61,9 +70,14 @@ def imported_settings(weights: Weights) -> dict[str, Any] | None:
 
 def save_tokenizer(weights: Weights, folder: Path) -> None:
     if imported_settings(weights) is None:
-        save_portable(weights.tokenizer(), weights.config.model, folder)
+        tokenizer, shape = weights.tokenizer(), weights.config.model
+        save_portable(tokenizer, shape, folder)
+        if isinstance(shape, GptConfig) and len(ends := tokenizer.end_ids()) > 1:
+            ids = special_ids(tokenizer, shape) | {"eos": ends}
+            settings = {f"{role}_token_id": ids[role] for role in ("bos", "eos", "pad")}
+            (folder / "generation_config.json").write_text(json.dumps(settings, indent=1))
         return
-    for name in hub.PROMPTING_FILES:
+    for name in {*hub.PROMPTING_FILES, *(file.name for file in weights.folder.glob("*.model"))}:
         if (weights.folder / name).exists():
             shutil.copyfile(weights.folder / name, folder / name)
 

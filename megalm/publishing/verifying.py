@@ -1,6 +1,7 @@
 """Loading an export as its users will, and comparing it with the model that it came from."""
 
 import gc
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,10 @@ from megalm.errors import TrainingError
 from megalm.inference.cutter import Cutter
 from megalm.inference.model import LoadedModel, load_model
 from megalm.publishing.hf import imported_settings
+from megalm.publishing.ids import trained_ids
 
 _TOLERANCE = 1e-4  # of the largest logit, or of 1
 _LENGTH = 48
-_TEXTS = (
-    "The Quick brown fox åt 12 Éclairs, didn't he?",
-    "Två  rader,\noch ett 中文 tecken.",
-    "CC(=O)Oc1ccccc1[N+](=O)[O-].Cl",
-)
 
 
 def verify(weights: Weights, cutter: Cutter | None, folder: Path, in_transformers: bool) -> float:
@@ -32,8 +29,7 @@ def verify(weights: Weights, cutter: Cutter | None, folder: Path, in_transformer
     expected = LoadedModel(weights, cutter).logits(**inputs)
     gc.collect()
     if in_transformers:
-        if imported_settings(weights) is None:
-            _compare_ids(weights, folder)
+        _compare_ids(weights, folder)
         found = _their_logits(folder, weights.config, cutter, inputs)
     else:
         found = load_model(folder).logits(**inputs)
@@ -87,13 +83,24 @@ def _compare_entropies(patcher: Any, cutter: Cutter, ids: Tensor) -> None:
 
 
 def _compare_ids(weights: Weights, folder: Path) -> None:
-    ours, theirs = weights.tokenizer(), transformers.AutoTokenizer.from_pretrained(folder)
-    before, after = [] if ours.document_start is None else [ours.document_start], []
-    if isinstance(weights.config.model, BertConfig):
-        before, after = [ours.special["cls"]], [ours.special["sep"]]
-    for text, ids in zip(_TEXTS, ours.encode(_TEXTS), strict=True):
-        if (found := theirs(text)["input_ids"]) != (expected := [*before, *ids, *after]):
-            raise _unlike(f"its tokenizer gives {found} for {text!r}, and ours {expected}")
+    is_import = imported_settings(weights) is not None
+    if is_import and isinstance(weights.config.model, BltConfig):
+        return  # megalm reads its bytes without its tokenizer
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError as error:
+        if is_import and "trust_remote_code" in str(error):
+            return  # its files are passed on as they are
+        raise _unlike(f"its tokenizer does not load ({error})") from None
+    if theirs.is_fast and getattr(theirs.backend_tokenizer.model, "dropout", None):
+        theirs.backend_tokenizer.model.dropout = None
+    for text, expected in trained_ids(weights, is_import).items():
+        if (found := theirs(text, verbose=False)["input_ids"]) != expected:
+            at = sum(takewhile(bool, map(int.__eq__, found, expected)))
+            raise _unlike(
+                f"from token {at} of {text[:60]!r}, its tokenizer gives {found[at : at + 8]}, and "
+                f"ours {expected[at : at + 8]}"
+            )
 
 
 def _compared(found: Tensor, expected: Tensor, what: str) -> float:

@@ -15,7 +15,7 @@ from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
 from megalm.data.cache import Cache
 from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import fetch_tokenizer
+from megalm.data.tokenizer_files import fetch_tokenizer, folded_like
 from megalm.errors import UserError
 from megalm.models.family import Family, Site
 from megalm.models.packing import fixed_size
@@ -24,6 +24,7 @@ from megalm.runtime.devices import claim_device
 from megalm.runtime.team import ALONE, Team
 from megalm.training import compatibility
 from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
+from megalm.training.tokenizing import Sources
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
         tokenizer = saved.tokenizer()  # a resumed run needs no network
     else:
         tokenizer = fetch_tokenizer(config.tokenizer.name, Cache(config.cache_dir))
+        tokenizer = folded_like(tokenizer, saved.tokenizer()) if saved else tokenizer
+    if config.model.family == "bert":
+        tokenizer = tokenizer.for_bert()
+        for role in ("cls", "sep", "mask"):
+            tokenizer.require(role, "BERT")
     config.check_vocabulary(len(tokenizer))
     initial = None
     if not saved:
@@ -85,6 +91,12 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     if not saved and config.train.init_from is not None:
         source = expand_path(config.train.init_from, "train.init_from")
         initial = find_weights(source, team, like=config.model)
+    if not saved:
+        sources = Sources(config)
+        tokenizer = sources.fitted(tokenizer, initial)
+        config = sources.with_start(config, tokenizer, initial)
+    elif {"data", "tokenizer"} & {*accepted}:
+        tokenizer = Sources(config).fitted(tokenizer, saved)
     start = saved or initial
     config = config.resolved(len(tokenizer), start.config.model if start else None)
 

@@ -155,3 +155,33 @@ def test_molformers_folder_needs_none_of_its_code(tmp_path, file):
     settings = {"auto_map": {"AutoTokenizer": ["tokenization_molformer.MolformerTokenizer", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load_tokenizer(str(tmp_path)).encode(["ClCN"], add_special=True) == [[0, 4, 3, 5, 1]]
+
+
+def test_a_vocabulary_folder_without_a_class_keeps_accents_and_added_tokens(tmp_path):
+    write_vocabulary(tmp_path, [*SPECIAL, "schon", "schön"])
+    settings = {"do_lower_case": True, "strip_accents": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "added_tokens.json").write_text('{"neu": 7}')
+    assert load_tokenizer(str(tmp_path)).encode(["Schön schon neu"]) == [[6, 5, 7]]
+
+
+def test_a_folder_whose_class_rebuilds_the_tokenizer_has_that_classs_ids(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a"]
+    model = tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")])
+    backend, rules = tokenizers.Tokenizer(model), tokenizers.normalizers
+    backend.normalizer = rules.Sequence([rules.Prepend("▁"), rules.Replace(" ", "▁")])
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    texts, theirs = [" a", "a</s>a"], transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path)).encode(texts, add_special=True) == theirs(texts).input_ids
+    assert theirs(texts).input_ids != [own.ids for own in backend.encode_batch(texts)]
+
+
+def test_bpe_dropout_is_turned_off(tmp_path):
+    backend = tokenizers.Tokenizer.from_str(load_tokenizer("demo:bpe").serialize().decode())
+    expected = backend.encode(TEXT).ids
+    backend.model.dropout = 0.9
+    backend.save(str(tmp_path / "dropping.json"))
+    assert load_tokenizer(str(tmp_path / "dropping.json")).encode([TEXT]) == [expected]

@@ -4,10 +4,14 @@ import json
 import math
 
 import pytest
+import sentencepiece
 import torch.nn.functional as F
 
 import megalm
 from megalm.cli import main
+from megalm.config import Layout
+from megalm.data import demo
+from megalm.training.prepare import prepare
 from tests.blt.making import texts, write_jsonl
 from tests.helpers import ROOT, series, train
 
@@ -34,20 +38,44 @@ def test_it_is_the_texts_summed_loss_over_its_bytes(tmp_path, family, tokenizer,
     ids = [token for own in model.tokenizer.encode(TEXTS) for token in (*start, *own, end)]
     logits = model.logits([ids[:-1]])[0]
     nats = F.cross_entropy(logits, logits.new_tensor(ids[1:]).long(), reduction="sum").item()
-    # Each mark of a document's start or end counts as a byte, and the first token is no target.
-    first = 1 if start else len(model.tokenizer.decode(ids[:1]).encode())
-    expected = nats / math.log(2) / (BYTES + len(TEXTS) * (1 + len(start)) - first)
+    # A document's end counts as a byte, and the first token is no target.
+    first = 0 if start else len(model.tokenizer.decode(ids[:1]).encode())
+    expected = nats / math.log(2) / (BYTES + len(TEXTS) - first)
     assert series(run, "eval_bits_per_byte") == [pytest.approx(expected, rel=1e-5)]
     capsys.readouterr()
     main(["eval", str(run), "--data", str(file), "--json"])
     (scores,) = json.loads(capsys.readouterr().out)["sources"].values()
     assert scores["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
     (loss,), (bits,) = series(run, "loss"), series(run, "bits_per_byte")
-    assert (bits == pytest.approx(loss / math.log(2))) == (tokenizer == "bytes")
+    assert (bits == pytest.approx(loss / math.log(2), rel=0.05)) == (tokenizer == "bytes")
+
+
+@pytest.mark.parametrize(
+    "rows", ["{start: bos}", "{start: bos, append_end: false}", "{}", "{append_end: false}"]
+)
+def test_the_space_that_sentencepiece_adds_is_no_byte_of_the_text(tmp_path, rows):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(demo.documents()[:60]),
+        model_prefix=tmp_path / "own",
+        vocab_size=600,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    file = write_jsonl(tmp_path / "short.jsonl", ["the båt"] * 100)
+    settings = f"tokenizer.name={tmp_path}/own.model", f"model.rows={rows}", "eval.batches=null"
+    config = ROOT / "examples/configs/gpt-tiny.yaml"
+    common = f"run.dir={tmp_path}/run", f"data.validation={file}"
+    config = megalm.load_config(config, [*common, *settings])
+    job = prepare(config, Layout.of(config, 1))
+    held_out = job.datasets.validation
+    batches = job.family.collate([[held_out.row(*draw)] for draw in held_out.distinct_draws(None)])
+    counted = sum(batch.target_bytes for batch in batches)
+    unpredicted = 0 if "bos" in rows else len("the")
+    assert counted == 100 * (8 + ("false" not in rows)) - unpredicted
 
 
 def test_blt_logs_the_share_of_bytes_that_packing_drops(tmp_path, capsys):
-    static = "model={patching: {mode: static, size: 4}, row_bytes: 79}"
+    static = "model={patching: {mode: static, size: 4}, row_bytes: 79, packing: meta}"
     long_text = write_jsonl(tmp_path / "long.jsonl", ["x" * (4 * 28 * 8 - 2)])
     run, _ = run_on_the_texts(tmp_path, "blt", static, f"data.blend={long_text}")
     assert "drops about 28.6% of the bytes (100% of the rows are cut" in capsys.readouterr().out

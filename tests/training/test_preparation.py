@@ -14,6 +14,7 @@ from megalm.config import Layout
 from megalm.training.prepare import prepare
 from tests.helpers import (
     PIECES,
+    SEP,
     train,
     uneven_documents,
     write_config,
@@ -92,7 +93,7 @@ def test_a_wrong_run_stops_before_any_process_group(bad_inputs, monkeypatch, ove
 
 
 def test_sources_without_weights_count_by_their_size(tmp_path):
-    small, large = (write_documents(tmp_path / f"s{n}", [[[5] * 23]] * n) for n in (10, 30))
+    small, large = (write_documents(tmp_path / f"s{n}", [[[5] * 22]] * n) for n in (10, 30))
     job = prepared(
         write_config(tmp_path, "gpt"), f"data.blend=[{small}, {large}.idx]", "data.split=1"
     )
@@ -108,7 +109,7 @@ def test_held_out_documents_are_never_trained_on(tmp_path, order):
     source = write_documents(tmp_path / "numbered", [[[5 + d] * 30] for d in range(100)])
     job = prepared(write_config(tmp_path, "gpt"), f"data={{blend: {source}, split_order: {order}}}")
     train_, validation, test = (
-        {token for draw in part.distinct_draws(None) for token in part.row(*draw).ids}
+        {token for draw in part.distinct_draws(None) for token in part.row(*draw).ids} - {SEP}
         for part in (job.datasets.train, job.datasets.validation, job.datasets.test)
     )
     assert (len(train_), len(validation), len(test)) == (80, 15, 5)

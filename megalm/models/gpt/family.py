@@ -1,10 +1,9 @@
 from collections.abc import Sequence
 
-import numpy as np
-
 from megalm.config import GptConfig, RunConfig
 from megalm.data.corpus import Corpus
 from megalm.data.encoding import IndexOptions
+from megalm.data.framing import framed, start_ids
 from megalm.data.mixture import Samples
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
@@ -12,6 +11,7 @@ from megalm.models.family import NO_TARGET, Batch, Family, Site
 from megalm.models.flops import matrix_flops, stack_flops
 from megalm.models.gpt.model import Gpt
 from megalm.models.gpt.samples import DocumentRows, GptRow, Windows
+from megalm.models.gpt.text_bytes import TextBytes
 from megalm.models.packing import pack, segments_and_positions, step_sizes
 
 
@@ -25,8 +25,8 @@ class GptFamily(Family[GptRow]):
         self.index_options = IndexOptions(append_eod=rows.append_end)
         self._unscored = NO_TARGET if rows.score_end else tokenizer.special.get("eos", NO_TARGET)
         self._head_weights = config.model.hidden_size * config.model.vocab_size
-        self._byte_lengths = np.ones(config.model.vocab_size, dtype=np.int64)
-        self._byte_lengths[: len(tokenizer)] = tokenizer.byte_lengths()
+        self._tokenizer, self._start = tokenizer, start_ids(tokenizer, config.model)
+        self._bytes = TextBytes(tokenizer, config.model.vocab_size, self._start)
 
     @staticmethod
     def build_model(config: RunConfig, site: Site) -> Gpt:
@@ -35,10 +35,13 @@ class GptFamily(Family[GptRow]):
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[GptRow]:
         length, isolate = self._config.data.seq_length, self._shape.isolate_documents
-        kind = self._shape.rows.training if training else self._shape.rows.held_out
-        if kind == "documents":
-            return DocumentRows(corpus, documents, length)
-        return Windows(corpus, documents, length, isolate, training, blocks=kind == "blocks")
+        rows, end = self._shape.rows, None
+        if rows.start and rows.append_end:
+            end = self._tokenizer.require("eos", "model.rows.append_end")
+        text = framed(corpus, self._start, end) if rows.start else corpus
+        if (kind := rows.training if training else rows.held_out) == "documents":
+            return DocumentRows(text, documents, length)
+        return Windows(text, documents, length, isolate, training, blocks=kind == "blocks")
 
     def collate(self, micro_batches: Sequence[Sequence[GptRow]]) -> list[Batch]:
         tokens = [sum(len(row.ids) for row in rows) for rows in micro_batches]
@@ -59,5 +62,5 @@ class GptFamily(Family[GptRow]):
             counts={"next_token": len(targets)},
             tokens=sum(lengths),
             flops=flops + matrix_flops(self._head_weights, len(targets)),
-            target_bytes=int(self._byte_lengths[targets].sum()),
+            target_bytes=sum(self._bytes.of(row, self._unscored) for row in rows),
         )

@@ -1,10 +1,12 @@
 """GPT's rows: documents end to end, cut every `seq_length` tokens; or one document each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from megalm.data.corpus import Corpus
+from megalm.data.framing import Framed
 from megalm.data.spans import Spans
 from megalm.models.family import NO_TARGET
 
@@ -14,6 +16,7 @@ class GptRow:
     ids: np.ndarray
     targets: np.ndarray
     lengths: list[int]  # of the segments that attention and positions stay within
+    openers: Sequence[int] = ()  # which of the targets are a document's first token
 
 
 class Windows:
@@ -28,7 +31,7 @@ class Windows:
 
     def __init__(
         self,
-        corpus: Corpus,
+        corpus: Corpus | Framed,
         documents: Spans,
         length: int,
         isolate: bool,
@@ -37,7 +40,7 @@ class Windows:
     ) -> None:
         self._corpus, self._length, self._blocks = corpus, length, blocks
         self._isolate, self._training = isolate, training
-        self._tokens = documents.map(corpus.document_starts.take)
+        self._tokens = corpus.tokens_of(documents)
         self._targets = len(self._tokens) if training else max(len(self._tokens) - 1, 0)
 
     def __len__(self) -> int:
@@ -53,9 +56,9 @@ class Windows:
         ids, targets = tokens[:-1], tokens[1:].copy()
         if self._blocks and len(ids) == self._length:
             targets[-1] = NO_TARGET
-        if not self._isolate:
-            return GptRow(ids, targets, [len(ids)])
         starts = self._document_starts(runs)
+        if not self._isolate:
+            return GptRow(ids, targets, [len(ids)], (starts - 1).tolist())
         targets[starts - 1] = NO_TARGET  # nothing that is visible there foretells the next document
         return GptRow(ids, targets, np.diff(np.union1d(starts, [0, len(ids)])).tolist())
 
@@ -73,12 +76,13 @@ class Windows:
 class DocumentRows:
     """The start of each document. One without a second token has nothing to predict."""
 
-    def __init__(self, corpus: Corpus, documents: Spans, length: int) -> None:
+    def __init__(self, corpus: Corpus | Framed, documents: Spans, length: int) -> None:
         self._corpus, self._length = corpus, length
         scorable = corpus.derived(
             "scorable", [], lambda: np.flatnonzero(np.diff(corpus.document_starts) > 1)
         )
-        self._documents, self._own = scorable, documents.map(scorable.searchsorted)
+        self._documents = scorable
+        self._own = corpus.mapped(documents, ["scorable"], scorable.searchsorted)
         self.notes = [f"a row is one document, cut off after {length:,} tokens"]
         if skipped := len(documents) - len(self._own):
             self.notes.append(f"{skipped:,} documents skipped: fewer than two tokens")

@@ -1,0 +1,27 @@
+"""The denominator of bits per byte: the text's own bytes, and one for each end token."""
+
+import numpy as np
+
+from megalm.data.tokenizer import Tokenizer
+from megalm.models.family import NO_TARGET
+from megalm.models.gpt.samples import GptRow
+
+
+class TextBytes:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, start: list[int]) -> None:
+        """`start` is what the run puts before a document; the data may have come with its own."""
+        self._within = np.ones(vocab_size, np.int64)
+        self._within[: len(tokenizer)] = tokenizer.byte_lengths()
+        starts = {*start, *tokenizer.template()[0], *{tokenizer.bos} & tokenizer.marks().keys()}
+        self._is_start = np.isin(np.arange(vocab_size), [*starts])
+        end = tokenizer.special.get("eos")
+        self._within[[token for token in starts if token != end]] = 0
+        self._opening = self._within.copy()
+        self._opening[: len(tokenizer)] -= tokenizer.added_spaces()
+        self._opening[start] = 0  # also where the end token serves as the start
+
+    def of(self, row: GptRow, unscored: int) -> int:
+        opens = self._is_start[row.ids]
+        opens[list(row.openers)] = True
+        lengths = np.where(opens, self._opening[row.targets], self._within[row.targets])
+        return int(lengths[(row.targets != NO_TARGET) & (row.targets != unscored)].sum())
