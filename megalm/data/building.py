@@ -14,6 +14,7 @@ import shutil
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -48,6 +49,18 @@ def build_once(final: Path, build: Callable[[Path], object], resumes: bool) -> N
             if not final.exists():  # else another was first, and has cleared this one's folder
                 raise
         shutil.rmtree(work, ignore_errors=True)
+
+
+def build_unguarded(final: Path, build: Callable[[Path], object]) -> None:
+    """For what is quicker to build than to wait for. The first to finish is kept."""
+    (own := final.with_suffix(f".{uuid.uuid4().hex}.partial")).mkdir()
+    try:
+        build(own)
+        own.rename(final)
+    except BaseException as error:
+        shutil.rmtree(own, ignore_errors=True)
+        if not (isinstance(error, OSError) and final.exists()):
+            raise
 
 
 def _claim(work: Path, final: Path) -> int | None:

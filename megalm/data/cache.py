@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from megalm.data.building import build_once
+from megalm.data.building import build_once, build_unguarded
 from megalm.errors import UserError
 
 _VERSION = 1  # part of every key: raise it when an entry's content changes meaning
@@ -18,6 +19,7 @@ _SMALL = 1 << 16  # bytes; a process may have only some 65,000 maps
 class Cache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._arrays: dict[Path, np.ndarray] = {}
 
     def entry(
         self,
@@ -31,17 +33,9 @@ class Cache:
 
         One that `resumes` finds in the folder what a killed build left.
         """
-        entry = self._place(kind, key)
-        try:
-            if not entry.exists():
-                self._folder.mkdir(parents=True, exist_ok=True)
-                build_once(entry, build, resumes)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to the cache {self._folder}: {error.strerror}. "
-                "Point data.cache_dir at a writable folder with room."
-            ) from None
-        return entry
+        return self._filled(
+            self._place(kind, key), partial(build_once, build=build, resumes=resumes)
+        )
 
     def remember(self, key: Sequence[object], entry: Path) -> None:
         """Give an entry a second key, in place of any earlier entry with it."""
@@ -55,16 +49,43 @@ class Cache:
         return self._folder / name if name and (self._folder / name).is_dir() else None
 
     def array(
-        self, kind: str, key: Sequence[object], build: Callable[[], np.ndarray]
+        self, kind: str, key: Sequence[object], build: Callable[[], np.ndarray], quick: bool = False
     ) -> np.ndarray:
-        """A large one is memory-mapped, so that the ranks of a node share one copy."""
-        entry = self.entry(kind, key, lambda folder: np.save(folder / "array.npy", build()))
+        """A large one is memory-mapped, so that the ranks of a node share one copy.
+
+        No process waits for another to build one that is `quick`.
+        """
+        entry = self._place(kind, key)
+
+        def save(folder: Path) -> None:
+            np.save(folder / "array.npy", array := build())
+            if array.nbytes <= _SMALL:
+                self._arrays[entry] = array.copy()
+
+        if entry not in self._arrays:
+            fill = build_unguarded if quick else partial(build_once, resumes=False)
+            self._filled(entry, partial(fill, build=save))
         try:
-            return _loaded(entry / "array.npy")
+            if entry not in self._arrays:
+                self._arrays[entry] = _loaded(entry / "array.npy")
         except (FileNotFoundError, ValueError, EOFError):
             raise UserError(f"The cache entry {entry} is damaged. Delete that folder.") from None
         except (OSError, RuntimeError) as error:
             raise UserError(f"Cannot read the cache entry {entry}: {error}.") from None
+        self._arrays[entry].flags.writeable = False
+        return self._arrays[entry]
+
+    def _filled(self, entry: Path, fill: Callable[[Path], None]) -> Path:
+        try:
+            if not entry.exists():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                fill(entry)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the cache {self._folder}: {error.strerror}. "
+                "Point data.cache_dir at a writable folder with room."
+            ) from None
+        return entry
 
     def _place(self, kind: str, key: Sequence[object]) -> Path:
         digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
@@ -74,18 +95,9 @@ class Cache:
 def _loaded(file: Path) -> np.ndarray:
     """numpy's maps each hold a descriptor, and torch's do not."""
     if (size := file.stat().st_size) <= _SMALL:
-        array = np.load(file)
-    else:
-        import torch
+        return np.load(file)
+    import torch
 
-        layout = np.load(file, mmap_mode="r")
-        content = torch.from_file(str(file), False, size, dtype=torch.uint8, device="cpu").numpy()
-        array = np.ndarray(layout.shape, layout.dtype, content, layout.offset, layout.strides)
-    array.flags.writeable = False
-    return array
-
-
-def file_identity(file: Path) -> list[object]:
-    """A cache key that changes when the file does."""
-    status = file.stat()
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns]
+    layout = np.load(file, mmap_mode="r")
+    content = torch.from_file(str(file), False, size, dtype=torch.uint8, device="cpu").numpy()
+    return np.ndarray(layout.shape, layout.dtype, content, layout.offset, layout.strides)

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _SCAN_TOKENS, _LONG_SCAN = 1 << 22, 1 << 26
 _FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
+_SMALL_INDEX, _SMALL_PAIR = 1 << 16, 1 << 20  # bytes
 _CHECK_SECONDS = 0.05  # between looks at what the files' names lead to
 
 
@@ -44,11 +45,12 @@ class Corpus:
         self._identity = [self._bin.identity, self._idx.identity]
         self.tokens = self._bin.size // self._dtype.itemsize
         # The token at which each document starts, and after them the token count.
-        self.document_starts = self.derived("documents", [], self._checked_document_starts)
+        self.document_starts = self._of_index("documents", self._checked_document_starts)
 
     def derived(self, kind: str, key: list[object], build: Callable[[], np.ndarray]) -> np.ndarray:
         """An array that is computed once from this corpus and `key`."""
-        return self._cache.array(kind, [*self._identity, *key], build)
+        is_small = self._bin.size + self._idx.size <= _SMALL_PAIR
+        return self._cache.array(kind, [*self._identity, *key], build, quick=is_small)
 
     def derived_spans(self, key: list[object], build: Callable[[], Spans]) -> Spans:
         """As `derived`, for spans of many runs."""
@@ -79,6 +81,13 @@ class Corpus:
 
     def read(self, start: int, end: int) -> np.ndarray:
         return self._stored(int(start), int(end)).astype(np.int32, copy=False)
+
+    def read_runs(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Many short runs, end to end. A small corpus is read once for all of them."""
+        if self._bin.size > _SMALL_PAIR and len(starts):
+            return np.concatenate(list(map(self.read, starts, ends)))
+        at = Spans(np.stack([starts, ends], axis=1)).members()
+        return self._stored(0, self.tokens if len(at) else 0)[at].astype(np.int32)
 
     def document_blocks(self, tokens: int) -> Iterator[np.ndarray]:
         """Runs of whole documents with about this many tokens, as slices of `document_starts`."""
@@ -119,15 +128,21 @@ class Corpus:
     def _fingerprint(self) -> str:
         def take() -> np.ndarray:
             digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
+            whole = self.read(0, self.tokens) if self._bin.size <= _SMALL_PAIR else None
             for at in range(0, self.tokens, max(self.tokens // _FINGERPRINT_SAMPLES, 1)):
-                digest.update(self.read(at, min(at + _FINGERPRINT_TOKENS, self.tokens)).data)
+                end = min(at + _FINGERPRINT_TOKENS, self.tokens)
+                digest.update((self.read(at, end) if whole is None else whole[at:end]).data)
             return np.frombuffer(digest.digest(), np.uint8)
 
         return self.derived("fingerprint", [], take).tobytes().hex()[:16]
 
     @cached_property
     def _sequence_starts(self) -> np.ndarray:
-        return self.derived("sequences", [], self._read_sequence_starts)
+        return self._of_index("sequences", self._read_sequence_starts)
+
+    def _of_index(self, kind: str, read: Callable[[], np.ndarray]) -> np.ndarray:
+        """A small index is as quick to read as the cache."""
+        return read() if self._idx.size <= _SMALL_INDEX else self.derived(kind, [], read)
 
     def _stored(self, start: int, end: int) -> np.ndarray:
         if (now := time.monotonic()) >= self._next_check:

@@ -99,6 +99,15 @@ def test_a_failed_build_keeps_nobody_waiting(tmp_path, locks, monkeypatch):
     assert Cache(tmp_path).array("a", [], lambda: np.arange(3)).tolist() == [0, 1, 2]
 
 
+def test_of_two_quick_builds_the_first_to_finish_is_kept(tmp_path):
+    def overtaken():
+        return Cache(tmp_path).array("a", [], lambda: np.array([1]), quick=True) + 1
+
+    Cache(tmp_path).array("a", [], overtaken, quick=True)
+    assert Cache(tmp_path).array("a", [], pytest.fail).tolist() == [1]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
 def test_a_lock_keeps_out_other_processes_and_its_own(tmp_path):
     def is_refused():
         with pytest.raises(BlockingIOError), locked(tmp_path / "lock", wait=False):

@@ -56,6 +56,20 @@ def test_no_read_gives_changed_tokens_between_two_checks(tmp_path, monkeypatch, 
         corpus.read(0, 5)
 
 
+def test_a_large_corpus_gives_what_a_small_one_does(tmp_path, monkeypatch):
+    documents = [[list(range(n, n + 9)), [n]] for n in range(0, 300, 10)]
+    starts, ends, found = np.array([0, 7, 7, 298]), np.array([2, 7, 11, 300]), []
+    for name, small in (("small", 1 << 20), ("large", 0)):
+        monkeypatch.setattr(corpora, "_SMALL_PAIR", small)
+        monkeypatch.setattr(corpora, "_SMALL_INDEX", small)
+        corpus = corpus_of(tmp_path, documents, name)
+        assert corpus.read_runs(starts, ends).tolist() == [0, 1, 7, 8, 0, 10, 298, 290]
+        assert corpus.read_runs(starts[:0], ends[:0]).tolist() == []
+        assert corpus.document_starts.tolist() == list(range(0, 301, 10))
+        found.append(corpus.fingerprint())
+    assert found[0] == found[1]
+
+
 def test_new_permissions_are_no_change(tmp_path, monkeypatch):
     monkeypatch.setattr(corpora, "_CHECK_SECONDS", 0)
     corpus = corpus_of(tmp_path, [[[7, 8]]])

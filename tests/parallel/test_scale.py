@@ -140,7 +140,7 @@ def test_each_source_takes_its_rounded_share_of_the_turns_that_are_left(seed):
     assert list(map(Interleaving(weights).locate, indices)) == list(map(defined, indices))
 
 
-@pytest.mark.parametrize(("family", "model"), [("bert", "true"), ("bert", "false")])
+@pytest.mark.parametrize(("family", "model"), [("bert", "true"), ("bert", "false"), ("gpt", "")])
 def test_a_warm_start_goes_through_no_documents_and_finds_the_same_rows(
     tmp_path, monkeypatch, family, model
 ):
