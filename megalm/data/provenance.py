@@ -16,7 +16,8 @@ from megalm.errors import UserError
 
 _SAMPLED_SEQUENCES, _SAMPLED_TOKENS = 512, 256
 _FEWEST_SEQUENCES, _FEWEST_TOKENS = 20, 200  # less than this shows nothing
-_MOST_RECUT = 10  # percent
+_MOST_RECUT = 1  # percent; under a large vocabulary, most of another's ids pass for whole words
+_EDGE = 3  # tokens at a text's ends, where a word or a character may have been cut through
 _LEAST_DISPERSION = 3  # of the ids' counts; that of random ids is 1
 
 
@@ -107,23 +108,28 @@ class Examiner:
         is_text = times.sum() >= _FEWEST_TOKENS and times.var() > _LEAST_DISPERSION * times.mean()
         return Signs(
             tokens=counts.total(),
-            recut=self._recut(sample) if is_text else 0,
+            recut=self._recut(sample) if is_text and max(counts) < len(self._tokenizer) else 0,
             foreign_end=min(lasts) if is_foreign else -1,
             unfolded=sum(counts[token] for token in self.unfolded),
             first=first,
         )
 
     def _recut(self, sample: list[list[int]]) -> int:
-        """Less what the tokenizer loses of its own output, as not all can give a text back."""
+        """Less what the tokenizer loses of its own output, as not all can give a text back.
+
+        Runs of spaces do not count: the libraries that read one vocabulary differ on them.
+        """
+        tokenizer = self._tokenizer
 
         def again(texts: list[list[int]]) -> tuple[list[list[int]], float]:
             runs = (run for ids in texts for run in groupby(ids, self._marks.__contains__))
             before = [list(ids) for is_mark, ids in runs if not is_mark]
-            after = self._tokenizer.encode(list(map(self._tokenizer.decode, before)))
-            lost = sum(
-                (Counter(a) - Counter(b)).total() for a, b in zip(before, after, strict=True)
-            )
-            return after, lost / max(sum(map(len, before)), 1)
+            after = tokenizer.encode(list(map(tokenizer.decode, before)))
+            inner, lost = [ids[_EDGE:-_EDGE] for ids in before], Counter[int]()
+            for ids, anew in zip(inner, after, strict=True):
+                lost.update(Counter(ids) - Counter(anew))
+            count = sum(n for token, n in lost.items() if tokenizer.pieces[token].strip("▁ĠĊĉ"))
+            return after, count / max(sum(map(len, inner)), _FEWEST_TOKENS)
 
         own, lost = again(sample)
-        return round(100 * (lost - again(own)[1]))
+        return int(100 * (lost - again(own)[1]))
