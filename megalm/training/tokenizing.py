@@ -82,7 +82,8 @@ class Sources:
         if not isinstance(shape := config.model, GptConfig):
             return config
         stored, (before, after) = self.stored_start(tokenizer), tokenizer.template()
-        if (kind := shape.rows.start) is None:
+        kind: str | None = shape.rows.start
+        if kind is None:
             # BERT's marks around a text are no start token of a GPT's.
             usual = "tokenizer" if before and (not after or before == [tokenizer.bos]) else "none"
             learnt = initial.config.model if initial else None
