@@ -17,6 +17,9 @@ from megalm.config import RunConfig, parse_config
 from megalm.config.files import leaves, merge, parse_overrides
 from megalm.config.run import Precision
 from megalm.data.locating import check_sources, named_sources, places_of
+from megalm.data.premasked import Shards
+from megalm.data.provenance import Examiner
+from megalm.data.sidecar import Sidecar
 from megalm.data.sources import open_source
 from megalm.data.spans import Spans
 from megalm.errors import UserError
@@ -72,6 +75,8 @@ def evaluate(
             parts = [(part.corpus, part.documents) for part in own]
         else:
             corpus = open_source(data, "--data", config, tokenizer, family.index_options)
+            if not (Sidecar.read(corpus.prefix) or Shards.read(corpus.prefix)):
+                Examiner(tokenizer).check(corpus, "--data")
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
         results, model = {}, None
         for corpus, documents in parts:

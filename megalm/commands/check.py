@@ -43,7 +43,8 @@ def run(args: Namespace) -> None:
     notes += _try_start(config)
     vocab_size = config.model.vocab_size
     try:
-        size = len(load_tokenizer(config.tokenizer.name, download=vocab_size is None))
+        tokenizer = load_tokenizer(config.tokenizer.name, download=vocab_size is None)
+        size = len(tokenizer.for_bert() if config.model.family == "bert" else tokenizer)
         config.check_vocabulary(size)
         vocab_size = vocab_size or size
     except UserError as error:

@@ -18,7 +18,7 @@ from megalm.data.reading.splits import one_split
 from megalm.data.sidecar import Sidecar
 from megalm.data.tally import Tally
 from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.tokenizer_files import load_tokenizer, with_cuts
 from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
@@ -144,6 +144,7 @@ def _decoder(name: str | None, sidecar: Sidecar | None, prefix: Path) -> Tokeniz
             raise UserError(f"{prefix} does not record its tokenizer.")
         tokenizer = load_tokenizer(name or (sidecar.tokenizer.name if sidecar else ""))
         if sidecar:
+            tokenizer = with_cuts(tokenizer, sidecar.tokenizer.cuts)
             sidecar.require(tokenizer, str(prefix), "--tokenizer")
         return tokenizer
     except UserError as error:

@@ -13,13 +13,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, number = parser.add_argument, arguments.number
     add("--prompt", type=arguments.text, default="", help="a document's start; for BERT, [MASK]s")
     add("--max-tokens", type=number(int, 1), help=f"for BLT, bytes; default: {_NEW_TOKENS}")
-    add("--temperature", type=number(float, 0), default=0.0, help="default: 0, which is greedy")
+    add("--temperature", type=number(float, 0), help="0 is greedy; default: the model's own, or 0")
     add("--top-k", type=number(int, 1), help="sample from so many tokens; for BERT, list them")
     add("--seed", type=number(int, 0), default=0)
 
 
 def run(args: Namespace) -> None:
     loaded = loading.load(args)
+    from megalm.inference.decoding import Decoding
     from megalm.inference.filling import fill_masks, listed
     from megalm.inference.generation import Sampling, generate, prompt_ids
 
@@ -31,11 +32,13 @@ def run(args: Namespace) -> None:
         for number, guesses in enumerate(filled.guesses, 1):
             print(f"  mask {number}: {listed(guesses)}")
         return
-    if args.top_k and not args.temperature:
+    own = Decoding(loaded.weights)
+    if args.top_k and not own.sampling(args.temperature, args.top_k)[0]:
         raise UserError("--top-k limits sampling, which needs a --temperature above 0.")
     prompt, sampling = (
         prompt_ids(loaded, args.prompt),
         Sampling(args.temperature, args.top_k, args.seed),
     )
-    new = generate(loaded, prompt, args.max_tokens or _NEW_TOKENS, sampling)
+    most = args.max_tokens or own.most_new(len(prompt)) or _NEW_TOKENS
+    new = generate(loaded, prompt, most, sampling)
     print(loaded.tokenizer.decode([*prompt, *new]))

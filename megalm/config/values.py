@@ -53,7 +53,7 @@ def fields_of(family: str) -> Iterator[tuple[str, Any]]:
     def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, field in section.model_fields.items():
             key = prefix + name
-            kind = MODEL_CONFIGS[family] if key == "model" else field.annotation
+            kind: Any = MODEL_CONFIGS[family] if key == "model" else field.annotation
             yield key, kind
             if _is_section(kind):
                 yield from walk(kind, f"{key}.")

@@ -46,7 +46,9 @@ class Translation:
 
     def unread(self, tree: Tree) -> tuple[dict[str, list[str]], list[str]]:
         """The ignored keys by their reason, and the unknown ones."""
-        ignored, unknown, given = defaultdict(list), [], dict(leaves(tree))
+        ignored: dict[str, list[str]] = defaultdict(list)
+        unknown: list[str] = []
+        given = dict(leaves(tree))
         referred = set(re.findall(r"\$\{([\w.]+)\}", repr(tree)))
         for key, value in given.items():
             if key in self.asked or any(key.startswith(f"{asked}.") for asked in self._whole):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from megalm.checkpoint.folder import Checkpoint
 from megalm.data.framing import start_ids
 from megalm.errors import UserError
 from megalm.inference.cutter import GrowingCuts
+from megalm.inference.decoding import Decoding
 from megalm.inference.model import LoadedModel
 from megalm.models.blt.continuation import BltContinuation
 from megalm.models.blt.model import Blt
@@ -27,7 +29,7 @@ Extend = Callable[[np.ndarray], Tensor]  # the logits of the ids that follow the
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0  # 0 takes the likeliest token
+    temperature: float | None = None  # 0 takes the likeliest token; None is the model's own
     top_k: int | None = None
     seed: int = 0
 
@@ -53,14 +55,22 @@ def generate(
             raise UserError(f"The prompt has {len(prompt)} tokens; the model has {room} positions.")
         most = room - len(prompt) + 1
         log.warning("The model has %d positions, which leaves room for %d new tokens.", room, most)
+    own = Decoding(loaded.weights)
+    temperature, top_k = own.sampling(sampling.temperature, sampling.top_k)
+    penalised, ids = own.penalties(len(prompt), most, ends), list(prompt)
+    cutoffs = own.cutoffs() if temperature else None
 
     def tokens() -> Iterator[int]:
         generator, new = torch.Generator().manual_seed(sampling.seed % 2**64), np.array(prompt)
         for _ in range(most):
-            logits = extend(new)[-1, : len(loaded.tokenizer)].cpu()
-            if (token := _choose(logits, sampling, generator)) in ends:
+            logits = penalised(ids, extend(new)[-1, : len(loaded.tokenizer)].cpu())
+            token = int(logits.argmax())
+            if cutoffs:
+                token = _drawn(logits, temperature, top_k, partial(cutoffs, ids), generator)
+            if token in ends:
                 return
             yield token
+            ids.append(token)
             new = np.array([token])
 
     with solitary():
@@ -77,9 +87,13 @@ def continuation(loaded: LoadedModel) -> Extend:
     return lambda ids: state.extend(ids, cuts.extend(ids))
 
 
-def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    if not sampling.temperature:
-        return int(logits.argmax())
-    best = logits.topk(min(sampling.top_k or len(logits), len(logits)))
-    chances = ((best.values - best.values[0]).double() / sampling.temperature).softmax(dim=0)
+def _drawn(
+    logits: Tensor,
+    temperature: float,
+    top_k: int | None,
+    cut_off: Callable[[Tensor], Tensor],
+    generator: torch.Generator,
+) -> int:
+    best = logits.topk(min(top_k or len(logits), len(logits)))
+    chances = cut_off((best.values - best.values[0]).double() / temperature).softmax(dim=0)
     return int(best.indices[torch.multinomial(chances, 1, generator=generator)])

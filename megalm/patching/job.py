@@ -27,6 +27,7 @@ from megalm.data.patches.arrow import copy_entropies
 from megalm.data.patches.patcher import MODEL_FOLDER, RECORD, Patcher, folder_beside, remove_model
 from megalm.data.patches.threshold import find_threshold
 from megalm.data.reading.files import InputFile
+from megalm.data.reading.formats import named_format
 from megalm.data.reading.pieces import pieces_of
 from megalm.data.reading.record import ReadOptions
 from megalm.data.sources import check_ids
@@ -145,7 +146,10 @@ def _index(job: PatchJob) -> None:
 def _origin(job: PatchJob) -> str:
     """Tells an input from another, and stays when it is copied or mounted elsewhere."""
     sizes = [file.size for file in job.files]
-    digest = hashlib.sha256(json.dumps([sizes, asdict(job.reading)]).encode())
+    reading = asdict(job.reading)
+    if reading["text_unit"] == "auto" and "text" not in {named_format(f.path) for f in job.files}:
+        reading["text_unit"] = "line"  # it has no say here, and stored records have this
+    digest = hashlib.sha256(json.dumps([sizes, reading]).encode())
     for stretch in range(_SAMPLES):
         for first in pieces_of(job.files, job.reading, (stretch, _SAMPLES))[:1]:
             with first.file.open() as content:

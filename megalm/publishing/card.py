@@ -33,7 +33,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
     if their_class:
         front["library_name"] = "transformers"
-    if config.data.language != "en":  # which is also what an unset one is
+    if config.data.language not in ("auto", "en"):  # older runs stored an unset one as "en"
         front["language"] = config.data.language
     loading = (
         f'from transformers import pipeline\n\npipe = pipeline("{task}", model=FOLDER_OR_NAME)'

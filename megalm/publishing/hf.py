@@ -20,6 +20,7 @@ from megalm.models.blt.hf_names import patcher_naming
 from megalm.publishing.bundle import Bundle
 
 _TEMPLATES = "additional_chat_templates"
+_WITH_PLACES = ("tokenizer_config.json", hub.GENERATION_CONFIG)  # of whoever saved them
 _PASS_LENGTHS = (
     "Pass `patch_lengths` to it: without them, as in `generate` and the pipelines, it makes each "
     "byte a patch, and the results are poor."
@@ -80,6 +81,10 @@ def save_tokenizer(weights: Weights, folder: Path) -> None:
     for name in {*hub.PROMPTING_FILES, *(file.name for file in weights.folder.glob("*.model"))}:
         if (weights.folder / name).exists():
             shutil.copyfile(weights.folder / name, folder / name)
+    for file in filter(Path.exists, (folder / name for name in _WITH_PLACES)):
+        settings = hub.read_json(file)
+        if places := [key for key in settings if key.endswith(("_file", "name_or_path"))]:
+            file.write_text(json.dumps({k: v for k, v in settings.items() if k not in places}))
 
 
 def _with_patching(bundle: Bundle, shape: BltConfig, cutter: Cutter) -> Bundle:

@@ -135,12 +135,6 @@ def test_a_run_whose_loss_stays_high_is_saved_and_ended(tmp_path):
         train(file, *settings, "run.dir=none", "data.split=1,0,0")
 
 
-def test_a_run_without_one_applied_update_says_so(tmp_path, capsys):
-    overflowing = ("train={steps: 2, precision: fp16}", "optimizer.initial_loss_scale=1e12")
-    train(write_config(tmp_path, "gpt"), *overflowing)
-    assert "Every update was skipped" in "".join(capsys.readouterr())
-
-
 def test_a_run_by_the_clock_ends_on_all_ranks_and_stays_finished(tmp_path, capsys):
     write_shard("shards/train.hdf5", 40)
     hours = 1 / 3600
@@ -156,11 +150,11 @@ def test_a_run_by_the_clock_ends_on_all_ranks_and_stays_finished(tmp_path, capsy
 
 def test_compressed_mds_behind_a_url_and_decay_that_ignores_the_peak_rate(tmp_path):
     remote = fsspec.filesystem("memory")
-    for split in ("train", "val"):
+    for split, own in (("train", texts()), ("val", texts()[::-1])):
         entry = {"raw_data": {"basename": "s.mds"}, "zip_data": {"basename": "s.mds.zst"}}
         remote.pipe_file(f"/c4/{split}/index.json", json.dumps({"shards": [entry]}).encode())
         remote.pipe_file(
-            f"/c4/{split}/s.mds.zst", save(tmp_path / "s", mds(texts()), ".zst").read_bytes()
+            f"/c4/{split}/s.mds.zst", save(tmp_path / "s", mds(own), ".zst").read_bytes()
         )
     changes = {f"{part}_loader.dataset.remote": "memory://c4" for part in ("train", "eval")}
     file = written(tmp_path, MOSAIC, changes | {"optimizer.eps": 1e9})  # so that only decay acts

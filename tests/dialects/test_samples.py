@@ -83,7 +83,8 @@ def test_check(name, parameters, rows, steps, curve, capsys, tmp_path):
 )
 def test_the_shipped_configs_are_the_same_jobs(name, native):
     def job(file):
-        config = read_config(file, ["model.patching.threshold=null"] * (name == "blt"))[0]
+        of_blt = ["model.patching.threshold=null", "model.packing=carry"]
+        config = read_config(file, of_blt * (name == "blt"))[0]
         config = config.resolved(260 if name == "blt" else 2362)
         curve = [learning_rate(config, update) for update in (0, 99, 1000, 4000, 99_700)]
         train = config.train.model_dump(

@@ -134,7 +134,7 @@ def test_the_report_shows_curves_restarts_and_differences_with_names_as_text(tmp
     assert re.search(
         rf"Kernels\|.\|{re.escape(name)}\|2\|[^|]*\|data 1 x [^|]*\|torch\|Settings that", text
     )
-    assert "|run|optimizer.lr|0.003|0.001|copy|https://host/runs|Settings in common" in text
+    assert "|run|optimizer.lr|0.003|0.001|copy|https://***@host/runs?***|Settings in common" in text
     assert "has no metrics.jsonl" in refusal(capsys, "report", tmp_path)
 
 

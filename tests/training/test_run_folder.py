@@ -119,7 +119,7 @@ def test_init_from_takes_the_weights_and_starts_the_count_again(file, tmp_path):
 
 
 def test_a_loaded_model_gives_the_loss_that_a_parallel_run_reported(file, tmp_path):
-    ids = torch.arange(5, 29)[None]
+    ids = torch.tensor([[*range(5, 28), 2]])  # with the end token
     held_out = write_documents(tmp_path / "held_out", [ids.tolist()])
     layout = ("parallel={tensor: 2, pipeline: 2}", "model={dropout: 0.3, activation: swiglu}")
     run = train(file, f"data.validation={held_out}", *layout, ranks=4)
