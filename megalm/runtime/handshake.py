@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ import torch.distributed as dist
 _SECONDS = 120
 
 
-def sum_of_ranks(group: dist.ProcessGroup | None = None) -> None:
+def sum_of_ranks(group: Any = None) -> None:
     """On a group of all ranks, which this process has joined. Raises unless the sum is right."""
     size, device = dist.get_world_size(), "cuda" if dist.get_backend(group) == "nccl" else "cpu"
     values = torch.full((1 << 20,), dist.get_rank() + 1.0, device=device)

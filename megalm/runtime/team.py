@@ -81,7 +81,7 @@ class Team:
         """An empty value says that the whole of it lies under `key/long`."""
         if len(value) > _PIECE:
             for at in range(0, len(value), _PIECE):
-                self._store.append(f"{key}/long", value[at : at + _PIECE])  # type: ignore[arg-type]
+                self._store.append(f"{key}/long", value[at : at + _PIECE])  # type: ignore[attr-defined]
             value = b""
         self._store.set(key, value)  # type: ignore[arg-type]
 

@@ -42,8 +42,8 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
 
     data, sources = config.data, parse_blend(config.data.blend)
     rows = config.train.most_steps * config.train.global_batch_size
-    tokens = rows * (getattr(config.model, "row_bytes", None) or data.seq_length)
-    tokens, total = tokens / held_out.blend_shares(config)[0], sum(s.weight or 0 for s in sources)
+    read = rows * (getattr(config.model, "row_bytes", None) or data.seq_length)
+    tokens, total = read / held_out.blend_shares(config)[0], sum(s.weight or 0 for s in sources)
 
     parts: list[list[Part]] = [[], [], []]
     for source in sources:

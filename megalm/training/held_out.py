@@ -32,7 +32,7 @@ def blend_shares(config: RunConfig) -> list[Fraction]:
     """What the split would have held out for a part with sources of its own is trained on."""
     split = parse_split(config.data.split)
     held = [share * (getattr(config.data, use) is None) for use, share in _by_use(split)]
-    return [1 - sum(held), *held]
+    return [Fraction(1) - sum(held), *held]
 
 
 def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
