@@ -1,6 +1,7 @@
 """Work on files that the ranks share out, and whose failure they all hear of."""
 
 import pickle
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,12 +48,20 @@ class Team:
         return list(map(pickle.loads, pickle.loads(joined)))
 
     def close(self) -> None:
-        """Rank 0 may host the store, so it stays until the others have read their last result."""
+        """Rank 0 may host the store, so it stays until the others have read their last result.
+
+        After a failure, a save may hold the connection for ever, waiting for the other ranks.
+        """
         keys, end = [f"gone/{rank}" for rank in range(self.size)], time.monotonic() + _PARTING
-        with suppress(RuntimeError):
-            self._store.set(keys[self.rank], "")
-            while self.rank == 0 and not self._store.check(keys) and time.monotonic() < end:
-                time.sleep(0.01)
+
+        def part() -> None:
+            with suppress(RuntimeError):
+                self._store.set(keys[self.rank], "")
+                while self.rank == 0 and not self._store.check(keys) and time.monotonic() < end:
+                    time.sleep(0.01)
+
+        (parting := threading.Thread(target=part, daemon=True)).start()
+        parting.join(_PARTING + 1)
 
     def each[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. One rank's `OSError`, or error with a message, is raised on all."""

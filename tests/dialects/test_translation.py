@@ -117,7 +117,7 @@ def values(config, *keys):
     ],
 )
 def test_settings(tmp_path, tree, changes, expected):
-    config, report = translated(tmp_path, tree, changes)
+    config, _ = translated(tmp_path, tree, changes)
     assert dict(zip(expected, values(config, *expected), strict=True)) == expected
 
 

@@ -1,10 +1,14 @@
 """A source that changes under a running job."""
 
+import time
 from functools import partial
+from itertools import count
 
 import pytest
 
+from megalm import TrainingError
 from megalm.data import corpus
+from megalm.data.mixture import Mixture
 from megalm.training.trainer import Trainer
 from tests.data.test_corpus import cut_short, replace, rewrite
 from tests.faults.jobs import SMALL, saved_steps, started
@@ -45,3 +49,23 @@ def test_the_job_ends_with_the_files_name_and_takes_no_step_on_it(
     unbroken = train(config, *settings, f"run.dir={tmp_path}/unbroken")
     resumed = train(config, *settings)
     assert series(resumed, "loss") == pytest.approx(series(unbroken, "loss"), abs=1e-4)
+
+
+def failing_alone(failing, rank):
+    """While the save of step 2 waits for every rank's verdict on the next loss."""
+
+    def rows(mixture, draws, real=Mixture.rows):
+        if rank == failing and next(calls) == 3:
+            time.sleep(1)
+            raise TrainingError("a.bin was modified")
+        return real(mixture, draws)
+
+    Mixture.rows, calls = rows, count()
+
+
+@pytest.mark.parametrize("failing", [0, extra(1)])
+def test_all_ranks_end_if_one_sees_the_change_during_a_save(tmp_path, failing):
+    config, fault = write_config(tmp_path, "gpt"), partial(failing_alone, failing)
+    with started(config, *SMALL, "checkpoint.every=2", fault=fault) as job:
+        assert job.statuses() == [1, 1], job.output
+    assert job.output.count("a.bin was modified") == 2 and not saved_steps(job.run), job.output

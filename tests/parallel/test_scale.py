@@ -4,6 +4,8 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from types import SimpleNamespace
@@ -44,6 +46,22 @@ def test_a_team_gathers_more_than_the_store_takes_at_once():
     results, keys = on_a_team(3, lambda t: (t.gather(values[t.rank]) == values, t.gather(t.rank)))
     assert results == [(True, [0, 1, 2])] * 3
     assert keys == on_a_team(3, lambda team: team.gather(0))[1]
+
+
+def test_a_team_closes_while_a_thread_waits_for_another_rank():
+    def work(team):
+        if team.rank:
+            has_closed = closed.wait(30)
+            team.gather(1)
+            return has_closed
+        (waiting := threading.Thread(target=team.gather, args=(0,))).start()
+        time.sleep(0.2)
+        team.close()
+        closed.set()
+        return waiting.join()
+
+    closed = threading.Event()
+    assert on_a_team(2, work)[0] == [None, True]
 
 
 def test_ranks_compare_digests_and_name_the_source_that_differs():
