@@ -41,8 +41,6 @@ def load_config_of(
         )
     for remark in report.remarks:
         log.info("%s", remark)
-    for warning in report.warnings():
-        log.warning("%s", warning)
     return config
 
 

@@ -60,9 +60,6 @@ class Report:
     remarks: list[str] = field(default_factory=list)
     ignored: dict[str, list[str]] = field(default_factory=dict)  # keys, by the reason
 
-    def warnings(self) -> list[str]:
-        return []
-
     def notes(self) -> list[str]:
         ignored = [f"Ignored, as {why}: {', '.join(keys)}." for why, keys in self.ignored.items()]
         return [*self.remarks, *ignored]
@@ -76,7 +73,7 @@ def read_config(
     tree, changes = _read(path, report), parse_overrides(overrides)
     changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
     if dialect := _dialect_of(tree):
-        translation = _translated(dialect, tree)
+        translation = _translated(dialect, tree, _read(path, Report(), as_typed=True))
         ended = ended | _ENDED_IN_A_DIALECT
         ended["data.blend"] = [*ended["data.blend"], *translation.with_its_data]
         replaced = {*changed, *(other for key in changed for other in ended.get(key, []))}
@@ -105,9 +102,9 @@ def read_config(
     return config, report
 
 
-def _read(path: Path, report: Report) -> Tree:
+def _read(path: Path, report: Report, as_typed: bool = False) -> Tree:
     try:
-        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent, _is_native)
+        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent, _is_native, as_typed)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -131,8 +128,8 @@ def _dialect_of(tree: Tree) -> Dialect | None:
     return next((dialect for dialect in DIALECTS if dialect.matches(tree)), None)
 
 
-def _translated(dialect: Dialect, tree: Tree) -> Translation:
-    ledger = Ledger(tree := resolved(tree))
+def _translated(dialect: Dialect, tree: Tree, as_typed: Tree | None = None) -> Translation:
+    ledger = Ledger(tree := resolved(tree), as_typed and resolved(as_typed))
     dialect.translate(ledger, tree)
     return ledger.result
 

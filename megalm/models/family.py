@@ -200,6 +200,9 @@ class Family[Row](ABC):
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[Row]:
         """The rows of one part of a corpus."""
 
+    def check_coverage(self, samples: Samples[Row]) -> None:  # noqa: B027
+        """Refuse a new run's training samples if they leave out most of their source."""
+
     @abstractmethod
     def collate(self, micro_batches: Sequence[Sequence[Row]]) -> list[Batch]:
         """In a pipeline, of one size. A micro-batch may have no rows, at an evaluation's end."""

@@ -13,6 +13,7 @@ from megalm.data.locating import named_sources
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.schedule import learning_rate
+from megalm.training.datasets import Datasets, is_same_data
 from megalm.urls import has_lost_secrets
 
 log = logging.getLogger(__name__)
@@ -79,9 +80,13 @@ def check_whole_urls(config: RunConfig) -> None:
             )
 
 
-def check_nothing_asked(saved: Checkpoint, config: RunConfig) -> None:
+def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets) -> None:
     """Of a job that has no step left to take: that the saved run is the one it describes."""
     changes = _changes(saved, config, lambda key: not key.startswith(_NOT_THE_RESULT))
+    if not is_same_data(saved.data, datasets.identity):
+        changes.append("data.blend gave other training data")
+    if saved.held_out and saved.held_out != datasets.held_out:
+        changes.append("it held out other data; `megalm eval --data` scores new text")
     if changes:
         raise UserError(
             f"{config.run_dir} is already at step {saved.progress.step}, which it reached with "
@@ -143,7 +148,7 @@ def with_saved_reading(saved: Checkpoint, config: RunConfig) -> RunConfig:
 
 
 def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
-    if identity != saved.data:
+    if not is_same_data(saved.data, identity):
         change = f"the training data of data.blend was {saved.data} and is now {identity}"
         raise _refusal(saved, {"data": [change]})
 
@@ -196,10 +201,15 @@ def _changes(saved: Weights, config: RunConfig, counts: Callable[[str], bool]) -
 
 
 def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
-    if tokenizer.fingerprint == saved.tokenizer().fingerprint:
+    old = saved.tokenizer()
+    if (tokenizer.fingerprint, tokenizer.cuts) == (old.fingerprint, old.cuts):
         return []
-    was = saved.config.tokenizer.name
-    return [f"the tokenizer was {was}, and {tokenizer.name} has another vocabulary"]
+    how = (
+        "cuts text otherwise"
+        if tokenizer.fingerprint == old.fingerprint
+        else "has another vocabulary"
+    )
+    return [f"the tokenizer was {saved.config.tokenizer.name}, and {tokenizer.name} {how}"]
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megalm.checkpoint.copies import Copies
-from megalm.errors import UserError
+from megalm.errors import TrainingError, UserError
 from megalm.runtime.team import Team
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ class Copier:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self.longest_seconds = 0.0
+        self._failure: str | None = None  # of the latest copy
         if copies:
             self._team = Team.of_all_ranks()
             self._thread = threading.Thread(target=self._copy_all, args=(copies,), daemon=True)
@@ -41,9 +42,12 @@ class Copier:
             return folder not in self._queue
 
     def finish(self) -> None:
+        """A later copy makes up for one that failed, and nothing does for the last."""
         self.close()
         if self._thread:
             self._thread.join()
+        if self._failure:
+            raise TrainingError(f"{self._failure}. It is saved; the same command tries again.")
 
     def close(self) -> None:
         """After a failure too, the thread ends once its queue is empty."""
@@ -57,13 +61,14 @@ class Copier:
                     del self._queue[:1]
 
     def _copy(self, folder: Path, copies: Copies) -> None:
-        started = time.monotonic()
+        started, self._failure = time.monotonic(), None
         try:
             if copies.upload(folder, self._team):
                 log.info("Copied %s to %s", folder.name, copies.url)
                 self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
         except (OSError, UserError) as error:
-            log.warning("Could not copy %s to %s: %s", folder, copies.url, error)
+            self._failure = f"Could not copy {folder} to {copies.url}: {str(error).rstrip('.')}"
+            log.warning("%s", self._failure)
 
     def _next(self) -> Path | None:
         with self._changed:

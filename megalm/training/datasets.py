@@ -97,6 +97,12 @@ def build_datasets(
     return Datasets(mixtures[0], mixtures[1], mixtures[2], identity, others)
 
 
+def is_same_data(saved: list[dict[str, Any]], identity: list[dict[str, Any]]) -> bool:
+    """By all that the checkpoint records of each source."""
+    pairs = zip(saved, identity, strict=False)
+    return len(saved) == len(identity) and all(then.items() <= now.items() for then, now in pairs)
+
+
 def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
     """With the steps that its epochs take. An epoch is a pass, or shards of pre-masked rows."""
     train = config.train

@@ -5,8 +5,9 @@ import math
 from collections import Counter, deque
 
 from megalm.checkpoint.folder import Progress
-from megalm.config.run import EvalConfig, TrainConfig
+from megalm.config.run import EvalConfig, RunConfig
 from megalm.errors import TrainingError
+from megalm.plan.schedule import learning_rate
 from megalm.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
@@ -64,12 +65,16 @@ class Divergence:
             raise _diverged("The held-out loss is not finite", step)
 
 
-def check_updated(progress: Progress, train: TrainConfig) -> None:
-    if progress.completes(train) and not progress.updates:
+def check_updated(progress: Progress, config: RunConfig) -> None:
+    if not progress.completes(config.train):
+        return
+    # A warm-up from zero gives the first update a learning rate of 0.
+    idle = int(config.optimizer.lr > 0 and learning_rate(config, 0) == 0)
+    if progress.updates <= idle and progress.updates < progress.step:
         raise TrainingError(
             f"Every update of the run's {progress.step} steps was skipped, as its gradient "
-            "overflowed, so nothing was learnt. Lower optimizer.initial_loss_scale, take more "
-            "steps, or use train.precision=bf16."
+            "overflowed, or had a learning rate of 0. Nothing was learnt. Lower "
+            "optimizer.initial_loss_scale, take more steps, or use train.precision=bf16."
         )
 
 

@@ -49,7 +49,7 @@ class Loop:
             is_due |= saver.judge(is_sound) or step % config.checkpoint.every == 0
             self.reporter.step(result)
             divergence.check(result)
-            check_updated(result.progress, config.train)
+            check_updated(result.progress, config)
             if self.profiler.ends_at(step):
                 with self.reporter.clock_stopped():
                     self.profiler.close()

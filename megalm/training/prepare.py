@@ -58,7 +58,7 @@ class Job(Inputs):
 def prepare(
     config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
 ) -> Job:
-    claim_device(config.train.precision)
+    claim_device(config.train.precision, team)
     tiers = candidates(config, layout, fixed_size(config))
     first = tiers[0][0]
     choice = Choice(first, why_these(config), not why_no_graphs(config, layout, first))
@@ -110,6 +110,8 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     datasets = build_datasets(
         config, tokenizer, family, start if isinstance(start, Checkpoint) else None
     )
+    for source in () if saved else datasets.train.components:
+        family.check_coverage(source.samples)
     if saved and "data" not in accepted:
         compatibility.check_data(saved, datasets.identity)
     counted = with_steps(config, datasets.train)

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
 from megalm.training.display import Bar, Display, Lines
 from megalm.training.loader import worker_count
-from megalm.training.sinks import Metrics, Sink, open_sinks
+from megalm.training.sinks import Metrics, Sink, local_sinks
 from megalm.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,14 @@ log = logging.getLogger(__name__)
 class Reporter:
     """Silent on every rank but 0."""
 
-    def __init__(self, config: RunConfig, resumed_step: int) -> None:
+    def __init__(self, config: RunConfig, resumed_step: int, remote: Sequence[Sink] = ()) -> None:
         self._train, self._every = config.train, config.log.every
         peak = config.log.peak_tflops or peak_tflops(device_name())
         self._peak_flops = peak and peak * 1e12 * launch.world_size()
         self._has_workers = worker_count(config.data) > 0
         leads = launch.rank() == 0
-        self._sinks: list[Sink] = open_sinks(config, resumed_step) if leads else []
+        self._sinks = local_sinks(config, resumed_step) if leads else []
+        self._remote = remote
         self._has_bar = leads and sys.stdout.isatty()
         self._display: Display = (
             Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
@@ -112,5 +113,5 @@ class Reporter:
         return metrics
 
     def _write(self, step: int, metrics: Metrics) -> None:
-        for sink in self._sinks:
+        for sink in (*self._sinks, *self._remote):
             sink.write(step, metrics)

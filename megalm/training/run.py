@@ -42,6 +42,7 @@ from megalm.training.run_folder import (
 )
 from megalm.training.saving import Saver
 from megalm.training.selection import with_checked_kernels
+from megalm.training.sinks import Sink, remote_sinks
 from megalm.training.stopping import TIME_LIMIT, Stopper
 from megalm.training.trainer import Trainer
 
@@ -76,8 +77,8 @@ def run(config: RunConfig, layout: Layout) -> None:
         if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
             interruption = _train(job, team, stopper, watchdog, copier, begin)
         else:
-            check_nothing_asked(job.resume_from, job.config)
-            check_updated(job.resume_from.progress, job.config.train)
+            check_nothing_asked(job.resume_from, job.config, job.datasets)
+            check_updated(job.resume_from.progress, job.config)
             begin()
             _say_so(job.resume_from.progress, job.config)
         with watchdog.excused():
@@ -125,6 +126,9 @@ def _train(
         watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()
+        sinks: list[Sink] = []  # first those that may refuse the job
+        with watchdog.excused():
+            team.lead(lambda: sinks.extend(map(cleanup.enter_context, remote_sinks(job.config))))
         begin()
         with watchdog.excused():
             team.lead(lambda: describe_run(job))
@@ -133,7 +137,7 @@ def _train(
         note_start(job, trainer.progress.step)
         loader = Loader(job, groups.dp.rank())
         with (
-            closing(Reporter(job.config, trainer.progress.step)) as reporter,
+            closing(Reporter(job.config, trainer.progress.step, sinks)) as reporter,
             Saver(job, team, watchdog, copier) as saver,
             closing(Profiler(job.config)) as profiler,
             stopper.voting(),

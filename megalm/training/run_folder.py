@@ -1,5 +1,6 @@
 """The run folder's own files, and the lock that keeps a second job out."""
 
+import hashlib
 import json
 import logging
 import os
@@ -147,12 +148,22 @@ def _is_ours(config_file: Path) -> bool:
     return config_file.is_file() and config_file.read_bytes().startswith(_HEADING.encode())
 
 
+def _is_unedited(config_file: Path) -> bool:
+    heading, _, body = config_file.read_bytes().partition(b"\n")
+    return _is_ours(config_file) and heading.endswith(f"sum {_sum(body)})".encode())
+
+
+def _sum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
 def _write_config(config: RunConfig, file: Path) -> None:
-    if file.exists() and not _is_ours(file):
+    if file.exists() and not _is_unedited(file):
         names = (file.with_name(f"config.original{n or ''}.yaml") for n in count())
         kept = shutil.copy(file, next(name for name in names if not name.exists()))
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
-    text = f"{_HEADING} (run folder format {FORMAT_VERSION})\n{dump_config(config)}"
+    body = dump_config(config)
+    text = f"{_HEADING} (run folder format {FORMAT_VERSION}, sum {_sum(body.encode())})\n{body}"
     # The next start may be given this file, so a kill must not leave half of it.
     (partial := file.with_suffix(".partial")).write_text(text, encoding="utf-8")
     partial.replace(file)

@@ -5,6 +5,7 @@ import math
 import mmap
 import sys
 import uuid
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -23,13 +24,15 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-def open_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
+def local_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
     sinks: list[Sink] = [JsonLines(config.run_dir / METRICS, resumed_step)]
     if config.log.tensorboard:
         sinks.append(TensorBoard(config.run_dir / "tensorboard", resumed_step))
-    if config.log.wandb_project:
-        sinks.append(WeightsAndBiases(config))
     return sinks
+
+
+def remote_sinks(config: RunConfig) -> "list[closing[WeightsAndBiases]]":
+    return [closing(WeightsAndBiases(config))] if config.log.wandb_project else []
 
 
 class JsonLines:
@@ -87,13 +90,12 @@ class WeightsAndBiases:
 
         has_secrets = any(word != without_secrets(word) for word in sys.argv)
         id_file = config.run_dir / "wandb_id"
-        if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex)
+        run_id = id_file.read_text().strip() if id_file.exists() else uuid.uuid4().hex
         try:
             self._run = wandb.init(
                 project=config.log.wandb_project,
                 name=config.run_dir.resolve().name,
-                id=id_file.read_text().strip(),
+                id=run_id,
                 resume="allow",
                 dir=config.run_dir,
                 config=config.without_secrets().model_dump(mode="json"),
@@ -104,6 +106,7 @@ class WeightsAndBiases:
                 f"log.wandb_project: W&B did not start ({error}). Run `wandb login`, or set "
                 "WANDB_MODE=offline on nodes without a network."
             ) from None
+        id_file.write_text(run_id)
         self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, metrics: Metrics) -> None:

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from megalm import UserError
+from megalm import TrainingError, UserError
 from megalm.training import run as running
 from tests.faults.jobs import families, manifest, saved_steps
 from tests.faults.test_checkpoints import EVERY_2, flip
@@ -43,9 +43,10 @@ def test_copies_follow_a_rewind(tmp_path):
         assert json.load(copy) == manifest(run, 6)
 
 
-def test_a_failing_copy_is_a_warning_and_a_bad_url_an_error(tmp_path, capsys):
+def test_a_job_fails_after_its_last_save_if_that_is_not_copied(tmp_path, capsys):
     run = train(file := write_config(tmp_path, "gpt"), "train.stop_after=1")
-    train(file, f"checkpoint.copy_to={file}/bucket")
+    with pytest.raises(TrainingError, match=r"Could not copy \S+step_00000005"):
+        train(file, f"checkpoint.copy_to={file}/bucket")
     assert "Warning: Could not copy" in capsys.readouterr().out and saved_steps(run) == [1, 5]
     train(file, f"checkpoint.copy_to={tmp_path}/bucket")  # the run is finished
     assert copied_steps(tmp_path / "bucket") == [5]

@@ -11,10 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megalm import TrainingError, UserError
+from megalm import TrainingError, UserError, load_config
+from megalm.config import Layout
 from megalm.config.data import DataConfig
 from megalm.runtime import devices, launch, libraries, meeting
 from megalm.training.loader import worker_count
+from megalm.training.prepare import prepare
 from tests.faults.jobs import SMALL, free_port, saved_steps
 from tests.helpers import ROOT, assert_same_bits, train, write_config, write_short_texts
 
@@ -101,7 +103,8 @@ def test_a_tasks_cores_are_divided_once(slurm, monkeypatch, allowed, variables, 
 
 
 @pytest.mark.parametrize("exported", [{}, {"RANK": "3", "LOCAL_RANK": "3"}])
-def test_a_steps_only_gpu_is_taken_unless_it_is_shared(slurm, monkeypatch, exported):
+def test_a_steps_only_gpu_is_taken_unless_it_is_shared(slurm, monkeypatch, tmp_path, exported):
+    config = load_config(write_config(tmp_path, "gpt"))
     taken, card = [], SimpleNamespace(uuid="1f-2e")
     cuda = {"is_available": lambda: True, "device_count": lambda: 1, "set_device": taken.append}
     for name, stand_in in (cuda | {"get_device_properties": lambda _: card}).items():
@@ -112,7 +115,8 @@ def test_a_steps_only_gpu_is_taken_unless_it_is_shared(slurm, monkeypatch, expor
     devices.claim_device("fp32", SimpleNamespace(gather=lambda own: ["a", None, None, own]))
     assert taken == [0] and os.environ["LOCAL_RANK"] == "0"
     with pytest.raises(UserError, match="Ranks 1 and 3 both see only GPU 1f-2e of"):
-        devices.claim_device("fp32", SimpleNamespace(gather=lambda own: ["a", own, "b", own]))
+        sharing = SimpleNamespace(gather=lambda own: ["a", own, "b", own])
+        prepare(config, Layout.of(config, 1), None, sharing)
 
 
 def test_triton_is_shown_apptainers_driver(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from megalm import TrainingError, UserError
 from megalm.cli import main
 from megalm.training.loop import Loop
 from tests.faults.jobs import saved_steps
-from tests.helpers import series, train, write_config
+from tests.helpers import series, train, uneven_documents, write_config, write_documents
 
 EACH_STEP = "checkpoint.every=1", "eval.batches=1"
 
@@ -114,6 +114,35 @@ def test_a_finished_run_does_not_stand_in_for_another(file, change):
     with pytest.raises(UserError, match=f"other settings: {change.partition('=')[0]} was"):
         train(file, change)
     train(file, "log.every=2", "train.micro_batch_size=6", "checkpoint.keep=9")
+    assert content(run) == before
+
+
+@pytest.mark.parametrize("key", ["blend", "test"])
+def test_a_finished_run_does_not_stand_in_for_one_on_other_data(file, tmp_path, key):
+    train(file)
+    other = write_documents(tmp_path / "other", uneven_documents(9))
+    with pytest.raises(UserError, match=r"already at step 5.* other (training )?data"):
+        train(file, f"data.{key}={other}", "train.accept_changes=data")
+
+
+def test_notes_in_a_runs_config_are_kept(file):
+    run = train(file, "train.stop_after=1")
+    train(file, "train.stop_after=2")
+    assert not list(run.glob("config.original*"))
+    (run / "config.yaml").write_text(noted := (run / "config.yaml").read_text() + "# mine\n")
+    train(run / "config.yaml")
+    assert (run / "config.original.yaml").read_text() == noted
+
+
+def test_a_job_that_wandb_refuses_touches_nothing(file, monkeypatch):
+    def refuse(**_):
+        raise wandb.Error("no key")
+
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(wandb, "init", refuse)
+    before = content(run := train(file))
+    with pytest.raises(UserError, match="W&B did not start"):
+        train(file, "train.steps=6", "log.wandb_project=tests")
     assert content(run) == before
 
 

@@ -179,3 +179,13 @@ print(transformer_block.HAVE_APEX, transformer_block.HAVE_TE, libraries.unusable
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert output.startswith("False False")
     assert "OSError: libcublas.so.99" in output
+
+
+def test_a_new_bert_run_refuses_a_source_that_it_would_mostly_skip(tmp_path):
+    config, pair, single = write_config(tmp_path, "bert"), [[5, 6], [7, 8]], [[5, 6, 7, 8]]
+    source = write_documents(tmp_path / "lines", [pair, single, single, single] * 10)
+    settings = f"data.blend={source}", "data.split=100,0,0"
+    with pytest.raises(UserError, match=r"skip 75% of the tokens .* model.sentence_order=false"):
+        prepared(config, *settings)
+    whole = prepared(config, *settings, "model.sentence_order=false")
+    assert len(whole.datasets.train.components[0].samples) == 40

@@ -43,6 +43,10 @@ class BertFamily(Family[BertRow]):
             return SentenceRows(corpus, documents, length, self._masker, self._shape, seed)
         return Passages(corpus, documents, length, self._masker)
 
+    def check_coverage(self, samples: Samples[BertRow]) -> None:
+        if isinstance(samples, SentenceRows):
+            samples.check_coverage()
+
     def collate(self, micro_batches: Sequence[Sequence[BertRow]]) -> list[Batch]:
         tokens = [sum(len(row.ids) for row in rows) for rows in micro_batches]
         return list(map(self._batch, micro_batches, step_sizes(tokens, self._config)))

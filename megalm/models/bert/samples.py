@@ -88,7 +88,7 @@ class SentenceRows(BulkSamples[BertRow]):
             )
         *_, self._document_of = self._table
         self._rows = corpus.mapped(documents, ["sentences", *key], self._document_of.searchsorted)
-        self._documents = len(documents)
+        self._documents, self._tokens = len(documents), len(corpus.tokens_of(documents))
         corpus.sequence_starts(np.array([0]))  # fills the cache before any loader process does
         if len(self) < _MANY_ROWS:
             self._totals = self._tally()
@@ -110,6 +110,18 @@ class SentenceRows(BulkSamples[BertRow]):
         if kept < gathered:
             notes.append(f"{1 - kept / gathered:.1%} of the tokens are trimmed to fit the rows")
         return notes
+
+    def check_coverage(self) -> None:
+        """Refuses a source of which most text lies in skipped documents."""
+        gathered = int(self._totals[2])
+        if 0 < 2 * gathered < self._tokens:
+            advice = "Raise model.longest_sentence."
+            if self._shape.sentence_order:
+                advice = "Set model.sentence_order=false, or give documents of several sentences."
+            raise UserError(
+                f"data.blend: training would skip {1 - gathered / self._tokens:.0%} of the tokens "
+                f"of {self._corpus.name} ({self.notes[0]}). {advice}"
+            )
 
     def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
         rngs = _generators(picks)
