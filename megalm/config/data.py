@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from megalm.config.section import Section
+from megalm.urls import note_url
 
 _LANGUAGE_NAMES = {  # those that Megatron-LM's --lang takes
     "czech": "cs", "danish": "da", "dutch": "nl", "english": "en", "estonian": "et",
@@ -105,7 +106,9 @@ def language_code(language: str) -> str:
 def parse_blend(blend: Any) -> list[Source]:
     """Read one source, a list of sources, or a list of weight and source in turn."""
     items = blend if isinstance(blend, list) else [blend]
-    weights = [_number(item) for item in items]
+    for item in items:
+        note_url(str(item))
+    weights = [_number(item) if len(items) > 1 else None for item in items]  # one alone is a name
     is_name = [
         isinstance(item, str) and bool(item.strip()) and weight is None
         for item, weight in zip(items, weights, strict=True)
@@ -115,7 +118,7 @@ def parse_blend(blend: Any) -> list[Source]:
     if not items or len(items) % 2 or None in weights[::2] or not all(is_name[1::2]):
         raise ValueError(
             "expected a source, a list of sources, or weight and source in turn, "
-            f"as in [1, wiki, 2, news.jsonl]; got {blend!r}"
+            f"as in [1, wiki, 2, news.jsonl, 3, ./2024], where a number is a weight; got {blend!r}"
         )
     if any(weight is not None and weight <= 0 for weight in weights):
         raise ValueError(f"every weight must be above 0; got {blend!r}")

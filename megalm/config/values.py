@@ -15,6 +15,8 @@ from megalm.config.models import MODEL_CONFIGS
 from megalm.config.run import RunConfig
 from megalm.config.section import Section
 
+_BLENDS = ("data.blend", "data.validation", "data.test")
+
 
 class _TextLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
@@ -33,13 +35,19 @@ def typed(texts: Any, key: str = "") -> Any:
     if isinstance(texts, dict):
         return {name: typed(item, f"{key}.{name}".lstrip(".")) for name, item in texts.items()}
     if isinstance(texts, list):
-        return [typed(item, key) for item in texts]
-    if not isinstance(texts, str) or _kinds().get(key) == {str}:
+        has_weights = key in _BLENDS and len(texts) > 1
+        return [typed(item, "" if has_weights else key) for item in texts]
+    if not isinstance(texts, str) or is_text(key):
         return texts
     for convert in [_BOOLEAN] if bool in _kinds().get(key, ()) else [int, float]:
         with suppress(ValueError):
             return convert(texts)
     return texts
+
+
+def is_text(key: str) -> bool:
+    """Whether a lone value of it is."""
+    return key in _BLENDS or _kinds().get(key) == {str}
 
 
 def is_setting(key: str) -> bool:

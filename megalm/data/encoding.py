@@ -85,7 +85,7 @@ class Encoder:
         if isinstance(document, list):  # tokenized one by one, they would lose their spaces
             if options.join_sentences:
                 return [" ".join(document)]
-            if options.sentence_language or not self._needs_spaces:
+            if not self._needs_spaces:
                 return document
             parts = list(filter(None, document))
             return parts[:1] + [
@@ -95,7 +95,11 @@ class Encoder:
         if options.sentence_language is None:
             return [document]
         language = options.sentence_language
-        return split_sentences(document, language, keep_newlines=options.keep_newlines)
+        if options.keep_newlines or not self._needs_spaces:
+            return split_sentences(document, language, keep_newlines=options.keep_newlines)
+        parts = split_sentences(document, language, keep_newlines=True)
+        pairs = pairwise(["", *parts])  # Chinese has no space to keep
+        return [" " * before[-1:].isspace() + text.strip() for before, text in pairs]
 
 
 def encode_batches[Label](

@@ -20,9 +20,15 @@ def origin_of(names: Iterable[str | Path]) -> str:
 
 def is_replaceable(prefix: Path, origin: str) -> bool:
     """Whether nothing is there, or what was made of the same inputs."""
+    try:
+        sidecar = Sidecar.read(prefix)
+    except UserError:
+        raise UserError(
+            f"{Sidecar.file(prefix)} is not a record that this megalm can read, so it is not "
+            "overwritten. Choose another --output-prefix, or first delete it."
+        ) from None
     if not _files(prefix):
         return True
-    sidecar = Sidecar.read(prefix)
     if sidecar is None or sidecar.origin != origin:
         return False
     try:

@@ -5,7 +5,6 @@ tokens: the hidden id plus 1, or 0; and the token type.
 """
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -20,8 +19,6 @@ from megalm.data.reading.formats import named_format
 from megalm.data.reading.splits import splits_of
 from megalm.errors import UserError
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 TARGETS, TYPES = ".targets", ".types"
 _ARRAYS = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions", "masked_lm_ids")
@@ -33,7 +30,7 @@ class Shards:
     """What the rows came from."""
 
     training: int  # files
-    training_rows: int  # they come first; the others are those of files named `test`
+    training_rows: int  # they come first; the others are those of held-out files
     list_length: int  # of a row's masked positions
 
     @classmethod
@@ -76,17 +73,16 @@ def write_premasked(files: Sequence[InputFile], prefix: Path) -> int:
 
 def _divided(files: Sequence[InputFile]) -> tuple[list[InputFile], list[InputFile]]:
     """For training and for validation, by their names."""
-    names = {file: PurePosixPath(file.path).name.lower() for file in files}
-    named = [file for file in files if "train" in names[file]]
-    held_out = [file for file in files if "test" in names[file] and file not in named]
-    if not named:  # as in `validation_0.hdf5`, or `test/0.hdf5`
-        splits = zip(files, splits_of([file.path for file in files]), strict=True)
-        held_out = [f for f, split in splits if f in held_out or split in ("validation", "test")]
-    rest = [file for file in files if file not in named + held_out]
-    if named and rest:
-        log.warning(
-            "Passing over %d shard(s) with neither `train` nor `test` in their name, such as %s",
-            *(len(rest), rest[0].name),
+    splits = dict(zip(files, splits_of([file.path for file in files]), strict=True))
+    held_out = [file for file in files if splits[file] in ("validation", "test")]
+    named = [file for file in files if splits[file] == "training"]
+    rest = [file for file in files if splits[file] not in ("training", "validation", "test")]
+    kinds = {(splits[file], "test" in PurePosixPath(file.path).name.lower()) for file in rest}
+    if (named and rest) or len(kinds) > 1 or (held_out and any(split for split, _ in kinds)):
+        unclear = max(rest, key=lambda file: (bool(splits[file]), "test" in file.name.lower()))
+        raise UserError(
+            f"The name of {unclear.name} does not tell whether it is to be trained on or held out. "
+            "Give each shard one of the words `train`, `validation` and `test`, or move it away."
         )
     return named or rest or held_out, held_out
 

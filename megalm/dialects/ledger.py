@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from megalm.config.files import leaves
+from megalm.config.values import is_text
 from megalm.errors import UserError
 
 Tree = dict[str, Any]
@@ -82,8 +83,8 @@ class Translation:
 class Ledger:
     """A view of one section. Reading a key marks it as mapped. Null counts as the default."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree, self._prefix = tree, ""
+    def __init__(self, tree: Tree, as_typed: Tree | None = None) -> None:
+        self._tree, self._as_typed, self._prefix = tree, as_typed or tree, ""
         self.result = Translation()
 
     def under(self, section: str) -> Self:
@@ -94,8 +95,8 @@ class Ledger:
     def name(self, key: str) -> str:
         return self._prefix + key
 
-    def peek(self, key: str, absent: Any = None) -> Any:
-        value: Any = self._tree
+    def peek(self, key: str, absent: Any = None, *, as_typed: bool = False) -> Any:
+        value: Any = self._as_typed if as_typed else self._tree
         for part in self.name(key).split("."):
             if not isinstance(value, dict) or part not in value:
                 return absent
@@ -106,7 +107,7 @@ class Ledger:
         """The value must be of `kind`, which is the default's unless given."""
         self.result.asked.add(self.name(key))
         kind = kind or (None if default is None or default is REQUIRED else type(default))
-        value = self.peek(key)
+        value = self.peek(key, as_typed=kind is str)
         if value is None:
             if default is REQUIRED:
                 self.result.refusals.append(f"{self.name(key)} is missing")
@@ -122,12 +123,16 @@ class Ledger:
     def section(self, key: str) -> Tree:
         """One whose keys are the user's own."""
         self.result.asked.add(self.name(f"{key}.*"))
-        return value if isinstance(value := self.get(key), dict) else {}
+        if not isinstance(value := self.get(key), dict):
+            return {}
+        return dict(zip(self.peek(key, as_typed=True), value.values(), strict=True))
 
     def set(self, settings: Mapping[str, Any]) -> None:
         self.result.native |= {key: value for key, value in settings.items() if value is not None}
 
     def map(self, native: str, key: str, default: Any = None, kind: type | None = None) -> Any:
+        if is_text(native) and not isinstance(self.peek(key), list):
+            kind = kind or str
         self.set({native: (value := self.get(key, default, kind))})
         self.result.origins[native] = self.name(key)
         return value

@@ -302,7 +302,7 @@ def _outputs(top: Ledger) -> None:
     top.result.native["eval.batches"] = None if isinstance(batches, float) else batches
     trainer.map("log.every", "log_every_n_steps")
 
-    name = manager.get("name", kind=str) or top.peek("name") or "default"
+    name = manager.get("name", kind=str) or top.get("name", kind=str) or "default"
     parent = manager.get("exp_dir", kind=str)
     folder = manager.get("explicit_log_dir", kind=str) or (parent and posixpath.join(parent, name))
     top.set({"run.dir": folder})

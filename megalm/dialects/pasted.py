@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -30,11 +31,15 @@ class UnreadableError(Exception):
 
 
 def parse_pasted(
-    text: str, indent: Callable[[list[str]], list[str]], is_native: Callable[[Any], bool]
+    text: str,
+    indent: Callable[[list[str]], list[str]],
+    is_native: Callable[[Any], bool],
+    as_typed: bool = False,
 ) -> tuple[Any, list[str]]:
     """The tree, and what was repaired. `indent` restores the indentation of lines without any.
 
     Another trainer's values have the types that it would give them, and ours those of the schema.
+    With `as_typed`, those that their type would respell, such as `010`, stay text.
     """
     repairs = [
         name for mark, name in (("\ufeff", "a byte-order mark"), ("\r", "CRLF")) if mark in text
@@ -52,6 +57,9 @@ def parse_pasted(
             repairs.append(name)
     try:
         tree = parse(lines)
+        if as_typed:
+            with suppress(yaml.YAMLError):  # a tag that only OmegaConf knows
+                tree = _as_typed(tree, parse(lines, keeps_text=True))
         return typed(parse(lines, keeps_text=True)) if is_native(tree) else tree, repairs
     except NOT_PARSED as error:
         raise UnreadableError(f"it is not valid YAML or JSON: {error}") from None
@@ -77,6 +85,14 @@ def parse(lines: list[str], keeps_text: bool = False) -> Any:
 def content(line: str) -> str:
     """Without a comment. It serves only to tell whether there is a key or a value."""
     return re.sub(r"(^|\s)#.*", "", line).rstrip() if line.rstrip() != "---" else ""
+
+
+def _as_typed(tree: Any, texts: Any) -> Any:
+    if isinstance(tree, dict) and isinstance(texts, dict):
+        respelt = (name for name in texts if name not in tree)
+        names = {key: key if key in texts else next(respelt) for key in tree}
+        return {name: _as_typed(tree[key], texts[name]) for key, name in names.items()}
+    return texts if isinstance(texts, str) and texts.lower() != str(tree).lower() else tree
 
 
 def _parse_yaml(text: str) -> Any:

@@ -9,7 +9,7 @@ from megalm import UserError
 from megalm.data import premasked
 from megalm.data.pair import PairReader
 from megalm.data.reading import pieces
-from megalm.data.reading.files import list_files
+from megalm.data.reading.files import InputFile, list_files
 from tests.data.saving import preprocess, read, save
 
 WORDS = ["the", "ferry", "left", "harbour", "before", "dawn", "and", "her", "crew", "counted"]
@@ -39,6 +39,8 @@ LAYOUTS = {  # a document, and what follows it
     "wrapped": (lambda n: textwrap.fill(paragraph(n)), "\n\n"),
     "end-token-lines": (lambda n: article(n, "\n\n"), "\n<|endoftext|>\n"),
     "end-tokens": (article, "<|endoftext|>\n"),
+    "end-tokens-in-one-line": (paragraph, "<|endoftext|>"),
+    "end-tokens-within-lines": (article, "<|endoftext|>"),
     "wikitext": (lambda n: f" = Title {n} = \n\n = = Part = = \n\n{article(n)}", "\n\n"),
 }
 
@@ -107,6 +109,7 @@ def test_the_authors_sentences_are_kept(tmp_path):
         "dev-posts_{}.csv",
         "data/{}_sft-00000-of-00001.parquet",
         "{}.jsonl",
+        "{}set.jsonl",
     ],
 )
 def test_each_key_gets_its_own_split_of_a_folder(tmp_path, form):
@@ -132,6 +135,46 @@ def test_files_of_no_split_are_not_guessed_at(tmp_path):
         save(tmp_path / "mixed" / name, "")
     with pytest.raises(UserError, match=r"valid\.jsonl \(validation\)"):
         list_files([f"{tmp_path}/mixed"], "data.blend")
-    for name in ("Test_cricket", "Contest", *range(20)):
+    for name in ("Test_cricket", "Contest", *("A" * n for n in range(1, 21))):
         save(tmp_path / f"articles/{name}.txt", "")
     assert len(list_files([f"{tmp_path}/articles"], "data.blend")) == 22
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*(f"wiki.{n}.txt" for n in range(30)), "validation-wiki.txt"],
+        [*(f"wiki.{n}.txt" for n in range(30)), "wiki.valid.txt"],
+        ["train.jsonl", "test.jsonl", "test_unseen_in_train.jsonl"],
+        ["train/a.jsonl", "test/a.jsonl", "train/test.jsonl"],
+    ],
+)
+def test_an_unclear_folder_is_refused(tmp_path, names):
+    for name in names:
+        save(tmp_path / name, "")
+    with pytest.raises(UserError, match=f"mixes held-out files.*{names[-1]}"):
+        list_files([str(tmp_path)], "data.blend")
+
+
+@pytest.mark.parametrize("names", [("StoriesTrain", "StoriesValid"), ("train", "held_out")])
+def test_other_spellings_of_a_split(tmp_path, names):
+    for name, key in zip(names, ("data.blend", "data.validation"), strict=True):
+        for own in names:
+            save(tmp_path / f"{own}.jsonl", "")
+        assert [f.path for f in list_files([str(tmp_path)], key)] == [f"{tmp_path}/{name}.jsonl"]
+
+
+def test_premasked_shards_are_divided_by_whole_words():
+    def shards(names):
+        return [InputFile(name, f"/data/{name}.hdf5", 1, "", None) for name in names.split()]
+
+    for names in (
+        "pretrain_0 pretrain_test_0 pretrain_validation_0",
+        "train/pretrain_0 test/pretrain_0",
+        "train_0 validation_0",
+    ):
+        first, *held_out = shards(names)
+        assert premasked._divided(shards(names)) == ([first], held_out)
+    for names in ("train_0 more_0", "wikitrain_0 wikitest_0", "train_0 train_test_0"):
+        with pytest.raises(UserError, match=f"{names.split()[1]} does not tell"):
+            premasked._divided(shards(names))

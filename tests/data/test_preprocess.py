@@ -12,7 +12,8 @@ import transformers
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from megalm.data import demo
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.cache import Cache
+from megalm.data.tokenizer_files import fetch_tokenizer, load_tokenizer
 from tests.data.saving import jsonl, pair, preprocess, random_texts, save
 from tests.helpers import (
     ROOT,
@@ -197,3 +198,20 @@ def test_hub_tokenizers_give_the_ids_that_megatron_gets_from_transformers(tmp_pa
         for flags in ([], ["--tokenizer-type=BertWordPieceLowerCase"]):
             flags += ["--vocab-file", vocabulary, "--append-eod"]
             assert ids_of(preprocess(source, tmp_path / "b", *flags, tokenizer=None)) == found
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "demo:bpe"])
+def test_sentences_keep_the_spaces_that_the_tokenizer_needs(tmp_path, tokenizer):
+    content = jsonl(["One is here. Two is.\n\nThree.", ["Four.", "Five."], "你好。再见。"])
+    source = save(tmp_path / "a.jsonl", content)
+    preprocess(source, tmp_path / "a", "--split-sentences", tokenizer=tokenizer)
+    decode = fetch_tokenizer(tokenizer, Cache(tmp_path / "cache")).decode
+    expected = ["One is here.", " Two is.", " Three.", "Four.", " Five.", "你好。", "再见。"]
+    assert list(map(decode, ids_of(tmp_path / "a_text_sentence"))) == expected
+
+
+def test_a_users_file_in_the_sidecars_place_is_kept(tmp_path):
+    mine = save(tmp_path / "out/a_text_document.megalm.json", '{"mine": 1}')
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, CLEAN)
+    assert mine.read_text() == '{"mine": 1}'

@@ -82,6 +82,10 @@ def test_titles_and_empty_rows_in_tables(tmp_path, separator, names, title):
         ("id\ttext\n" + "1\ta\n" * 300 + '2\t"b\n3\tc"\n', {}, [*"a" * 300, '"b', 'c"']),
         ("id\ttext\n" + "1\ta\n" * 300 + '2\t"b\n3\tc\n', {}, [*"a" * 300, '"b', "c"]),
         ('id\ttext\n1\t"if a:\n\tb"\n2\t"c\nd\te"\n', {}, ["if a:\n\tb", "c\nd\te"]),
+        ('text\n"a\nb"\nc\n', {}, ["a\nb", "c"]),
+        ('text\n"a\nin 1990"\n"b\nin 1991"\n', {}, ["a\nin 1990", "b\nin 1991"]),
+        ('text\tn\n"a\n\tb\nc"\t1\n"d\ne"\t2\n', {}, ["a\n\tb\nc", "d\ne"]),
+        ("smiles,canonical_smiles\nOCC,CCO\n", {}, ["OCC"]),
         ('label,text\ngood,"Hello\nworld, again"\n', {}, ["Hello\nworld, again"]),
     ],
 )
@@ -191,6 +195,8 @@ def test_a_record_above_the_limit(tmp_path, name, monkeypatch):
         ("a.parquet", columnar({"id": ["x"], "input_ids": [[1]]}, "parquet"), "no evident"),
         ("a.tar.gz", "", "is an archive"),
         ("a.csv", "text,smiles\na,C\n", r'\["text", "smiles"\] could each'),
+        ("a.csv", "smiles,content\nC,a\n", r'\["smiles", "content"\] could each'),
+        ("a.jsonl", '{"smiles": "C", "content": "a"}', r'\["content", "smiles"\] could each'),
         ("a.csv", table(TEXTS).encode("utf-16"), "--encoding"),
         ("a.parquet", columnar({"a": ["x"], "b": ["y"]}, "parquet"), r'among \["a", "b"\]'),
         ("a.parquet", FORMS["a.parquet"](TEXTS)[:-9], "not a readable Parquet"),
@@ -353,3 +359,29 @@ def test_the_real_corpora_saved_again(tmp_path):
                     lambda text, f: f(text), [*HABITS.values()][::-1], content
                 )
             assert read(save(tmp_path / name, content)) == texts, (file.name, name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"open\nsecond\nthird is 12"\n',
+        'text\n"open\nsecond\nthird"\nshe said "no" twice\n',
+        'id\ttext\tlabel\n1\t"open\tx\n2\tshort\n3\tthird"\ty\n',
+        'id\ttext\tlabel\n1\t"open\n2\tsecond\tx\n3\tthird"\ty\n',
+        'id\ttext\n1\t"open\nb2\tsecond\n3\tthird"\n',
+    ],
+)
+def test_stray_quotes_hide_no_rows(tmp_path, content):
+    reject, *rest = read(save(tmp_path / "a.tsv", content))
+    assert "--no-quoting" in reject.cause and len(rest) == content.count("\n") - 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.1", "part-00001", "b.jsonl.lz4"])
+def test_a_folder_passes_over_little_that_could_be_data(tmp_path, name):
+    for other in ("a.jsonl", "README.rst", "plot.png", "make.py"):
+        save(tmp_path / other, jsonl(TEXTS))
+    save(tmp_path / name, "?")
+    assert read(tmp_path) == TEXTS
+    save(tmp_path / name, jsonl(TEXTS))
+    with pytest.raises(UserError, match=f"no known format, such as .*{name}"):
+        read(tmp_path)

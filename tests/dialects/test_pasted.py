@@ -2,12 +2,14 @@
 
 import json
 import re
+from operator import attrgetter
 
 import pytest
 
 from megalm import UserError
+from megalm.data.locating import named_sources
 from megalm.dialects.loading import read_config
-from tests.dialects.files import SAMPLES, TREES, as_yaml, sample_tree
+from tests.dialects.files import SAMPLES, TREES, as_yaml, sample_tree, written
 from tests.helpers import ROOT, needs_shared
 
 
@@ -83,3 +85,26 @@ def test_the_samples(tmp_path, name):
 def test_what_is_ambiguous_names_its_line(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", ["1e-4", "010", "1.10", "2024", "no"])
+@pytest.mark.parametrize(
+    ("name", "key", "native"),
+    [
+        ("recipe", "exp_manager.explicit_log_dir", "run.dir"),
+        ("recipe", "model.data.data_prefix", "data.blend"),
+        ("recipe", "model.data.index_mapping_dir", "data.cache_dir"),
+        ("mosaic", "save_folder", "run.dir"),
+        ("blt", "dump_dir", "run.dir"),
+    ],
+)
+def test_text_is_as_it_was_typed(tmp_path, name, key, native, text):
+    tree = json.loads(written(tmp_path, TREES[name], {key: "PLACE"}).read_text())
+    config, _ = read(tmp_path, as_yaml(tree).replace("PLACE", text))
+    assert attrgetter(native)(config) == text
+
+
+def test_a_lone_source_is_a_name():
+    overrides = "data.blend=2024", "data.validation=007", "data.test=[1e-4]"
+    data = read_config(ROOT / "examples/configs/gpt-tiny.yaml", overrides)[0].data
+    assert [name for name, _ in named_sources(data)] == ["2024", "007", "1e-4"]

@@ -69,7 +69,7 @@ def rows_of(mixture):
 def test_premasked_shards_give_their_rows_and_an_epoch_is_one_shard(tmp_path):
     training = [row for n in range(4) for row in write_shard(f"shards/train_shard_{n}.hdf5", 16, n)]
     held_out = write_shard("shards/test_shard_0.hdf5", 5, 9)
-    write_shard("shards/valid.hdf5", 3)
+    held_out += write_shard("shards/valid.hdf5", 3)
     save(tmp_path / "shards/log.txt", "Done")
     job = job_of(file := written(tmp_path, BUDGET))
     assert job_of(file, "data.shards_per_epoch=2").config.train.steps == 3 * 32 // 8

@@ -11,7 +11,7 @@ import pytest
 
 import megalm
 from megalm.cli import main
-from megalm.urls import without_secrets
+from megalm.urls import tree_without_secrets, without_secrets
 from tests.helpers import series, train, write_config, write_short_texts
 
 SECRET = "S3CRET"
@@ -25,6 +25,12 @@ SECRET = "S3CRET"
         ("https://token@host/a", "https://***@host/a"),
         ("ftp://me:p@ss@host/a", "ftp://***@host/a"),
         ("s3://KEY:se/cr+et@bucket/a", "s3://***@bucket/a"),
+        ("s3://KEY:12/x@bucket/a", "s3://***@bucket/a"),
+        ("ftp://me@corp.com:pw@host/a", "ftp://***@host/a"),
+        ("hf://token@datasets/me/set", "hf://***@datasets/me/set"),
+        ("no http://h/my file?sig=x here", "no http://h/my file?*** here"),
+        ("no http://h/a?a=b c&sig=x here", "no http://h/a?*** here"),
+        ("sftp://me@host.example:22/a@b", None),
         ("az://box/a?sv=1&sig=x", "az://box/a?***"),
         ("zip://*.txt::https://me:pw@host/a.zip?k=v", "zip://*.txt::https://***@host/a.zip?***"),
         ("failed (url='http://h/a?k=v'), sorry?", "failed (url='http://h/a?***'), sorry?"),
@@ -38,6 +44,19 @@ SECRET = "S3CRET"
 )
 def test_what_is_hidden(text, shown):
     assert without_secrets(text) == without_secrets(shown or text) == (shown or text)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://h/my file?x", "http://h/my file?***"),
+        ("http://h/a?k=v w", "http://h/a?***"),
+        ("http://me:p w@h/a", "http://***@h/a"),
+    ],
+)
+def test_a_value_is_one_whole_url(url, shown):
+    assert tree_without_secrets({"blend": [url]}) == {"blend": [shown]}
+    assert str(megalm.UserError(f"{url} is missing.")) == f"{shown} is missing."
 
 
 @pytest.fixture
@@ -63,6 +82,7 @@ def host(tmp_path):
     "url",
     [
         "http://{}/short.jsonl?sig=S3CRET",
+        "http://{}/short.jsonl?a=b S3CRET",
         "http://me:S3CRET@{}/short.jsonl",
         "http://{}/short.jsonl?$SIGNATURE",
     ],

@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 
 _HOW = "with --json-keys (in a config, data.text_key)"
-# A name of an earlier rank settles the matter, whatever else there is.
+_PROSE = "(raw|full|body)text|texts|contents?"
+# The first of these names that is there decides which could hold the text.
 _EVIDENT = (
-    re.compile("text|smiles"),
-    re.compile("(raw|full|body)text|texts|contents?|(canonical|isomeric)smiles"),
+    ("text", "text|smiles"),
+    ("smiles", f"smiles|{_PROSE}"),
+    (None, f"{_PROSE}|(canonical|isomeric)smiles"),
 )
 _TEXT_NAMES = re.compile(
     "(sentence|paragraph|passage|document|article|review|abstract|comment|tweet|poem|sequence)s?"
@@ -31,10 +33,9 @@ def candidates(names: Sequence[str], key: str | None) -> list[int]:
     if key is not None:
         exact = [at for at, name in enumerate(names) if name == key]
         return exact or [at for at, name in enumerate(names) if plain(name) == plain(key)]
-    for pattern in _EVIDENT:
-        if found := [at for at, name in enumerate(names) if pattern.fullmatch(plain(name))]:
-            return found
-    return []
+    plains = list(map(plain, names))
+    rivals = next(rivals for name, rivals in _EVIDENT if name is None or name in plains)
+    return [at for at, name in enumerate(plains) if re.fullmatch(rivals, name)]
 
 
 def could_be_text(name: str, values: Sequence[object]) -> bool:

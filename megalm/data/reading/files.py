@@ -18,7 +18,7 @@ from megalm.data.reading.folders import data_paths, is_local
 from megalm.data.reading.formats import named_format
 from megalm.data.reading.splits import one_split
 from megalm.errors import UserError
-from megalm.urls import has_lost_secrets, without_secrets
+from megalm.urls import has_lost_secrets, note_url, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,8 @@ def reaching(name: str, key: str) -> Iterator[None]:
 def _files_of(name: str, key: str, others: list[str], quiet: bool) -> list[InputFile]:
     if name == DEMO_TEXT:
         return [_demo_file()]
-    name = expand_name(name, key)
+    note_url(name)
+    shown = note_url(name := expand_name(name, key))
     if has_lost_secrets(name):
         raise UnreachableError(
             f"{key}: {name} is a URL as a run stores it, without its credentials or query. Give "
@@ -102,7 +103,7 @@ def _files_of(name: str, key: str, others: list[str], quiet: bool) -> list[Input
             raise kind(f"{key}: no file matches {name}.")
         own = paths
         if len(paths) > 1 and named_format(paths[0]) != "hdf5":  # whose reader divides them
-            own = one_split(paths, without_secrets(name), key, is_folder=system.isdir(path))
+            own = one_split(paths, shown, key, is_folder=system.isdir(path))
         if (left := sorted(set(paths) - set(own))) and not quiet:
             log.info(
                 "%s: leaving out %d file(s) of other splits, such as %s",
@@ -115,7 +116,7 @@ def _describe(system: Any, path: str, key: str) -> InputFile:
     if not is_local(system):
         info = system.info(path)
         version = next((str(info[mark]) for mark in _VERSION_FIELDS if info.get(mark)), "")
-        name = without_secrets(system.unstrip_protocol(path))
+        name = note_url(system.unstrip_protocol(path))
         return InputFile(name, path, info["size"] or 0, version, system)
     status = Path(path).stat()
     if not Path(path).is_file():

@@ -19,6 +19,13 @@ _COMPANION = re.compile(
     r"|.*\.(megalm\.json|rejects\.jsonl|source\.json|complete)",
     re.IGNORECASE,
 )
+_NO_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|makefile)\b.*|\w*sums"
+    r"|_(common_)?metadata|.*\.(png|jpe?g|gif|svg|webp|tiff?|ico|mp[34]|wav|flac|pyc?|ipynb|sh"
+    r"|sbatch|log|out|err|ya?ml|toml|ini|cfg|lock|md5|sha\d*|crc|model|vocab|npy|bin|idx)",
+    re.IGNORECASE,
+)
+_MOST_PASSED_OVER = 0.05  # of the bytes that are read
 
 
 def is_local(system: Any) -> bool:
@@ -77,7 +84,17 @@ def _within(system: Any, path: str, key: str, others: list[str]) -> list[str]:
             f"{key}: the folder {path} holds {found}. Name its files, a glob such as "
             f"'{path}/*.jsonl', or an indexed prefix."
         )
-    others += sorted(n for n in set(names) - set(data) if not n.endswith((".bin", ".idx")))
+    rest = sorted(n for n in set(names) - set(data) if not n.endswith((".bin", ".idx")))
+    unknown = {n: system.size(n) or 0 for n in rest if not _NO_DATA.fullmatch(n.rpartition("/")[2])}
+    if unknown and "hdf5" not in kinds:
+        read = sum(system.size(name) or 0 for name in data)
+        if sum(unknown.values()) > _MOST_PASSED_OVER * read:
+            raise UserError(
+                f"{key}: much of the folder {path} is in {len(unknown)} file(s) of no known "
+                f"format, such as {max(unknown, key=unknown.__getitem__)}. Unpack or rename them, "
+                "or name the files to read with a glob."
+            )
+    others += rest
     return data
 
 

@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
 from megalm.data.reading.columnar import read_arrow, read_parquet
-from megalm.data.reading.columns import plain
+from megalm.data.reading.columns import find_column, plain
 from megalm.data.reading.json_files import read_json_array, read_jsonl
 from megalm.data.reading.mds import read_mds
 from megalm.data.reading.plain import header_names, read_smiles, read_text
@@ -100,6 +100,11 @@ def settled(options: ReadOptions, name: str, start: Callable[[], str]) -> ReadOp
     keys = {key.strip().lower() for key in re.findall(r'"([\w ]+)"\s*:', text)}
     if format_.startswith("json") and options.keys == (None,):
         key = next((key for key in ("text", "smiles", "content") if key in keys), None)
+        if key == "smiles":
+            try:
+                find_column(sorted(keys), None, "key")
+            except ValueError as error:
+                raise UserError(f"{name}: {error}.") from None
         options = replace(options, keys=(key,))
     return replace(options, format=format_)
 

@@ -2,7 +2,10 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 
 from megalm.data.reading.formats import named_format
 from megalm.errors import UserError
@@ -12,10 +15,10 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "heldout", "holdout"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_WORDS = "|".join(_SPLITS)
-_FOLDER = re.compile(rf"(?:^|[/=])({_WORDS})(?=/)")
-_ANYWHERE = re.compile(rf"(?<![^\W\d_])({_WORDS})(?![^\W\d_])")
-_WHOLE_NAME = re.compile(rf"(?:^|/)({_WORDS})(?=[./]|[-_]?\d)")
+_WORD = rf"({'|'.join(_SPLITS)})(?:set|data|split)?"
+_FOLDER = re.compile(rf"(?:^|[/=]){_WORD}(?=/)")
+_ANYWHERE = re.compile(rf"(?<![^\W\d_]){_WORD}(?![^\W\d_])")
+_WHOLE_NAME = re.compile(rf"(?:^|/){_WORD}(?=[./]|[-_]?\d)")
 _WANTED = {
     "data.blend": "training",
     "--input": "training",
@@ -25,13 +28,20 @@ _WANTED = {
 
 
 def splits_of(paths: Sequence[str]) -> list[str | None]:
-    """The folders that they all lie in do not count."""
+    """The folders that they all lie in do not count. An unclear one is as `test or training`."""
     shared = posixpath.commonprefix(list(paths)).rfind("/") + 1
-    names = [path[shared:].lower() for path in paths]
-    splits = [_split(name, _ANYWHERE) for name in names]
-    are_titles = 10 * sum(map(bool, splits)) < len(paths) and named_format(paths[0]) == "text"
-    # Among many articles, `Test_cricket.txt` is just one more.
-    return [_split(name, _WHOLE_NAME) for name in names] if are_titles else splits
+    names = [re.sub("(?<=[a-z])(?=[A-Z])", "_", path[shared:]).lower() for path in paths]
+    names = [re.sub("(h[eo]ld)[-_ ]out", r"\1out", name) for name in names]
+    found = [_splits(name, _ANYWHERE) for name in names]
+    # Among many articles, `Test_cricket.txt` is just one more. Shards' names are of one length.
+    others = (name for name, own in zip(names, found, strict=True) if not own)
+    are_titles = len({len(re.sub(r"\d", "", posixpath.basename(name))) for name in others}) > 3
+    if are_titles and 10 * sum(map(bool, found)) < len(paths) and named_format(paths[0]) == "text":
+        found = [_splits(name, _WHOLE_NAME) for name in names]
+    common = reduce(and_, found) if found else Counter()
+    if all(own - common for own in found):  # as in `dev-posts_train` and `dev-posts_test`
+        found = [own - common for own in found]
+    return [" or ".join(sorted(own)) or None for own in found]
 
 
 def one_split(paths: Sequence[str], name: str, key: str, *, is_folder: bool) -> list[str]:
@@ -40,7 +50,7 @@ def one_split(paths: Sequence[str], name: str, key: str, *, is_folder: bool) -> 
     if len(set(splits)) < 2 or set(splits) == {"training", None}:
         return list(paths)
     wanted = _WANTED.get(key)
-    if is_folder and None not in splits and wanted in splits:
+    if is_folder and set(splits) <= set(_SPLITS.values()) and wanted in splits:
         return [path for path, split in zip(paths, splits, strict=True) if split == wanted]
     examples = dict(reversed(list(zip(splits, paths, strict=True))))
     listed = ", ".join(f"{path} ({split or 'no split named'})" for split, path in examples.items())
@@ -50,6 +60,6 @@ def one_split(paths: Sequence[str], name: str, key: str, *, is_folder: bool) -> 
     )
 
 
-def _split(name: str, pattern: re.Pattern[str]) -> str | None:
-    words = _FOLDER.findall(name) or pattern.findall(name)
-    return _SPLITS[words[-1]] if words else None
+def _splits(name: str, pattern: re.Pattern[str]) -> Counter[str]:
+    words = (_WHOLE_NAME if (folders := _FOLDER.findall(name)) else pattern).findall(name)
+    return Counter(_SPLITS[word] for word in folders + words)

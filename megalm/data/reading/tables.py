@@ -22,6 +22,8 @@ _NO_SEPARATOR = "\0"  # for a table of one column, where a comma is text
 _TITLE_LINES, _LINES_LOOKED_AT = 10, 200
 _LONGEST_HEADER = 1 << 18
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_QUOTED_LINES = re.compile(r'^"(?:[^"]|"")*+(?:"$|\Z)', re.MULTILINE)
+_INNER_TAB = re.compile(r"[^\t\n]\t")  # as opposed to one that indents
 _NUMBER = re.compile(r"[-+]?\d[\d.:/-]*")
 _WORD = re.compile(r"[\w.:/+-]+")
 _NO_QUOTING = "If quotes are only text in this file, preprocess it with --no-quoting"
@@ -140,6 +142,7 @@ class _Rows:
         self._separator = header.dialect["delimiter"]
         self._reader = csv.reader(feed, strict=True, **header.dialect)
         self._may_be_unquoted = self._separator == "\t" and '"' not in head[0]
+        self._rest, self._quoted = _QUOTED_LINES.subn("", "".join(head[1:]))
         cells = [cell for line in head[1:] for cell in self._split(line) if '"' in cell]
         if any(_QUOTED.fullmatch(cell) and '""' in cell[1:-1] for cell in cells):
             self._may_be_unquoted = False
@@ -157,11 +160,12 @@ class _Rows:
             if "field limit" in str(error) and not (are_rows and self._may_be_unquoted):
                 raise FileError(f", line {feed.number}: {record.TOO_LONG}") from None
         else:
-            if not (are_rows := len(feed.taken) > 1 and self._are_merged(feed.taken)):
+            are_rows = len(feed.taken) > 1 and self._are_merged(feed.taken)
+            if not (are_rows or (row and len(feed.taken) > 1 and self._may_hide_rows(row))):
                 if self._may_be_unquoted and row and self._separator.join(row).count('"') > 1:
                     self._may_be_unquoted = not any(map(self._is_escaped, row))
                 return row
-            cause = f"its quotes join {len(feed.taken)} lines that each look like a row"
+            cause = f"its quotes join {len(feed.taken)} lines that look like rows"
         if are_rows and self._may_be_unquoted:
             feed.reread()
             self._take_quotes_as_text()
@@ -189,6 +193,25 @@ class _Rows:
             return True
         is_spaced = any(f"{self._separator} " in line for line in lines)
         return not is_spaced and any(all(map(_WORD.fullmatch, cells)) for cells in others)
+
+    def _may_hide_rows(self, row: list[str]) -> bool:
+        """Whether a row of several lines shows signs of stray quotes, short of proof."""
+        lines = self._feed.taken
+        if any('""' in line for line in lines):
+            return False
+        if self._separator == _NO_SEPARATOR:
+            # A program that quotes leaves no quote bare, and seldom quotes just one cell.
+            is_inches = self._quoted < 2 and row[0][-1].isdigit()
+            return is_inches or '"' in self._rest
+
+        def digits(cells: list[str]) -> list[bool]:
+            others = (cell for at, cell in enumerate(cells) if at not in self._columns)
+            return [any(map(str.isdigit, cell)) for cell in others]
+
+        if not self._may_be_unquoted or not any("\n" in c and _INNER_TAB.search(c) for c in row):
+            return False
+        starts = (self._split(line) for line in lines[1:] if not line.startswith("\t"))
+        return digits(row) in map(digits, starts)
 
     def _are_rows(self, lines: list[str]) -> bool:
         """Whether each line would be a row if quotes were only text."""

@@ -24,7 +24,8 @@ _MANY_FILES, _LONGEST_BOOK = 8, 1 << 22
 _WRAPPED_WIDTHS = range(30, 121)
 _ENDS_SENTENCE = re.compile(r"[.!?…\u3002\uff01\uff1f]\W*$")
 _HOLDS_SENTENCES = re.compile(r"\w{3} ?[.!?]\W? +[^\W\d]|[\u3002\uff01\uff1f]\w")
-_MARK_AT_AN_EDGE = re.compile(r"^<\|endoftext\|>|<\|endoftext\|> *$", re.MULTILINE)
+# At a line's edge or right after text, and so not as prose would speak of it.
+_ENDING_MARK = re.compile(r"(?<![ \t\"'`(=])<\|endoftext\|>|<\|endoftext\|> *$", re.MULTILINE)
 
 
 def unit_of(start: str) -> str:
@@ -33,7 +34,8 @@ def unit_of(start: str) -> str:
     lines = [line for block in blocks for line in block]
     if not lines or "\0" in start:
         return "line"
-    if len(_MARK_AT_AN_EDGE.findall(start)) > 1 or "<|endoftext|>" in lines:
+    is_common = start.count("<|endoftext|>") >= len(lines)
+    if is_common or len(_ENDING_MARK.findall(start)) > 1 or "<|endoftext|>" in lines:
         return "endoftext"
     if marked := [unit for unit, mark in MARKS.items() if mark.match(lines[0])]:
         return marked[0]
@@ -64,7 +66,7 @@ def are_documents(sizes: Sequence[int], start: Callable[[int], str], is_markdown
     starts = [start(at) for at in range(0, len(sizes), -(-len(sizes) // _MANY_FILES))]
     if any(mark.search(text.partition("\n")[0]) for text in starts for mark in MARKS.values()):
         return False
-    if any(_MARK_AT_AN_EDGE.search(text) for text in starts):
+    if any(_ENDING_MARK.search(text) for text in starts):
         return False
     files = [blocks for text in starts if (blocks := _blocks(text))]
     if not files:
