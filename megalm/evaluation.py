@@ -150,7 +150,7 @@ def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: l
         if len(parts) != len(records):
             raise UserError(f"The run had {len(records)} such source(s); got {len(parts)}.")
         for part, now, then in zip(parts, identity_of(parts), records, strict=True):
-            if not now.items() <= then.items():
+            if any(then.get(field, value) != value for field, value in now.items()):
                 raise UserError(
                     f"{part.corpus.name} has changed since the run. Restore it, or name a "
                     "held-out text with --data."

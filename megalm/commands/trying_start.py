@@ -5,17 +5,27 @@ It reads a config from its input, and prints a refusal or notes, both as JSON.
 
 import json
 import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from megalm import hub
 from megalm.config import RunConfig
 from megalm.config.paths import expand_path
+from megalm.data.locating import indexed_prefix, location, named_sources
+from megalm.data.premasked import Shards, are_premasked
+from megalm.data.reading.files import is_url, list_files
 from megalm.data.tokenizer_files import load_tokenizer
 from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
+from megalm.urls import without_secrets
+
+if TYPE_CHECKING:
+    from megalm.checkpoint.folder import Checkpoint
 
 
 def try_start(config: RunConfig) -> list[str]:
     import_megatron()
+    from megalm.checkpoint.folder import Checkpoint
     from megalm.checkpoint.weights import find_weights, unfetched_weights
     from megalm.training.compatibility import check_weights
 
@@ -32,7 +42,39 @@ def try_start(config: RunConfig) -> list[str]:
         return [f"The config and tokenizer of {name} fit. Its weights are not on this machine yet."]
     if start.lacking:
         return [f"{name} lacks these, which start at random: {', '.join(start.lacking)}."]
-    return []
+    return _check_unseen(start, config) if isinstance(start, Checkpoint) else []
+
+
+def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
+    """As much of `held_out.check_unseen` as the names and the splits tell."""
+    from megalm.training import held_out
+
+    trained, splits = dict(held_out.trained_sources(start)), any(held_out.blend_shares(config)[1:])
+    untold = []
+    for name, key in named_sources(config.data):
+        if key == "data.blend" and not splits:
+            continue
+        record = trained.get(location(name))
+        if record is None or (config.model.family == "bert" and _may_be_premasked(name, key)):
+            untold.append(without_secrets(name))
+        elif key != "data.blend" or held_out.would_hold_out(
+            start.config, record["documents"], config
+        ):
+            raise held_out.seen_error(start, f"documents of {without_secrets(name)}")
+    return [
+        f"Only the data can tell whether {start.folder} was trained on what this run holds out of "
+        f"{name}. `megalm data prepare` checks that."
+        for name in untold[:1]
+    ]
+
+
+def _may_be_premasked(name: str, key: str) -> bool:
+    """Such rows may be divided by their files' names, whatever the split."""
+    with suppress(UserError):
+        if prefix := indexed_prefix(name, key):
+            return Shards.read(prefix) is not None
+        return is_url(location(name)) or are_premasked(list_files([name], key, quiet=True))
+    return True
 
 
 if __name__ == "__main__":

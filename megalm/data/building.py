@@ -30,7 +30,7 @@ _GAVE_UP = "gave up"
 def build_once(final: Path, build: Callable[[Path], object], resumes: bool) -> None:
     """One that `resumes` finds in its folder what the builder before it left."""
     work = final.with_suffix(".partial")
-    with locked(final.with_suffix(".lock")) as has_lock:
+    with locked(final.with_suffix(".lock")):
         try:
             if (turn := _claim(work, final)) is not None:
                 own, last = work / str(turn) / "content", work / str(turn - 1) / "content"
@@ -39,10 +39,10 @@ def build_once(final: Path, build: Callable[[Path], object], resumes: bool) -> N
                         cleanup.callback(shutil.rmtree, own, ignore_errors=True)
                     if not (resumes and last.exists()):
                         own.mkdir()
-                    elif has_lock:
+                    elif _has_ended(_pulse_of(last.parent)):
                         last.rename(own)
                     else:  # its builder may only be suspended, with these files open
-                        shutil.copytree(last, own)
+                        shutil.copytree(last, own.with_name("copy")).rename(own)
                     build(own)
                     own.rename(final)
         except Exception:
@@ -82,13 +82,17 @@ def _outwait(folder: Path, following: Path, final: Path) -> None:
     """Polls are counted, so neither the nodes' clocks nor a suspension of the job matter."""
     heard, silence = "", 0
     while silence < _SILENT_POLLS and not (final.exists() or following.exists()):
-        before = heard
-        with suppress(OSError):
-            heard = (folder / "pulse").read_text() or heard
+        before, heard = heard, _pulse_of(folder) or heard
         if _has_ended(heard):
             return
         silence = silence + 1 if heard == before else 0
         time.sleep(_POLL)
+
+
+def _pulse_of(folder: Path) -> str:
+    with suppress(OSError):
+        return (folder / "pulse").read_text()
+    return ""
 
 
 def _has_ended(pulse: str) -> bool:

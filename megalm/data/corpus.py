@@ -4,6 +4,7 @@ import hashlib
 import logging
 import struct
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -107,18 +108,28 @@ class Corpus:
         return self._idx.read("<i8", self.documents + 1, _HEADER.size + 12 * self._sequences)
 
     def id_range(self) -> tuple[int, int]:
-        """The lowest and the highest token id. Finding them reads the whole file, once."""
+        """The lowest and the highest token id."""
+        return self._scanned[0], self._scanned[1]
+
+    def checksum(self) -> str:
+        """Of every token, whichever type it is stored as."""
+        return f"{self._scanned[2]:08x}"
+
+    @cached_property
+    def _scanned(self) -> list[int]:
+        """This reads the whole file, once for each size and time that it has."""
 
         def scan() -> np.ndarray:
             if self.tokens > _LONG_SCAN:
                 log.info("Checking the token ids of %s; this happens once", self.name)
-            starts = range(0, self.tokens, _SCAN_TOKENS)
-            parts = (self._stored(at, min(at + _SCAN_TOKENS, self.tokens)) for at in starts)
-            ends = np.array([(part.min(), part.max()) for part in parts], dtype=np.int64)
-            return np.array([ends.min(), ends.max()])
+            ends, checksum = [], 0
+            for at in range(0, self.tokens, _SCAN_TOKENS):
+                part = self._stored(at, min(at + _SCAN_TOKENS, self.tokens))
+                ends += [int(part.min()), int(part.max())]
+                checksum = zlib.crc32(part.astype("<i4", copy=False).data, checksum)
+            return np.array([min(ends), max(ends), checksum])
 
-        lowest, highest = self.derived("ids", [], scan).tolist()
-        return lowest, highest
+        return self.derived("ids", ["crc32"], scan).tolist()
 
     def fingerprint(self) -> str:
         """Of the document lengths and a sample of the tokens, so that it is quick for any size."""

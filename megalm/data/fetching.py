@@ -40,7 +40,7 @@ def built_from(
 
 
 def copied_pair(name: str, key: str, cache: Cache) -> Path | None:
-    """If `name` is the URL of an indexed dataset, the prefix of a copy that can be mapped."""
+    """If `name` is the URL of an indexed dataset, the prefix of its copy in the cache."""
     url = expand_name(name, key)
     path, mark, query = url.partition("?")
     if not is_url(url) or named_format(path) or "*" in path.rpartition("@")[2]:

@@ -17,11 +17,11 @@ from megalm.data.encoding import Encoded, Encoder, IndexOptions, encode_batches
 from megalm.data.overwriting import check_replaceable
 from megalm.data.pair import PairWriter, rejects_file
 from megalm.data.progress import indexing_progress
-from megalm.data.reading.files import InputFile
+from megalm.data.reading.files import InputFile, reaching
 from megalm.data.reading.pieces import Reading, pieces_of
 from megalm.data.reading.record import Document, ReadOptions, Reject, SentenceLines
 from megalm.data.sentences import check_language
-from megalm.data.sidecar import Sidecar, TokenizerMark
+from megalm.data.sidecar import Input, Sidecar, TokenizerMark, joined
 from megalm.data.tally import Tally, document_lengths
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
@@ -35,6 +35,7 @@ _SECONDS_BETWEEN_SAVES = 2.0
 _SECONDS_WORTH_KEEPING = 60.0  # of work, when a mistake ends the job
 _MOST_DEFAULT_WORKERS = 32  # one process reads for them all
 _SUSPECT_UNKNOWN_SHARE = 0.05
+_DIGESTED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class _Batch:
     """Where a batch's documents came from."""
 
     rejects: list[tuple[int, Reject]] = field(default_factory=list)  # after so many documents
+    pieces: dict[int, int] = field(default_factory=dict)  # the first document of each
     position: tuple[int, int] = (0, 0)
     share_done: float = 0.0
 
@@ -80,6 +82,7 @@ def write_index(
     with PairWriter(prefix, indexer.encoder.dtype, indexer.can_resume) as pair:
         try:
             tally = indexer.run(pair, on_estimate)
+            inputs = joined(indexer.inputs())
         except (UserError, OSError):
             pair.keeps_progress = pair.keeps_progress and indexer.seconds > _SECONDS_WORTH_KEEPING
             if pair.keeps_progress:
@@ -87,7 +90,7 @@ def write_index(
             raise
         if job.origin:  # another job may have finished since the command looked
             check_replaceable(prefix, job.origin)
-        pair.commit(_sidecar(job, tally).beside(prefix))
+        pair.commit(_sidecar(job, tally, inputs).beside(prefix))
     return tally
 
 
@@ -107,6 +110,7 @@ class _Indexer:
         self._pieces = pieces_of(job.files, job.reading, job.shard)
         self.encoder = Encoder(job.tokenizer, job.options)
         self._tally, self._tokens = Tally(unknown_tokens=0), 0
+        self._used: set[int] = set()  # the pieces that gave a document
         self._first_reject: Reject | None = None
         self._started = time.monotonic()
 
@@ -142,6 +146,16 @@ class _Indexer:
             raise UserError(f"{job.name} holds no text.{why}")
         return self._tally
 
+    def inputs(self) -> Iterator[Input]:
+        """Without the files that hold no text, and the pieces that `max_tokens` left unread."""
+        job = self._job
+        reached = max(self._used, default=-1) + 1 if job.max_tokens else None
+        for at, piece in enumerate(self._pieces[:reached]):
+            if at in self._used or not piece.is_whole:
+                with reaching(piece.file.name, "the input"), piece.file.open() as raw:
+                    file = _digest([piece.file.size, raw.read(_DIGESTED_BYTES).hex()])
+                yield Input(file, job.reading.keys[job.key], piece.start, piece.stop)
+
     def _batches(self, position: tuple[int, int]) -> Iterator[tuple[_Batch, list[Document]]]:
         job, reading = self._job, Reading(self._pieces, self._job.reading)
         batch, size = _Batch(), 0
@@ -156,6 +170,7 @@ class _Indexer:
                 text = record[job.key]
                 if isinstance(text, SentenceLines) and job.options.sentence_language:
                     text = _sentences(text, job.options.keep_newlines)
+                batch.pieces.setdefault(reading.position[0], len(documents))
                 documents.append(text)
                 size += 16 + (len(text) if isinstance(text, str) else sum(map(len, text)))
             if size >= _BATCH_CHARACTERS:
@@ -189,12 +204,13 @@ class _Indexer:
         tally.unplaced_characters += int(encoded.unplaced.sum())
         unknown = self._job.tokenizer.count_unknown(encoded.values)
         tally.unknown_tokens = (tally.unknown_tokens or 0) + unknown
+        self._used |= {at for at, first in batch.pieces.items() if first < len(encoded.counts)}
         self._tokens += len(encoded.values)
         return is_last
 
     def _save(self, pair: PairWriter, position: tuple[int, int]) -> None:
         note = {"position": position, "seconds": self.seconds, "tally": self._tally.stored()}
-        pair.save(note | {"made_of": self._made_of(position[0])})
+        pair.save(note | {"made_of": self._made_of(position[0]), "used": sorted(self._used)})
         pair.keeps_progress = True
 
     def _resume(self, pair: PairWriter) -> tuple[int, int]:
@@ -202,6 +218,7 @@ class _Indexer:
             return 0, 0
         self._tally, pair.keeps_progress = Tally.restored(pair.note["tally"]), True
         self._tokens = self._tally.tokens
+        self._used = set(pair.note.get("used", ()))
         self._started -= pair.note["seconds"]
         log.info("Resuming after %s documents", f"{self._tally.documents:,}")
         return tuple(pair.note["position"])
@@ -218,14 +235,14 @@ def _sentences(text: SentenceLines, keep_newlines: bool) -> list[str]:
     return sentences if keep_newlines else [sentence.strip() for sentence in sentences]
 
 
-def _sidecar(job: IndexJob, tally: Tally) -> Sidecar:
+def _sidecar(job: IndexJob, tally: Tally, inputs: tuple[Input, ...]) -> Sidecar:
     shard: dict[str, Any] | None = None
     if job.shard[1] > 1:
         whole = [[Path(file.path).name, file.size] for file in job.files]
         shard = {"index": job.shard[0], "count": job.shard[1], "input": _digest(whole)}
         shard["settings"] = _digest([asdict(job.reading), job.key, asdict(job.options)])
     mark = TokenizerMark.of(job.tokenizer)
-    return Sidecar(mark, asdict(job.options), tally.counts(), shard, job.origin)
+    return Sidecar(mark, asdict(job.options), tally.counts(), shard, job.origin, inputs)
 
 
 def _digest(value: object) -> str:

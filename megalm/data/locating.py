@@ -1,12 +1,15 @@
 """Whether a source's name is an indexed prefix or raw text, and whether it is there."""
 
 import glob
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from megalm.config.data import DataConfig, parse_blend, parse_split
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data.reading.files import is_url, list_files
 from megalm.errors import UserError
+from megalm.urls import without_secrets
 
 NO_DATA = "The config names no training data. Add data.blend=PATH to the command."
 
@@ -76,8 +79,20 @@ def check_overlap(data: DataConfig) -> None:
             blended |= dict.fromkeys(places, (name, places))
 
 
+def location(name: str, folder: str = ".") -> str:
+    """Equal for two names of one source, each as given in its folder. It need not exist."""
+    with suppress(UserError):  # a variable of an earlier job may be unset
+        name = expand_name(name, "data.blend")
+    if name == DEMO_TEXT or is_url(name := name.removeprefix("file://")):
+        return without_secrets(name)
+    return os.path.realpath(Path(folder, name.removesuffix(".bin").removesuffix(".idx")))
+
+
 def places_of(name: str, key: str) -> list[str]:
     """A source's files by their real paths, or its URL."""
+    if expand_name(name, key).startswith("file://"):
+        with suppress(UserError):  # it may be an indexed prefix
+            return [str(Path(file.path).resolve()) for file in list_files([name], key, quiet=True)]
     if name == DEMO_TEXT or is_url(expand_name(name, key)):
         return [expand_name(name, key)]
     if prefix := indexed_prefix(name, key):

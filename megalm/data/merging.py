@@ -1,7 +1,6 @@
 """Joining indexed datasets end to end."""
 
 import hashlib
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,11 +10,9 @@ import numpy as np
 
 from megalm.data.overwriting import check_replaceable, is_replaceable, origin_of
 from megalm.data.pair import PairReader, PairWriter, rejects_file
-from megalm.data.sidecar import Sidecar
+from megalm.data.sidecar import Sidecar, joined
 from megalm.data.tally import Tally
 from megalm.errors import UserError
-
-log = logging.getLogger(__name__)
 
 
 def merge(prefixes: Sequence[Path], output: Path) -> Tally:
@@ -25,6 +22,12 @@ def merge(prefixes: Sequence[Path], output: Path) -> Tally:
     _check_alike(known)
     _check_shards(known)
     readers = [PairReader(prefix) for prefix in prefixes]
+    if known and (bare := [prefix for prefix in prefixes if prefix not in known]):
+        raise UserError(
+            f"{bare[0]} cannot be merged with {next(iter(known))}: it records no tokenizer, and "
+            "may have been made with another. List them apart in data.blend, which checks each "
+            "against the run's tokenizer, or preprocess all with `megalm preprocess`."
+        )
     types = {reader.dtype for reader in readers}
     tally, origin = Tally(), _origin(prefixes, known)
     # What is merged of Megatron-LM's datasets has no sidecar to record an origin in.
@@ -51,12 +54,11 @@ def merge(prefixes: Sequence[Path], output: Path) -> Tally:
         companions = {}
         if not is_repeat:
             check_replaceable(output, origin)  # another job may have finished meanwhile
-        if len(known) == len(set(prefixes)):
+        if known:
+            inputs = joined(own for prefix in prefixes for own in known[prefix].inputs)
             sidecar = replace(known[prefixes[0]], counts=tally.counts(), shard=None, origin=origin)
-            companions = sidecar.beside(output)
+            companions = replace(sidecar, inputs=inputs).beside(output)
         elif not is_repeat:
-            if known:
-                log.warning("Some inputs record no tokenizer. See to it that all share one.")
             Sidecar.file(output).unlink(missing_ok=True)
         pair.commit(companions)
     return tally

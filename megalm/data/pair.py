@@ -1,7 +1,7 @@
 """Megatron's `.bin`/`.idx` pair, written and read in order with a fixed amount of memory.
 
 Megatron's own classes import torch and keep a new index in Python lists, so preprocessing uses
-these. Training reads with Megatron's `IndexedDataset`.
+these. Training reads at any place, with `Corpus`.
 
 The index is a header, each sequence's length (int32) and byte offset (int64), and the sequence at
 which each document starts, followed by their count (int64).

@@ -1,10 +1,12 @@
 """`PREFIX.megalm.json`: what made an indexed dataset. Megatron-LM's datasets have none."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from megalm.data.pair import PairReader
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
 
@@ -34,6 +36,30 @@ class TokenizerMark:
         return None
 
 
+class Input(NamedTuple):
+    """The bytes of a raw file that went into a dataset."""
+
+    file: str  # a digest of its size and its first bytes
+    key: str | None  # None for the evident one, which may be any
+    start: int
+    stop: int
+
+    def overlaps(self, other: "Input") -> bool:
+        is_same_key = self.key == other.key or None in (self.key, other.key)
+        is_met = self.start < other.stop and other.start < self.stop
+        return self.file == other.file and is_same_key and is_met
+
+
+def joined(inputs: Iterable[Input]) -> tuple[Input, ...]:
+    """With a file's adjoining stretches as one."""
+    found: list[Input] = []
+    for own in inputs:
+        if found and (found[-1].file, found[-1].key, found[-1].stop) == own[:3]:
+            own = found.pop()._replace(stop=own.stop)
+        found.append(own)
+    return tuple(found)
+
+
 @dataclass(frozen=True)
 class Sidecar:
     tokenizer: TokenizerMark
@@ -41,6 +67,7 @@ class Sidecar:
     counts: dict[str, Any]
     shard: dict[str, Any] | None = None  # its index, their count, and digests of their job
     origin: str | None = None  # a digest of where a command's inputs lay
+    inputs: tuple[Input, ...] = ()
 
     @staticmethod
     def file(prefix: Path) -> Path:
@@ -48,6 +75,7 @@ class Sidecar:
 
     @classmethod
     def read(cls, prefix: Path) -> Self | None:
+        """None also if another dataset has taken the place of the one that it describes."""
         if not (file := cls.file(prefix)).exists():
             return None
         try:
@@ -56,9 +84,17 @@ class Sidecar:
                 raise UserError(f"{prefix} was written by a newer megalm. Upgrade to read it.")
             mark = TokenizerMark(**record["tokenizer"])
             fields = record["options"], record["counts"], record["shard"], record.get("origin")
-            return cls(mark, *fields)
+            sidecar = cls(mark, *fields, tuple(Input(*own) for own in record.get("inputs", ())))
+            return None if sidecar._is_stale(prefix) else sidecar
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{file} is unreadable. Delete it, or preprocess again.") from None
+
+    def _is_stale(self, prefix: Path) -> bool:
+        try:
+            pair = PairReader(prefix)
+        except UserError:
+            return False  # whoever opens the pair names its fault
+        return any(self.counts[n] != getattr(pair, n) for n in ("documents", "sequences", "tokens"))
 
     def beside(self, prefix: Path) -> dict[Path, str]:
         """For `PairWriter.commit`."""

@@ -152,21 +152,15 @@ class Tokenizer(ABC):
         return [piece.startswith("<0x") or not piece.startswith(starts) for piece in pieces]
 
     def byte_lengths(self) -> list[int]:
-        """The bytes of text that each id stands for; 1 for a special token.
-
-        WordPiece forgets the spaces, so one is counted before each piece that starts a word.
-        """
+        """The bytes of text that each id stands for; 1 for a special token."""
         mark, special = self._word_mark(), set(self.special.values())
-        forgets_spaces = mark == "##" and self.decode(self.encode(["C C"])[0]).upper() != "CC"
 
         def length(piece: str) -> int:
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return 1
             if mark == "Ġ":  # byte-level BPE spells each byte as one character
                 return len(piece)
-            if mark == "▁":
-                return len(piece.replace(mark, " ").encode())
-            return len(piece.removeprefix(mark).encode()) + (forgets_spaces and piece[:1].isalnum())
+            return len(piece.replace("▁", " ").encode())
 
         lengths = [length(piece) for piece in self.pieces]
         for token, piece in self.marks().items():  # spelt as they are written
@@ -175,9 +169,7 @@ class Tokenizer(ABC):
 
     def added_spaces(self) -> list[bool]:
         """For each id, whether it holds a space that is not in the text, if it opens a text."""
-        mark, lengths = self._word_mark(), self.byte_lengths()
-        if mark == "##":
-            return [n > len(piece.encode()) for n, piece in zip(lengths, self.pieces, strict=True)]
+        mark = self._word_mark()
         adds = any(self.pieces[token].startswith(mark) for token in self.encode(["a"])[0][:1])
         return [adds and piece.startswith(mark) for piece in self.pieces]
 

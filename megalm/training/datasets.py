@@ -13,7 +13,7 @@ from megalm.config import RunConfig
 from megalm.config.data import Source, parse_blend
 from megalm.data.corpus import Corpus
 from megalm.data.mixture import Component, Mixture
-from megalm.data.sources import open_source
+from megalm.data.sources import check_known, open_source
 from megalm.data.spans import Spans
 from megalm.data.tokenizer import Tokenizer
 from megalm.errors import UserError
@@ -58,17 +58,24 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
             corpus = corpus_of(source, key := f"data.{use}")
             own.append(Part(source, corpus, Spans(np.array([0, corpus.documents]))))
             named.append((key, own[-1]))
-    held_out.check_distinct(parts[0], named)
+    held_out.check_distinct(parts[0], named, any(held_out.blend_shares(config)[1:]))
     return parts
 
 
 def build_datasets(
-    config: RunConfig, tokenizer: Tokenizer, family: Family[Any], start: Checkpoint | None = None
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    family: Family[Any],
+    start: Checkpoint | None = None,
+    resumes: bool = False,
 ) -> Datasets:
     """`start` has the weights that the job starts from."""
     train, validation, test = open_parts(config, tokenizer, family)
     if start:
-        held_out.check_unseen(start, validation + test)
+        may_differ = not resumes or "data" in config.train.accept_changes
+        held_out.check_unseen(start, validation + test, may_differ)
+    for part in () if resumes else train:
+        check_known(part.corpus, tokenizer)
     preparation = family.accept(list(dict.fromkeys(p.corpus for p in train + validation + test)))
     mixtures = [
         _mixture(family, parts, use, derive_seed(config.run.seed, use))
@@ -89,6 +96,8 @@ def build_datasets(
             "documents": len(documents),
             "tokens": corpus.tokens,
             "fingerprint": corpus.fingerprint(),
+            "checksum": corpus.checksum(),
+            "inputs": [list(own) for own in held_out.inputs_of(corpus)],
             **preparation,
         }
         for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
@@ -97,9 +106,14 @@ def build_datasets(
     return Datasets(mixtures[0], mixtures[1], mixtures[2], identity, others)
 
 
+def brief(identity: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without the raw files, as others may give the same tokens."""
+    return [{field: own[field] for field in own if field != "inputs"} for own in identity]
+
+
 def is_same_data(saved: list[dict[str, Any]], identity: list[dict[str, Any]]) -> bool:
     """By all that the checkpoint records of each source."""
-    pairs = zip(saved, identity, strict=False)
+    pairs = zip(brief(saved), identity, strict=False)
     return len(saved) == len(identity) and all(then.items() <= now.items() for then, now in pairs)
 
 

@@ -1,6 +1,7 @@
 """Which documents a run holds out, and that it has not trained on them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cache, partial
 from itertools import pairwise
@@ -10,16 +11,19 @@ import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig
-from megalm.config.data import Source, parse_split
+from megalm.config.data import Source, parse_blend, parse_split
 from megalm.data.corpus import Corpus
+from megalm.data.locating import location
 from megalm.data.premasked import Shards
+from megalm.data.sidecar import Input, Sidecar
 from megalm.data.spans import Spans
-from megalm.data.split import split_documents
+from megalm.data.split import split_documents, split_sizes
 from megalm.errors import UserError
 from megalm.runtime.seeds import derive_seed
 
 HELD_OUT = ("validation", "test")
 _MANY = 10_000  # held-out documents; drawing more takes longer than a look into the cache
+_LARGE = 10**6  # documents; a split of this many stands for that of more
 
 
 class Part(NamedTuple):
@@ -28,11 +32,30 @@ class Part(NamedTuple):
     documents: Spans
 
 
+class _Readers[T]:
+    """Who has read which bytes of which raw files."""
+
+    def __init__(self) -> None:
+        self._of_file = defaultdict[str, list[tuple[Input, T]]](list)
+
+    def add(self, inputs: Sequence[Input], reader: T) -> None:
+        for own in inputs:
+            self._of_file[own.file].append((own, reader))
+
+    def of(self, inputs: Sequence[Input]) -> Iterator[T]:
+        for own in inputs:
+            yield from (reader for other, reader in self._of_file[own.file] if own.overlaps(other))
+
+
 def blend_shares(config: RunConfig) -> list[Fraction]:
     """What the split would have held out for a part with sources of its own is trained on."""
     split = parse_split(config.data.split)
     held = [share * (getattr(config.data, use) is None) for use, share in _by_use(split)]
     return [Fraction(1) - sum(held), *held]
+
+
+def split_seed(config: RunConfig) -> int | None:
+    return derive_seed(config.run.seed, "split") if config.data.split_order == "random" else None
 
 
 def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
@@ -43,17 +66,33 @@ def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
         edges = [0, shards.training_rows, corpus.documents]
         train, validation = (Spans(np.array(pair)) for pair in pairwise(edges))
         return [train, validation if shares[1] else None, None]
-    seed = derive_seed(config.run.seed, "split") if config.data.split_order == "random" else None
-    parts = _split(corpus, shares, seed)
+    parts = _split(corpus, shares, split_seed(config))
     return [part if share else None for part, share in zip(parts, shares, strict=True)]
 
 
 def identity_of(parts: Sequence[Part]) -> list[dict[str, Any]]:
-    return [{"documents": len(p.documents), "fingerprint": p.corpus.fingerprint()} for p in parts]
+    return [
+        {"documents": len(documents), "fingerprint": own.fingerprint(), "checksum": own.checksum()}
+        for _, own, documents in parts
+    ]
 
 
-def check_distinct(train: Sequence[Part], own: Sequence[tuple[str, Part]]) -> None:
-    """`own` are the held-out sources with their keys. This finds a copy under another name."""
+def inputs_of(corpus: Corpus) -> tuple[Input, ...]:
+    return sidecar.inputs if (sidecar := Sidecar.read(corpus.prefix)) else ()
+
+
+def check_distinct(train: Sequence[Part], own: Sequence[tuple[str, Part]], splits: bool) -> None:
+    """`own` are the held-out sources with their keys, and `splits` is whether the blend also holds
+    some out. This finds a copy under another name, and a raw file that went into two sources."""
+    readers = _Readers[str]()
+    for inputs, blended in {inputs_of(p.corpus): p.corpus.name for p in train}.items():
+        if splits and (name := next(readers.of(inputs), None)):
+            raise UserError(
+                f"data.blend: {name} and {blended} were made of the same file, or of copies of "
+                "it, so one would train on what data.split holds out of the other. Put each file "
+                "into one source."
+            )
+        readers.add(inputs, blended)
     trained = {part.corpus.fingerprint(): part.corpus.name for part in train} if own else {}
     for key, part in own:
         if name := trained.get(part.corpus.fingerprint()):
@@ -61,21 +100,81 @@ def check_distinct(train: Sequence[Part], own: Sequence[tuple[str, Part]]) -> No
                 f"{key}: {part.corpus.name} holds the same text as {name} in data.blend, and so "
                 f"would be trained on. Name other text, or leave {key} out to use data.split."
             )
-
-
-def check_unseen(saved: Checkpoint, held_out: Sequence[Part]) -> None:
-    """That the weights which a job starts from were not trained on what it holds out."""
-    trained = {source["fingerprint"] for source in saved.data}
-    for _, corpus, documents in held_out:
-        before = cut(corpus, saved.config)[0] if corpus.fingerprint() in trained else None
-        if before and (count := _count_common(corpus, before, documents)):
-            data = saved.config.data
+        if name := next(readers.of(inputs_of(part.corpus)), None):
             raise UserError(
-                f"{saved.folder} was trained on {count:,} document(s) of {corpus.name} that this "
-                f"run would hold out. It had data.split={data.split}, data.split_order="
-                f"{data.split_order} and run.seed={saved.config.run.seed}. Keep those, or name "
-                "unseen text in data.validation and data.test."
+                f"{key}: a file of {part.corpus.name}, or a copy of it, also went into {name} in "
+                "data.blend, and so would be trained on. Leave it out of one of them. If they "
+                "read different keys of it, name the key of each."
             )
+
+
+def trained_sources(saved: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
+    """Where each lay, and what the checkpoint records of it."""
+    pairs = zip(parse_blend(saved.config.data.blend), saved.data, strict=False)
+    return [(location(source.name, saved.started_in), record) for source, record in pairs]
+
+
+def check_unseen(saved: Checkpoint, held_out: Sequence[Part], may_differ: bool) -> None:
+    """That the weights which a job starts from were not trained on what it holds out.
+
+    Unless its sources `may_differ` from the checkpoint's, one that does is refused elsewhere.
+    """
+    trained = {source["fingerprint"] for source in saved.data}
+    named, readers = defaultdict[str, list[int]](list), _Readers[int]()
+    for at, (place, record) in enumerate(trained_sources(saved) if may_differ else ()):
+        named[place].append(at)
+        readers.add([Input(*own) for own in record.get("inputs", ())], at)
+    for source, corpus, documents in (part for part in held_out if len(part.documents)):
+        akin = {*named[location(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
+        others = [
+            saved.data[n] for n in akin if saved.data[n]["fingerprint"] != corpus.fingerprint()
+        ]
+        is_trained = others or corpus.fingerprint() in trained
+        if not (is_trained and (before := cut(corpus, saved.config)[0])):
+            continue
+        if not all(_has_same_documents(record, corpus, before) for record in others):
+            raise UserError(
+                f"{saved.folder} was trained on another source with the name or a file of "
+                f"{corpus.name}, so what this run would hold out of it may have been trained on. "
+                "Keep that source as it was and add new text as another, or name unseen text in "
+                "data.validation and data.test."
+            )
+        if count := _count_common(corpus, before, documents):
+            raise seen_error(saved, f"{count:,} document(s) of {corpus.name}")
+
+
+def seen_error(saved: Checkpoint, documents: str) -> UserError:
+    data = saved.config.data
+    return UserError(
+        f"{saved.folder} was trained on {documents} that this run would hold out. It had "
+        f"data.split={data.split}, data.split_order={data.split_order} and run.seed="
+        f"{saved.config.run.seed}. Keep those, or name unseen text in data.validation and "
+        "data.test."
+    )
+
+
+def would_hold_out(before: RunConfig, trained: int, config: RunConfig) -> bool:
+    """Whether `config` is sure to hold out some of the documents that `before` trained on, of a
+    source of which only their count is known."""
+    old, new = blend_shares(before), blend_shares(config)
+    near = min(round(trained / old[0]), _LARGE)
+    totals = range(max(near - 3, 1), near + 4 + int(1 / old[0]))
+    fitting = [total for total in totals if split_sizes(total, old)[0] == trained]
+
+    def overlaps(total: int) -> bool:
+        seen = split_documents(total, old, split_seed(before))[0]
+        _, *held = split_documents(total, new, split_seed(config))
+        return any(_common(seen, part) for part in held)
+
+    return all(map(overlaps, fitting or [near]))
+
+
+def _has_same_documents(record: dict[str, Any], corpus: Corpus, before: Spans) -> bool:
+    """As when the same files are tokenized in another way. Older checkpoints record no inputs."""
+    inputs = [(own.file, own.start, own.stop) for own in inputs_of(corpus)]
+    then = [(file, start, stop) for file, _, start, stop in record.get("inputs", ())]
+    is_same_input = "inputs" not in record or (bool(inputs) and inputs == then)
+    return is_same_input and record["documents"] == len(before)
 
 
 def _split(corpus: Corpus, shares: list[Fraction], seed: int | None) -> list[Spans]:

@@ -1,7 +1,7 @@
 """Everything that can be checked and built before a process group exists."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -23,7 +23,7 @@ from megalm.models.table import family_of
 from megalm.runtime.devices import claim_device
 from megalm.runtime.team import ALONE, Team
 from megalm.training import compatibility
-from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
+from megalm.training.datasets import Datasets, brief, build_datasets, log_datasets, with_steps
 from megalm.training.tokenizing import Sources
 
 
@@ -107,13 +107,12 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
     if initial:
         compatibility.check_weights(initial, config, tokenizer)
     family = family_of(config, tokenizer)
-    datasets = build_datasets(
-        config, tokenizer, family, start if isinstance(start, Checkpoint) else None
-    )
-    for source in () if saved else datasets.train.components:
-        family.check_coverage(source.samples)
+    checkpoint = start if isinstance(start, Checkpoint) else None
+    datasets = build_datasets(config, tokenizer, family, checkpoint, resumes=bool(saved))
+    for component in () if saved else datasets.train.components:
+        family.check_coverage(component.samples)
     if saved and "data" not in accepted:
-        compatibility.check_data(saved, datasets.identity)
+        compatibility.check_data(replace(saved, data=brief(saved.data)), brief(datasets.identity))
     counted = with_steps(config, datasets.train)
     return Inputs(counted, config.train.steps, tokenizer, family, datasets, saved, initial)
 

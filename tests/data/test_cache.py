@@ -80,9 +80,10 @@ def test_a_dead_nodes_build_is_carried_on(tmp_path, locks, monkeypatch):
 @pytest.mark.parametrize("locks", ["local", "none"], indirect=True)
 def test_a_suspended_builder_wakes_to_anothers_entry(tmp_path, locks, monkeypatch):
     def stall(folder):
-        (folder / "whole").write_text("a")
-        os.kill(os.getpid(), signal.SIGSTOP)
-        finish(folder)
+        with (folder / "whole").open("ab", buffering=0) as file:
+            file.write(b"a")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            file.write(b"b")
 
     monkeypatch.setattr(building, "_SILENT_POLLS", 5)
     first = on_a_node(Cache(tmp_path), stall, True)

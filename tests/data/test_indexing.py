@@ -135,9 +135,9 @@ def test_merging_mixes_no_jobs_and_vouches_for_no_stranger(tmp_path, corpus, cap
         preprocess(corpus, tmp_path / "parts/a", "--shard", shard)
     assert "differ in their count" in refused(capsys, main, ["data", "merge", "parts", "--to=c"])
     write_documents(tmp_path / "stranger", [[[5]]], np.uint16)
-    main(["data", "merge", "parts/*-of-00002*", "stranger", "--to=c"])
-    assert "record no tokenizer" in capsys.readouterr().out
-    assert not (tmp_path / "c.megalm.json").exists()
+    mixed = ["data", "merge", "parts/*-of-00002*", "stranger", "--to=c"]
+    assert "List them apart in data.blend" in refused(capsys, main, mixed)
+    assert not list(tmp_path.glob("c.*"))
 
 
 def snapshot(folder):

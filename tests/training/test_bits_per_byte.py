@@ -107,3 +107,19 @@ def test_eval_finds_the_runs_text_from_anywhere_and_no_other(tmp_path, monkeypat
     with pytest.raises(SystemExit, match="2"):
         main(["eval", str(tmp_path / run)])
     assert "text.jsonl has changed since the run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tokenizer", ["demo:wordpiece", "own.model"])
+def test_a_tokenizer_that_loses_text_reports_none(tmp_path, monkeypatch, capsys, tokenizer):
+    monkeypatch.chdir(tmp_path)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(demo.documents()[:60]),
+        model_prefix="own",
+        vocab_size=300,
+        minloglevel=2,
+    )
+    run, _ = run_on_the_texts(tmp_path, "gpt", f"tokenizer.name={tokenizer}")
+    assert not series(run, "bits_per_byte") + series(run, "eval_bits_per_byte")
+    capsys.readouterr()
+    main(["eval", str(run), "--json"])
+    assert "bits_per_byte" not in capsys.readouterr().out

@@ -6,10 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
-from megalm import UserError
+from megalm import UserError, load_config
 from megalm.cli import main
+from megalm.data import corpus
 from megalm.data.spans import Spans
 from megalm.training import held_out
+from megalm.training.prepare import prepare_data
+from tests.data.saving import jsonl, preprocess, save
 from tests.faults.jobs import manifest
 from tests.helpers import series, train, uneven_documents, write_config, write_documents
 
@@ -100,3 +103,63 @@ def test_the_count_of_shared_documents(seed):
     one, other = (Spans(np.sort(rng.integers(30, size=2 * rng.integers(5)))) for _ in range(2))
     members = [{spans[at] for at in range(len(spans))} for spans in (one, other)]
     assert held_out._common(one, other) == len(members[0] & members[1])
+
+
+def prepared(file, *settings):
+    prepare_data(load_config(file, ["tokenizer.name=bytes", *settings]))
+
+
+def test_a_url_glob_is_compared_by_its_files(file, tmp_path):
+    url = f"file://{tmp_path}/corpus"
+    with pytest.raises(UserError, match=r"b\.jsonl is also part of"):
+        train(file, f"data.blend={url}/*.jsonl", f"data.validation={url}/b.jsonl")
+
+
+def test_preprocessed_data_is_compared_by_the_files_that_went_into_it(file, tmp_path):
+    for shard in range(2):
+        preprocess("corpus", tmp_path / "parts/p", f"--shard={shard}/2")
+    first, second = (f"parts/p_0000{n}-of-00002_text_document" for n in range(2))
+    main(["data", "merge", "parts", "--to=merged"])
+    some = preprocess("corpus", tmp_path / "some", "--max-tokens=2000")  # a, and a part of b
+    assert "corpus" not in (tmp_path / "merged.megalm.json").read_text()
+    for blend, held in ((first, second), (first, "corpus/c.jsonl"), (some, "corpus/c.jsonl")):
+        prepared(file, f"data.blend={blend}", f"data.validation={held}")
+    for blend, held in (("merged", "corpus/c.jsonl"), (first, "copy.jsonl"), (some, first)):
+        with pytest.raises(UserError, match="also went into"):
+            prepared(file, f"data.blend={blend}", f"data.validation={held}")
+    with pytest.raises(UserError, match="made of the same file"):
+        prepared(file, "data.blend=[merged, copy.jsonl]")
+
+
+def test_other_keys_of_a_file_are_other_text(file, tmp_path):
+    rows = (json.dumps({"text": f"One {n}. " * 9, "b": f"Two {n}. " * 9}) for n in range(20))
+    save(tmp_path / "two.jsonl", "\n".join(rows))
+    preprocess("two.jsonl", tmp_path / "p", "--json-keys", "text", "b")
+    prepared(file, "data={blend: p_text_document, validation: p_b_document}")
+
+
+def test_a_source_that_grew_holds_out_nothing_that_was_trained_on(file, tmp_path):
+    common = "tokenizer.name=bytes", "data.blend=corpus"
+    run = train(file, *common, "train.steps=1")
+    anew = f"train.init_from={run}", "run.dir=second"
+    prepared(file, *common, *anew, "model.rows.append_end=false")  # the same documents
+    save(tmp_path / "corpus/0.jsonl", jsonl(["New text."] * 40))
+    shutil.copytree("corpus", "moved")
+    for start in (["train.accept_changes=data"], anew, [*anew, "data.blend=moved"]):
+        with pytest.raises(UserError, match="another source with the name or a file of"):
+            prepared(file, *common, *start)
+    save(tmp_path / "unseen.jsonl", jsonl(["Other text."] * 40))
+    prepared(file, *common, *anew, "data={split: '100,0,0', validation: unseen.jsonl}")
+
+
+def test_one_changed_token_refuses_a_resume_and_a_score(file, monkeypatch, capsys):
+    monkeypatch.setattr(corpus, "_FINGERPRINT_TOKENS", 1)
+    run = train(file, "train.steps=1")
+    tokens = np.fromfile("source0.bin", np.int32)
+    tokens[1] = 5 + (tokens[1] == 5)
+    tokens.tofile("source0.bin")
+    with pytest.raises(UserError, match=r"the training data of data\.blend was"):
+        train(file)
+    with pytest.raises(SystemExit):
+        main(["eval", str(run)])
+    assert "source0 has changed since the run" in capsys.readouterr().err

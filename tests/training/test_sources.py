@@ -5,15 +5,25 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+import numpy as np
 import pytest
 
 import megalm
 from megalm.cli import main
 from megalm.data import demo, indexing, sources, tokenizer_files
 from megalm.data.encoding import IndexOptions
+from megalm.data.sidecar import Sidecar
 from megalm.data.tokenizer_files import load_tokenizer
 from tests.data.saving import FORMS, jsonl, preprocess, save, table
-from tests.helpers import ROOT, SPECIAL, series, train, write_config, write_vocabulary
+from tests.helpers import (
+    ROOT,
+    SPECIAL,
+    series,
+    train,
+    write_config,
+    write_documents,
+    write_vocabulary,
+)
 
 TINY = ROOT / "examples/configs/gpt-tiny.yaml"
 SHORT = ("train.steps=2", "model.layers=1", "eval.batches=1")
@@ -74,7 +84,7 @@ def test_of_many_jobs_one_indexes(tmp_path, capsys, monkeypatch):
 
 def test_ranks_need_not_share_a_cache(tmp_path):
     file = write_config(tmp_path, "bert")
-    text = save(tmp_path / "a.jsonl", jsonl([f"W{n} w9. W8 w{n}." for n in range(10, 90)]))
+    text = save(tmp_path / "a.jsonl", jsonl([f"w6 w9 w8 w5. W8 w6 w{n}." for n in range(10, 90)]))
     apart = train(file, f"data={{blend: {text}, cache_dir: '{tmp_path}/node$RANK'}}", ranks=2)
     alone = train(file, f"data.blend={text}", f"run.dir={tmp_path}/alone")
     assert series(apart, "loss") == pytest.approx(series(alone, "loss"), abs=1e-4)
@@ -124,3 +134,36 @@ def test_the_same_vocabulary_in_another_letter_case_is_another_tokenizer(tmp_pat
     prefix = preprocess(save(tmp_path / "a.txt", "the"), tmp_path / "a", *flags, tokenizer=None)
     with pytest.raises(megalm.UserError, match=r"to cut text otherwise.*tokenizer\.name"):
         opened(str(prefix), str(vocabulary))
+
+
+def test_the_checksum_is_of_the_tokens_in_any_type(tmp_path):
+    stored = {"a": (6, np.uint16), "b": (6, np.int64), "c": (7, np.uint16)}
+    for name, (token, dtype) in stored.items():
+        write_documents(tmp_path / name, [[[5, token]]], dtype)
+    assert opened("a").checksum() == opened("b").checksum() != opened("c").checksum()
+
+
+def test_a_sidecar_vouches_for_no_pair_that_was_copied_over_its_own(tmp_path):
+    save(tmp_path / "a.jsonl", jsonl(TEXTS))
+    ours = preprocess("a.jsonl", tmp_path / "ours", tokenizer="demo:bpe")
+    theirs = preprocess("a.jsonl", tmp_path / "theirs")
+    for suffix in (".bin", ".idx"):
+        shutil.copy(f"{theirs}{suffix}", f"{ours}{suffix}")
+    assert Sidecar.read(theirs) and not Sidecar.read(ours)
+    with pytest.raises(megalm.UserError, match="was not made with the tokenizer"):
+        train(TINY, *SHORT, f"data.blend={ours}")
+
+
+def test_only_a_resumed_run_trains_on_unknown_tokens(tmp_path, monkeypatch):
+    save(tmp_path / "a.jsonl", jsonl(["word 日 本 語 " * 50] * 30))
+    vocabulary = write_vocabulary(tmp_path, [*SPECIAL, "word"])
+    bare = preprocess("a.jsonl", tmp_path / "bare", tokenizer=vocabulary)
+    Sidecar.file(bare).unlink()
+    settings = *SHORT, f"tokenizer.name={vocabulary}"
+    for name in (bare, "a.jsonl"):
+        with pytest.raises(megalm.UserError, match=r"7\d% of the tokens of \S+ are unknown"):
+            train(TINY, *settings, f"data.blend={name}")
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "_MOST_UNKNOWN", 1)
+        train(TINY, *settings, "data.blend=a.jsonl")
+    assert len(series(train(TINY, *settings, "data.blend=a.jsonl", "train.steps=3"), "loss")) > 1

@@ -1,6 +1,5 @@
 """BLT's rows: patched documents end to end, cut at so many patches or bytes."""
 
-import hashlib
 from array import array
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -42,8 +41,8 @@ class _Rows:
     ) -> None:
         self._text, self._patches, self._documents = text, patches, documents
         self._length, self._most_bytes = length, most_bytes
-        self._own_patches = documents.map(patches.document_starts.take)
-        self._own_tokens = documents.map(text.document_starts.take)
+        self._own_patches = patches.tokens_of(documents)
+        self._own_tokens = text.tokens_of(documents)
 
     def _patch_lengths(self, first: int, count: int) -> np.ndarray:
         runs = self._own_patches.runs(first, count)
@@ -109,8 +108,7 @@ class _CarryingRows(_Rows):
 
     @property
     def _key(self) -> list[object]:
-        documents = hashlib.sha256(self._documents.edges.tobytes()).hexdigest()
-        return [documents, self._length, self._most_bytes]
+        return [self._documents.key, self._length, self._most_bytes]
 
     def _row_at(self, cut: np.ndarray, patches: int) -> BltRow:
         token, patch, taken = cut.tolist()

@@ -6,6 +6,8 @@ from megalm.data.tokenizer import Tokenizer
 from megalm.models.family import NO_TARGET
 from megalm.models.gpt.samples import GptRow
 
+_PROBE = "a b\U00013000"  # its last character has no piece of its own
+
 
 class TextBytes:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, start: list[int]) -> None:
@@ -23,9 +25,21 @@ class TextBytes:
         self._opening = self._within.copy()
         self._opening[: len(tokenizer)] -= tokenizer.added_spaces()
         self._opening[start] = 0  # also where the end token serves as the start
+        self._is_exact = self._counts_all(tokenizer)
 
     def of(self, row: GptRow, unscored: int) -> int:
+        """0, which reports no bits per byte, under a tokenizer that loses text."""
+        if not self._is_exact:
+            return 0
         opens = self._is_start[row.ids]
         opens[list(row.openers)] = True
         lengths = np.where(opens, self._opening[row.targets], self._within[row.targets])
         return int(lengths[(row.targets != NO_TARGET) & (row.targets != unscored)].sum())
+
+    def _counts_all(self, tokenizer: Tokenizer) -> bool:
+        try:
+            (ids,) = tokenizer.encode([_PROBE])
+        except Exception:  # `tokenizers` has no class for a text that it lacks the pieces of
+            return False
+        counted = self._opening[ids[:1]].sum() + self._within[ids[1:]].sum()
+        return counted == len(_PROBE.encode())
