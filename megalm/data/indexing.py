@@ -29,7 +29,7 @@ from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
-_RULES_VERSION = 2  # raise it when the same files and settings come to give other documents
+_RULES_VERSION = 3  # raise it when the same files and settings come to give other documents
 _BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_SAVES = 2.0
 _SECONDS_WORTH_KEEPING = 60.0  # of work, when a mistake ends the job

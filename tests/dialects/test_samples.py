@@ -15,6 +15,7 @@ from megalm.cli import main
 from megalm.config import Layout
 from megalm.config.files import leaves
 from megalm.dialects.loading import read_config
+from megalm.models.bert.samples import SentenceRows
 from megalm.models.weights import initialize, pieces
 from megalm.plan.parameters import parameter_count
 from megalm.plan.schedule import learning_rate
@@ -304,7 +305,8 @@ def test_nemos_sample_and_masking_statistics(tmp_path):
 
 
 @pytest.mark.parametrize("has_head", [True, False])
-def test_nemo_skips_the_documents_that_its_helper_does(tmp_path, has_head):
+def test_nemo_skips_the_documents_that_its_helper_does(tmp_path, monkeypatch, has_head):
+    monkeypatch.setattr(SentenceRows, "check_coverage", lambda _: None)  # it skips most of these
     case = golden("nemo_bert", "sample_index")
     lengths, starts = case["sentence_lengths"], case["document_starts"]
     documents = [

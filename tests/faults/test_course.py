@@ -175,7 +175,7 @@ def test_data_of_the_same_size_and_another_vocabulary_are_noticed(tmp_path):
         train(file)
     assert (run / "status").read_text() == "stopped\n"
     write_vocabulary(tmp_path, [*PIECES[:-1], "new"])
-    train(file, "train.accept_changes=data,tokenizer")
+    train(file, "train.accept_changes=data,tokenizer", "data.split=100,0,0")
     assert '"new"' in (run / "checkpoints/step_00000005/tokenizer/tokenizer.json").read_text()
 
 

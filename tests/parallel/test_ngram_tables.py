@@ -40,7 +40,7 @@ def one_step(file, overrides):
             "parameters": sum(p.numel() for p in model.parameters()) + model.tables._weight.numel(),
             "whole_model": (trainer.parameter_count(), parameter_count(job.config.model)),
             "rows_sent": sum(
-                len(c.args[1]) for c in exchange.call_args_list if c.args[1].ndim == 2
+                len(c.args[1]) for c in exchange.call_args_list if c.args[1].is_floating_point()
             ),
             "distinct": [len(np.unique(x)) for x in (np.concatenate(looked_up), *looked_up)],
             "planned": memory_by_rank(job.config, job.layout)[groups.pp.rank()],

@@ -7,8 +7,7 @@ from itertools import product, starmap
 import pytest
 import torch
 
-from megalm.training import optimizer
-from megalm.training.trainer import Trainer
+from megalm.training import optimizer, trainer
 from tests.helpers import extra, saved_tensors, series, train, write_config
 from tests.ranks import run_ranks
 
@@ -106,13 +105,13 @@ def test_overlap_in_many_buckets_gives_one_ranks_numbers(run_of, tmp_path):
 
 def train_beside_a_profiler(file, *overrides):
     """It keeps an evaluation's frames alive until the middle of the next step."""
-    frames, loss = [], Trainer._loss
+    frames, loss = [], trainer.weighted_loss
 
-    def sample(self, weights, terms):
+    def sample(terms, weights, losses):
         frames[:] = [sys._getframe()] if weights is None else []
-        return loss(self, weights, terms)
+        return loss(terms, weights, losses)
 
-    Trainer._loss = sample
+    trainer.weighted_loss = sample
     return train(file, *overrides)
 
 

@@ -93,4 +93,4 @@ class DocumentRows:
     def row(self, item: int, pass_seed: int, row_seed: int) -> GptRow:
         start, end = self._corpus.document_starts[self._documents[self._own[item]] :][:2]
         ids = self._corpus.read(start, min(end, start + self._length))
-        return GptRow(ids, np.append(ids[1:], NO_TARGET), [len(ids)])
+        return GptRow(ids, np.append(ids[1:], np.int32(NO_TARGET)), [len(ids)])
