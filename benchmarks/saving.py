@@ -26,14 +26,14 @@ import_megatron()
 
 from megalm.checkpoint.folder import find  # noqa: E402
 from megalm.checkpoint.tensors import load_state  # noqa: E402
+from megalm.parallel.groups import process_groups  # noqa: E402
+from megalm.runtime.coordinator import Coordinator  # noqa: E402
 from megalm.runtime.devices import device_name  # noqa: E402
-from megalm.runtime.groups import process_groups  # noqa: E402
-from megalm.runtime.team import Team  # noqa: E402
 from megalm.runtime.watchdog import Watchdog  # noqa: E402
-from megalm.training.copying import Copier  # noqa: E402
 from megalm.training.loader import Loader  # noqa: E402
 from megalm.training.prepare import prepare  # noqa: E402
-from megalm.training.saving import Saver  # noqa: E402
+from megalm.training.resume.copying import Copier  # noqa: E402
+from megalm.training.resume.saving import Saver  # noqa: E402
 from megalm.training.trainer import Trainer  # noqa: E402
 
 CONFIG = Path(__file__).resolve().parent.parent / "examples/configs/gpt-125m.yaml"
@@ -59,14 +59,14 @@ def peak_growth(into: list[float]) -> Iterator[None]:
     into.append(peak() - before)
 
 
-def measure(config: RunConfig, team: Team) -> dict[str, object]:
-    job = prepare(config, Layout.of(config, team.size), team=team)
+def measure(config: RunConfig, coordinator: Coordinator) -> dict[str, object]:
+    job = prepare(config, Layout.of(config, coordinator.size), coordinator=coordinator)
     pauses, totals = [], []
     saving: list[float] = []
     loading: list[float] = []
     with (
         process_groups(job.layout) as groups,
-        Saver(job, team, Watchdog(team, None), Copier(None)) as saver,
+        Saver(job, coordinator, Watchdog(coordinator, None), Copier(None)) as saver,
     ):
         trainer = Trainer(job, groups)
         for batches in Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 3):
@@ -84,7 +84,7 @@ def measure(config: RunConfig, team: Team) -> dict[str, object]:
     figures = {"state_gib": state, "save_memory_gib": max(saving), "load_memory_gib": loading[0]}
     figures |= {"pause_s": statistics.median(pauses), "save_s": statistics.median(totals)}
     rounded = {name: round(value, 2) for name, value in figures.items()}
-    return {"rank": team.rank, "device": device_name(), **rounded}
+    return {"rank": coordinator.rank, "device": device_name(), **rounded}
 
 
 def main() -> None:
@@ -93,13 +93,13 @@ def main() -> None:
     parser.add_argument("--config", type=Path, default=CONFIG)
     parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
     args = parser.parse_args()
-    with closing(Team.of_all_ranks()) as team:
-        folder = team.lead(lambda: args.dir / f"saving-{uuid.uuid4().hex}")
+    with closing(Coordinator.of_all_ranks()) as coordinator:
+        folder = coordinator.lead(lambda: args.dir / f"saving-{uuid.uuid4().hex}")
         config = megalm.load_config(
             args.config, [*SETTINGS, *args.overrides, f"run.dir={folder}/run"]
         )
-        print(json.dumps(measure(config, team)), flush=True)
-        team.lead(lambda: shutil.rmtree(folder))
+        print(json.dumps(measure(config, coordinator)), flush=True)
+        coordinator.lead(lambda: shutil.rmtree(folder))
 
 
 if __name__ == "__main__":

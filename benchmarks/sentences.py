@@ -37,7 +37,9 @@ def _syntok(module: Any, language: str) -> Splitter:
 
 
 CANDIDATES: dict[str, Callable[[Any, str], Splitter]] = {  # by the module to import
-    "megalm.data.sentences": lambda m, code: partial(m.split_sentences, language=code),
+    "megalm.data.preprocessing.sentences": lambda m, code: partial(
+        m.split_sentences, language=code
+    ),
     "re": lambda m, code: re.compile(r"(?<=[.!?])\s+").split,
     "sentencex": lambda m, code: partial(m.segment, code),
     "icu4py.breakers": lambda m, code: partial(m.SentenceBreaker, locale=f"{code}@ss=standard"),

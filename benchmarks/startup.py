@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from megalm.config import parse_config
-from megalm.data.pair import PairWriter
+from megalm.data.indexed.pair import PairWriter
 from megalm.runtime.libraries import import_megatron
 
 import_megatron()

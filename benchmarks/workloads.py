@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from megalm.data.indexing import IndexJob, write_index
-from megalm.data.reading.files import list_files
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.preprocessing.indexing import IndexJob, write_index
+from megalm.data.readers.files import list_files
+from megalm.data.tokenizers.files import load_tokenizer
 
 MICRO_BATCHES = 8
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

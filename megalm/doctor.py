@@ -14,17 +14,17 @@ import torch
 import torch.distributed as dist
 from megatron.core.utils import get_te_version
 
-from megalm.backends.attention import flash_takes
-from megalm.backends.compiling import why_not_compile
 from megalm.config import Layout, parse_config
+from megalm.kernels.attention import flash_takes
+from megalm.kernels.compiling import why_not_compile
+from megalm.parallel.groups import host_group, process_groups
 from megalm.runtime import handshake, launch, libraries
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import DTYPES, claim_device, has_bf16
-from megalm.runtime.groups import host_group, process_groups
-from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
+from megalm.training.autotune.selection import with_checked_kernels
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
-from megalm.training.selection import with_checked_kernels
 from megalm.training.trainer import Trainer
 
 _MINUTES = 3.0  # that a rank may take to join, or be stuck
@@ -65,9 +65,12 @@ def examine() -> Iterator[Finding]:
     )
     if torch.cuda.is_available():
         yield _compiler()
-    with closing(Team.of_all_ranks(_MINUTES)) as team, Watchdog(team, _MINUTES).watching():
-        yield from _tried("Collective", partial(_collective, team), _NETWORK)
-        yield from _tried("Training step", partial(_step, team), _PLAIN)
+    with (
+        closing(Coordinator.of_all_ranks(_MINUTES)) as coordinator,
+        Watchdog(coordinator, _MINUTES).watching(),
+    ):
+        yield from _tried("Collective", partial(_collective, coordinator), _NETWORK)
+        yield from _tried("Training step", partial(_step, coordinator), _PLAIN)
 
 
 def _gpus() -> Finding:
@@ -124,9 +127,9 @@ def _tried(subject: str, attempt: Callable[[], list[Finding]], fix: str) -> list
         return [Finding("FAILED", subject, f"{type(error).__name__}: {error}", fix)]
 
 
-def _collective(team: Team) -> list[Finding]:
+def _collective(coordinator: Coordinator) -> list[Finding]:
     if (ranks := launch.world_size()) > 1:
-        claim_device("fp32", team)
+        claim_device("fp32", coordinator)
         with process_groups(Layout((1,), data=ranks)):
             handshake.sum_of_ranks(host_group())
             handshake.sum_of_ranks()
@@ -136,7 +139,7 @@ def _collective(team: Team) -> list[Finding]:
     return [Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}")]
 
 
-def _step(team: Team) -> list[Finding]:
+def _step(coordinator: Coordinator) -> list[Finding]:
     """Of a tiny GPT, with a run's default kernels."""
     precision = "bf16" if has_bf16() else "fp16" if torch.cuda.is_available() else "fp32"
     with TemporaryDirectory() as scratch:
@@ -152,7 +155,7 @@ def _step(team: Team) -> list[Finding]:
         config = parse_config(tree, "megalm doctor").with_train(precision=precision)
         job = prepare(config, Layout.of(config, launch.world_size()))
         with process_groups(job.layout) as groups:
-            job = with_checked_kernels(job, groups, team)
+            job = with_checked_kernels(job, groups, coordinator)
             trainer = Trainer(job, groups)
             (batches,) = Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 1)
             before, after = (trainer.step(batches).scores.loss for _ in range(2))

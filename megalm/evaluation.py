@@ -14,23 +14,23 @@ from torch import Tensor
 from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config
+from megalm.config.families import family_of
 from megalm.config.files import leaves, merge, parse_overrides
 from megalm.config.run import Precision
+from megalm.data.indexed.provenance import TokenizerCheck
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.indexed.spans import Spans
 from megalm.data.locating import check_sources, named_sources, places_of
-from megalm.data.premasked import Shards
-from megalm.data.provenance import Examiner
-from megalm.data.sidecar import Sidecar
+from megalm.data.preprocessing.premasked import PremaskedShards
 from megalm.data.sources import open_source
-from megalm.data.spans import Spans
 from megalm.errors import UserError
+from megalm.family.base import Batch, Model
 from megalm.inference.model import LoadedModel
 from megalm.inference.scoring import Assessment, assess, batch_of
 from megalm.inference.whole import fast_model
-from megalm.models.family import Batch, Model
-from megalm.models.table import family_of
-from megalm.patching.like_a_run import with_entropies
+from megalm.models.blt.patching.like_a_run import with_entropies
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import has_bf16
-from megalm.runtime.team import Team
 from megalm.training.datasets import open_parts
 from megalm.training.held_out import Part, identity_of
 
@@ -54,7 +54,7 @@ def evaluate(
     split: str,
     data: str | None,
     overrides: Sequence[str],
-    team: Team,
+    coordinator: Coordinator,
     precision: Precision | None = None,
 ) -> dict[str, Assessment]:
     """For each source of the run's `split`, or for all of the source `data`."""
@@ -75,8 +75,8 @@ def evaluate(
             parts = [(part.corpus, part.documents) for part in own]
         else:
             corpus = open_source(data, "--data", config, tokenizer, family.index_options)
-            if not (Sidecar.read(corpus.prefix) or Shards.read(corpus.prefix)):
-                Examiner(tokenizer).check(corpus, "--data")
+            if not (Sidecar.read(corpus.prefix) or PremaskedShards.read(corpus.prefix)):
+                TokenizerCheck(tokenizer).check(corpus, "--data")
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
         results, model = {}, None
         for corpus, documents in parts:
@@ -91,7 +91,7 @@ def evaluate(
                     probe = partial(_losses, batch_of(family, samples, 0, rows, seed))
                     precision = precision or _usual_precision(config)
                     model = fast_model(loaded.weights, loaded.module, precision, probe)
-                results[corpus.name] = assess(model, family, samples, rows, seed, team)
+                results[corpus.name] = assess(model, family, samples, rows, seed, coordinator)
             else:
                 log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
     if not results:

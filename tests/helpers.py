@@ -11,8 +11,8 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 import megalm
 from megalm.checkpoint import folder
 from megalm.data.cache import Cache
-from megalm.data.corpus import Corpus
-from megalm.runtime.groups import solitary
+from megalm.data.indexed.corpus import Corpus
+from megalm.parallel.groups import solitary
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent

@@ -131,7 +131,7 @@ def test_the_doctor_tries_a_step_and_a_collective_and_names_a_fix(capsys, monkey
     assert re.search(r"ok +Collective +an all-reduce of 2 rank\(s\) over gloo", output)
     assert re.search(r"ok +Attention +torch's SDPA\nok +Training step +loss 5\.", output)
     monkeypatch.setattr("megalm.runtime.handshake._SECONDS", 0)
-    monkeypatch.setattr("megalm.training.optimizer.Optimizer.update", lambda *_: True)
+    monkeypatch.setattr("megalm.optim.sharded.Optimizer.update", lambda *_: True)
     with pytest.raises(SystemExit, match="1"):
         main(["doctor"])
     assert "What failed: Collective, Training step" in capsys.readouterr().err
@@ -150,10 +150,12 @@ def test_a_wheel_holds_the_demo_and_the_examples(tmp_path):
         [sys.executable, "-m", "pip", "install", "--no-deps", "--target=site", "./source"], tmp_path
     )
     shutil.rmtree(tmp_path / "source")
-    megalm, site = [sys.executable, "-m", "megalm"], str(tmp_path / "site")
-    assert site in run(
-        [sys.executable, "-c", "import megalm.examples as e; print(e)"], tmp_path, PYTHONPATH=site
+    megalm, context = [sys.executable, "-m", "megalm"], str(tmp_path / "site")
+    assert context in run(
+        [sys.executable, "-c", "import megalm.examples as e; print(e)"],
+        tmp_path,
+        PYTHONPATH=context,
     )
-    run([*megalm, "examples"], tmp_path, PYTHONPATH=site)
+    run([*megalm, "examples"], tmp_path, PYTHONPATH=context)
     assert len(list(tmp_path.glob("examples/configs/*"))) == len(list(CONFIGS.iterdir()))
-    assert "best guesses" in run([*megalm, "demo", "train.steps=2"], tmp_path, PYTHONPATH=site)
+    assert "best guesses" in run([*megalm, "demo", "train.steps=2"], tmp_path, PYTHONPATH=context)

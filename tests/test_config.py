@@ -9,8 +9,8 @@ from megalm import UserError
 from megalm.config import Layout, dump_config
 from megalm.config.data import parse_blend, parse_split
 from megalm.config.messages import known_keys
-from megalm.config.models import MODEL_CONFIGS
 from megalm.config.paths import expand_path
+from megalm.config.stack import MODEL_CONFIGS
 from tests.helpers import ROOT
 
 TINY = ROOT / "examples/configs/gpt-tiny.yaml"

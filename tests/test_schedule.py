@@ -5,7 +5,7 @@ import pytest
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 import megalm
-from megalm.plan.schedule import learning_rate
+from megalm.optim.schedule import learning_rate
 from tests.helpers import ROOT, SHARED, needs_shared
 
 

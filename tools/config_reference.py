@@ -12,9 +12,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from megalm.config import RunConfig, StackConfig, TransformerShape
-from megalm.config.models import MODEL_CONFIGS
+from megalm.config import ModelConfig, RunConfig, StackConfig
 from megalm.config.section import Section
+from megalm.config.stack import MODEL_CONFIGS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
 MARK = "<!-- tools/config_reference.py writes the rest of this page from the schema. -->"
@@ -31,10 +31,10 @@ def page() -> str:
 
 
 def _model() -> Iterator[tuple[str, Iterator[str]]]:
-    yield "model", _rows(TransformerShape, "model")
-    yield "model: BERT and GPT", _rows(StackConfig, "model", TransformerShape)
+    yield "model", _rows(ModelConfig, "model")
+    yield "model: BERT and GPT", _rows(StackConfig, "model", ModelConfig)
     for family, section in MODEL_CONFIGS.items():
-        above = StackConfig if issubclass(section, StackConfig) else TransformerShape
+        above = StackConfig if issubclass(section, StackConfig) else ModelConfig
         yield f"model: {family.upper()}", _rows(section, "model", above)
 
 

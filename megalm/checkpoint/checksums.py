@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from megalm.runtime.team import ALONE, Team
+from megalm.runtime.coordinator import ALONE, Coordinator
 
 FILE, MANIFEST = "SHA256SUMS", "manifest.json"
 _LINE = re.compile(r"([0-9a-f]{64})  ([^/\0][^\0]*)")
@@ -16,7 +16,7 @@ def digest(folder: Path) -> str:
     return _sum(folder / FILE)
 
 
-def seal(folder: Path, team: Team = ALONE) -> None:
+def seal(folder: Path, coordinator: Coordinator = ALONE) -> None:
     """Flush all of the folder to the disk, and list its files' sums."""
 
     def flushed_sum(name: str) -> str:
@@ -28,12 +28,12 @@ def seal(folder: Path, team: Team = ALONE) -> None:
         for path in (folder / FILE, *filter(Path.is_dir, folder.rglob("*")), folder):
             flush(path)
 
-    names = team.lead(lambda: _files(folder))
-    sums = team.map(flushed_sum, names)
-    team.lead(write)
+    names = coordinator.lead(lambda: _files(folder))
+    sums = coordinator.map(flushed_sum, names)
+    coordinator.lead(write)
 
 
-def damage(folder: Path, team: Team = ALONE) -> str | None:
+def damage(folder: Path, coordinator: Coordinator = ALONE) -> str | None:
     """What is wrong with the folder, if anything."""
 
     def check(name: str) -> None:
@@ -41,8 +41,8 @@ def damage(folder: Path, team: Team = ALONE) -> str | None:
             raise OSError(f"{name} does not match its checksum")
 
     try:
-        sums = team.lead(lambda: listed(folder))
-        team.map(check, list(sums))
+        sums = coordinator.lead(lambda: listed(folder))
+        coordinator.map(check, list(sums))
     except OSError as error:
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return None

@@ -19,7 +19,7 @@ from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_folder, step_of
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.errors import UserError
-from megalm.runtime.team import Team
+from megalm.runtime.coordinator import Coordinator
 from megalm.urls import has_lost_secrets, without_secrets
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Copies:
         if self._ask(self._system.exists, mark):
             self._ask(self._system.mv, mark, f"{mark}.set_aside")
 
-    def upload(self, folder: Path, team: Team) -> bool:
+    def upload(self, folder: Path, coordinator: Coordinator) -> bool:
         """False if the copy is there already."""
         step = step_of(folder)
 
@@ -85,12 +85,12 @@ class Copies:
             self._ask(self._system.makedirs, posixpath.dirname(path), exist_ok=True)
             self._ask(self._system.put_file, str(folder / name), path, callback=self._transferred)
 
-        if names := team.lead(missing):
-            team.map(put, names)
-            team.lead(lambda: put(checksums.FILE))
+        if names := coordinator.lead(missing):
+            coordinator.map(put, names)
+            coordinator.lead(lambda: put(checksums.FILE))
         return bool(names)
 
-    def restore(self, steps: list[int], run: Path, team: Team) -> Checkpoint | None:
+    def restore(self, steps: list[int], run: Path, coordinator: Coordinator) -> Checkpoint | None:
         """Fetch the last good one of these into the run, which has no good one of those steps."""
 
         def replace(fetched: Path, final: Path) -> None:
@@ -100,14 +100,14 @@ class Copies:
 
         for step in reversed(steps):
             log.info("Fetching step %d from %s", step, self.url)
-            folder = team.lead(lambda: partial_folder(run))
-            if (problem := self._fetch(step, folder, team)) is None:
-                team.lead(partial(replace, folder, step_folder(run, step)))
+            folder = coordinator.lead(lambda: partial_folder(run))
+            if (problem := self._fetch(step, folder, coordinator)) is None:
+                coordinator.lead(partial(replace, folder, step_folder(run, step)))
                 return Checkpoint.read(step_folder(run, step))
             log.warning("Passing over the copy of step %d, as %s.", step, problem)
         return None
 
-    def _fetch(self, step: int, folder: Path, team: Team) -> str | None:
+    def _fetch(self, step: int, folder: Path, coordinator: Coordinator) -> str | None:
         """Returns the damage."""
 
         def get(name: str) -> None:
@@ -115,14 +115,14 @@ class Copies:
             if self._ask(self._system.exists, path := self._path(step, name)):
                 self._ask(self._system.get_file, path, str(file), callback=self._transferred)
 
-        team.lead(lambda: get(checksums.FILE))
+        coordinator.lead(lambda: get(checksums.FILE))
         try:
-            names = list(team.lead(lambda: checksums.listed(folder)))
+            names = list(coordinator.lead(lambda: checksums.listed(folder)))
         except OSError as error:
             return str(error)
-        team.map(get, names)
-        if (problem := checksums.damage(folder, team)) is None:
-            checksums.seal(folder, team)
+        coordinator.map(get, names)
+        if (problem := checksums.damage(folder, coordinator)) is None:
+            checksums.seal(folder, coordinator)
         return problem
 
     def _read(self, step: int, name: str) -> bytes:

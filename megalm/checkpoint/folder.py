@@ -19,12 +19,12 @@ from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
 from megalm.config.run import TrainConfig
-from megalm.data.patches.patcher import FOLDER, Patcher
-from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import open_tokenizer
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
-from megalm.models.family import Model
-from megalm.runtime.team import ALONE, Team
+from megalm.family.base import Model
+from megalm.models.blt.patching.patcher import FOLDER, Patcher
+from megalm.runtime.coordinator import ALONE, Coordinator
 
 log = logging.getLogger(__name__)
 
@@ -144,12 +144,12 @@ def saved_folders(run: Path) -> list[Path]:
     return sorted((f for f in found if re.fullmatch(r"step_\d+", f.name)), key=step_of)
 
 
-def newest_good(folders: list[Path], team: Team = ALONE) -> Checkpoint | None:
+def newest_good(folders: list[Path], coordinator: Coordinator = ALONE) -> Checkpoint | None:
     """None only if there are no folders."""
     problems: list[str] = []
     for folder in reversed(folders):
-        team.lead(partial(_check_version, folder))
-        if (problem := checksums.damage(folder, team)) is None:
+        coordinator.lead(partial(_check_version, folder))
+        if (problem := checksums.damage(folder, coordinator)) is None:
             for passed in problems:
                 log.warning("%s Passing over it.", passed)
             return Checkpoint.read(folder)
@@ -161,10 +161,10 @@ def newest_good(folders: list[Path], team: Team = ALONE) -> Checkpoint | None:
     return None
 
 
-def look_for(path: Path, team: Team = ALONE) -> Checkpoint | None:
+def look_for(path: Path, coordinator: Coordinator = ALONE) -> Checkpoint | None:
     """The checkpoint at `path`, or the latest good one of the run there."""
     is_one = any((path / name).exists() for name in (MANIFEST, "tensors"))
-    return newest_good([path] if is_one else saved_folders(path), team)
+    return newest_good([path] if is_one else saved_folders(path), coordinator)
 
 
 def find(path: Path) -> Checkpoint:

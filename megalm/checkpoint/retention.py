@@ -10,18 +10,18 @@ from pathlib import Path
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import best_of, partial_folder, readable, saved_folders, step_of
 from megalm.config.run import CheckpointConfig
-from megalm.runtime.team import Team
+from megalm.runtime.coordinator import Coordinator
 
 log = logging.getLogger(__name__)
 
 
-def retire(run: Path, team: Team, is_free: Callable[[Path], bool]) -> None:
-    for folder in team.lead(lambda: list(filter(is_free, _unwanted(run)))):
-        if problem := checksums.damage(folder, team):
+def retire(run: Path, coordinator: Coordinator, is_free: Callable[[Path], bool]) -> None:
+    for folder in coordinator.lead(lambda: list(filter(is_free, _unwanted(run)))):
+        if problem := checksums.damage(folder, coordinator):
             log.warning("%s is damaged: %s.", folder, problem)
-            team.lead(partial(set_aside, folder, aside(run, "damaged")))
+            coordinator.lead(partial(set_aside, folder, aside(run, "damaged")))
         else:
-            team.lead(partial(_delete, folder, run))
+            coordinator.lead(partial(_delete, folder, run))
 
 
 def aside(run: Path, reason: str) -> Path:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megalm import hub
 from megalm.errors import UserError
-from megalm.models.recipes import Shapes
+from megalm.family.adapter import Shapes
 
 INDEX = "model.safetensors.index.json"
 _FP32 = 4

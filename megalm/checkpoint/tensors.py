@@ -39,10 +39,10 @@ from torch.distributed.checkpoint import (
 )
 
 from megalm.errors import UserError
-from megalm.models.family import Model, Piece
-from megalm.models.weights import pieces
-from megalm.runtime.groups import solitary
-from megalm.runtime.team import Team
+from megalm.family.base import Model, Shard
+from megalm.nn.init import shards
+from megalm.parallel.groups import solitary
+from megalm.runtime.coordinator import Coordinator
 
 WEIGHTS = "weights"
 _ELEMENTS_AT_ONCE = 2**28  # each read parses the whole index, which is large for many ranks
@@ -70,9 +70,11 @@ def snapshot(models: Sequence[Model], slices: Slices) -> Snapshot:
     return copies
 
 
-def write_snapshot(state: Snapshot, folder: Path, team: Team, group: ProcessGroup | None) -> None:
+def write_snapshot(
+    state: Snapshot, folder: Path, coordinator: Coordinator, group: ProcessGroup | None
+) -> None:
     """The steps of `dist_checkpointing.save`, which itself can only use the training's group."""
-    if team.rank == 0:  # Megatron's own loader looks for this
+    if coordinator.rank == 0:  # Megatron's own loader looks for this
         common = ShardedObject("common_state", {}, (1,), (0,))
         state = state | {common.unique_key: [common]}
     try:
@@ -86,7 +88,7 @@ def write_snapshot(state: Snapshot, folder: Path, team: Team, group: ProcessGrou
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OSError(f"Rank {rank}: {cause}") from None
-    team.lead(lambda: save_config(CheckpointingConfig("torch_dist", 1), str(folder)))
+    coordinator.lead(lambda: save_config(CheckpointingConfig("torch_dist", 1), str(folder)))
 
 
 class _Writer(FileSystemWriter):
@@ -103,7 +105,7 @@ def load_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:
 
 
 def load_weights(model: Model, folder: Path) -> None:
-    _load((_sharded(WEIGHTS, piece, piece.data, piece.offset) for piece in pieces(model)), folder)
+    _load((_sharded(WEIGHTS, shard, shard.data, shard.offset) for shard in shards(model)), folder)
 
 
 def read_weights(keys: Iterable[str], folder: Path) -> Iterator[Tensor]:
@@ -174,19 +176,19 @@ def _by_number(tensors: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:
 
 
 def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
-    for piece in (piece for model in models for piece in pieces(model)):
-        if (held := slices.get(piece.parameter)) is None:
+    for shard in (shard for model in models for shard in shards(model)):
+        if (held := slices.get(shard.parameter)) is None:
             continue
-        width = math.prod(piece.parameter.shape[1:])
-        piece_start = piece.rows.start * width
+        width = math.prod(shard.parameter.shape[1:])
+        piece_start = shard.rows.start * width
         start = max(held.start, piece_start)
-        end = min(held.start + len(held.tensors[WEIGHTS]), piece.rows.stop * width)
+        end = min(held.start + len(held.tensors[WEIGHTS]), shard.rows.stop * width)
         for at, shape in rectangles(start, end, width):
             corner = divmod(at - piece_start, width)
-            offset = tuple(a + b for a, b in zip(piece.offset, corner, strict=False))
+            offset = tuple(a + b for a, b in zip(shard.offset, corner, strict=False))
             for kind, flat in held.tensors.items():
                 data = flat.narrow(0, at - held.start, math.prod(shape))
-                yield _sharded(kind, piece, data.view(shape[: len(offset)]), offset)
+                yield _sharded(kind, shard, data.view(shape[: len(offset)]), offset)
 
 
 def rectangles(start: int, end: int, width: int) -> Iterator[tuple[int, tuple[int, int]]]:
@@ -200,14 +202,14 @@ def rectangles(start: int, end: int, width: int) -> Iterator[tuple[int, tuple[in
         start += math.prod(shape)
 
 
-def _sharded(kind: str, piece: Piece, data: Tensor, offset: tuple[int, ...]) -> ShardedTensor:
+def _sharded(kind: str, shard: Shard, data: Tensor, offset: tuple[int, ...]) -> ShardedTensor:
     return ShardedTensor(
-        key=f"{kind}.{piece.key}",
+        key=f"{kind}.{shard.key}",
         data=data,
         dtype=data.dtype,
         local_shape=tuple(data.shape),
-        global_shape=piece.whole_shape,
+        global_shape=shard.whole_shape,
         global_offset=offset,
         axis_fragmentations=None,  # any rectangle, not a cell of a grid
-        replica_id=int(piece.is_copy),
+        replica_id=int(shard.is_copy),
     )

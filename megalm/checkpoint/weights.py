@@ -14,20 +14,20 @@ from megalm import hub
 from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint import hf_tensors
 from megalm.checkpoint.tensor_files import read_tensors, tensor_files, write_tensors
-from megalm.config import BltConfig, GptConfig, RunConfig, TransformerShape, parse_config
-from megalm.config.blt import BYTE_TOKENIZER
-from megalm.data.patches.patcher import MODEL_FOLDER, Patcher
-from megalm.data.tokenizer import ByteTokenizer, Tokenizer
-from megalm.data.tokenizer_files import has_tokenizer, open_tokenizer
+from megalm.config import BltConfig, GptConfig, ModelConfig, RunConfig, parse_config
+from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
+from megalm.data.tokenizers.files import has_tokenizer, open_tokenizer
 from megalm.dialects.blt_model import config_of_weights
 from megalm.dialects.hf_reading import config_of_folder, config_of_patcher, is_transformers
 from megalm.errors import UserError
+from megalm.family.adapter import StateDictAdapter, TensorMapping
+from megalm.family.base import Model
 from megalm.models.blt import meta_names
-from megalm.models.blt.hf_names import PATCHER, patcher_naming
-from megalm.models.family import Model
-from megalm.models.recipes import Naming, Recipe
-from megalm.models.weights import fill
-from megalm.runtime.team import ALONE, Team
+from megalm.models.blt.config import BYTE_TOKENIZER
+from megalm.models.blt.hf import PATCHER, patcher_adapter
+from megalm.models.blt.patching.patcher import MODEL_FOLDER, Patcher
+from megalm.nn.init import fill
+from megalm.runtime.coordinator import ALONE, Coordinator
 
 FORMAT_VERSION = 1
 _CONFIG_FILES = ("params.json", hub.CONFIG)
@@ -94,7 +94,7 @@ class TensorFiles:
     def load_into(self, model: Model) -> None:
         fill(
             model,
-            lambda piece, start, end: self.whole(piece.key)[start:end],
+            lambda shard, start, end: self.whole(shard.key)[start:end],
             lambda key: key not in self.lacking,
         )
 
@@ -109,7 +109,9 @@ class TensorFiles:
         return scratch
 
 
-def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None = None) -> Weights:
+def find_weights(
+    path: Path, coordinator: Coordinator = ALONE, like: ModelConfig | None = None
+) -> Weights:
     """In a run, a checkpoint, a folder of tensor files beside their config, or on the hub.
 
     To start the model `like`, a `transformers` folder may have other heads than that.
@@ -127,7 +129,7 @@ def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None =
     configs = [path / name for name in _CONFIG_FILES if (path / name).exists()]
     # Other tools also write a manifest.json beside their models.
     may_be_ours = not configs or (path / "tensors").is_dir() or checkpoints.saved_folders(path)
-    if may_be_ours and (checkpoint := checkpoints.look_for(path, team)):
+    if may_be_ours and (checkpoint := checkpoints.look_for(path, coordinator)):
         return checkpoint
     hub.check_form(path)
     if not configs:
@@ -139,7 +141,7 @@ def find_weights(path: Path, team: Team = ALONE, like: TransformerShape | None =
     return _metas_files(path, config_of_weights(raw, str(configs[0])))
 
 
-def unfetched_weights(name: str, like: TransformerShape) -> TensorFiles | None:
+def unfetched_weights(name: str, like: ModelConfig) -> TensorFiles | None:
     """The config and tokenizer of a hub's `transformers` model whose tensors are not here yet."""
     hub.check_form(folder := hub.without_weights(name))
     files, file = hub.weight_files(folder), folder / hub.CONFIG
@@ -178,42 +180,45 @@ def _metas_files(folder: Path, config: RunConfig) -> TensorFiles:
     theirs = read_tensors(folder)
     if getattr(config.model, "tie_embeddings", False):
         theirs.pop("output.weight", None)
-    return TensorFiles(folder, config, _maker(meta_names.recipes(config.model), theirs, folder))
+    return TensorFiles(folder, config, _maker(meta_names.mappings(config.model), theirs, folder))
 
 
 def _transformers_files(
-    folder: Path, raw: dict[str, Any], name: str, like: TransformerShape | None
+    folder: Path, raw: dict[str, Any], name: str, like: ModelConfig | None
 ) -> TensorFiles:
     origin = str(folder / hub.CONFIG)
     config = config_of_folder(raw, origin, tokenizer=name)
     stored = hf_tensors.modernised(read_tensors(folder), config.model)
-    shape = hf_tensors.with_heads(config.model, stored, like)
-    naming = hf_tensors.naming_of(shape)
-    theirs = hf_tensors.used_by(naming, shape, stored, folder)
+    model_config = hf_tensors.with_heads(config.model, stored, like)
+    adapter = hf_tensors.naming_of(model_config)
+    theirs = hf_tensors.used_by(adapter, model_config, stored, folder)
     lacking = tuple(
         key
-        for key, recipe in naming.recipes.items()
-        if like and key.startswith(hf_tensors.HEADS) and not theirs.keys() & recipe.shapes.keys()
+        for key, mapping in adapter.mappings.items()
+        if like and key.startswith(hf_tensors.HEADS) and not theirs.keys() & mapping.shapes.keys()
     )
-    present = {key: recipe for key, recipe in naming.recipes.items() if key not in lacking}
+    present = {key: mapping for key, mapping in adapter.mappings.items() if key not in lacking}
     inner = {name: tensor for name, tensor in stored.items() if name.startswith(PATCHER)}
 
     def save_patcher(to: Path) -> None:
         own = config_of_patcher(raw, origin)
         assert isinstance(own.model, GptConfig)
-        recipes = patcher_naming(own.model).recipes
-        make = _maker(recipes, inner, folder)
-        save_tensor_files(own, {key: make(key) for key in recipes}, to)
+        mappings = patcher_adapter(own.model).mappings
+        make = _maker(mappings, inner, folder)
+        save_tensor_files(own, {key: make(key) for key in mappings}, to)
 
-    config, make = config.model_copy(update={"model": shape}), _maker(present, theirs, folder)
+    config, make = (
+        config.model_copy(update={"model": model_config}),
+        _maker(present, theirs, folder),
+    )
     return TensorFiles(folder, config, make, lacking, save_patcher if inner else None, raw)
 
 
 def _maker(
-    recipes: dict[str, Recipe], theirs: dict[str, Tensor], folder: Path
+    mappings: dict[str, TensorMapping], theirs: dict[str, Tensor], folder: Path
 ) -> Callable[[str], Tensor]:
     """Once every tensor of theirs is known to have its place."""
-    expected = Naming(recipes).shapes
+    expected = StateDictAdapter(mappings).shapes
     problems = [f"{name} is missing" for name in expected if name not in theirs]
     problems += [f"{name} has no place in the model" for name in theirs if name not in expected]
     problems += [
@@ -226,4 +231,4 @@ def _maker(
         raise UserError(
             f"The weights in {folder} do not fit their config: {'; '.join(problems[:3])}{more}."
         )
-    return lambda key: recipes[key].make(theirs)
+    return lambda key: mappings[key].make(theirs)

@@ -16,13 +16,13 @@ from megalm.config import Layout, RunConfig
 from megalm.config.paths import expand_path
 from megalm.config.run import RUN_LENGTHS
 from megalm.data.locating import NO_DATA, check_source, named_sources
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.tokenizers.files import load_tokenizer
 from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
 from megalm.errors import TrainingError, UserError
+from megalm.optim.schedule import learning_rate, misfits, warmup_length
 from megalm.plan.memory import RankMemory, memory_by_rank
 from megalm.plan.parameters import parameter_count
-from megalm.plan.schedule import learning_rate, misfits, warmup_length
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -147,14 +147,14 @@ def _lines(
     plan: dict[str, Any], config: RunConfig, layout: Layout, memory: list[RankMemory]
 ) -> list[str]:
     count = "an unknown number of" if plan["parameters"] is None else f"{plan['parameters']:,}"
-    train, shape = config.train, config.model
+    train, model_config = config.train, config.model
     limits = [f"{value:,.12g} {unit}" for unit in RUN_LENGTHS if (value := getattr(train, unit))]
     per_step = train.global_batch_size * config.data.seq_length
     total = f", {per_step * plan['steps']:,} in all" if plan["steps"] else ""
     lines = [
         f"Config: {plan['dialect']}",
-        f"Model: {shape.family}, {shape.layers} layers of {shape.hidden_size}, {count} parameters",
-        f"Step: {train.global_batch_size:,} rows, or up to {per_step:,} {shape.row_unit}; "
+        f"Model: {model_config.family}, {model_config.layers} layers of {model_config.hidden_size}, {count} parameters",
+        f"Step: {train.global_batch_size:,} rows, or up to {per_step:,} {model_config.seq_unit}; "
         f"{layout.micro_batches:,} micro-batch(es) of {train.micro_batch_size} on each rank",
         f"Run: {' or '.join(limits)}{total}",
         f"Rate, {_rates(plan, config)}",

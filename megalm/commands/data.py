@@ -11,14 +11,14 @@ import numpy as np
 
 from megalm.api import load_config
 from megalm.commands import arguments
+from megalm.data.indexed.pair import PairReader
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.indexed.tally import Tally
 from megalm.data.locating import check_sources, indexed_prefix
-from megalm.data.merging import merge
-from megalm.data.pair import PairReader
-from megalm.data.reading.splits import one_split
-from megalm.data.sidecar import Sidecar
-from megalm.data.tally import Tally
-from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import load_tokenizer, with_cuts
+from megalm.data.preprocessing.merging import merge
+from megalm.data.readers.splits import one_split
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import load_tokenizer, with_cuts
 from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log

@@ -30,11 +30,11 @@ def run(args: Namespace) -> None:
     loaded = loading.load(args)
     from megalm.evaluation import evaluate
     from megalm.inference.scoring import together
-    from megalm.runtime.team import Team
+    from megalm.runtime.coordinator import Coordinator
 
-    with closing(Team.of_all_ranks()) as team:
+    with closing(Coordinator.of_all_ranks()) as coordinator:
         split = args.split or "validation"
-        results = evaluate(loaded, split, args.data, args.overrides, team, args.precision)
+        results = evaluate(loaded, split, args.data, args.overrides, coordinator, args.precision)
     sources = {name: result.figures() for name, result in results.items()}
     total = together(results.values()).figures()
     if launch.rank() != 0:

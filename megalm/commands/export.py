@@ -32,8 +32,8 @@ def run(args: Namespace) -> None:
     print_log()
     path = loading.chosen_path(args)
     from megalm.checkpoint.weights import find_weights
+    from megalm.export.job import Options, export
     from megalm.inference.model import cutter_of
-    from megalm.publishing.export import Options, export
 
     weights = find_weights(path)
     options = Options(args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb)

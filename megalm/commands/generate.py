@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     loaded = loading.load(args)
     from megalm.inference.decoding import Decoding
-    from megalm.inference.filling import fill_masks, listed
     from megalm.inference.generation import Sampling, generate, prompt_ids
+    from megalm.models.bert.loaded import fill_masks, listed
 
     if loaded.config.model.family == "bert":
         if args.temperature or args.max_tokens:

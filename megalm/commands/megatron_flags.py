@@ -6,8 +6,8 @@ from typing import Any
 
 from megalm.commands import arguments
 from megalm.config.paths import expand_path
-from megalm.data.tokenizer import SentencePieceTokenizer, Tokenizer
-from megalm.data.tokenizer_files import (
+from megalm.data.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from megalm.data.tokenizers.files import (
     bpe_from_vocabulary,
     from_vocabulary,
     load_tokenizer,

@@ -8,10 +8,10 @@ from pathlib import Path
 from megalm.commands import arguments, megatron_flags, reading
 from megalm.config.data import language_code
 from megalm.config.paths import expand_name
-from megalm.data.encoding import IndexOptions
-from megalm.data.indexing import IndexJob, warn_of_losses, write_index
-from megalm.data.overwriting import check_replaceable, origin_of
-from megalm.data.reading.files import is_url, list_files
+from megalm.data.preprocessing.encoding import IndexOptions
+from megalm.data.preprocessing.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.preprocessing.overwriting import check_replaceable, origin_of
+from megalm.data.readers.files import is_url, list_files
 from megalm.errors import UserError
 from megalm.runtime.logs import print_log
 

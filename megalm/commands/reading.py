@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from megalm.config.data import encoding_name
-from megalm.data.reading.formats import READERS
-from megalm.data.reading.record import ReadOptions
+from megalm.data.readers.formats import READERS
+from megalm.data.readers.record import ReadOptions
 
 
 def add_arguments(parser: ArgumentParser, several_keys: bool = False) -> None:

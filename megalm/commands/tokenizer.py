@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from megalm.commands import arguments, reading
-from megalm.data.reading.files import list_files
-from megalm.data.reading.pieces import Reading, pieces_of
-from megalm.data.reading.record import Reject
-from megalm.data.vocabularies import LEARNERS, Lesson, learn
+from megalm.data.readers.files import list_files
+from megalm.data.readers.ranges import Reading, ranges_of
+from megalm.data.readers.record import Reject
+from megalm.data.tokenizers.learning import LEARNERS, LearningOptions, learn
 from megalm.errors import UserError
 from megalm.runtime.logs import print_log
 
@@ -38,8 +38,8 @@ def run(args: Namespace) -> None:
         raise UserError(f"--lowercase is for --kind wordpiece, not {args.kind}.")
     if args.to.exists() and (not args.to.is_dir() or any(args.to.iterdir())):
         raise UserError(f"--to {args.to} exists, and data may depend on it. Name a new folder.")
-    lesson = Lesson(args.kind, args.vocab_size, args.lowercase, args.max_characters)
-    tokenizer = learn(lesson, _texts(args), args.to)
+    options = LearningOptions(args.kind, args.vocab_size, args.lowercase, args.max_characters)
+    tokenizer = learn(options, _texts(args), args.to)
     print(f"{args.to}: {args.kind}, {len(tokenizer):,} pieces")
     if len(tokenizer) < args.vocab_size:
         print(f"  The text gives fewer than the {args.vocab_size:,} that were asked for.")
@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
 
 def _texts(args: Namespace) -> Iterator[str]:
     options = reading.options(args)
-    for record in Reading(pieces_of(list_files(args.input, "--input"), options), options).records():
+    for record in Reading(ranges_of(list_files(args.input, "--input"), options), options).records():
         if not isinstance(record, Reject):
             yield from record[0] if isinstance(record[0], list) else [record[0]]
         elif args.on_error == "skip":

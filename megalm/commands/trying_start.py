@@ -12,9 +12,9 @@ from megalm import hub
 from megalm.config import RunConfig
 from megalm.config.paths import expand_path
 from megalm.data.locating import indexed_prefix, location, named_sources
-from megalm.data.premasked import Shards, are_premasked
-from megalm.data.reading.files import is_url, list_files
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked
+from megalm.data.readers.files import is_url, list_files
+from megalm.data.tokenizers.files import load_tokenizer
 from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
 from megalm.urls import without_secrets
@@ -27,7 +27,7 @@ def try_start(config: RunConfig) -> list[str]:
     import_megatron()
     from megalm.checkpoint.folder import Checkpoint
     from megalm.checkpoint.weights import find_weights, unfetched_weights
-    from megalm.training.compatibility import check_weights
+    from megalm.training.resume.compatibility import check_weights
 
     name = str(config.train.init_from)
     path = expand_path(name, "train.init_from")
@@ -72,7 +72,7 @@ def _may_be_premasked(name: str, key: str) -> bool:
     """Such rows may be divided by their files' names, whatever the split."""
     with suppress(UserError):
         if prefix := indexed_prefix(name, key):
-            return Shards.read(prefix) is not None
+            return PremaskedShards.read(prefix) is not None
         return is_url(location(name)) or are_premasked(list_files([name], key, quiet=True))
     return True
 

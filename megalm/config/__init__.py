@@ -1,11 +1,11 @@
 """The typed description of a run."""
 
-from megalm.config.blt import BltConfig, PatchingConfig
 from megalm.config.files import dump_config, parse_config
 from megalm.config.layout import Layout
-from megalm.config.models import BertConfig, GptConfig, MaskingConfig, StackConfig
+from megalm.config.model import ModelConfig
 from megalm.config.run import RunConfig
-from megalm.config.shape import TransformerShape
+from megalm.config.stack import BertConfig, GptConfig, MaskingConfig, StackConfig
+from megalm.models.blt.config import BltConfig, PatchingConfig
 
 __all__ = [
     "BertConfig",
@@ -16,7 +16,7 @@ __all__ = [
     "PatchingConfig",
     "RunConfig",
     "StackConfig",
-    "TransformerShape",
+    "ModelConfig",
     "dump_config",
     "parse_config",
 ]

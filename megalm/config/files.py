@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from megalm.config.messages import explain
-from megalm.config.models import MODEL_CONFIGS
 from megalm.config.run import RunConfig
+from megalm.config.stack import MODEL_CONFIGS
 from megalm.config.values import as_texts, is_setting, typed
 from megalm.errors import UserError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from megalm.config.models import MODEL_CONFIGS
+from megalm.config.stack import MODEL_CONFIGS
 from megalm.config.values import fields_of
 
 

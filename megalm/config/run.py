@@ -15,13 +15,13 @@ from pydantic import (
     model_validator,
 )
 
-from megalm.config.blt import BltConfig
 from megalm.config.data import DataConfig
-from megalm.config.models import BertConfig, GptConfig
+from megalm.config.model import rounded_up
 from megalm.config.paths import expand_path
 from megalm.config.section import BelowOne, Section, Share
-from megalm.config.shape import rounded_up
+from megalm.config.stack import BertConfig, GptConfig
 from megalm.errors import UserError
+from megalm.models.blt.config import BltConfig
 from megalm.urls import tree_without_secrets
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
@@ -271,12 +271,12 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _rows_fit_the_model(self) -> Self:
         length, model = self.data.seq_length, self.model
-        if length < model.shortest_row():
+        if length < model.min_seq_length():
             raise ValueError(
                 f"data.seq_length ({length}) leaves no room for text; "
-                f"this model needs at least {model.shortest_row()}"
+                f"this model needs at least {model.min_seq_length()}"
             )
-        if (longest := model.longest_row()) and length > longest:
+        if (longest := model.max_seq_length()) and length > longest:
             raise ValueError(f"data.seq_length ({length}) exceeds model.max_positions ({longest})")
         return self
 

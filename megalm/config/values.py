@@ -11,9 +11,9 @@ from typing import Any, ClassVar, get_args
 import yaml
 from pydantic import TypeAdapter
 
-from megalm.config.models import MODEL_CONFIGS
 from megalm.config.run import RunConfig
 from megalm.config.section import Section
+from megalm.config.stack import MODEL_CONFIGS
 
 _BLENDS = ("data.blend", "data.validation", "data.test")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from megalm.config.paths import expand_name
 from megalm.data.cache import Cache
-from megalm.data.reading.files import InputFile, UnreachableError, is_url, list_files, reaching
-from megalm.data.reading.formats import named_format
+from megalm.data.readers.files import InputFile, UnreachableError, is_url, list_files, reaching
+from megalm.data.readers.formats import named_format
 from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megalm.config.data import DataConfig, parse_blend, parse_split
 from megalm.config.paths import DEMO_TEXT, expand_name
-from megalm.data.reading.files import is_url, list_files
+from megalm.data.readers.files import is_url, list_files
 from megalm.errors import UserError
 from megalm.urls import without_secrets
 

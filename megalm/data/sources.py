@@ -11,17 +11,17 @@ import numpy as np
 from megalm.config import RunConfig
 from megalm.config.paths import DEMO_TEXT
 from megalm.data.cache import Cache
-from megalm.data.corpus import Corpus
-from megalm.data.encoding import IndexOptions
 from megalm.data.fetching import built_from, copied_pair
-from megalm.data.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.locating import indexed_prefix
-from megalm.data.patches.arrow import copy_entropies
-from megalm.data.premasked import Shards, are_premasked, write_premasked
-from megalm.data.reading.record import ReadOptions
-from megalm.data.sidecar import Sidecar
-from megalm.data.tokenizer import ByteTokenizer, Tokenizer
+from megalm.data.preprocessing.encoding import IndexOptions
+from megalm.data.preprocessing.indexing import IndexJob, warn_of_losses, write_index
+from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked, write_premasked
+from megalm.data.readers.record import ReadOptions
+from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
+from megalm.models.blt.patching.arrow import copy_entropies
 from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def open_source(
             [*job.settings(), job.skip_bad],
             lambda files, at: _index(replace(job, files=files), at, key, used_tokens),
         )
-    if Shards.read(prefix) and config.model.family != "bert":
+    if PremaskedShards.read(prefix) and config.model.family != "bert":
         raise UserError(f"{key}: {name} holds BERT's pre-masked rows, and no text.")
     corpus = Corpus(shown, prefix, cache)
     if sidecar := Sidecar.read(prefix):

@@ -4,8 +4,8 @@ import os
 import posixpath
 from pathlib import Path
 
+from megalm.config.tracked import IDLE, REPORTING, ROUNDING, SPEED, WANDB, TrackedConfig, Tree
 from megalm.dialects import blt_model
-from megalm.dialects.ledger import IDLE, REPORTING, ROUNDING, SPEED, WANDB, Ledger, Tree
 
 NAME = "blt"
 FORMS: list[Tree] = [{}, {"train_entropy_model": True}]
@@ -25,7 +25,7 @@ def matches(tree: Tree) -> bool:
     return has_stacks or bool({"dump_dir", "train_entropy_model", "entropy_model"} & set(tree))
 
 
-def translate(top: Ledger, tree: Tree) -> None:
+def translate(top: TrackedConfig, tree: Tree) -> None:
     data, is_entropy = top.under("data"), top.get("train_entropy_model", False)
     model = top.under("entropy_model" if is_entropy else "model")
     if is_entropy:
@@ -51,7 +51,7 @@ def translate(top: Ledger, tree: Tree) -> None:
     top.differ("full sharding becomes the sharded optimizer")
 
 
-def _entropy_run(model: Ledger, data: Ledger) -> None:
+def _entropy_run(model: TrackedConfig, data: TrackedConfig) -> None:
     blt_model.entropy_model(model)
     masks = {"local_block_causal": True, "block_causal": True, "causal": False}
     model.set({"model.isolate_documents": model.choose("attn_bias_type", masks, "causal")})
@@ -63,7 +63,7 @@ def _entropy_run(model: Ledger, data: Ledger) -> None:
     data.ignore(IDLE, "max_encoder_seq_length add_patches packing_mode patcher_args.*")
 
 
-def _data(data: Ledger) -> None:
+def _data(data: TrackedConfig) -> None:
     data.map("data.seq_length", "seq_len", 2048)
     root, stored = data.get("root_dir", kind=str), data.get("preprocess_dir", kind=str)
     scorer = data.get("entropy_model_name", "transformer_100m")
@@ -107,7 +107,7 @@ def _chunk_name(pattern: str) -> str | None:
     )
 
 
-def _batch(top: Ledger) -> None:
+def _batch(top: TrackedConfig) -> None:
     spread = top.under("distributed")
     ranks = spread.get("dp_replicate", 1) * spread.get("dp_shard", 1)
     micro = top.map("train.micro_batch_size", "data.batch_size", 2)
@@ -131,7 +131,7 @@ def _batch(top: Ledger) -> None:
     top.ignore("the job's script sets the environment", "env.*")
 
 
-def _optimizer(optim: Ledger) -> None:
+def _optimizer(optim: TrackedConfig) -> None:
     for native, key, default in (
         ("optimizer.lr", "lr", 3e-4),
         ("optimizer.weight_decay", "weight_decay", 0.1),
@@ -161,7 +161,7 @@ def _optimizer(optim: Ledger) -> None:
     )
 
 
-def _outputs(top: Ledger) -> None:
+def _outputs(top: TrackedConfig) -> None:
     top.set({"run.dir": top.get("dump_dir", kind=str) or None})
     saving = top.under("checkpoint")
     saving.map("checkpoint.every", "dump.every", 1000)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_IDS, BYTE_TOKENIZER, ENTROPY_CONTEXT
 from megalm.config.files import nested
-from megalm.dialects.ledger import IDLE, REQUIRED, SPEED, Ledger
+from megalm.config.tracked import IDLE, REQUIRED, SPEED, TrackedConfig
 from megalm.errors import UserError
+from megalm.models.blt.config import BYTE_IDS, BYTE_TOKENIZER, ENTROPY_CONTEXT
 
 _INIT_SCALINGS = {
     "disabled": "none",
@@ -28,7 +28,7 @@ _WITHOUT_EFFECT = """
 
 def config_of_weights(raw: Any, origin: str) -> RunConfig:
     """From a run's whole arguments, or from the hub form, which has the model's under `args`."""
-    top = Ledger(raw if isinstance(raw, dict) else {})
+    top = TrackedConfig(raw if isinstance(raw, dict) else {})
     sections = ("args", "entropy_model" if top.peek("train_entropy_model") else "model")
     model = top.under(next((s for s in (*sections, "entropy_model") if top.peek(s)), ""))
     if model.peek("dim_global") is not None:
@@ -53,7 +53,7 @@ def config_of_weights(raw: Any, origin: str) -> RunConfig:
     return parse_config(nested(top.result.settings(origin)), origin).resolved(BYTE_IDS)
 
 
-def byte_latent(model: Ledger) -> None:
+def byte_latent(model: TrackedConfig) -> None:
     for native, key, default in (
         ("layers", "n_layers_global", 8),
         ("hidden_size", "dim_global", 512),
@@ -113,7 +113,7 @@ def byte_latent(model: Ledger) -> None:
     model.ignore(SPEED, "cross_attn_use_flex_attention")
 
 
-def entropy_model(model: Ledger) -> None:
+def entropy_model(model: TrackedConfig) -> None:
     for native, key, default in (
         ("layers", "n_layers", 8),
         ("hidden_size", "dim", 512),
@@ -140,7 +140,7 @@ def entropy_model(model: Ledger) -> None:
     model.ignore(IDLE, "max_seqlen")
 
 
-def patching(patcher: Ledger, stem: str = "") -> None:
+def patching(patcher: TrackedConfig, stem: str = "") -> None:
     modes = {mode: mode for mode in ("entropy", "space", "static", "byte")}
     mode = patcher.choose("patching_mode", modes, "entropy")
     rule = {"mode": mode, "max_length": patcher.get("max_patch_length")}
@@ -160,7 +160,7 @@ def patching(patcher: Ledger, stem: str = "") -> None:
     )
 
 
-def _shared(model: Ledger, head_size: int | None) -> None:
+def _shared(model: TrackedConfig, head_size: int | None) -> None:
     model.map("model.norm_eps", "norm_eps", 1e-5)
     model.map("model.rope_base", "rope_theta", 10_000.0)
     model.map("model.ffn_scale", "ffn_dim_multiplier")

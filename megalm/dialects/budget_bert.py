@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, SPEED, WANDB, Ledger, Tree
+from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, WANDB, TrackedConfig, Tree
 
 NAME = "budget-bert"
 FORMS: list[Tree] = [{}]
@@ -17,7 +17,7 @@ def matches(tree: Tree) -> bool:
     return "model_config" in tree and bool({"ds_config", "model_type", "dataset_path"} & set(tree))
 
 
-def translate(top: Ledger, tree: Tree) -> None:
+def translate(top: TrackedConfig, tree: Tree) -> None:
     _architecture(top.under("model_config"), top)
     _data(top)
     _precision(top)
@@ -30,7 +30,7 @@ def translate(top: Ledger, tree: Tree) -> None:
     )
 
 
-def _architecture(model: Ledger, top: Ledger) -> None:
+def _architecture(model: TrackedConfig, top: TrackedConfig) -> None:
     for native, key, default in (
         ("model.layers", "num_hidden_layers", REQUIRED),
         ("model.hidden_size", "hidden_size", REQUIRED),
@@ -71,7 +71,7 @@ def _architecture(model: Ledger, top: Ledger) -> None:
     )
 
 
-def _data(top: Ledger) -> None:
+def _data(top: TrackedConfig) -> None:
     top.map("data.blend", "dataset_path", kind=str)
     top.map("tokenizer.name", "tokenizer_name", REQUIRED, str)
     top.map("model.masking.most", "max_predictions_per_seq", kind=int)
@@ -88,7 +88,7 @@ def _data(top: Ledger) -> None:
     top.ignore("validation goes by eval.every", "validation_*")
 
 
-def _deepspeeds(top: Ledger, key: str, default: object, kind: type) -> float:
+def _deepspeeds(top: TrackedConfig, key: str, default: object, kind: type) -> float:
     """DeepSpeed acts on its own block alone."""
     outer, inner = top.get(key, kind=kind), top.get(f"ds_config.{key}", kind=kind)
     if inner is None:
@@ -98,7 +98,7 @@ def _deepspeeds(top: Ledger, key: str, default: object, kind: type) -> float:
     return inner
 
 
-def _batch(top: Ledger) -> int:
+def _batch(top: TrackedConfig) -> int:
     """Returns the number of ranks that the file was written for."""
     rows = _deepspeeds(top, "train_batch_size", REQUIRED, int)
     micro = _deepspeeds(top, "train_micro_batch_size_per_gpu", REQUIRED, int)
@@ -107,7 +107,7 @@ def _batch(top: Ledger) -> int:
     return max(int(rows // max(micro * top.get("gradient_accumulation_steps", 1), 1)), 1)
 
 
-def _precision(top: Ledger) -> None:
+def _precision(top: TrackedConfig) -> None:
     engine = top.under("ds_config")
     bf16, fp16, amp = (engine.get(f"{kind}.enabled", kind=bool) for kind in ("bf16", "fp16", "amp"))
     outer = top.get("fp16", kind=bool)
@@ -131,7 +131,7 @@ def _precision(top: Ledger) -> None:
     top.ignore(IDLE, "fp16_backend fp16_opt scale_cnt_limit early_stop_*")
 
 
-def _optimizer(top: Ledger) -> None:
+def _optimizer(top: TrackedConfig) -> None:
     top.map("optimizer.lr", "lr", REQUIRED, float)
     top.set({"optimizer.clip": _deepspeeds(top, "gradient_clipping", 0.0, float)})
     top.set(
@@ -143,7 +143,7 @@ def _optimizer(top: Ledger) -> None:
     )
 
 
-def _length(top: Ledger, ranks: int) -> None:
+def _length(top: TrackedConfig, ranks: int) -> None:
     epochs, steps = top.get("num_epochs", _ENDLESS_EPOCHS), top.get("max_steps", _ENDLESS_STEPS)
     budget = top.get("total_training_time", 24.0)
     hours = min(budget, top.get("early_exit_time_marker", 24.0))
@@ -193,7 +193,7 @@ def _length(top: Ledger, ranks: int) -> None:
         top.no_checkpoint("load_training_checkpoint")
 
 
-def _outputs(top: Ledger) -> None:
+def _outputs(top: TrackedConfig) -> None:
     parent, job, run = (top.get(k, kind=str) for k in ("output_dir", "job_name", "current_run_id"))
     top.set(
         {"run.dir": parent and posixpath.join(parent, f"{job or 'run'}-{run or ''}".rstrip("-"))}
@@ -203,6 +203,6 @@ def _outputs(top: Ledger) -> None:
     top.map("export.at_end", "finetune_checkpoint_at_end")
     top.ignore("`megalm export --step` takes any checkpoint", "finetune_time_markers")
     top.ignore(WANDB, "project_name")
-    for ledger in (top, top.under("ds_config")):
-        ledger.ignore(REPORTING, "steps_per_print log_throughput_every wall_clock_breakdown")
+    for tracked in (top, top.under("ds_config")):
+        tracked.ignore(REPORTING, "steps_per_print log_throughput_every wall_clock_breakdown")
     top.ignore(SPEED, "ds_config.prescale_gradients ds_config.gradient_accumulation_steps")

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from megalm.config import RunConfig, parse_config
-from megalm.config.blt import BYTE_IDS, BYTE_TOKENIZER
 from megalm.config.files import nested
+from megalm.config.tracked import TrackedConfig
 from megalm.dialects.blt_model import patching
-from megalm.dialects.ledger import Ledger
 from megalm.errors import UserError
+from megalm.models.blt.config import BYTE_IDS, BYTE_TOKENIZER
 
 _GELUS = dict.fromkeys(("gelu", "gelu_python"), "gelu") | dict.fromkeys(
     ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
@@ -32,7 +32,7 @@ def model_settings(raw: dict[str, Any], origin: str) -> dict[str, Any]:
             f"{origin} is of a quantized model (quantization_config). megalm reads plain weights: "
             "name the model that it was made from."
         )
-    return _translated(read, Ledger(raw), origin)
+    return _translated(read, TrackedConfig(raw), origin)
 
 
 def config_of_folder(raw: dict[str, Any], origin: str, tokenizer: str) -> RunConfig:
@@ -44,13 +44,15 @@ def config_of_folder(raw: dict[str, Any], origin: str, tokenizer: str) -> RunCon
 
 def config_of_patcher(raw: dict[str, Any], origin: str) -> RunConfig:
     """Of the entropy model inside a Blt."""
-    settings = _translated(_patcher, Ledger(raw).under("patcher_config"), origin)
+    settings = _translated(_patcher, TrackedConfig(raw).under("patcher_config"), origin)
     return _config(settings, origin, BYTE_TOKENIZER, settings["model.max_positions"])
 
 
-def _translated(read: Callable[[Ledger], None], ledger: Ledger, origin: str) -> dict[str, Any]:
-    read(ledger)
-    return ledger.result.settings(origin)
+def _translated(
+    read: Callable[[TrackedConfig], None], tracked: TrackedConfig, origin: str
+) -> dict[str, Any]:
+    read(tracked)
+    return tracked.result.settings(origin)
 
 
 def _config(settings: dict[str, Any], origin: str, tokenizer: str, length: int) -> RunConfig:
@@ -58,7 +60,7 @@ def _config(settings: dict[str, Any], origin: str, tokenizer: str, length: int) 
     return parse_config(nested(settings | around), origin).resolved(settings["model.vocab_size"])
 
 
-def _stack(file: Ledger, layers: int, width: int, heads: int, ffn: int) -> None:
+def _stack(file: TrackedConfig, layers: int, width: int, heads: int, ffn: int) -> None:
     """The arguments are the class's defaults."""
     file.map("model.layers", "num_hidden_layers", layers)
     file.map("model.hidden_size", "hidden_size", width)
@@ -66,7 +68,7 @@ def _stack(file: Ledger, layers: int, width: int, heads: int, ffn: int) -> None:
     file.map("model.ffn_size", "intermediate_size", ffn)
 
 
-def _bert(file: Ledger) -> None:
+def _bert(file: TrackedConfig) -> None:
     is_post = file.get("model_type") == "bert"
     _stack(file, *((12, 768, 12, 3072) if is_post else (24, 1024, 16, 4096)))
     file.map("model.vocab_size", "vocab_size", 30_522 if is_post else 29_056)
@@ -87,7 +89,7 @@ def _bert(file: Ledger) -> None:
     file.only(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
 
 
-def _gpt2(file: Ledger) -> None:
+def _gpt2(file: TrackedConfig) -> None:
     for native, own, usual, default in (  # the name that other classes use wins
         ("model.layers", "n_layer", "num_hidden_layers", 12),
         ("model.heads", "n_head", "num_attention_heads", 12),
@@ -112,7 +114,7 @@ def _gpt2(file: Ledger) -> None:
     )
 
 
-def _llama(file: Ledger) -> None:
+def _llama(file: TrackedConfig) -> None:
     _stack(file, 32, 4096, 32, 11008)
     _rotary_gpt(file, norm_eps=1e-6, positions=2048)
     file.map("model.vocab_size", "vocab_size", 32_000)
@@ -122,14 +124,14 @@ def _llama(file: Ledger) -> None:
     file.choose("mlp_bias", {bias: None}, False)
 
 
-def _patcher(file: Ledger) -> None:
+def _patcher(file: TrackedConfig) -> None:
     _stack(file, 14, 768, 12, 2048)
     _rotary_gpt(file, norm_eps=1e-5, positions=8192)
     file.map("model.vocab_size", "vocab_size", BYTE_IDS)
     file.set({"model.bias": False, "model.window": file.peek("sliding_window", 512)})
 
 
-def _rotary_gpt(file: Ledger, norm_eps: float, positions: int) -> None:
+def _rotary_gpt(file: TrackedConfig, norm_eps: float, positions: int) -> None:
     file.map("model.max_positions", "max_position_embeddings", positions)
     file.map("model.tie_embeddings", "tie_word_embeddings", False)
     file.set({"model.family": "gpt", "model.positions": "rope"})
@@ -137,7 +139,7 @@ def _rotary_gpt(file: Ledger, norm_eps: float, positions: int) -> None:
     _gated(file, norm_eps, 10_000.0)
 
 
-def _gated(file: Ledger, norm_eps: float, rope_base: float) -> None:
+def _gated(file: TrackedConfig, norm_eps: float, rope_base: float) -> None:
     settings = file.result.native
     file.map("model.kv_heads", "num_key_value_heads")
     file.map("model.norm_eps", "rms_norm_eps", norm_eps)
@@ -149,7 +151,7 @@ def _gated(file: Ledger, norm_eps: float, rope_base: float) -> None:
         file.under(section).only(rope_type="default", type="default", partial_rotary_factor=1.0)
 
 
-def _blt(file: Ledger) -> None:
+def _blt(file: TrackedConfig) -> None:
     encoder, decoder, middle = (file.under(f"{s}_config") for s in ("encoder", "decoder", "global"))
     _stack(middle, 25, 2048, 16, 5632)
     _gated(middle, 1e-5, 500_000.0)

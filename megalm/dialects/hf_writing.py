@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from megalm.config import BertConfig, BltConfig, GptConfig, PatchingConfig, TransformerShape
-from megalm.config.blt import GatedStack
+from megalm.config import BertConfig, BltConfig, GptConfig, ModelConfig, PatchingConfig
 from megalm.errors import UserError
+from megalm.models.blt.config import GatedStack
 
 _GELUS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
 ADDED_TOKEN_TYPES = 2  # of zeros, for a BERT without any, so that it can be fine-tuned on pairs
@@ -12,53 +12,53 @@ ADDED_TOKEN_TYPES = 2  # of zeros, for a BERT without any, so that it can be fin
 Settings = dict[str, Any]
 
 
-def class_name(shape: TransformerShape) -> str:
-    if isinstance(shape, BertConfig):
-        return "Bert" if shape.norm_position == "post" else "MegatronBert"
-    if isinstance(shape, GptConfig):
-        return "Llama" if shape.positions == "rope" else "GPT2"
+def class_name(config: ModelConfig) -> str:
+    if isinstance(config, BertConfig):
+        return "Bert" if config.norm_position == "post" else "MegatronBert"
+    if isinstance(config, GptConfig):
+        return "Llama" if config.positions == "rope" else "GPT2"
     return "Blt"
 
 
-def check_expressible(shape: TransformerShape, seq_length: int) -> None:
+def check_expressible(config: ModelConfig, seq_length: int) -> None:
     """The config need not be resolved, so a run that ends in an export can be refused at once."""
     needs: dict[str, tuple[object, object]]  # each key's value, and the only one that will do
-    if isinstance(shape, BertConfig):
-        needs = {"embedding_norm": (shape.has_embedding_norm, shape.norm_position == "post")}
-    elif isinstance(shape, GptConfig):
-        is_short = shape.window and shape.window < (shape.max_positions or seq_length)
-        needs = gpt_needs(shape) | {"window": (shape.window if is_short else None, None)}
+    if isinstance(config, BertConfig):
+        needs = {"embedding_norm": (config.has_embedding_norm, config.norm_position == "post")}
+    elif isinstance(config, GptConfig):
+        is_short = config.window and config.window < (config.max_positions or seq_length)
+        needs = gpt_needs(config) | {"window": (config.window if is_short else None, None)}
     else:
-        assert isinstance(shape, BltConfig)
-        heads = shape.local.heads
+        assert isinstance(config, BltConfig)
+        heads = config.local.heads
         needs = {
-            "local.decoder_heads": (shape.decoder.heads, heads),
-            "local.kv_heads": (shape.encoder.key_value_heads, heads),
-            "cross.heads": (shape.cross_heads, heads),
-            "cross.every_encoder_layer": (shape.encoder_crosses > 1, False),
-            "ngrams.sizes": (shape.ngrams.sizes, shape.ngrams.sizes or "at least one"),
+            "local.decoder_heads": (config.decoder.heads, heads),
+            "local.kv_heads": (config.encoder.key_value_heads, heads),
+            "cross.heads": (config.cross_heads, heads),
+            "cross.every_encoder_layer": (config.encoder_crosses > 1, False),
+            "ngrams.sizes": (config.ngrams.sizes, config.ngrams.sizes or "at least one"),
         }
     if unmet := unmet_needs(needs):
-        other = " `megalm export --format meta` may serve." if shape.family == "blt" else ""
+        other = " `megalm export --format meta` may serve." if config.family == "blt" else ""
         raise UserError(
-            f"transformers' {class_name(shape)} cannot express this model: {unmet}.{other}"
+            f"transformers' {class_name(config)} cannot express this model: {unmet}.{other}"
         )
 
 
-def gpt_needs(shape: GptConfig) -> dict[str, tuple[object, object]]:
-    if shape.positions == "rope":
-        return {"norm": (shape.norm, "rmsnorm"), "activation": (shape.activation, "swiglu")}
+def gpt_needs(config: GptConfig) -> dict[str, tuple[object, object]]:
+    if config.positions == "rope":
+        return {"norm": (config.norm, "rmsnorm"), "activation": (config.activation, "swiglu")}
     return {
-        "norm": (shape.norm, "layernorm"),
-        "activation": (shape.activation, "gelu" if shape.is_gated else shape.activation),
-        "kv_heads": (shape.key_value_heads, shape.heads),
+        "norm": (config.norm, "layernorm"),
+        "activation": (config.activation, "gelu" if config.is_gated else config.activation),
+        "kv_heads": (config.key_value_heads, config.heads),
     }
 
 
-def unlike_metas_entropy_model(shape: GptConfig) -> str:
+def unlike_metas_entropy_model(config: GptConfig) -> str:
     """What sets it apart, if anything does."""
-    rotary = shape.model_copy(update={"positions": "rope"})
-    needs = {"positions": (shape.positions, "rope"), "bias": (shape.bias, False)}
+    rotary = config.model_copy(update={"positions": "rope"})
+    needs = {"positions": (config.positions, "rope"), "bias": (config.bias, False)}
     return unmet_needs(gpt_needs(rotary) | needs)
 
 
@@ -70,17 +70,17 @@ def unmet_needs(needs: dict[str, tuple[object, object]]) -> str:
     )
 
 
-def settings_of(shape: TransformerShape, seq_length: int) -> Settings:
+def settings_of(config: ModelConfig, seq_length: int) -> Settings:
     """Of a resolved, expressible model. The special tokens' ids are left to the caller."""
-    if isinstance(shape, BertConfig):
-        own, head = _bert(shape), "ForPreTraining" if shape.sentence_order else "ForMaskedLM"
-    elif isinstance(shape, BltConfig):
-        own, head = _blt(shape, seq_length), "ForCausalLM"
+    if isinstance(config, BertConfig):
+        own, head = _bert(config), "ForPreTraining" if config.sentence_order else "ForMaskedLM"
+    elif isinstance(config, BltConfig):
+        own, head = _blt(config, seq_length), "ForCausalLM"
     else:
-        assert isinstance(shape, GptConfig)
-        is_llama = shape.positions == "rope"
-        own, head = (_llama(shape), "ForCausalLM") if is_llama else (_gpt2(shape), "LMHeadModel")
-    common = {"architectures": [class_name(shape) + head], "vocab_size": shape.vocab_size}
+        assert isinstance(config, GptConfig)
+        is_llama = config.positions == "rope"
+        own, head = (_llama(config), "ForCausalLM") if is_llama else (_gpt2(config), "LMHeadModel")
+    common = {"architectures": [class_name(config) + head], "vocab_size": config.vocab_size}
     return common | own | {"dtype": "float32"}
 
 
@@ -96,94 +96,96 @@ def patching_settings(rule: PatchingConfig) -> Settings:
     }
 
 
-def patcher_settings(shape: GptConfig, context: int) -> Settings:
+def patcher_settings(config: GptConfig, context: int) -> Settings:
     """Put the entropy model inside a Blt, which then patches by itself."""
-    own = _gated(shape, context, shape.rope_base) | {
-        "vocab_size": shape.vocab_size,
-        "sliding_window": shape.window,
+    own = _gated(config, context, config.rope_base) | {
+        "vocab_size": config.vocab_size,
+        "sliding_window": config.window,
     }
     return {"patch_in_forward": True, "patcher_config": own}
 
 
-def _stack(shape: TransformerShape, positions: int | None) -> Settings:
+def _stack(config: ModelConfig, positions: int | None) -> Settings:
     return {
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden_size,
-        "num_attention_heads": shape.heads,
-        "intermediate_size": shape.ffn_width,
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": config.heads,
+        "intermediate_size": config.ffn_width,
         "max_position_embeddings": positions,
     }
 
 
-def _bert(shape: BertConfig) -> Settings:
-    return _stack(shape, shape.max_positions) | {
-        "model_type": "bert" if shape.norm_position == "post" else "megatron-bert",
-        "hidden_act": _GELUS[shape.activation],
-        "layer_norm_eps": shape.norm_eps,
-        "type_vocab_size": shape.token_types or ADDED_TOKEN_TYPES,
-        "hidden_dropout_prob": shape.dropout,
-        "attention_probs_dropout_prob": shape.attention_dropout,
-        "tie_word_embeddings": shape.tie_embeddings,
+def _bert(config: BertConfig) -> Settings:
+    return _stack(config, config.max_positions) | {
+        "model_type": "bert" if config.norm_position == "post" else "megatron-bert",
+        "hidden_act": _GELUS[config.activation],
+        "layer_norm_eps": config.norm_eps,
+        "type_vocab_size": config.token_types or ADDED_TOKEN_TYPES,
+        "hidden_dropout_prob": config.dropout,
+        "attention_probs_dropout_prob": config.attention_dropout,
+        "tie_word_embeddings": config.tie_embeddings,
     }
 
 
-def _gpt2(shape: GptConfig) -> Settings:
+def _gpt2(config: GptConfig) -> Settings:
     return {
         "model_type": "gpt2",
-        "n_layer": shape.layers,
-        "n_embd": shape.hidden_size,
-        "n_head": shape.heads,
-        "n_inner": shape.ffn_width,
-        "n_positions": shape.max_positions,
-        "activation_function": _GELUS[shape.activation],
-        "layer_norm_epsilon": shape.norm_eps,
-        "resid_pdrop": shape.dropout,
-        "embd_pdrop": shape.dropout if shape.embedding_dropout is None else shape.embedding_dropout,
-        "attn_pdrop": shape.attention_dropout,
-        "tie_word_embeddings": shape.tie_embeddings,
+        "n_layer": config.layers,
+        "n_embd": config.hidden_size,
+        "n_head": config.heads,
+        "n_inner": config.ffn_width,
+        "n_positions": config.max_positions,
+        "activation_function": _GELUS[config.activation],
+        "layer_norm_epsilon": config.norm_eps,
+        "resid_pdrop": config.dropout,
+        "embd_pdrop": config.dropout
+        if config.embedding_dropout is None
+        else config.embedding_dropout,
+        "attn_pdrop": config.attention_dropout,
+        "tie_word_embeddings": config.tie_embeddings,
     }
 
 
-def _llama(shape: GptConfig) -> Settings:
-    return _gated(shape, shape.max_positions, shape.rope_base) | {
+def _llama(config: GptConfig) -> Settings:
+    return _gated(config, config.max_positions, config.rope_base) | {
         "model_type": "llama",
-        "attention_bias": shape.bias,
-        "mlp_bias": shape.bias,
-        "attention_dropout": shape.attention_dropout,
-        "tie_word_embeddings": shape.tie_embeddings,
+        "attention_bias": config.bias,
+        "mlp_bias": config.bias,
+        "attention_dropout": config.attention_dropout,
+        "tie_word_embeddings": config.tie_embeddings,
     }
 
 
-def _gated(shape: TransformerShape, positions: int | None, base: float) -> Settings:
-    return _stack(shape, positions) | {
-        "num_key_value_heads": shape.key_value_heads,
+def _gated(config: ModelConfig, positions: int | None, base: float) -> Settings:
+    return _stack(config, positions) | {
+        "num_key_value_heads": config.key_value_heads,
         "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
+        "rms_norm_eps": config.norm_eps,
         "rope_parameters": {"rope_type": "default", "rope_theta": base},
         "rope_theta": base,  # where releases before 5, and most servers, look for it
     }
 
 
-def _blt(shape: BltConfig, patches: int) -> Settings:
+def _blt(config: BltConfig, patches: int) -> Settings:
     def local(stack: GatedStack, all_layers: bool) -> Settings:
-        return _gated(stack, shape.row_bytes, shape.rope_base) | {
-            "vocab_size": shape.vocab_size,
-            "hidden_size_global": shape.hidden_size,
-            "cross_attn_k": shape.cross.slots,
+        return _gated(stack, config.row_bytes, config.rope_base) | {
+            "vocab_size": config.vocab_size,
+            "hidden_size_global": config.hidden_size,
+            "cross_attn_k": config.cross.slots,
             "cross_attn_all_layers": all_layers,
         }
 
     return {
         "model_type": "blt",
         "max_position_embeddings": patches,
-        "cross_attn_k": shape.cross.slots,
-        "local_attention_window_len": shape.local.window,
-        "encoder_hash_byte_group_size": shape.ngrams.sizes,
-        "encoder_hash_byte_group_vocab": shape.ngrams.rows,
-        "encoder_hash_byte_group_nb_functions": shape.ngrams.functions,
-        "encoder_config": local(shape.encoder, all_layers=False),
-        "global_config": _gated(shape, patches, shape.rope_base),
-        "decoder_config": local(shape.decoder, shape.cross.every_decoder_layer),
+        "cross_attn_k": config.cross.slots,
+        "local_attention_window_len": config.local.window,
+        "encoder_hash_byte_group_size": config.ngrams.sizes,
+        "encoder_hash_byte_group_vocab": config.ngrams.rows,
+        "encoder_hash_byte_group_nb_functions": config.ngrams.functions,
+        "encoder_config": local(config.encoder, all_layers=False),
+        "global_config": _gated(config, patches, config.rope_base),
+        "decoder_config": local(config.decoder, config.cross.every_decoder_layer),
         "patch_in_forward": False,
         "tie_word_embeddings": False,
         "use_cache": False,  # its cache patches each new byte alone

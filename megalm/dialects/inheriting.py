@@ -9,8 +9,8 @@ from megalm import history, hub
 from megalm.config.data import DataConfig
 from megalm.config.files import leaves, merge, nested
 from megalm.config.paths import expand_path
+from megalm.config.tracked import Tree
 from megalm.dialects.hf_reading import is_transformers, model_settings
-from megalm.dialects.ledger import Tree
 from megalm.errors import UserError
 
 # They describe how it was trained, and a new run decides that for itself.

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from megalm.config import RunConfig, parse_config
 from megalm.config.files import leaves, merge, nested, parse_overrides
 from megalm.config.messages import known_keys
-from megalm.config.models import MODEL_CONFIGS
+from megalm.config.stack import MODEL_CONFIGS
+from megalm.config.tracked import TrackedConfig, Translation, Tree
 from megalm.dialects import blt, budget_bert, mosaic, nemo
 from megalm.dialects.inheriting import inherit
-from megalm.dialects.ledger import Ledger, Translation, Tree
 from megalm.dialects.nesting import Schema, indented, key_names
 from megalm.dialects.pasted import NOT_PARSED, UnreadableError, parse, parse_pasted
 from megalm.dialects.references import resolved
@@ -26,7 +26,7 @@ class Dialect(Protocol):
 
     def matches(self, tree: Tree) -> bool: ...
 
-    def translate(self, top: Ledger, tree: Tree) -> None: ...
+    def translate(self, top: TrackedConfig, tree: Tree) -> None: ...
 
 
 DIALECTS: list[Dialect] = [budget_bert, mosaic, nemo, blt]
@@ -129,9 +129,9 @@ def _dialect_of(tree: Tree) -> Dialect | None:
 
 
 def _translated(dialect: Dialect, tree: Tree, as_typed: Tree | None = None) -> Translation:
-    ledger = Ledger(tree := resolved(tree), as_typed and resolved(as_typed))
-    dialect.translate(ledger, tree)
-    return ledger.result
+    tracked = TrackedConfig(tree := resolved(tree), as_typed and resolved(as_typed))
+    dialect.translate(tracked, tree)
+    return tracked.result
 
 
 def _account(

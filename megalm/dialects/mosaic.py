@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 
-from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, SPEED, WANDB, Ledger, Tree
+from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, WANDB, TrackedConfig, Tree
 
 NAME = "mosaic"
 FORMS: list[Tree] = [{}]
@@ -33,7 +33,7 @@ def matches(tree: Tree) -> bool:
     return bool({"train_loader", "global_train_batch_size", "max_duration"} & set(tree))
 
 
-def translate(top: Ledger, tree: Tree) -> None:
+def translate(top: TrackedConfig, tree: Tree) -> None:
     _architecture(top.under("model"))
     length = _data(top)
     rows = top.map("train.global_batch_size", "global_train_batch_size", REQUIRED, int)
@@ -65,7 +65,7 @@ def translate(top: Ledger, tree: Tree) -> None:
         top.differ("full sharding becomes the sharded optimizer")
 
 
-def _architecture(model: Ledger) -> None:
+def _architecture(model: TrackedConfig) -> None:
     model.choose("name", {"mosaic_gpt": None, "gpt": None}, None)
     for native, key in (
         ("model.hidden_size", "d_model"),
@@ -102,7 +102,7 @@ def _architecture(model: Ledger) -> None:
     model.ignore(IDLE, "tokenizer_name alibi_bias_max verbose")
 
 
-def _data(top: Ledger) -> int:
+def _data(top: TrackedConfig) -> int:
     """Returns the row's length."""
     train, held_out = top.under("train_loader.dataset"), top.under("eval_loader.dataset")
     length = train.map("data.seq_length", "max_seq_len", REQUIRED, int)
@@ -139,7 +139,7 @@ def _data(top: Ledger) -> int:
     return length
 
 
-def _optimizer(top: Ledger) -> None:
+def _optimizer(top: TrackedConfig) -> None:
     optimizer = top.under("optimizer")
     optimizer.choose("name", {"decoupled_adamw": None}, None)
     optimizer.map("optimizer.lr", "lr", REQUIRED, float)
@@ -161,7 +161,7 @@ def _optimizer(top: Ledger) -> None:
     top.ignore(SPEED, " ".join(f"algorithms.{name}" for name in harmless[1:]))
 
 
-def _schedule(top: Ledger, steps_per: dict[str, float]) -> None:
+def _schedule(top: TrackedConfig, steps_per: dict[str, float]) -> None:
     scheduler = top.under("scheduler")
     kind = scheduler.choose("name", _SCHEDULES, None)
     top.set({"schedule.kind": kind})
@@ -180,7 +180,7 @@ def _schedule(top: Ledger, steps_per: dict[str, float]) -> None:
     )
 
 
-def _outputs(top: Ledger, steps_per: dict[str, float]) -> None:
+def _outputs(top: TrackedConfig, steps_per: dict[str, float]) -> None:
     for native, key, default in (
         ("eval.every", "eval_interval", "500ba"),
         ("checkpoint.every", "save_interval", "1000ba"),
@@ -219,14 +219,14 @@ def _outputs(top: Ledger, steps_per: dict[str, float]) -> None:
     top.ignore("the same command always resumes", "autoresume load_* save_overwrite save_*filename")
 
 
-def _time(ledger: Ledger, key: str, default: str, units: list[str]) -> tuple[float, str]:
+def _time(tracked: TrackedConfig, key: str, default: str, units: list[str]) -> tuple[float, str]:
     """Composer's amount and unit, as in 100ba. A bare number counts epochs."""
-    given = ledger.get(key, default, str).replace("_", "")
+    given = tracked.get(key, default, str).replace("_", "")
     found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([a-z]*)\s*", given.lower())
     if found and (found[2] or "ep") in units:
         return float(found[1]), found[2] or "ep"
-    if ledger.peek(key) is not None:
-        ledger.refuse(key, f"expected a time in {' or '.join(units)}")
+    if tracked.peek(key) is not None:
+        tracked.refuse(key, f"expected a time in {' or '.join(units)}")
     return 1, "ba"
 
 

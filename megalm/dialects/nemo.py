@@ -3,7 +3,16 @@
 import posixpath
 import re
 
-from megalm.dialects.ledger import IDLE, REPORTING, REQUIRED, ROUNDING, SPEED, WANDB, Ledger, Tree
+from megalm.config.tracked import (
+    IDLE,
+    REPORTING,
+    REQUIRED,
+    ROUNDING,
+    SPEED,
+    WANDB,
+    TrackedConfig,
+    Tree,
+)
 
 NAME = "nemo"
 FORMS: list[Tree] = [{"model": {}}, {"cfg": {}}, {}]
@@ -29,7 +38,7 @@ def matches(tree: Tree) -> bool:
     return "exp_manager" in tree or (isinstance(model, dict) and bool(_MARKS & set(model)))
 
 
-def translate(top: Ledger, tree: Tree) -> None:
+def translate(top: TrackedConfig, tree: Tree) -> None:
     model = top.under(_section(tree))
     _refuse_other_models(top, model)
     _architecture(model)
@@ -50,7 +59,7 @@ def _section(tree: Tree) -> str:
     return next((name for name in ("cfg", "model") if isinstance(tree.get(name), dict)), "")
 
 
-def _refuse_other_models(top: Ledger, model: Ledger) -> None:
+def _refuse_other_models(top: TrackedConfig, model: TrackedConfig) -> None:
     names = [str(name) for name in (model.get("target"), top.get("name")) if name]
     if other := next(filter(None, map(_OTHER_MODEL.search, names)), None):
         found = other[0]
@@ -61,7 +70,7 @@ def _refuse_other_models(top: Ledger, model: Ledger) -> None:
     top.result.refusals.append(f"of NeMo's models only megatron_bert is read, and this is {found}")
 
 
-def _architecture(model: Ledger) -> None:
+def _architecture(model: TrackedConfig) -> None:
     width = model.map("model.hidden_size", "hidden_size", REQUIRED, int)
     heads = model.map("model.heads", "num_attention_heads", REQUIRED, int)
     for native, key, default in (
@@ -116,7 +125,7 @@ def _architecture(model: Ledger) -> None:
     model.ignore("it leaves the function unchanged", "apply_query_key_layer_scaling")
 
 
-def _tokenizer(tokenizer: Ledger) -> None:
+def _tokenizer(tokenizer: TrackedConfig) -> None:
     libraries = {name: name for name in ("huggingface", "megatron", "sentencepiece")}
     library = tokenizer.choose("library", libraries, "megatron")
     name, vocabulary, model = (tokenizer.get(k, kind=str) for k in ("type", "vocab_file", "model"))
@@ -134,7 +143,7 @@ def _tokenizer(tokenizer: Ledger) -> None:
     tokenizer.ignore(IDLE, "use_fast delimiter sentencepiece_legacy")
 
 
-def _data(data: Ledger, encoder_length: int | None) -> None:
+def _data(data: TrackedConfig, encoder_length: int | None) -> None:
     prefixes = data.get("data_prefix")
     split = data.map("data.split", "splits_string")
     if isinstance(prefixes, dict):
@@ -166,7 +175,7 @@ def _data(data: Ledger, encoder_length: int | None) -> None:
     data.ignore(IDLE, "reset_position_ids reset_attention_mask eod_mask_loss")
 
 
-def _layout(model: Ledger, trainer: Ledger) -> None:
+def _layout(model: TrackedConfig, trainer: TrackedConfig) -> None:
     tensor = model.map("parallel.tensor", "tensor_model_parallel_size", 1)
     pipeline = model.map("parallel.pipeline", "pipeline_model_parallel_size", 1)
     model.map("parallel.interleave", "virtual_pipeline_model_parallel_size")
@@ -203,10 +212,10 @@ def _layout(model: Ledger, trainer: Ledger) -> None:
     )
 
 
-def _precision(model: Ledger, top: Ledger) -> None:
+def _precision(model: TrackedConfig, top: TrackedConfig) -> None:
     places = [(top, "trainer.precision"), (model, "precision"), (top, "precision")]
-    given = [(ledger, key) for ledger, key in places if ledger.get(key) is not None]
-    found = [ledger.choose(key, _PRECISIONS, 16) for ledger, key in given]
+    given = [(tracked, key) for tracked, key in places if tracked.get(key) is not None]
+    found = [tracked.choose(key, _PRECISIONS, 16) for tracked, key in given]
     if len(set(found)) > 1:
         given[1][0].refuse(given[1][1], f"{given[0][0].name(given[0][1])} says otherwise")
     if found:
@@ -228,7 +237,7 @@ def _precision(model: Ledger, top: Ledger) -> None:
     model.ignore(ROUNDING, "hysteresis fp8_* reduce_amax use_emha")
 
 
-def _run_length(trainer: Ledger, model: Ledger) -> None:
+def _run_length(trainer: TrackedConfig, model: TrackedConfig) -> None:
     own, scheduled = (
         trainer.get("max_steps", kind=int),
         model.get("optim.sched.max_steps", kind=int),
@@ -252,7 +261,7 @@ def _run_length(trainer: Ledger, model: Ledger) -> None:
     trainer.ignore("max_steps decides the length", "max_epochs")
 
 
-def _optimizer(optim: Ledger) -> None:
+def _optimizer(optim: TrackedConfig) -> None:
     optim.map("optimizer.lr", "lr", REQUIRED, float)
     decay = optim.map("optimizer.weight_decay", "weight_decay", 0.0)
     optim.set({"optimizer.betas": optim.get("betas") or [0.9, 0.999]})
@@ -287,7 +296,7 @@ def _optimizer(optim: Ledger) -> None:
     sched.ignore(IDLE, "monitor reduce_on_plateau")
 
 
-def _outputs(top: Ledger) -> None:
+def _outputs(top: TrackedConfig) -> None:
     trainer, manager = top.under("trainer"), top.under("exp_manager")
     every, batches = trainer.get("val_check_interval"), trainer.get("limit_val_batches")
     if not isinstance(every, int):

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megalm.dialects.ledger import Tree
+from megalm.config.tracked import Tree
 
 _NEMOS_RESOLVERS = {"multiply": operator.mul, "sum": operator.add, "int_div": operator.floordiv}
 

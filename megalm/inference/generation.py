@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalm.backends.segments import KeyValueCache
 from megalm.checkpoint.folder import Checkpoint
-from megalm.data.framing import start_ids
 from megalm.errors import UserError
-from megalm.inference.cutter import GrowingCuts
 from megalm.inference.decoding import Decoding
 from megalm.inference.model import LoadedModel
+from megalm.kernels.segments import KeyValueCache
 from megalm.models.blt.continuation import BltContinuation
 from megalm.models.blt.model import Blt
+from megalm.models.blt.patching.online import GrowingPatches
+from megalm.models.gpt.framing import start_ids
 from megalm.models.gpt.model import Gpt
+from megalm.parallel.groups import solitary
 from megalm.runtime.devices import current_device
-from megalm.runtime.groups import solitary
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,10 @@ def generate(
     extend, ends = continuation(loaded), loaded.tokenizer.end_ids()
     if not isinstance(loaded.weights, Checkpoint):  # its folder says where it stops
         ends = loaded.tokenizer.ends or ends
-    shape = loaded.config.model
-    if shape.has_position_table and len(prompt) + most - 1 > (room := shape.longest_row() or 0):
+    config = loaded.config.model
+    if config.has_position_table and len(prompt) + most - 1 > (
+        room := config.max_seq_length() or 0
+    ):
         if len(prompt) > room:
             raise UserError(f"The prompt has {len(prompt)} tokens; the model has {room} positions.")
         most = room - len(prompt) + 1
@@ -83,7 +85,7 @@ def continuation(loaded: LoadedModel) -> Extend:
         cache, device = KeyValueCache(), current_device()
         return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
     assert isinstance(model, Blt) and loaded.cutter is not None
-    cuts, state = GrowingCuts(loaded.cutter), BltContinuation(model)
+    cuts, state = GrowingPatches(loaded.cutter), BltContinuation(model)
     return lambda ids: state.extend(ids, cuts.extend(ids))
 
 
@@ -95,5 +97,5 @@ def _drawn(
     generator: torch.Generator,
 ) -> int:
     best = logits.topk(min(top_k or len(logits), len(logits)))
-    chances = cut_off((best.values - best.values[0]).double() / temperature).softmax(dim=0)
-    return int(best.indices[torch.multinomial(chances, 1, generator=generator)])
+    probabilities = cut_off((best.values - best.values[0]).double() / temperature).softmax(dim=0)
+    return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])

@@ -11,21 +11,21 @@ from torch import Tensor
 
 from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import BltConfig
-from megalm.data.patches.patcher import Patcher
-from megalm.data.patches.rules import ends_of
-from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.inference.cutter import Cutter
+from megalm.family.base import PaddedInputs
 from megalm.inference.whole import whole_model
-from megalm.models.family import Inputs
+from megalm.models.blt.patching.online import OnlinePatcher
+from megalm.models.blt.patching.patcher import Patcher
+from megalm.models.blt.patching.rules import ends_of
+from megalm.parallel.groups import solitary
 from megalm.runtime.devices import current_device
-from megalm.runtime.groups import solitary
 
 
 class LoadedModel:
     """In fp32, on the GPU if there is one. Only `logits` and `config` are public."""
 
-    def __init__(self, weights: Weights, cutter: Cutter | None) -> None:
+    def __init__(self, weights: Weights, cutter: OnlinePatcher | None) -> None:
         self.weights, self.config, self.cutter = weights, weights.config, cutter
         self.module = whole_model(weights)
 
@@ -59,7 +59,7 @@ class LoadedModel:
             if ids[real].min() < 0 or ids[real].max() >= vocab_size:
                 raise UserError(f"input_ids go beyond the vocabulary of {vocab_size}.")
             types = _like(ids, token_type_ids, "token_type_ids")
-            inputs = Inputs(ids, real, types, self._patch_ends(ids, real, patch_lengths))
+            inputs = PaddedInputs(ids, real, types, self._patch_ends(ids, real, patch_lengths))
             with solitary():
                 logits[real] = self.module.logits(inputs)
         return logits.to(given.device)
@@ -91,13 +91,13 @@ def load_model(path: Path, entropy_model: Path | None = None) -> LoadedModel:
     return LoadedModel(weights, cutter_of(weights, str(path), entropy_model))
 
 
-def cutter_of(weights: Weights, name: str, entropy_model: Path | None) -> Cutter | None:
+def cutter_of(weights: Weights, name: str, entropy_model: Path | None) -> OnlinePatcher | None:
     """None for a model without patches."""
-    shape, cutter = weights.config.model, None
-    if isinstance(shape, BltConfig):
-        patcher = weights.patcher() or Patcher(shape.patching)
+    model_config, cutter = weights.config.model, None
+    if isinstance(model_config, BltConfig):
+        patcher = weights.patcher() or Patcher(model_config.patching)
         folder = entropy_model or patcher.model_folder
-        cutter = Cutter(replace(patcher, model_folder=folder and folder.absolute()), name)
+        cutter = OnlinePatcher(replace(patcher, model_folder=folder and folder.absolute()), name)
     if entropy_model and (cutter is None or cutter.patcher.rule.mode != "entropy"):
         raise UserError(f"{name} is not patched by entropy, so it has no use for --entropy-model.")
     return cutter

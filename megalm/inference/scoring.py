@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from megalm.data.mixture import Samples
-from megalm.models.family import Batch, Family, Model
-from megalm.runtime.groups import solitary
+from megalm.data.sampling.mixture import SampleSet
+from megalm.family.base import Batch, Family, Model
+from megalm.parallel.groups import solitary
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.seeds import derive_seed
-from megalm.runtime.team import Team
 
 _ACCURACIES = {"masked_lm": "masked_token_accuracy", "sentence_order": "sentence_order_accuracy"}
 _UNREAD = 256  # batches
@@ -47,14 +47,21 @@ def together(parts: Iterable[Assessment]) -> Assessment:
     return Assessment(first.terms, [*first.batches, *chain(*(part.batches for part in others))])
 
 
-def batch_of(family: Family[Any], samples: Samples[Any], start: int, rows: int, seed: int) -> Batch:
+def batch_of(
+    family: Family[Any], samples: SampleSet[Any], start: int, rows: int, seed: int
+) -> Batch:
     items = range(start, min(start + rows, len(samples)))
-    return family.collate([[samples.row(i, seed, derive_seed(seed, i)) for i in items]])[0]
+    return family.collate([[samples.sample(i, seed, derive_seed(seed, i)) for i in items]])[0]
 
 
 @torch.no_grad()
 def assess(
-    model: Model, family: Family[Any], samples: Samples[Any], rows: int, seed: int, team: Team
+    model: Model,
+    family: Family[Any],
+    samples: SampleSet[Any],
+    rows: int,
+    seed: int,
+    coordinator: Coordinator,
 ) -> Assessment:
     """Every sample once, `rows` at a time. Collective."""
 
@@ -69,7 +76,7 @@ def assess(
 
     def own_share() -> list[Sums]:
         """Read late, so that the host builds each batch while the device scores the one before."""
-        starts = range(0, len(samples), rows)[team.rank :: team.size]
+        starts = range(0, len(samples), rows)[coordinator.rank :: coordinator.size]
         groups = (list(map(sums_from, some)) for some in batched(starts, _UNREAD))
         return [
             {key: float(value) for key, value in sums.items()}
@@ -77,4 +84,4 @@ def assess(
         ]
 
     with solitary():
-        return Assessment(family.terms, list(chain(*team.each(own_share))))
+        return Assessment(family.terms, list(chain(*coordinator.each(own_share))))

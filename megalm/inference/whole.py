@@ -6,17 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megalm.backends.choice import can_compile
-from megalm.backends.kernels import Kernels
-from megalm.backends.torch import TorchKernels
 from megalm.checkpoint.weights import Weights
 from megalm.config import Layout
+from megalm.config.families import stage_of
 from megalm.config.run import Precision
 from megalm.errors import summary_of
-from megalm.models.family import Model, Site
-from megalm.models.table import stage_of
+from megalm.family.base import Model, StageContext
+from megalm.kernels.base import Kernels
+from megalm.kernels.choice import can_compile
+from megalm.kernels.torch import TorchKernels
+from megalm.parallel.groups import solitary, solitary_groups
 from megalm.runtime.devices import DTYPES
-from megalm.runtime.groups import solitary, solitary_groups
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,11 @@ def whole_model(
 ) -> Model:
     """Without dropout. Run it under `solitary()`."""
     layout = Layout(stage_layers=(weights.config.model.layers,))
-    site = Site(solitary_groups(), layout, kernels or TorchKernels(use_apex=False), precision)
+    context = StageContext(
+        solitary_groups(), layout, kernels or TorchKernels(use_apex=False), precision
+    )
     with solitary():
-        model = stage_of(weights.config, site)
+        model = stage_of(weights.config, context)
         weights.load_into(model)
     return model.eval()
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from megalm.config import BertConfig, BltConfig, Layout, RunConfig, TransformerShape
+from megalm.config import BertConfig, BltConfig, Layout, ModelConfig, RunConfig
 from megalm.plan.parameters import held_by_rank, table_share
 
 LOGITS_AT_ONCE = 2**28  # of the output layer over a large vocabulary
@@ -55,7 +55,7 @@ class _Activations:
 
     def __init__(self, config: RunConfig, layout: Layout) -> None:
         self.value = _FP32 if config.train.precision == "fp32" else 2
-        self._shape, self._layout = config.model, layout
+        self._model_config, self._layout = config.model, layout
         self._rows = config.train.micro_batch_size
         self._positions = self._rows * config.data.seq_length
         self._recomputes = config.train.recompute == "full"
@@ -67,12 +67,12 @@ class _Activations:
         passes = 1 + (2 * ahead + (chunks - 1) * layout.pipeline if chunks > 1 else ahead)
         in_flight = min(passes / chunks, layout.micro_batches)
         layers = sum(layout.stage_layers[rank :: layout.pipeline])
-        total = self._stack(self._shape, self._positions, layers, in_flight)
+        total = self._stack(self._model_config, self._positions, layers, in_flight)
         if rank == 0:
             total += self._before(in_flight)
         return total + (self._after() if rank == layout.pipeline - 1 else 0)
 
-    def _stack(self, stack: TransformerShape, tokens: int, layers: int, in_flight: float) -> float:
+    def _stack(self, stack: ModelConfig, tokens: int, layers: int, in_flight: float) -> float:
         width, keys = stack.hidden_size, stack.head_size * stack.key_value_heads
         inner = 2 * (width + keys) + (3 if stack.is_gated else 2) * stack.ffn_width
         layer = self._size(tokens, 4 * width, inner)
@@ -81,44 +81,48 @@ class _Activations:
         return in_flight * layers * layer
 
     def _before(self, in_flight: float) -> float:
-        shape, layout = self._shape, self._layout
-        if not isinstance(shape, BltConfig):
+        config, layout = self._model_config, self._layout
+        if not isinstance(config, BltConfig):
             return 0
-        bytes_, width = self._bytes(shape), shape.local.hidden_size
-        kept = shape.encoder_crosses * self._cross(
-            shape, self._positions * shape.cross.slots, bytes_
+        bytes_, width = self._bytes(config), config.local.hidden_size
+        kept = config.encoder_crosses * self._cross(
+            config, self._positions * config.cross.slots, bytes_
         )
-        kept += self._size(self._positions, 2 * shape.slot_width, 0)
-        total = self._stack(shape.encoder, bytes_, shape.encoder.layers, in_flight)
+        kept += self._size(self._positions, 2 * config.slot_width, 0)
+        total = self._stack(config.encoder, bytes_, config.encoder.layers, in_flight)
         if layout.data * layout.tensor * layout.pipeline > 1:  # borrowed rows, and their gradient
             lookups = bytes_ / layout.tensor * (layout.micro_batches if layout.pipeline > 1 else 1)
-            rows = shape.ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / shape.ngrams.rows)
-            total += shape.ngrams.tables * rows * width * (self.value + _FP32)
-        return total + in_flight * kept + self._cross_core(shape) * (layout.pipeline > 1)
+            rows = config.ngrams.rows * -math.expm1(
+                -_DISTINCT_NGRAMS * lookups / config.ngrams.rows
+            )
+            total += config.ngrams.tables * rows * width * (self.value + _FP32)
+        return total + in_flight * kept + self._cross_core(config) * (layout.pipeline > 1)
 
     def _after(self) -> float:
-        shape, tensor = self._shape, self._layout.tensor
-        vocabulary = shape.stored_vocabulary(tensor)
-        if not isinstance(shape, BltConfig):  # a slice of the logits, and the gradients of all
-            scored = self._positions * (shape.masking.rate if isinstance(shape, BertConfig) else 1)
+        config, tensor = self._model_config, self._layout.tensor
+        vocabulary = config.stored_vocabulary(tensor)
+        if not isinstance(config, BltConfig):  # a slice of the logits, and the gradients of all
+            scored = self._positions * (
+                config.masking.rate if isinstance(config, BertConfig) else 1
+            )
             logits = min(scored * vocabulary / tensor, LOGITS_AT_ONCE)
-            return 2 * logits * self.value + vocabulary / tensor * shape.hidden_size * _FP32
-        bytes_, logits = self._bytes(shape), vocabulary * (self.value + _FP32)
-        cross = self._cross(shape, bytes_, self._positions * shape.cross.slots)
-        blocks = self._stack(shape.decoder, bytes_, shape.decoder.layers, 1)
-        return blocks + shape.decoder_crosses * cross + self._cross_core(shape) + bytes_ * logits
+            return 2 * logits * self.value + vocabulary / tensor * config.hidden_size * _FP32
+        bytes_, logits = self._bytes(config), vocabulary * (self.value + _FP32)
+        cross = self._cross(config, bytes_, self._positions * config.cross.slots)
+        blocks = self._stack(config.decoder, bytes_, config.decoder.layers, 1)
+        return blocks + config.decoder_crosses * cross + self._cross_core(config) + bytes_ * logits
 
-    def _cross(self, shape: BltConfig, queries: int, keys: int) -> float:
-        width = shape.local.hidden_size
+    def _cross(self, config: BltConfig, queries: int, keys: int) -> float:
+        width = config.local.hidden_size
         return self._size(queries + keys, 2 * width, 2 * width)
 
-    def _cross_core(self, shape: BltConfig) -> float:
+    def _cross_core(self, config: BltConfig) -> float:
         """One at a time holds gathered keys and values, and a gradient, in fp32."""
-        return 3 * _FP32 * self._bytes(shape) * shape.slot_width / self._layout.tensor
+        return 3 * _FP32 * self._bytes(config) * config.slot_width / self._layout.tensor
 
-    def _bytes(self, shape: BltConfig) -> int:
-        assert shape.row_bytes
-        return self._rows * shape.row_bytes
+    def _bytes(self, config: BltConfig) -> int:
+        assert config.row_bytes
+        return self._rows * config.row_bytes
 
     def _size(self, tokens: int, outer: int, inner: int) -> float:
         """Tensor ranks divide the `inner` values; the `outer` ones only with the sequence."""

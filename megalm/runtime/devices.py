@@ -8,7 +8,7 @@ import torch
 from megalm.config.run import Precision
 from megalm.errors import UserError
 from megalm.runtime import launch
-from megalm.runtime.team import ALONE, Team
+from megalm.runtime.coordinator import ALONE, Coordinator
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -34,9 +34,9 @@ def current_device() -> torch.device:
     return torch.device("cpu")
 
 
-def claim_device(precision: Precision, team: Team = ALONE) -> None:
+def claim_device(precision: Precision, coordinator: Coordinator = ALONE) -> None:
     """Take this rank's GPU, if the machine has any. Collective."""
-    _check_unshared(team)
+    _check_unshared(coordinator)
     if not torch.cuda.is_available():
         return
     index = _own_index()
@@ -87,12 +87,12 @@ def _is_given_one() -> bool:
     )
 
 
-def _check_unshared(team: Team) -> None:
+def _check_unshared(coordinator: Coordinator) -> None:
     own = None
     if _is_given_one():
         own = f"GPU {torch.cuda.get_device_properties(0).uuid} of {socket.gethostname()}"
     first: dict[str, int] = {}
-    for rank, gpu in enumerate(team.gather(own)):
+    for rank, gpu in enumerate(coordinator.gather(own)):
         if gpu and first.setdefault(gpu, rank) != rank:
             raise UserError(
                 f"Ranks {first[gpu]} and {rank} both see only {gpu}. Ask Slurm for a GPU for each "

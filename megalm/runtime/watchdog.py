@@ -17,10 +17,10 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from megalm.errors import TrainingError, UserError
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import gpu_is_busy
 from megalm.runtime.meeting import named, new_store
 from megalm.runtime.sentinel import Sentinel
-from megalm.runtime.team import Team
 
 _BEAT = 1.0  # seconds
 _GRACE = 3  # beats, in which a verdict reaches every rank
@@ -39,9 +39,13 @@ class _State:
 
 
 class Watchdog:
-    def __init__(self, team: Team, minutes: float | None) -> None:
+    def __init__(self, coordinator: Coordinator, minutes: float | None) -> None:
         self._store = new_store()
-        self._rank, self._size, self._main = team.rank, team.size, threading.get_ident()
+        self._rank, self._size, self._main = (
+            coordinator.rank,
+            coordinator.size,
+            threading.get_ident(),
+        )
         self._limit = 60 * minutes / _BEAT if minutes else math.inf
         self._span = f"for {minutes or 0:g} minutes (run.timeout_minutes)"
         self._ticks = self._excuses = self._unanswered = 0
@@ -49,7 +53,7 @@ class Watchdog:
         self._joined: int | None = None
         self._over = threading.Event()
         self._sentinel: Sentinel | None = None
-        team.each(lambda: self._post(_State()))
+        coordinator.each(lambda: self._post(_State()))
 
     def tick(self) -> None:
         """Every rank ticks at the same points, so the one that is behind has the fewest ticks."""

@@ -11,13 +11,13 @@ import numpy as np
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.config import RunConfig
 from megalm.config.data import Source, parse_blend
-from megalm.data.corpus import Corpus
-from megalm.data.mixture import Component, Mixture
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import Spans
+from megalm.data.sampling.mixture import Component, Mixture
 from megalm.data.sources import check_known, open_source
-from megalm.data.spans import Spans
-from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.models.family import Family
+from megalm.family.base import Family
 from megalm.runtime.seeds import derive_seed
 from megalm.training import held_out
 from megalm.training.held_out import HELD_OUT, Part
@@ -123,7 +123,7 @@ def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
     if train.epochs is None:
         return config
     rows = sum(
-        getattr(c.samples, "shard_rows", 0) * config.data.shards_per_epoch or len(c.samples)
+        getattr(c.samples, "shard_samples", 0) * config.data.shards_per_epoch or len(c.samples)
         for c in training.components
     )
     steps = math.ceil(round(train.epochs * rows / train.global_batch_size, 6))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megalm.training.sinks import Metrics
+from megalm.training.metrics.sinks import Metrics
 
 log = logging.getLogger(__name__)
 

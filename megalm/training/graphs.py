@@ -13,10 +13,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megalm.backends.recording import Recording
 from megalm.errors import summary_of
-from megalm.models.family import Batch, Model
-from megalm.models.scores import weighted_loss
+from megalm.family.base import Batch, Model
+from megalm.kernels.recording import Recording
+from megalm.nn.loss import weighted_loss
 from megalm.runtime.devices import current_device
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ import numpy as np
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig
 from megalm.config.data import Source, parse_blend, parse_split
-from megalm.data.corpus import Corpus
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.sidecar import Input, Sidecar
+from megalm.data.indexed.spans import Spans
 from megalm.data.locating import location
-from megalm.data.premasked import Shards
-from megalm.data.sidecar import Input, Sidecar
-from megalm.data.spans import Spans
-from megalm.data.split import split_documents, split_sizes
+from megalm.data.preprocessing.premasked import PremaskedShards
+from megalm.data.sampling.split import split_documents, split_sizes
 from megalm.errors import UserError
 from megalm.runtime.seeds import derive_seed
 
@@ -61,7 +61,7 @@ def split_seed(config: RunConfig) -> int | None:
 def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
     """A blended source's documents for training, validation and test. None for no such part."""
     shares = blend_shares(config)
-    shards = Shards.read(corpus.prefix)
+    shards = PremaskedShards.read(corpus.prefix)
     if shards and shards.training_rows < corpus.documents:  # its files' names divide it
         edges = [0, shards.training_rows, corpus.documents]
         train, validation = (Spans(np.array(pair)) for pair in pairwise(edges))

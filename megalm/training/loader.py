@@ -8,12 +8,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from megalm.config.data import DataConfig
-from megalm.data.mixture import Mixture
+from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
-from megalm.models.family import Batch, Family
+from megalm.family.base import Batch, Family
 from megalm.runtime import launch
+from megalm.training.faults.stopping import outlast_signals
 from megalm.training.prepare import Job
-from megalm.training.stopping import outlast_signals
 
 Order = range | Sequence[tuple[int, int]]  # for one step: samples by their index, or draws
 
@@ -82,8 +82,8 @@ class _Steps(Dataset[list[Batch] | TrainingError]):
     def __getitem__(self, order: Order) -> list[Batch] | TrainingError:
         draws = list(map(self._mixture.draw, order)) if isinstance(order, range) else order
         try:
-            rows = self._mixture.rows(draws)
+            samples = self._mixture.sample_many(draws)
         except TrainingError as error:  # torch would put a worker's traceback into the message
             return error
         starts = range(0, self._count * self._size, self._size)
-        return list(self._family.collate([rows[start : start + self._size] for start in starts]))
+        return list(self._family.collate([samples[start : start + self._size] for start in starts]))

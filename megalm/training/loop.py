@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from megalm.models.family import Batch
+from megalm.family.base import Batch
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.divergence import Divergence, check_updated, lag
+from megalm.training.faults.divergence import Divergence, check_updated, lag
+from megalm.training.faults.stopping import Stopper
 from megalm.training.loader import Loader
+from megalm.training.metrics.profiling import Profiler
+from megalm.training.metrics.reporter import Reporter
 from megalm.training.prepare import Job
-from megalm.training.profiling import Profiler
-from megalm.training.reporter import Reporter
-from megalm.training.saving import Saver
-from megalm.training.stopping import Stopper
+from megalm.training.resume.saving import Saver
 from megalm.training.trainer import Trainer
 
 

@@ -6,25 +6,25 @@ from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from megalm.backends.choice import Choice, candidates, why_no_graphs, why_these
-from megalm.backends.kernels import Kernels
 from megalm.checkpoint import folder
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.weights import Weights, find_weights
 from megalm.config import Layout, RunConfig
+from megalm.config.families import family_of
 from megalm.config.paths import expand_path
 from megalm.data.cache import Cache
-from megalm.data.tokenizer import Tokenizer
-from megalm.data.tokenizer_files import fetch_tokenizer, folded_like
+from megalm.data.tokenized import Sources
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import fetch_tokenizer, folded_like
 from megalm.errors import UserError
-from megalm.models.family import Family, Site
-from megalm.models.packing import fixed_size
-from megalm.models.table import family_of
+from megalm.family.base import Family, StageContext
+from megalm.kernels.base import Kernels
+from megalm.kernels.choice import Choice, candidates, why_no_graphs, why_these
+from megalm.nn.packing import fixed_size
+from megalm.runtime.coordinator import ALONE, Coordinator
 from megalm.runtime.devices import claim_device
-from megalm.runtime.team import ALONE, Team
-from megalm.training import compatibility
 from megalm.training.datasets import Datasets, brief, build_datasets, log_datasets, with_steps
-from megalm.training.tokenizing import Sources
+from megalm.training.resume import compatibility
 
 
 @dataclass(frozen=True)
@@ -48,22 +48,27 @@ class Job(Inputs):
     def kernels(self) -> Kernels:
         return self.choice.kernels
 
-    def site(self, groups: ProcessGroupCollection, chunk: int | None = None) -> Site:
+    def context(self, groups: ProcessGroupCollection, chunk: int | None = None) -> StageContext:
         train, overlap = self.config.train, self.config.parallel.overlap
-        return Site(
+        return StageContext(
             groups, self.layout, self.kernels, train.precision, chunk, train.recompute, overlap
         )
 
 
 def prepare(
-    config: RunConfig, layout: Layout, saved: Checkpoint | None = None, team: Team = ALONE
+    config: RunConfig,
+    layout: Layout,
+    saved: Checkpoint | None = None,
+    coordinator: Coordinator = ALONE,
 ) -> Job:
-    claim_device(config.train.precision, team)
+    claim_device(config.train.precision, coordinator)
     tiers = candidates(config, layout, fixed_size(config))
     first = tiers[0][0]
     choice = Choice(first, why_these(config), not why_no_graphs(config, layout, first))
     _check_extras(config)
-    return Job(layout=layout, candidates=tiers, choice=choice, **vars(_inputs(config, saved, team)))
+    return Job(
+        layout=layout, candidates=tiers, choice=choice, **vars(_inputs(config, saved, coordinator))
+    )
 
 
 def prepare_data(config: RunConfig) -> None:
@@ -72,7 +77,7 @@ def prepare_data(config: RunConfig) -> None:
     log_datasets(inputs.datasets, inputs.config, Progress())
 
 
-def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
+def _inputs(config: RunConfig, saved: Checkpoint | None, coordinator: Coordinator) -> Inputs:
     accepted = config.train.accept_changes
     if saved and saved.config.tokenizer == config.tokenizer and "tokenizer" not in accepted:
         tokenizer = saved.tokenizer()  # a resumed run needs no network
@@ -90,7 +95,7 @@ def _inputs(config: RunConfig, saved: Checkpoint | None, team: Team) -> Inputs:
         compatibility.check_whole_urls(config)
     if not saved and config.train.init_from is not None:
         source = expand_path(config.train.init_from, "train.init_from")
-        initial = find_weights(source, team, like=config.model)
+        initial = find_weights(source, coordinator, like=config.model)
     if not saved:
         sources = Sources(config)
         tokenizer = sources.fitted(tokenizer, initial)

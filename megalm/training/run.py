@@ -8,30 +8,32 @@ from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
-from megalm.backends.choice import why_no_graphs
 from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
 from megalm.errors import TrainingError
+from megalm.kernels.choice import why_no_graphs
+from megalm.optim.schedule import misfits
+from megalm.parallel.groups import process_groups, require_agreement
 from megalm.plan.memory import remedies
-from megalm.plan.schedule import misfits
 from megalm.runtime import launch
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import device_name
-from megalm.runtime.groups import process_groups, require_agreement
-from megalm.runtime.team import Team
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.compatibility import check_nothing_asked, describe_changes
-from megalm.training.copying import Copier
+from megalm.training.autotune.selection import with_checked_kernels
 from megalm.training.datasets import log_datasets
-from megalm.training.divergence import check_updated
 from megalm.training.exporting import export_last_step
+from megalm.training.faults.divergence import check_updated
+from megalm.training.faults.stopping import TIME_LIMIT, Stopper
 from megalm.training.loader import Loader
 from megalm.training.loop import Loop
+from megalm.training.metrics.profiling import Profiler
+from megalm.training.metrics.reporter import Reporter
+from megalm.training.metrics.sinks import Sink, remote_sinks
 from megalm.training.prepare import Job, prepare
-from megalm.training.profiling import Profiler
-from megalm.training.reporter import Reporter
-from megalm.training.resuming import Start, choose_start, make_way
-from megalm.training.run_folder import (
+from megalm.training.resume.compatibility import check_nothing_asked, describe_changes
+from megalm.training.resume.copying import Copier
+from megalm.training.resume.run_folder import (
     check_room,
     claimed,
     describe_run,
@@ -40,10 +42,8 @@ from megalm.training.run_folder import (
     set_status,
     writing,
 )
-from megalm.training.saving import Saver
-from megalm.training.selection import with_checked_kernels
-from megalm.training.sinks import Sink, remote_sinks
-from megalm.training.stopping import TIME_LIMIT, Stopper
+from megalm.training.resume.saving import Saver
+from megalm.training.resume.start import Start, choose_start, make_way
 from megalm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -51,31 +51,31 @@ log = logging.getLogger(__name__)
 
 def run(config: RunConfig, layout: Layout) -> None:
     stopper = Stopper(config.run)
-    team = Team.of_all_ranks(config.run.timeout_minutes)
-    watchdog = Watchdog(team, config.run.timeout_minutes)
+    coordinator = Coordinator.of_all_ranks(config.run.timeout_minutes)
+    watchdog = Watchdog(coordinator, config.run.timeout_minutes)
     url = config.checkpoint.copy_to
     copies = Copies(url, config.run.timeout_minutes) if url else None
     with (
-        closing(team),
+        closing(coordinator),
         watchdog.watching(),
         _explaining_memory(config, layout),
-        claimed(config.run_dir, team),
+        claimed(config.run_dir, coordinator),
         closing(Copier(copies)) as copier,
     ):
         with watchdog.excused():
-            start = choose_start(config, copies, team)
-            job = _prepared(config, layout, start, team)
+            start = choose_start(config, copies, coordinator)
+            job = _prepared(config, layout, start, coordinator)
 
         def begin() -> None:
             """The first change to the run folder, once nothing can refuse the job."""
             with watchdog.excused():
-                team.lead(writing(config.run_dir)(lambda: make_way(config, start, copies)))
+                coordinator.lead(writing(config.run_dir)(lambda: make_way(config, start, copies)))
             if job.resume_from:  # the last job may not have got to it
                 copier.add(job.resume_from.folder)
 
         interruption = None
         if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
-            interruption = _train(job, team, stopper, watchdog, copier, begin)
+            interruption = _train(job, coordinator, stopper, watchdog, copier, begin)
         else:
             check_nothing_asked(job.resume_from, job.config, job.datasets)
             check_updated(job.resume_from.progress, job.config)
@@ -89,13 +89,13 @@ def run(config: RunConfig, layout: Layout) -> None:
         raise SystemExit(0)  # the signal was meant for the whole program
 
 
-def _prepared(config: RunConfig, layout: Layout, start: Start, team: Team) -> Job:
-    team.lead(lambda: check_room(config, resumes=start.checkpoint is not None))
-    job = prepare(config, layout, start.checkpoint, team)
-    require_agreement(team, job.tokenizer.fingerprint, "the tokenizer")
-    require_agreement(team, job.datasets.identity, "the training data")
-    require_agreement(team, job.datasets.held_out, "the held-out data")
-    require_agreement(team, [[k.label for k in t] for t in job.candidates], "their kernels")
+def _prepared(config: RunConfig, layout: Layout, start: Start, coordinator: Coordinator) -> Job:
+    coordinator.lead(lambda: check_room(config, resumes=start.checkpoint is not None))
+    job = prepare(config, layout, start.checkpoint, coordinator)
+    require_agreement(coordinator, job.tokenizer.fingerprint, "the tokenizer")
+    require_agreement(coordinator, job.datasets.identity, "the training data")
+    require_agreement(coordinator, job.datasets.held_out, "the held-out data")
+    require_agreement(coordinator, [[k.label for k in t] for t in job.candidates], "their kernels")
     return job
 
 
@@ -113,14 +113,14 @@ def _say_so(progress: Progress, config: RunConfig) -> None:
 
 def _train(
     job: Job,
-    team: Team,
+    coordinator: Coordinator,
     stopper: Stopper,
     watchdog: Watchdog,
     copier: Copier,
     begin: Callable[[], None],
 ) -> str | None:
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
-        job = with_checked_kernels(job, groups, team, watchdog.tick)
+        job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
         cleanup.callback(job.kernels.close)
         cleanup.callback(gc.unfreeze)
         watchdog.tick()
@@ -128,17 +128,19 @@ def _train(
         watchdog.tick()
         sinks: list[Sink] = []  # first those that may refuse the job
         with watchdog.excused():
-            team.lead(lambda: sinks.extend(map(cleanup.enter_context, remote_sinks(job.config))))
+            coordinator.lead(
+                lambda: sinks.extend(map(cleanup.enter_context, remote_sinks(job.config)))
+            )
         begin()
         with watchdog.excused():
-            team.lead(lambda: describe_run(job))
+            coordinator.lead(lambda: describe_run(job))
         set_status(job.config.run_dir, "started")
         _introduce(job, trainer)
         note_start(job, trainer.progress.step)
         loader = Loader(job, groups.dp.rank())
         with (
             closing(Reporter(job.config, trainer.progress.step, sinks)) as reporter,
-            Saver(job, team, watchdog, copier) as saver,
+            Saver(job, coordinator, watchdog, copier) as saver,
             closing(Profiler(job.config)) as profiler,
             stopper.voting(),
         ):

@@ -15,17 +15,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from megalm.backends.segments import upload
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state
-from megalm.models.family import Batch, Model
-from megalm.models.scores import Amounts, Scores, weighted_loss
-from megalm.models.weights import initialize, pieces
-from megalm.plan.schedule import learning_rate
+from megalm.family.base import Batch, Model
+from megalm.kernels.segments import upload
+from megalm.nn.init import initialize, shards
+from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
+from megalm.optim.schedule import learning_rate
+from megalm.optim.sharded import Optimizer
+from megalm.parallel.groups import seed_dropout
 from megalm.runtime.devices import current_device
-from megalm.runtime.groups import seed_dropout
 from megalm.training.graphs import Graphs
-from megalm.training.optimizer import Optimizer
 from megalm.training.prepare import Job
 
 
@@ -64,21 +64,21 @@ class Trainer:
         before = self.progress
         seed_dropout(self._groups, self._config.run.seed, before.step + 1)
         # The counts are summed first, so that each micro-batch can be weighted by its targets.
-        amounts = self._summed_over_replicas(Amounts.of(batches, self._terms))
+        statistics = self._summed_over_replicas(BatchStatistics.of(batches, self._terms))
         # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
-        weights = (len(batches) * self._layout.data / amounts.counts.clamp(min=1)).float()
+        weights = (len(batches) * self._layout.data / statistics.counts.clamp(min=1)).float()
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
         for model in self.models if upcoming else ():
             model.look_ahead(upcoming or ())
         sums, values, hours, measures = _on_host(
-            self._of_all_ranks(sums), amounts.values, self._hours(), self.optimizer.measure()
+            self._of_all_ranks(sums), statistics.values, self._hours(), self.optimizer.measure()
         )
         norm, scale = measures.tolist()
         lr = learning_rate(self._config, before.updates, before.hours)
         is_applied = self.optimizer.update(lr, norm, scale)
 
-        scores, train = Amounts(self._terms, values).scores(sums), self._config.train
+        scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + is_applied,
@@ -93,17 +93,17 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, steps: Iterable[list[Batch]]) -> Scores:
-        sums, amounts = self._zeros(), Amounts.of([], self._terms)
+        sums, statistics = self._zeros(), BatchStatistics.of([], self._terms)
         for batches in steps:
-            amounts += Amounts.of(batches, self._terms)
+            statistics += BatchStatistics.of(batches, self._terms)
             sums += self._forward_backward(batches, None)
-        return self._summed_over_replicas(amounts).scores(self._of_all_ranks(sums))
+        return self._summed_over_replicas(statistics).scores(self._of_all_ranks(sums))
 
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
-        find = pieces if self._groups.dp.rank() == 0 else methodcaller("unreplicated_pieces")
-        held = (piece for model in self.models for piece in find(model) if not piece.is_copy)
-        count = torch.tensor(sum(piece.data.numel() for piece in held), device=current_device())
+        find = shards if self._groups.dp.rank() == 0 else methodcaller("unreplicated_shards")
+        held = (shard for model in self.models for shard in find(model) if not shard.is_copy)
+        count = torch.tensor(sum(shard.data.numel() for shard in held), device=current_device())
         dist.all_reduce(count)
         return int(count)
 
@@ -114,7 +114,7 @@ class Trainer:
         return shared
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
-        model = job.family.build(job.config, job.site(self._groups, chunk))
+        model = job.family.build(job.config, job.context(self._groups, chunk))
         if job.init_from:
             job.init_from.load_into(model)
             initialize(model, job.config.run.seed, job.init_from.lacking.__contains__)
@@ -162,9 +162,9 @@ class Trainer:
             )
         return sum(sums, self._zeros())
 
-    def _summed_over_replicas(self, amounts: Amounts) -> Amounts:
-        dist.all_reduce(amounts.values, group=self._groups.dp)
-        return amounts
+    def _summed_over_replicas(self, statistics: BatchStatistics) -> BatchStatistics:
+        dist.all_reduce(statistics.values, group=self._groups.dp)
+        return statistics
 
     def _of_all_ranks(self, sums: Tensor) -> Tensor:
         dist.all_reduce(sums)  # the last stage's tensor ranks each bring the same sums

@@ -4,7 +4,7 @@ lacks: grouped local heads, unequal head counts, and a cross-attention after eac
 import torch
 import torch.nn.functional as F
 
-from megalm.config.blt import HASH_PRIMES
+from megalm.models.blt.config import HASH_PRIMES
 
 
 def dense_logits(w, args, x, lengths):

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from megalm.data import demo
-from megalm.data.patches.rules import ends_of
 from megalm.dialects.blt_model import config_of_weights
-from megalm.models.blt.meta_names import recipes
-from megalm.models.blt.samples import BltRow
-from megalm.models.family import Inputs
+from megalm.family.base import PaddedInputs
+from megalm.models.blt.meta_names import mappings
+from megalm.models.blt.patching.rules import ends_of
+from megalm.models.blt.samples import BltSample
 from tests.helpers import SHARED
 
 FIXTURE = SHARED / "reference/blt-tiny"
@@ -57,8 +57,8 @@ def write_metas(folder, arguments, seed=0):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"args": arguments}))
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for recipe in recipes(config_of_weights(arguments, "test").model).values():
-        for name, shape in recipe.shapes.items():
+    for mapping in mappings(config_of_weights(arguments, "test").model).values():
+        for name, shape in mapping.shapes.items():
             values = torch.randn(shape, generator=generator)
             tensors[name] = 1 + 0.3 * values if len(shape) == 1 else values * shape[1] ** -0.5
     if "output.weight" in tensors:  # so that the entropies spread
@@ -84,12 +84,12 @@ def byte_ids(text):
 
 def row_of(tokens, lengths):
     tokens = np.asarray(tokens)
-    return BltRow(tokens[:-1], tokens[1:], ends_of(np.asarray(lengths), len(tokens) - 1))
+    return BltSample(tokens[:-1], tokens[1:], ends_of(np.asarray(lengths), len(tokens) - 1))
 
 
 def inputs_of(row):
     ids, ends = (torch.as_tensor(array)[None] for array in (row.ids, row.ends))
-    return Inputs(ids, torch.ones_like(ends), None, ends)
+    return PaddedInputs(ids, torch.ones_like(ends), None, ends)
 
 
 def gradients_of(family, model, rows):

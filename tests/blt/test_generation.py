@@ -6,9 +6,9 @@ import torch
 
 import megalm
 from megalm.cli import main
-from megalm.inference import entropy
 from megalm.inference.generation import Sampling, continuation, generate, prompt_ids
-from megalm.runtime.groups import solitary
+from megalm.models.blt.patching import entropy
+from megalm.parallel.groups import solitary
 from tests.blt.making import META_BLT, META_ENTROPY, byte_ids, counting_calls, write_metas
 from tests.helpers import extra, train, write_config
 

@@ -8,21 +8,21 @@ import torch
 from safetensors.torch import load_file
 
 import megalm
-from megalm.backends.attention import grouped_attention
-from megalm.backends.segments import Segments
 from megalm.config import BltConfig, Layout
-from megalm.config.blt import NgramConfig, PatchingConfig
-from megalm.data.patches.rules import finished_lengths, patch_ends
-from megalm.data.tokenizer import ByteTokenizer
+from megalm.config.families import family_of
+from megalm.config.tracked import TrackedConfig
+from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.dialects import blt_model
 from megalm.dialects.blt_model import config_of_weights
-from megalm.dialects.ledger import Ledger
-from megalm.models.blt.batches import byte_segments, ngram_rows, row_arrays
-from megalm.models.blt.meta_names import recipes
-from megalm.models.blt.samples import packed_row
-from megalm.models.table import family_of
+from megalm.kernels.attention import grouped_attention
+from megalm.kernels.segments import Segments
+from megalm.models.blt.batches import byte_segments, ngram_rows, sample_arrays
+from megalm.models.blt.config import NgramConfig, PatchingConfig
+from megalm.models.blt.meta_names import mappings
+from megalm.models.blt.patching.rules import finished_lengths, patch_ends
+from megalm.models.blt.samples import packed_sample
+from megalm.parallel.groups import process_groups, solitary
 from megalm.plan.parameters import parameter_count
-from megalm.runtime.groups import process_groups, solitary
 from megalm.training.prepare import prepare
 from megalm.training.trainer import Trainer
 from tests.blt.making import FIXTURE, golden, gradients_of, row_of
@@ -38,7 +38,7 @@ def fixture_file(name):
 
 def fixture_rows():
     rows = fixture_file("inputs")["rows_before_packing"]
-    return [packed_row(np.array(r["tokens"]), np.array(r["patch_lengths"]), 96) for r in rows]
+    return [packed_sample(np.array(r["tokens"]), np.array(r["patch_lengths"]), 96) for r in rows]
 
 
 def test_logits():
@@ -59,10 +59,10 @@ def test_loss_and_every_gradient_norm():
         ours = gradients(loaded.module)
     assert loss == pytest.approx(expected["loss"], abs=1e-5)
     norms = {}
-    for key, recipe in recipes(loaded.config.model).items():
-        for name in recipe.shapes:  # the recipe, applied to ones and zeros, marks this one's rows
-            marks = {other: torch.full(s, other == name) for other, s in recipe.shapes.items()}
-            norms[name] = ours[key][recipe.make(marks)].norm().item()
+    for key, mapping in mappings(loaded.config.model).items():
+        for name in mapping.shapes:  # the recipe, applied to ones and zeros, marks this one's rows
+            marks = {other: torch.full(s, other == name) for other, s in mapping.shapes.items()}
+            norms[name] = ours[key][mapping.make(marks)].norm().item()
     assert norms == pytest.approx(expected["grad_norm_by_parameter"], rel=1e-4)
 
 
@@ -106,10 +106,10 @@ def test_hashes():
 
 
 def patching(arguments):
-    blt_model.patching(ledger := Ledger(arguments))
-    if ledger.result.refusals:
-        raise megalm.UserError(*ledger.result.refusals)
-    return {key.rpartition(".")[2]: value for key, value in ledger.result.native.items()}
+    blt_model.patching(tracked := TrackedConfig(arguments))
+    if tracked.result.refusals:
+        raise megalm.UserError(*tracked.result.refusals)
+    return {key.rpartition(".")[2]: value for key, value in tracked.result.native.items()}
 
 
 def test_patch_rules():
@@ -140,7 +140,7 @@ def test_patch_ids():
         length = case["input_length"]
         row = row_of([9] * (length + 1), case["patch_lengths"])
         sizes = length, int(row.ends.sum()) + 1
-        arrays = row_arrays([row], BltConfig(), sizes, sizes)
+        arrays = sample_arrays([row], BltConfig(), sizes, sizes)
         assert arrays["pooled_into"].tolist() == case["encoder"]
         assert arrays["reads"].tolist() == case["decoder"]
 
@@ -151,7 +151,7 @@ def test_packing():
     for case in [*golden()["packing"], fixture]:
         most = case["max_encoder_seq_length"]
         for at, given in enumerate(case["rows"]):
-            row = packed_row(np.array(given["tokens"]), np.array(given["patch_lengths"]), most)
+            row = packed_sample(np.array(given["tokens"]), np.array(given["patch_lengths"]), most)
             padding = [0] * (most - len(row.ids))
             assert [*row.ids, *padding] == case["x"][at]
             assert [*row.targets, *padding] == case["y"][at]
@@ -177,7 +177,7 @@ def test_the_shipped_configs_have_metas_shapes(name):
     file = {"entropy_model": "entropy-100m"}.get(name, name.replace("_", "-"))
     shape = megalm.load_config(ROOT / f"examples/configs/{file}.yaml").resolved(260).model
     assert parameter_count(shape) == expected["total"]
-    shapes = {n: list(s) for recipe in recipes(shape).values() for n, s in recipe.shapes.items()}
+    shapes = {n: list(s) for mapping in mappings(shape).values() for n, s in mapping.shapes.items()}
     assert sum(map(np.prod, shapes.values())) == expected["total"]
     listed = golden()["blt_7b_shapes"] if name == "blt_7b" else expected.get("shapes", {})
     assert {name: shapes[name.format(i=0)] for name in listed} == listed

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import megalm
-from megalm.models.blt.meta_names import recipes
-from megalm.models.table import family_of
-from megalm.models.weights import initialize, pieces
-from megalm.runtime.groups import solitary
+from megalm.config.families import family_of
+from megalm.models.blt.meta_names import mappings
+from megalm.nn.init import initialize, shards
+from megalm.parallel.groups import solitary
 from tests.blt.definition import dense_logits
 from tests.blt.making import META_BLT, byte_ids, gradients_of, inputs_of, row_of, write_metas
 from tests.models.building import built, gradients
@@ -77,7 +77,7 @@ def assert_same(folder, rows, their_logits, their_gradients):
         found = gradients(loaded.module)
     assert ours == pytest.approx(loss.item(), abs=1e-5)
     theirs = their_gradients()
-    wanted = {key: recipe.make(theirs) for key, recipe in recipes(loaded.config.model).items()}
+    wanted = {key: mapping.make(theirs) for key, mapping in mappings(loaded.config.model).items()}
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)
 
 
@@ -197,7 +197,7 @@ def test_room_that_a_row_leaves_empty_costs_nothing(tmp_path):
 def test_flops_are_those_that_torch_counts_in_the_matrix_products(tmp_path):
     shape = SMALL | {"layers": 2, "hidden_size": 256, "ffn_size": 384}
     shape["local"] = SMALL["local"] | {"hidden_size": 192, "ffn_size": 320, "window": 2}
-    row = row_of(np.full(241, 9), [1, *[8] * 29, 7, 1])  # sizes that need next to no filler
+    row = row_of(np.full(241, 9), [1, *[8] * 29, 7, 1])  # sizes that need next to no padding
     with built(tmp_path, shape, 4096) as (family, model):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             (batch,) = family.collate([[row]])
@@ -237,7 +237,7 @@ def test_initial_weights_are_cut_normals_scaled_by_depth(tmp_path, scaling, divi
     }
     with built(tmp_path, shape, 8) as (_, model):
         initialize(model, 1)
-        found = {piece.key.removesuffix(".weight"): piece.data for piece in pieces(model)}
+        found = {shard.key.removesuffix(".weight"): shard.data for shard in shards(model)}
     for name, std in expected.items():
         assert found[name].std().item() == pytest.approx(0.9866 * std, rel=0.04), name
         assert 2.8 * std < found[name].abs().max() <= 3.00001 * std, name

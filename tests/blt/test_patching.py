@@ -15,9 +15,9 @@ from transformers.models.blt.modeling_blt import BltPatcher
 import megalm
 from megalm.cli import main
 from megalm.config import PatchingConfig
-from megalm.data.patches.patcher import Patcher
-from megalm.inference.entropy import EntropyModel
-from megalm.patching import scoring
+from megalm.models.blt.patching import scoring
+from megalm.models.blt.patching.entropy import EntropyModel
+from megalm.models.blt.patching.patcher import Patcher
 from tests.blt.making import META_ENTROPY, byte_ids, texts, write_jsonl, write_metas
 from tests.blt.test_model import hf_name
 from tests.helpers import ROOT, series, train
@@ -32,7 +32,7 @@ TEXTS = [*texts(), ""]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(scoring, "_LEAST_PART_TOKENS", 1000)
-    for module in (megalm.inference.entropy, megalm.dialects.blt_model):
+    for module in (megalm.models.blt.patching.entropy, megalm.dialects.blt_model):
         monkeypatch.setattr(module, "ENTROPY_CONTEXT", 256)
     write_jsonl(tmp_path / "text.jsonl", TEXTS)
     return write_metas(tmp_path / "judge", META_ENTROPY)
@@ -242,8 +242,8 @@ def test_an_entropy_model_of_our_own_or_in_metas_pickle(folder):
     run = train(ROOT / "examples/configs/entropy-small.yaml", *settings)
     patch("own", "--patch-size", "3", model=str(run))
     ids = byte_ids(TEXTS[1])[:200]
-    chances = megalm.load(run).logits([ids])[0].softmax(-1)
-    expected = -(chances * chances.log()).sum(-1)
+    probabilities = megalm.load(run).logits([ids])[0].softmax(-1)
+    expected = -(probabilities * probabilities.log()).sum(-1)
     np.testing.assert_allclose(entropies_of("own")[1][:200], expected, rtol=1e-3)
 
     Path("meta").mkdir()

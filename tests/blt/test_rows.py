@@ -9,11 +9,11 @@ import pytest
 
 import megalm
 from megalm.config import Layout, PatchingConfig
-from megalm.data.patches import store
-from megalm.data.patches.rules import finished_lengths, patch_ends
-from megalm.data.spans import Spans
+from megalm.data.indexed.spans import Spans
 from megalm.models.blt import samples
-from megalm.models.blt.samples import MetasRows, ScoredRows, TrainingRows
+from megalm.models.blt.patching import store
+from megalm.models.blt.patching.rules import finished_lengths, patch_ends
+from megalm.models.blt.samples import MetasSamples, ScoredSamples, TrainingSamples
 from megalm.training.prepare import prepare
 from tests.blt.making import byte_ids, texts, write_jsonl
 from tests.dialects.files import BLT, written
@@ -59,26 +59,26 @@ def patched(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("most_bytes", [40, 1000])
-@pytest.mark.parametrize("pass_seed", [0, 12345])
-def test_metas_rows_follow_the_packing_steps(patched, most_bytes, pass_seed):
+@pytest.mark.parametrize("epoch_seed", [0, 12345])
+def test_metas_rows_follow_the_packing_steps(patched, most_bytes, epoch_seed):
     part, patches = patched
-    rows = MetasRows(*part, 8, most_bytes)
+    rows = MetasSamples(*part, 8, most_bytes)
     assert len(rows) == -(-len(patches) // 8)
     dropped = cut = 0
     for item in range(len(rows)):
-        own = [patches[(pass_seed + 8 * item + n) % len(patches)] for n in range(8)]
+        own = [patches[(epoch_seed + 8 * item + n) % len(patches)] for n in range(8)]
         cut += sum(map(len, own))
         if len(own[0]) > 1:
             own = [own[0][:1], own[0][1:], *own[1:-1]]
         tokens = [token for patch in own for token in patch][: most_bytes + 1]
         ends = [n == len(patch) - 1 for patch in own for n in range(len(patch))]
-        row = rows.row(item, pass_seed, 0)
+        row = rows.sample(item, epoch_seed, 0)
         assert (row.ids.tolist(), row.targets.tolist()) == (tokens[:-1], tokens[1:])
         assert row.ends.tolist() == ends[: len(tokens) - 1]
         dropped += row.dropped
-    kept = sum(len(rows.row(item, pass_seed, 0).ids) + 1 for item in range(len(rows)))
+    kept = sum(len(rows.sample(item, epoch_seed, 0).ids) + 1 for item in range(len(rows)))
     assert kept + dropped == cut
-    if not pass_seed:
+    if not epoch_seed:
         assert f"drops about {dropped / cut:.1%} of the bytes" in rows.notes[0]
         assert ("model.row_bytes" in rows.notes[0]) == (most_bytes == 40)
 
@@ -86,8 +86,8 @@ def test_metas_rows_follow_the_packing_steps(patched, most_bytes, pass_seed):
 @pytest.mark.parametrize(("length", "most_bytes"), [(2, 1), (8, 5), (8, 40), (500, 10_000)])
 def test_evaluation_has_every_token_as_a_target_once(patched, length, most_bytes):
     part, patches = patched
-    scored = ScoredRows(*part, length, most_bytes)
-    rows = [scored.row(item, 0, 0) for item in range(len(scored))]
+    scored = ScoredSamples(*part, length, most_bytes)
+    rows = [scored.sample(item, 0, 0) for item in range(len(scored))]
     tokens = [token for patch in patches for token in patch]
     assert np.concatenate([row.ids for row in rows]).tolist() == tokens[:-1]
     assert np.concatenate([row.targets for row in rows]).tolist() == tokens[1:]
@@ -118,9 +118,9 @@ def carried(patches, first, length, most_bytes):
 @pytest.mark.parametrize(("length", "most_bytes"), [(2, 3), (9, 5), (9, 40), (81, 10_000)])
 def test_each_pass_of_training_has_every_token_as_a_target(patched, length, most_bytes):
     part, patches = patched
-    rows, cuttings = TrainingRows(*part, length, most_bytes), min(length - 1, 8)
+    rows, cuttings = TrainingSamples(*part, length, most_bytes), min(length - 1, 8)
     for seed in range(cuttings):
-        found = [rows.row(item, seed, 0) for item in range(len(rows))]
+        found = [rows.sample(item, seed, 0) for item in range(len(rows))]
         found = [(row.ids.tolist(), row.targets.tolist(), row.ends.tolist()) for row in found]
         expected = carried(patches, seed * (length - 1) // cuttings, length, most_bytes)
         assert found in (expected, [*expected, expected[0]])
@@ -129,10 +129,10 @@ def test_each_pass_of_training_has_every_token_as_a_target(patched, length, most
 
 def test_a_part_without_documents_has_no_row_and_a_short_one_goes_round(patched):
     (text, lengths, chosen), patches = patched
-    assert not len(TrainingRows(text, lengths, Spans(np.zeros(0)), 8, 40))
-    rows = TrainingRows(text, lengths, chosen, 5000, 100_000)
+    assert not len(TrainingSamples(text, lengths, Spans(np.zeros(0)), 8, 40))
+    rows = TrainingSamples(text, lengths, chosen, 5000, 100_000)
     (expected,) = carried(patches, 0, 5000, 100_000)
-    assert (len(rows), rows.row(0, 0, 0).targets.tolist()) == (1, expected[1])
+    assert (len(rows), rows.sample(0, 0, 0).targets.tolist()) == (1, expected[1])
 
 
 def test_a_new_run_loses_no_byte_of_long_patches_and_counts_no_start_token(tmp_path):
@@ -142,13 +142,13 @@ def test_a_new_run_loses_no_byte_of_long_patches_and_counts_no_start_token(tmp_p
     config = megalm.load_config(write_config(tmp_path, "blt"), settings)
     job = prepare(config, Layout.of(config, 1))
     (component,) = job.datasets.train.components
-    rows = [component.samples.row(item, 0, 0) for item in range(len(component.samples))]
+    rows = [component.samples.sample(item, 0, 0) for item in range(len(component.samples))]
     tokens = [token for text in documents for token in byte_ids(text)]
     assert np.concatenate([row.targets for row in rows]).tolist()[: len(tokens)] == tokens
 
     corpus = next(iter(job.family._patches))
     scored = job.family.samples(corpus, Spans(np.array([0, 3])), training=False)
-    (batch,) = job.family.collate([[scored.row(item, 0, 0) for item in range(len(scored))]])
+    (batch,) = job.family.collate([[scored.sample(item, 0, 0) for item in range(len(scored))]])
     assert batch.target_bytes == 3 * (300 + 1)
 
 

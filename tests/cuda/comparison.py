@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
-from megalm.models.blt.samples import BltRow
-from megalm.models.family import Inputs
-from megalm.models.weights import fill, pieces
+from megalm.family.base import PaddedInputs
+from megalm.models.blt.samples import BltSample
+from megalm.nn.init import fill, shards
 from megalm.runtime.devices import current_device
 from megalm.runtime.seeds import derive_seed
 from tests.models.building import bert_rows, built, gpt_rows, mean_losses
@@ -12,10 +12,10 @@ SIZE = {"layers": 2, "hidden_size": 256, "heads": 4, "vocab_size": 203}
 LENGTH = 128
 
 
-def random_rows(piece, start, end):
-    generator = torch.Generator().manual_seed(derive_seed(piece.key))
-    is_gain = len(piece.whole_shape) == 1 and piece.key.endswith("weight")
-    return (is_gain + 0.05 * torch.randn(piece.whole_shape, generator=generator))[start:end]
+def random_rows(shard, start, end):
+    generator = torch.Generator().manual_seed(derive_seed(shard.key))
+    is_gain = len(shard.whole_shape) == 1 and shard.key.endswith("weight")
+    return (is_gain + 0.05 * torch.randn(shard.whole_shape, generator=generator))[start:end]
 
 
 def logits_and_gradients(directory, shape, kernels, precision):
@@ -29,7 +29,9 @@ def logits_and_gradients(directory, shape, kernels, precision):
     if shape["family"] == "blt":
         ids[:, 20::45] = 2  # several documents
         ends = (rng.random(ids.shape) < 0.25) | (np.arange(LENGTH) == 0)
-        rows = [BltRow(r.ids, r.targets, e[: len(r.ids)]) for r, e in zip(rows, ends, strict=True)]
+        rows = [
+            BltSample(r.ids, r.targets, e[: len(r.ids)]) for r, e in zip(rows, ends, strict=True)
+        ]
         inputs, size = [ids, real, 0 * ids, ends], SIZE | {"vocab_size": 260}
     with built(directory, size | shape, LENGTH, None, kernels, precision) as (family, model):
         fill(model, random_rows)
@@ -39,14 +41,14 @@ def logits_and_gradients(directory, shape, kernels, precision):
             parameter.grad_added_to_main_grad = False
         with model.during_step(family.collate([rows])):
             (64 * sum(mean_losses(family, model, rows).values())).backward()  # against underflow
-        for piece in model.unreplicated_pieces():
-            piece.parameter.main_grad = piece.parameter.grad
+        for shard in model.unreplicated_shards():
+            shard.parameter.main_grad = shard.parameter.grad
         for p in model.parameters():
             is_added = p.grad_added_to_main_grad and not getattr(p, "zero_out_wgrad", False)
             if p.grad is not None and not is_added:
                 p.main_grad += p.grad
-        results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in pieces(model)}
+        results = {(p.key, p.offset): p.parameter.main_grad[p.rows] / 64 for p in shards(model)}
         with torch.no_grad():
             on_device = (torch.tensor(x, device=current_device()) for x in inputs)
-            results["logits"] = model.logits(Inputs(*on_device))
+            results["logits"] = model.logits(PaddedInputs(*on_device))
     return {key: tensor.float().cpu() for key, tensor in results.items()}

@@ -15,18 +15,18 @@ import torch
 import transformer_engine.pytorch as te
 
 import megalm
-from megalm.backends import te as backend
-from megalm.backends import te_attention
-from megalm.backends.choice import Choice
 from megalm.checkpoint.folder import find
 from megalm.config import Layout
+from megalm.kernels import te as backend
+from megalm.kernels import te_attention
+from megalm.kernels.choice import Choice
+from megalm.parallel.groups import process_groups
 from megalm.runtime import launch
-from megalm.runtime.groups import process_groups
-from megalm.runtime.team import Team
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.watchdog import Watchdog
-from megalm.training.copying import Copier
 from megalm.training.prepare import prepare
-from megalm.training.saving import Saver
+from megalm.training.resume.copying import Copier
+from megalm.training.resume.saving import Saver
 from megalm.training.trainer import Trainer
 
 
@@ -37,9 +37,9 @@ def main(file, other_run, *overrides):
         job = dataclasses.replace(job, choice=Choice(backend.MixedKernels(), ""))
     build = job.family.build_model
 
-    def build_on_cpu(config, site):
+    def build_on_cpu(config, context):
         with patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: "cpu"):
-            return build(config, site)
+            return build(config, context)
 
     with (
         process_groups(job.layout) as groups,
@@ -55,8 +55,8 @@ def main(file, other_run, *overrides):
         assert any(isinstance(module, te.DotProductAttention) for module in modules)
         moved = megalm.load_config(file, [*overrides, f"run.dir={other_run}"])
         moved = dataclasses.replace(job, config=moved.resolved(len(job.tokenizer)))
-        team = Team.of_all_ranks()
-        saver = Saver(moved, team, Watchdog(team, None), Copier(None))
+        coordinator = Coordinator.of_all_ranks()
+        saver = Saver(moved, coordinator, Watchdog(coordinator, None), Copier(None))
         saver.start(trainer, None)
         saver.judge(is_sound=True)
         saver.finish()

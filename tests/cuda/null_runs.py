@@ -13,10 +13,10 @@ from unittest.mock import patch
 
 import megalm
 import tests.preload  # noqa: F401
-from megalm.backends.recording import Recording
+from megalm.kernels.recording import Recording
+from megalm.parallel import ddp as replicas
 from megalm.runtime import launch
-from megalm.training import replicas
-from megalm.training.proof import Proof
+from megalm.training.autotune.kernel_check import KernelCheck
 from megalm.training.trainer import Trainer
 
 IS_NULL = hasattr(ctypes.CDLL(None), "null_waits")
@@ -49,6 +49,8 @@ def stopped_and_resumed(file, *settings):
 
 if __name__ == "__main__":
     replicas._BUCKET_ELEMENTS_PER_RANK = 1000  # so that there are several
-    Proof.seconds = lambda _, kernels: 1e-9 if kernels.overlaps else 1.0  # times mean nothing here
+    KernelCheck.seconds = lambda _, kernels: (
+        1e-9 if kernels.overlaps else 1.0
+    )  # times mean nothing here
     counts = stopped_and_resumed(*sys.argv[2:])
     Path(sys.argv[1], f"counts.{launch.rank()}").write_text(json.dumps(counts))

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends.attention import flash_attention, full_attention, grouped_attention
-from megalm.backends.segments import Segments
-from megalm.backends.torch import TorchKernels
 from megalm.cli import main
 from megalm.config import Layout
-from megalm.inference.entropy import EntropyModel
 from megalm.inference.generation import Sampling, generate
-from megalm.models import head
+from megalm.kernels.attention import flash_attention, full_attention, grouped_attention
+from megalm.kernels.segments import Segments
+from megalm.kernels.torch import TorchKernels
+from megalm.models.blt.patching.entropy import EntropyModel
+from megalm.nn import head
+from megalm.parallel.groups import process_groups
 from megalm.runtime.devices import current_device
-from megalm.runtime.groups import process_groups
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
 from megalm.training.trainer import Trainer
@@ -50,7 +50,7 @@ def fresh_compiler():
 
 
 def kernels_of(name):
-    from megalm.backends.te import EngineKernels, MixedKernels
+    from megalm.kernels.te import EngineKernels, MixedKernels
 
     own = TorchKernels(compiles=True, fuses_layers=True)
     return {"te": EngineKernels(compiles=True), "torch": own, "mixed": MixedKernels()}[name]

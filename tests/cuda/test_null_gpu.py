@@ -15,7 +15,7 @@ import megalm
 from megalm.cli import main
 from megalm.history import read_starts
 from megalm.models.gpt.model import Gpt
-from megalm.training import passed_checks
+from megalm.training.autotune import passed_checks
 from tests.cuda.null_runs import IS_NULL, STEPS, STOP, stopped_and_resumed
 from tests.cuda.variants import VARIANTS
 from tests.faults.jobs import free_port, saved_steps

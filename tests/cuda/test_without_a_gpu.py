@@ -12,7 +12,7 @@ from megatron.core.ops.norm import fused_layer_norm
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig
 
-from megalm.backends.torch import TorchKernels
+from megalm.kernels.torch import TorchKernels
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
 from tests.helpers import ROOT, TORCHRUN, saved_tensors, train, write_config
@@ -59,7 +59,7 @@ def pass_through(tmp_path, variant, precision, layout):
 def test_the_fusions_that_te_turns_on_compute_the_same(tmp_path, variant, monkeypatch):
     """Uncompiled, and without RoPE's, which is a CUDA kernel."""
     monkeypatch.setattr(
-        "megalm.models.layers.TransformerConfig",
+        "megalm.nn.layer.TransformerConfig",
         lambda **settings: TransformerConfig(**settings | {"apply_rope_fusion": False}),
     )
     shape, fusing = VARIANTS[variant], TorchKernels()

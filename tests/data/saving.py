@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megalm.cli import main
-from megalm.data.reading.files import list_files
-from megalm.data.reading.pieces import Reading, pieces_of
-from megalm.data.reading.record import ReadOptions, Reject
+from megalm.data.readers.files import list_files
+from megalm.data.readers.ranges import Reading, ranges_of
+from megalm.data.readers.record import ReadOptions, Reject
 
 COMPRESSORS = {
     "": bytes,
@@ -101,7 +101,7 @@ def save(file, content, compression=""):
 def read(*names, shard=(0, 1), **settings):
     """Each record's document, or its reject."""
     options = ReadOptions(**settings)
-    pieces = pieces_of(list_files(list(map(str, names)), "--input"), options, shard)
+    pieces = ranges_of(list_files(list(map(str, names)), "--input"), options, shard)
     return [r if isinstance(r, Reject) else r[0] for r in Reading(pieces, options).records()]
 
 

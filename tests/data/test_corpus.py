@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from megalm import TrainingError, UserError
-from megalm.data import corpus as corpora
-from megalm.data import steady
 from megalm.data.cache import Cache
-from megalm.data.corpus import Corpus
+from megalm.data.indexed import corpus as corpora
+from megalm.data.indexed import steady
+from megalm.data.indexed.corpus import Corpus
 from tests.helpers import corpus_of, write_documents
 
 

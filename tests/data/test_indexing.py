@@ -14,12 +14,12 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from megalm import UserError
 from megalm.cli import main
-from megalm.data import encoding, indexing
-from megalm.data import pair as pairs
 from megalm.data.cache import Cache
-from megalm.data.corpus import Corpus
-from megalm.data.pair import PairReader, PairWriter
-from megalm.data.reading import pieces
+from megalm.data.indexed import pair as pairs
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.pair import PairReader, PairWriter
+from megalm.data.preprocessing import encoding, indexing
+from megalm.data.readers import ranges as pieces
 from tests.data.saving import jsonl, pair, preprocess, random_texts, save, table
 from tests.helpers import SHARED, needs_shared, write_documents
 
@@ -27,7 +27,8 @@ TEXTS = random_texts(5, 90)
 EAGER = """
 import os, sys
 from megalm.cli import main
-from megalm.data import indexing, pair
+from megalm.data.preprocessing import indexing
+from megalm.data.indexed import pair
 indexing._BATCH_CHARACTERS, indexing._SECONDS_BETWEEN_SAVES = 200, 0
 {}
 main(["preprocess", "--input=in", "--output-prefix=a", "--tokenizer-model=bytes", *sys.argv[1:]])

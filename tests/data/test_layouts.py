@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from megalm import UserError
-from megalm.data import premasked
-from megalm.data.pair import PairReader
-from megalm.data.reading import pieces
-from megalm.data.reading.files import InputFile, list_files
+from megalm.data.indexed.pair import PairReader
+from megalm.data.preprocessing import premasked
+from megalm.data.readers import ranges as pieces
+from megalm.data.readers.files import InputFile, list_files
 from tests.data.saving import preprocess, read, save
 
 WORDS = ["the", "ferry", "left", "harbour", "before", "dawn", "and", "her", "crew", "counted"]

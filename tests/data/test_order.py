@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from megalm.config.data import parse_split
-from megalm.data.mixture import BulkSamples, Component, Mixture
-from megalm.data.order import Interleaving, shuffled
-from megalm.data.spans import Spans
-from megalm.data.split import split_documents, split_sizes
+from megalm.data.indexed.spans import Spans
+from megalm.data.sampling.mixture import BulkSampleSet, Component, Mixture
+from megalm.data.sampling.order import Interleaving, shuffled
+from megalm.data.sampling.split import split_documents, split_sizes
 from tests.helpers import SHARED, needs_shared
 
 
@@ -61,13 +61,13 @@ class Numbers:
     def __len__(self):
         return self.size
 
-    def row(self, item, pass_seed, row_seed):
-        return item, row_seed
+    def row(self, item, epoch_seed, sample_seed):
+        return item, sample_seed
 
 
-class BulkNumbers(BulkSamples, Numbers):
+class BulkNumbers(BulkSampleSet, Numbers):
     def rows(self, picks):
-        return [(pick.item, pick.row_seed) for pick in picks]
+        return [(pick.item, pick.sample_seed) for pick in picks]
 
 
 def mixture(seed=1):
@@ -76,12 +76,12 @@ def mixture(seed=1):
 
 
 def test_each_pass_reads_every_sample_once_in_a_new_order():
-    rows = [mixture().row(0, draw) for draw in range(40)]
+    rows = [mixture().sample(0, draw) for draw in range(40)]
     first, second = [item for item, _ in rows[:20]], [item for item, _ in rows[20:]]
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
     assert len({seed for _, seed in rows}) == 40
-    assert first != [mixture(seed=2).row(0, draw)[0] for draw in range(20)]
+    assert first != [mixture(seed=2).sample(0, draw)[0] for draw in range(20)]
 
 
 def random_sources(seed):
@@ -102,17 +102,17 @@ def test_a_blend_reads_whole_passes_and_nothing_past_the_end_of_a_source(seed):
     sources = random_sources(seed)
     blend = Mixture(sources, seed)
     draws = [blend.draw(index) for index in range(500)]
-    rows, items = blend.rows(draws), [[] for _ in sources]
-    assert rows == [blend.row(*draw) for draw in draws]
-    assert blend.rows([]) == []
+    rows, items = blend.sample_many(draws), [[] for _ in sources]
+    assert rows == [blend.sample(*draw) for draw in draws]
+    assert blend.sample_many([]) == []
     for (source, _), (item, _) in zip(draws, rows, strict=True):
         items[source].append(item)
     for source, read in zip(sources, items, strict=True):
         share = source.weight / sum(other.weight for other in sources)
         assert abs(len(read) - 500 * share) <= len(sources) / 2
-        for pass_ in batched(read, len(source.samples)):
-            assert len(set(pass_)) == len(pass_)
-            assert set(pass_) <= set(range(len(source.samples)))
+        for epoch in batched(read, len(source.samples)):
+            assert len(set(epoch)) == len(epoch)
+            assert set(epoch) <= set(range(len(source.samples)))
 
 
 @pytest.mark.parametrize("seed", range(8))

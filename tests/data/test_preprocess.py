@@ -13,7 +13,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from megalm.data import demo
 from megalm.data.cache import Cache
-from megalm.data.tokenizer_files import fetch_tokenizer, load_tokenizer
+from megalm.data.tokenizers.files import fetch_tokenizer, load_tokenizer
 from tests.data.saving import jsonl, pair, preprocess, random_texts, save
 from tests.helpers import (
     ROOT,

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 from megalm import UserError
-from megalm.data.reading import json_files, pieces, record
-from megalm.data.reading.record import Reject
+from megalm.data.readers import json_files, record
+from megalm.data.readers import ranges as pieces
+from megalm.data.readers.record import Reject
 from tests.data.saving import (
     COMPRESSORS,
     FORMS,

@@ -10,7 +10,7 @@ from itertools import accumulate
 import pytest
 
 from megalm.config.data import DataConfig
-from megalm.data.sentences import check_language, split_sentences
+from megalm.data.preprocessing.sentences import check_language, split_sentences
 from tests.helpers import ROOT, SHARED, needs_shared
 
 
@@ -102,9 +102,7 @@ def test_a_language_without_rules_gets_a_note():
 
 
 def test_imports_neither_torch_nor_transformers():
-    code = (
-        "import sys, megalm.data.sentences; assert not {'torch', 'transformers'} & {*sys.modules}"
-    )
+    code = "import sys, megalm.data.preprocessing.sentences; assert not {'torch', 'transformers'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

@@ -7,9 +7,10 @@ import tokenizers
 import transformers
 
 from megalm import UserError
-from megalm.data import demo, quick_bpe
-from megalm.data.tokenizer import packed
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data import demo
+from megalm.data.tokenizers import quick_bpe
+from megalm.data.tokenizers.base import packed
+from megalm.data.tokenizers.files import load_tokenizer
 from tests.helpers import SPECIAL, needs_shared, write_vocabulary
 
 TEXT = "The unhashable object raises TypeError."
@@ -113,7 +114,7 @@ def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
 def test_the_fast_ways_give_the_ids_of_tokenizers(name, monkeypatch):
     """With characters that are letters only since Unicode 17, and texts that are cut in parts."""
     monkeypatch.setattr(quick_bpe, "_FRESH_AFTER", 20_000)
-    monkeypatch.setattr("megalm.data.tokenizer._LONG_TEXT", 25)
+    monkeypatch.setattr("megalm.data.tokenizers.base._LONG_TEXT", 25)
     rng = np.random.default_rng(0)
     parts = [*" \n\t\r.1aé日😀\xa0\x85\x1c\u3000\u0301\u088f\U00010940", "  ", "'s", "'LL", "The"]
     parts += ["<|endoftext|>", "[SEP]", " of the", *map(chr, rng.integers(128, 0xD000, 8))]

@@ -8,8 +8,8 @@ import transformers
 
 from megalm.cli import main
 from megalm.data import demo
-from megalm.data.tokenizer_files import load_tokenizer
-from megalm.data.vocabularies import _sample
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.data.tokenizers.learning import _sample
 from tests.data.saving import jsonl, preprocess, save
 from tests.helpers import ROOT, SHARED, needs_shared, series, train
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from megalm.data import demo
-from megalm.data.tokenizer_files import load_tokenizer
-from megalm.plan.schedule import learning_rate
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.optim.schedule import learning_rate
 from tests.dialects.files import RECIPE, translated
 from tests.helpers import write_vocabulary
 

@@ -12,8 +12,8 @@ import torch
 
 import megalm
 from megalm.config import Layout
-from megalm.models.weights import initialize, pieces
-from megalm.plan.schedule import learning_rate
+from megalm.nn.init import initialize, pieces
+from megalm.optim.schedule import learning_rate
 from megalm.training.prepare import prepare
 from tests.blt.making import byte_ids, texts
 from tests.blt.test_patching import write_arrow
@@ -62,7 +62,7 @@ def job_of(file, *overrides):
 
 def rows_of(mixture):
     samples = mixture.components[0].samples
-    rows = (samples.row(item, 0, 0) for item in range(len(samples)))
+    rows = (samples.sample(item, 0, 0) for item in range(len(samples)))
     return [[x.tolist() for x in (r.ids, r.token_types, r.masked_at, r.targets)] for r in rows]
 
 
@@ -191,7 +191,7 @@ def test_metas_chunks_and_entropies(tmp_path):
             Path(f"{scored}/{text.name}.shard_00.arrow.complete").touch()
     job = job_of(written(tmp_path, BLT))
     assert [part["share"] for part in job.datasets.identity] == [0.75, 0.25]
-    row = job.datasets.train.components[0].samples.row(0, 0, 0)
+    row = job.datasets.train.components[0].samples.sample(0, 0, 0)
     assert (
         row.ids.tolist()
         == [token for text in documents for token in byte_ids(text)][: len(row.ids)]

@@ -15,10 +15,10 @@ from megalm.cli import main
 from megalm.config import Layout
 from megalm.config.files import leaves
 from megalm.dialects.loading import read_config
-from megalm.models.bert.samples import SentenceRows
-from megalm.models.weights import initialize, pieces
+from megalm.models.bert.samples import SentenceSamples
+from megalm.nn.init import initialize, pieces
+from megalm.optim.schedule import learning_rate
 from megalm.plan.parameters import parameter_count
-from megalm.plan.schedule import learning_rate
 from megalm.training import held_out
 from megalm.training.prepare import prepare
 from tests.blt.making import golden as blt_golden
@@ -282,7 +282,7 @@ def nemo_rows(tmp_path, documents, count, *overrides):
     ]
     config, _ = read_config(SAMPLES["nemo"], [*settings, *overrides])
     mixture = prepare(config, Layout.of(config, 1)).datasets.train
-    return mixture.rows([mixture.draw(index) for index in range(count)])
+    return mixture.sample_many([mixture.draw(index) for index in range(count)])
 
 
 def test_nemos_sample_and_masking_statistics(tmp_path):
@@ -306,7 +306,7 @@ def test_nemos_sample_and_masking_statistics(tmp_path):
 
 @pytest.mark.parametrize("has_head", [True, False])
 def test_nemo_skips_the_documents_that_its_helper_does(tmp_path, monkeypatch, has_head):
-    monkeypatch.setattr(SentenceRows, "check_coverage", lambda _: None)  # it skips most of these
+    monkeypatch.setattr(SentenceSamples, "check_coverage", lambda _: None)  # it skips most of these
     case = golden("nemo_bert", "sample_index")
     lengths, starts = case["sentence_lengths"], case["document_starts"]
     documents = [
@@ -339,7 +339,7 @@ def test_mosaics_shard_gives_its_loaders_rows(tmp_path, monkeypatch):
     for mixture, theirs in ((job.datasets.train, "concat"), (job.datasets.validation, "truncate")):
         samples, expected = mixture.components[0].samples, case[theirs]
         for item in range(4):
-            (batch,) = job.family.collate([[samples.row(item, 0, 0)]])
+            (batch,) = job.family.collate([[samples.sample(item, 0, 0)]])
             real = sum(expected["attention_mask"][item])
             assert (
                 batch.arrays["ids"][: batch.tokens].tolist() == expected["input_ids"][item][:real]

@@ -10,7 +10,7 @@ from megalm import UserError
 from megalm.cli import main
 from megalm.config import Layout
 from megalm.dialects import loading
-from megalm.plan.schedule import learning_rate
+from megalm.optim.schedule import learning_rate
 from tests.dialects.files import BLT, BUDGET, ENTROPY, MOSAIC, RECIPE, TREES, translated, written
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megalm.backends import attention, choice, recording
+from megalm.kernels import attention, choice, recording
 from megalm.training import graphs
 
 aten = torch.ops.aten

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends import choice, compiling
-from megalm.backends.torch import TorchKernels
-from megalm.training import replicas
+from megalm.kernels import choice, compiling
+from megalm.kernels.torch import TorchKernels
+from megalm.parallel import ddp as replicas
 from megalm.training.trainer import Trainer
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends import fp8
-from megalm.backends.linear import Linear, Operand
-from megalm.backends.torch import TorchKernels
 from megalm.config import Layout
-from megalm.runtime.groups import process_groups
+from megalm.kernels import fp8
+from megalm.kernels.linear import Linear, Operand
+from megalm.kernels.torch import TorchKernels
+from megalm.parallel.groups import process_groups
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
 from megalm.training.trainer import Trainer

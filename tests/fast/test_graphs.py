@@ -5,9 +5,10 @@ from unittest.mock import patch
 
 import pytest
 
-from megalm.backends.recording import Recording
+from megalm.kernels.recording import Recording
+from megalm.parallel import ddp as replicas
 from megalm.runtime import launch
-from megalm.training import graphs, replicas
+from megalm.training import graphs
 from megalm.training.trainer import Trainer
 from tests.cuda.variants import VARIANTS
 from tests.fast.recording import graphs_on_cpu

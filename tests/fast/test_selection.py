@@ -12,15 +12,17 @@ import pytest
 import torch
 
 import megalm
-from megalm.backends import choice, elementwise, linear
-from megalm.backends.torch import TorchKernels
 from megalm.cli import main
 from megalm.config import Layout
 from megalm.history import read_starts
 from megalm.inference import whole
-from megalm.models.packing import fixed_size
+from megalm.kernels import choice, elementwise, linear
+from megalm.kernels.torch import TorchKernels
+from megalm.nn.packing import fixed_size
 from megalm.runtime import launch
-from megalm.training import passed_checks, prepare, proof
+from megalm.training import prepare
+from megalm.training.autotune import kernel_check as kernel_check
+from megalm.training.autotune import passed_checks
 from megalm.training.graphs import Graphs
 from tests.fast.recording import Graph, graphs_on_cpu
 from tests.helpers import assert_same_bits, series, train, write_config, write_short_texts
@@ -175,7 +177,7 @@ def train_with_two_sets(times_by_rank, file, *settings):
         kernels.core_attention = kernels.core_attention if taken else None
     with (
         patch.object(prepare, "candidates", lambda *_: [sets]),
-        patch.object(proof.Proof, "seconds", lambda _, kernels: kernels.taken),
+        patch.object(kernel_check.KernelCheck, "seconds", lambda _, kernels: kernels.taken),
         patch.object(passed_checks, "read", lambda _: None),
     ):
         return last_start(train_as_on_a_gpu(file, "train.steps=4", *settings))["kernels"]
@@ -213,7 +215,7 @@ def test_the_candidates(tmp_path, monkeypatch, settings, labels):
         engine_kernels=lambda *_, compiles: [renamed("te", compiles)],
         MixedKernels=lambda _: renamed("mixed", True),
     )
-    monkeypatch.setitem(sys.modules, "megalm.backends.te", engine)
+    monkeypatch.setitem(sys.modules, "megalm.kernels.te", engine)
     monkeypatch.setattr(choice, "HAVE_TE", True)
     monkeypatch.setattr(choice, "can_compile", lambda wanted: wanted is not False)
     config = megalm.load_config(write_config(tmp_path, "gpt"), settings)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import megalm
 from megalm.config import Layout
-from megalm.runtime.groups import process_groups
+from megalm.parallel.groups import process_groups
 from megalm.training import prepare
 from megalm.training.loader import Loader
 from megalm.training.trainer import Trainer

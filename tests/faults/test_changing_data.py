@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 
 from megalm import TrainingError
-from megalm.data import corpus
-from megalm.data.mixture import Mixture
+from megalm.data.indexed import corpus
+from megalm.data.sampling.mixture import Mixture
 from megalm.training.trainer import Trainer
 from tests.data.test_corpus import cut_short, replace, rewrite
 from tests.faults.jobs import SMALL, saved_steps, started

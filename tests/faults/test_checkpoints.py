@@ -12,7 +12,7 @@ import pytest
 import megalm
 from megalm import UserError
 from megalm.checkpoint import checksums
-from megalm.training import saving
+from megalm.training.resume import saving
 from megalm.training.trainer import Trainer
 from tests.faults.jobs import SMALL, manifest, saved_steps, started
 from tests.helpers import assert_same_bits, extra, series, train, write_config

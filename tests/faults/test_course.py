@@ -9,10 +9,10 @@ import pytest
 
 from megalm import TrainingError, UserError
 from megalm.checkpoint import checksums
-from megalm.data.mixture import Mixture
-from megalm.training import sinks
-from megalm.training.optimizer import Optimizer
-from megalm.training.reporter import Reporter
+from megalm.data.sampling.mixture import Mixture
+from megalm.optim.sharded import Optimizer
+from megalm.training.metrics import sinks
+from megalm.training.metrics.reporter import Reporter
 from megalm.training.trainer import Trainer
 from tests.faults.jobs import FAMILIES, SMALL, families, manifest, saved_steps, started
 from tests.helpers import (

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from megalm.config.run import RunSection
 from megalm.runtime import launch, meeting
 from megalm.runtime.watchdog import Watchdog
-from megalm.training import reporter
-from megalm.training.sinks import JsonLines
-from megalm.training.stopping import Stopper
+from megalm.training.faults.stopping import Stopper
+from megalm.training.metrics import reporter
+from megalm.training.metrics.sinks import JsonLines
 from megalm.training.trainer import Trainer
 from tests.faults.jobs import started
 from tests.helpers import series, train, write_config

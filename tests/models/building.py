@@ -5,15 +5,15 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from megalm.backends.torch import TorchKernels
 from megalm.config import Layout, parse_config
-from megalm.data.tokenizer_files import load_tokenizer
-from megalm.models.bert.samples import BertRow
-from megalm.models.family import Site
-from megalm.models.gpt.samples import GptRow
-from megalm.models.table import family_of
-from megalm.models.weights import fill, pieces
-from megalm.runtime.groups import process_groups, seed_dropout
+from megalm.config.families import family_of
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.family.base import StageContext
+from megalm.kernels.torch import TorchKernels
+from megalm.models.bert.samples import BertSample
+from megalm.models.gpt.samples import GptSample
+from megalm.nn.init import fill, shards
+from megalm.parallel.groups import process_groups, seed_dropout
 from tests.helpers import PIECES, write_vocabulary
 
 
@@ -35,11 +35,11 @@ def built(directory, model, length, weights=None, kernels=None, precision="fp32"
     with process_groups(layout) as groups:
         seed_dropout(groups, 0, 0)
         stage = family.build(
-            config, Site(groups, layout, kernels or TorchKernels(use_apex=False), precision)
+            config, StageContext(groups, layout, kernels or TorchKernels(use_apex=False), precision)
         )
         if weights is not None:
-            assert {piece.key for piece in pieces(stage)} == weights.keys()
-            fill(stage, lambda piece, start, end: weights[piece.key][start:end])
+            assert {shard.key for shard in shards(stage)} == weights.keys()
+            fill(stage, lambda shard, start, end: weights[shard.key][start:end])
         yield family, stage
 
 
@@ -51,8 +51,8 @@ def mean_losses(family, model, rows):
 def gradients(model):
     """Whole tensors by checkpoint key."""
     parts = {}
-    for piece in pieces(model):
-        parts.setdefault(piece.key, []).append(piece.parameter.grad[piece.rows])
+    for shard in shards(model):
+        parts.setdefault(shard.key, []).append(shard.parameter.grad[shard.rows])
     return {key: torch.cat(rows) for key, rows in parts.items()}
 
 
@@ -62,14 +62,14 @@ def bert_rows(ids, real, types, labels, swapped):
     for row, length in enumerate(np.sum(np.asarray(real), axis=1)):
         tokens, kinds, wanted = (np.asarray(x)[row, :length] for x in (ids, types, labels))
         at = np.flatnonzero(wanted >= 0)
-        rows.append(BertRow(tokens, kinds, at, wanted[at], bool(swapped[row])))
+        rows.append(BertSample(tokens, kinds, at, wanted[at], bool(swapped[row])))
     return rows
 
 
 def gpt_rows(ids, real):
     rows = []
     for tokens, length in zip(np.asarray(ids), np.sum(np.asarray(real), axis=1), strict=True):
-        rows.append(GptRow(tokens[: length - 1], tokens[1:length], [int(length) - 1]))
+        rows.append(GptSample(tokens[: length - 1], tokens[1:length], [int(length) - 1]))
     return rows
 
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megalm.backends.attention import flash_attention, full_attention, grouped_attention
-from megalm.backends.segments import Segments
+from megalm.kernels.attention import flash_attention, full_attention, grouped_attention
+from megalm.kernels.segments import Segments
 
 LENGTHS = [5, 600, 1, 5, 300]
 CASES = [(False, None), (True, None), (True, 1), (True, 4), (True, 257), (True, 300)]

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from megalm.config import BertConfig, MaskingConfig
-from megalm.data.mixture import Component, Mixture
-from megalm.data.spans import Spans
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data.indexed.spans import Spans
+from megalm.data.sampling.mixture import Component, Mixture
+from megalm.data.tokenizers.files import load_tokenizer
 from megalm.models.bert.masking import Masker
-from megalm.models.bert.samples import Passages, SentenceRows
-from megalm.models.packing import padded_size
+from megalm.models.bert.samples import Passages, SentenceSamples
+from megalm.nn.packing import padded_size
 from tests.helpers import CLS, MASK, PIECES, SEP, corpus_of, uneven_documents, write_vocabulary
 from tests.models.building import built
 
 
-def masker(directory, pieces=PIECES, **settings):
-    tokenizer = load_tokenizer(str(write_vocabulary(directory, pieces)))
+def masker(directory, shards=PIECES, **settings):
+    tokenizer = load_tokenizer(str(write_vocabulary(directory, shards)))
     return Masker(MaskingConfig(**settings), tokenizer, 2000)
 
 
@@ -140,11 +140,11 @@ def test_the_count_is_the_rounded_rate_and_at_least_one(tmp_path, length, count)
 @pytest.mark.parametrize("pad", [0, 4, 150])
 def test_the_pad_id_makes_no_difference(tmp_path, pad):
     """Id 0 is an ordinary word unless it is the pad."""
-    pieces = ["w0", *PIECES[1:4], "w4", *PIECES[5:], "[UNK]"]
+    shards = ["w0", *PIECES[1:4], "w4", *PIECES[5:], "[UNK]"]
     ids = np.array([CLS, *[0, 8, 9] * 20, SEP])
-    expected = mask_one(masker(tmp_path, pieces, rate=0.5), ids, 1)
-    pieces[pad] = "[PAD]"
-    hidden, chosen = mask_one(masker(tmp_path, pieces, rate=0.5), ids, 1)
+    expected = mask_one(masker(tmp_path, shards, rate=0.5), ids, 1)
+    shards[pad] = "[PAD]"
+    hidden, chosen = mask_one(masker(tmp_path, shards, rate=0.5), ids, 1)
     assert np.array_equal(hidden, expected[0])
     assert np.array_equal(chosen, expected[1])
     assert 0 in ids[chosen]
@@ -160,7 +160,7 @@ def test_passages_lose_no_token_and_join_no_documents(tmp_path):
     documents = numbered([[3, 20], [8]])
     corpus = corpus_of(tmp_path, [[], *documents, [[7, 7]]])
     samples = Passages(corpus, Spans(np.array([0, 3])), 10, masker(tmp_path))
-    rows = [samples.row(item, 0, item) for item in range(len(samples))]
+    rows = [samples.sample(item, 0, item) for item in range(len(samples))]
     texts = [range(10, 18), range(18, 26), range(26, 33), range(1010, 1018)]
     assert [original(row) for row in rows] == [[CLS, *text, SEP] for text in texts]
     assert not any(row.token_types.any() for row in rows)
@@ -172,14 +172,14 @@ def test_a_pair_is_two_neighbouring_halves_swapped_half_the_time(tmp_path, store
     if stored_with_markers:
         documents = [[[CLS, *sentence, SEP] for sentence in document] for document in documents]
     corpus = corpus_of(tmp_path, documents)
-    samples = SentenceRows(
+    samples = SentenceSamples(
         corpus, Spans(np.array([0, 2])), 32, masker(tmp_path), BertConfig(short_rows=0.0), 1
     )
     assert len(samples) == 1
     assert samples.notes == ["1 of 2 documents skipped: fewer than two sentences"]
     seen, masks = Counter(), set()
     for seed in range(400):
-        row = samples.row(0, 0, seed)
+        row = samples.sample(0, 0, seed)
         ids = original(row)
         middle = ids.index(SEP)
         a, b = ids[1:middle], ids[middle + 1 : -1]
@@ -193,12 +193,12 @@ def test_a_pair_is_two_neighbouring_halves_swapped_half_the_time(tmp_path, store
 
 def test_the_longer_half_is_trimmed_at_both_ends_and_the_share_is_told(tmp_path):
     corpus = corpus_of(tmp_path, numbered([[3, 597]]))  # Megatron would pass over this document
-    samples = SentenceRows(
+    samples = SentenceSamples(
         corpus, Spans(np.array([0, 1])), 63, masker(tmp_path), BertConfig(short_rows=0.0), 1
     )
     assert samples.notes == ["90.0% of the tokens are trimmed to fit the rows"]
     for seed in range(10):
-        text = sorted(set(original(samples.row(0, 0, seed))) - {CLS, SEP})
+        text = sorted(set(original(samples.sample(0, 0, seed))) - {CLS, SEP})
         assert text == [10, 11, 12, *range(text[3], text[3] + 57)]
         assert 200 < text[3] < 360
 
@@ -208,10 +208,10 @@ def test_pairs_are_trimmed_as_if_one_token_at_a_time(tmp_path, seed):
     rng = np.random.default_rng(seed)
     documents, length = numbered(rng.integers(1, 30, size=(2, 2))), int(rng.integers(8, 40))
     corpus = corpus_of(tmp_path, documents)
-    samples = SentenceRows(
+    samples = SentenceSamples(
         corpus, Spans(np.array([0, 2])), length, masker(tmp_path), BertConfig(short_rows=0.0), 1
     )
-    for row in Mixture([Component("a", Fraction(1), samples)], seed).rows(
+    for row in Mixture([Component("a", Fraction(1), samples)], seed).sample_many(
         [(0, n) for n in range(20)]
     ):
         ids = original(row)
@@ -233,22 +233,24 @@ def test_a_row_is_the_same_whatever_is_made_with_it(tmp_path, seed):
     documents = Spans(np.array([[0, 20], [35, 60]]))
     sources = (
         Passages(corpus, documents, 24, masks),
-        SentenceRows(corpus, documents, 24, masks, BertConfig(short_rows=0.2), 1),
+        SentenceSamples(corpus, documents, 24, masks, BertConfig(short_rows=0.2), 1),
     )
     mixture = Mixture([Component("a", Fraction(1), samples) for samples in sources], seed)
     draws = [mixture.draw(index) for index in rng.integers(500, size=200).tolist()]
-    alone = [astuple(mixture.row(*draw)) for draw in draws]
+    alone = [astuple(mixture.sample(*draw)) for draw in draws]
     for size in (7, 200):
-        together = [astuple(row) for some in batched(draws, size) for row in mixture.rows(some)]
+        together = [
+            astuple(row) for some in batched(draws, size) for row in mixture.sample_many(some)
+        ]
         np.testing.assert_equal(together, alone)
 
 
 def test_short_rows_have_their_share(tmp_path):
     corpus = corpus_of(tmp_path, [[[6] * 10] * 8] * 500)
-    samples = SentenceRows(
+    samples = SentenceSamples(
         corpus, Spans(np.array([0, 500])), 23, masker(tmp_path), BertConfig(short_rows=0.25), 1
     )
-    lengths = np.array([len(samples.row(item, 0, item).ids) for item in range(len(samples))])
+    lengths = np.array([len(samples.sample(item, 0, item).ids) for item in range(len(samples))])
     assert (lengths.min(), lengths.max()) == (5, 23)
     assert (lengths < 23).mean() == pytest.approx(0.25 * 18 / 19, abs=0.03)
 
@@ -260,7 +262,7 @@ def test_short_rows_cost_their_tokens_and_only_masked_ones_reach_the_head(tmp_pa
         samples, seen = family.samples(corpus, Spans(np.array([0, 3])), True), []
         for module in (model.decoder, model.head_dense, model.output_layer):
             module.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-        (batch,) = family.collate([[samples.row(item, 0, 0) for item in range(3)]])
+        (batch,) = family.collate([[samples.sample(item, 0, 0) for item in range(3)]])
         model(batch)
     assert (batch.tokens, batch.counts) == (139, {"masked_lm": 6 + 3 + 12})
     assert seen == [144, 32, 32]

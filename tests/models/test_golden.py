@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalm.models.weights import pieces
+from megalm.nn.init import shards
 from tests.helpers import SHARED, needs_shared
 from tests.models.building import bert_rows, built, gpt_rows, gradients, mean_losses, renamed
 
@@ -56,7 +56,7 @@ def golden_weights():
 def measure(directory, settings, rows):
     """The loss terms, the gradient's norm and the parameter count."""
     with built(directory, SHAPE | settings, 8) as (_, model):
-        keys = {piece.key for piece in pieces(model)}
+        keys = {shard.key for shard in shards(model)}
     weights = {key: tensor for key, tensor in golden_weights().items() if key in keys}
     with built(directory, SHAPE | settings, 8, weights) as (family, model):
         losses = mean_losses(family, model, rows)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from megalm.data.spans import Spans
-from megalm.models.family import NO_TARGET
+from megalm.data.indexed.spans import Spans
+from megalm.family.base import NO_TARGET
 from megalm.models.gpt.samples import Windows
 from tests.helpers import corpus_of
 
@@ -14,9 +14,9 @@ PART = Spans(np.array([[0, 2], [3, 6]]))
 TOKENS = [token for d in PART for sentence in DOCUMENTS[d] for token in sentence]
 
 
-def rows(directory, length, *, isolate=False, training=False, pass_seed=0):
+def rows(directory, length, *, isolate=False, training=False, epoch_seed=0):
     windows = Windows(corpus_of(directory, DOCUMENTS), PART, length, isolate, training)
-    return [windows.row(item, pass_seed, 0) for item in range(len(windows))]
+    return [windows.sample(item, epoch_seed, 0) for item in range(len(windows))]
 
 
 @pytest.mark.parametrize("length", [1, 7, 30, 64])
@@ -28,7 +28,7 @@ def test_evaluation_has_each_token_but_the_first_as_a_target_once(tmp_path, leng
 
 @pytest.mark.parametrize("length", [7, 64])
 def test_training_rows_are_full_and_their_cuts_move(tmp_path, length):
-    first, second = (rows(tmp_path, length, training=True, pass_seed=seed) for seed in (3, 12))
+    first, second = (rows(tmp_path, length, training=True, epoch_seed=seed) for seed in (3, 12))
     following = dict(zip(TOKENS, np.roll(TOKENS, -1), strict=True))
     for found in (first, second):
         assert {token for row in found for token in row.targets} == set(TOKENS)
@@ -38,9 +38,9 @@ def test_training_rows_are_full_and_their_cuts_move(tmp_path, length):
     assert {row.ids[0] for row in first} != {row.ids[0] for row in second}
 
 
-@pytest.mark.parametrize("pass_seed", range(7))
-def test_isolation_cuts_at_every_document_end_and_nowhere_else(tmp_path, pass_seed):
-    for row in rows(tmp_path, 7, isolate=True, training=True, pass_seed=pass_seed):
+@pytest.mark.parametrize("epoch_seed", range(7))
+def test_isolation_cuts_at_every_document_end_and_nowhere_else(tmp_path, epoch_seed):
+    for row in rows(tmp_path, 7, isolate=True, training=True, epoch_seed=epoch_seed):
         segments = np.split(row.ids // 100, np.cumsum(row.lengths)[:-1])
         assert [len(set(segment)) for segment in segments] == [1] * len(set(row.ids // 100))
         expected = [token + 1 if token + 1 in TOKENS else NO_TARGET for token in row.ids]

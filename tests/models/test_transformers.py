@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from megalm.models.family import Inputs
+from megalm.family.base import PaddedInputs
 from tests.models.building import bert_rows, built, gpt_rows, gradients, mean_losses, renamed
 
 LAYERS, HIDDEN, HEADS, FFN, VOCAB, LENGTH = 2, 24, 6, 40, 101, 13
@@ -139,7 +139,7 @@ def test_bert(tmp_path, kind, norm_position, activation):
     shape = {"family": "bert", "vocab_size": VOCAB, **SHAPE, **settings}
     with built(tmp_path, shape, LENGTH, convert(theirs.state_dict())) as (family, model):
         losses = mean_losses(family, model, bert_rows(ids, real, types, labels, swapped))
-        ours = model.logits(Inputs(ids, real, types)), sum(losses.values())
+        ours = model.logits(PaddedInputs(ids, real, types)), sum(losses.values())
         compare(theirs, convert, output.prediction_logits[real], output.loss, model, *ours)
 
 
@@ -152,7 +152,7 @@ def check_gpt(tmp_path, theirs, convert, settings):
         model,
     ):
         loss = mean_losses(family, model, gpt_rows(ids, real))["next_token"]
-        ours = model.logits(Inputs(ids, real)), loss
+        ours = model.logits(PaddedInputs(ids, real)), loss
         compare(theirs, convert, output.logits[real], output.loss, model, *ours)
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalm.checkpoint.tensors import rectangles
-from megalm.config import models
-from megalm.models.weights import initialize, pieces
+from megalm.config import stack as models
+from megalm.nn.init import initialize, shards
 from tests.models.building import built, gpt_rows, gradients, mean_losses
 
 SHAPE = {"family": "gpt", "layers": 2, "hidden_size": 64, "heads": 4, "vocab_size": 70}
@@ -17,7 +17,7 @@ ROWS = gpt_rows(IDS, torch.ones_like(IDS))
 def initial(directory, seed, **settings):
     with built(directory, SHAPE | {"family": "bert"} | settings, 512) as (_, model):
         initialize(model, seed)
-        return {piece.key: piece.data for piece in pieces(model)}
+        return {shard.key: shard.data for shard in shards(model)}
 
 
 @pytest.mark.parametrize("scaled", [True, False])

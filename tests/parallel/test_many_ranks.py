@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import megalm
-from megalm.backends.torch import TorchKernels
 from megalm.checkpoint.tensors import snapshot
 from megalm.config import Layout
-from megalm.data.tokenizer_files import load_tokenizer
-from megalm.models.family import Site
-from megalm.models.table import stage_of
+from megalm.config.families import stage_of
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.family.base import StageContext
+from megalm.kernels.torch import TorchKernels
+from megalm.parallel.groups import process_groups
 from megalm.plan.memory import memory_by_rank
 from megalm.runtime import cpu_shim
-from megalm.runtime.groups import process_groups
 from megalm.training.prepare import prepare
 from megalm.training.trainer import Trainer
 from tests.helpers import ROOT, write_config
@@ -34,13 +34,13 @@ def held_by(config, tokenizer, ranks, rank):
         process_groups(layout) as groups,
         meta,
         patch.object(cpu_shim, "_on_cpu", lambda _: meta),
-        patch("megalm.models.family.current_device", lambda: meta),
+        patch("megalm.family.base.current_device", lambda: meta),
         patch("megalm.models.blt.tables.current_device", lambda: meta),
     ):
-        site = Site(groups, layout, TorchKernels(), config.train.precision)
-        model = stage_of(config, site)
+        context = StageContext(groups, layout, TorchKernels(), config.train.precision)
+        model = stage_of(config, context)
     # A rank's shares of the n-gram tables are views of one tensor, which the last rank's pads.
-    tables = [piece.parameter for piece in model.unreplicated_pieces()][:1]
+    tables = [shard.parameter for shard in model.unreplicated_shards()][:1]
     assert all(parameter.is_meta for parameter in (*model.parameters(), *tables))
     return sum(parameter.numel() for parameter in model.parameters()) + sum(
         table.untyped_storage().nbytes() // table.element_size() for table in tables

@@ -7,7 +7,8 @@ from itertools import product, starmap
 import pytest
 import torch
 
-from megalm.training import optimizer, trainer
+from megalm.optim import sharded as optimizer
+from megalm.training import trainer
 from tests.helpers import extra, saved_tensors, series, train, write_config
 from tests.ranks import run_ranks
 

@@ -17,15 +17,15 @@ import torch.distributed as dist
 import megalm
 from megalm import UserError, doctor
 from megalm.config import Layout
-from megalm.data.mixture import Component, Mixture
-from megalm.data.order import Interleaving
-from megalm.data.pair import PairWriter
-from megalm.data.spans import Spans
-from megalm.data.steady import SteadyFile
+from megalm.data.indexed.pair import PairWriter
+from megalm.data.indexed.spans import Spans
+from megalm.data.indexed.steady import SteadyFile
+from megalm.data.sampling.mixture import Component, Mixture
+from megalm.data.sampling.order import Interleaving
 from megalm.models.bert import samples
+from megalm.parallel.groups import require_agreement
 from megalm.runtime import limits, meeting
-from megalm.runtime.groups import require_agreement
-from megalm.runtime.team import Team
+from megalm.runtime.coordinator import Coordinator
 from megalm.training import held_out
 from megalm.training.prepare import prepare
 from tests.data.test_order import Numbers
@@ -33,35 +33,37 @@ from tests.helpers import corpus_of, write_config
 from tests.ranks import run_ranks
 
 
-def on_a_team(size, work):
+def on_coordinators(size, work):
     """Over torch's TCP store, which has the limit on a request's size."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with ThreadPoolExecutor(size) as threads:
-        teams = [Team(store.clone(), rank, size) for rank in range(size)]
+        teams = [Coordinator(store.clone(), rank, size) for rank in range(size)]
         return list(threads.map(work, teams)), store.num_keys()
 
 
 def test_a_team_gathers_more_than_the_store_takes_at_once():
     values = [b"a" * (3 << 20), b"b" * (9 << 20), b""]
-    results, keys = on_a_team(3, lambda t: (t.gather(values[t.rank]) == values, t.gather(t.rank)))
+    results, keys = on_coordinators(
+        3, lambda t: (t.gather(values[t.rank]) == values, t.gather(t.rank))
+    )
     assert results == [(True, [0, 1, 2])] * 3
-    assert keys == on_a_team(3, lambda team: team.gather(0))[1]
+    assert keys == on_coordinators(3, lambda coordinator: coordinator.gather(0))[1]
 
 
 def test_a_team_closes_while_a_thread_waits_for_another_rank():
-    def work(team):
-        if team.rank:
+    def work(coordinator):
+        if coordinator.rank:
             has_closed = closed.wait(30)
-            team.gather(1)
+            coordinator.gather(1)
             return has_closed
-        (waiting := threading.Thread(target=team.gather, args=(0,))).start()
+        (waiting := threading.Thread(target=coordinator.gather, args=(0,))).start()
         time.sleep(0.2)
-        team.close()
+        coordinator.close()
         closed.set()
         return waiting.join()
 
     closed = threading.Event()
-    assert on_a_team(2, work)[0] == [None, True]
+    assert on_coordinators(2, work)[0] == [None, True]
 
 
 def test_ranks_compare_digests_and_name_the_source_that_differs():
@@ -69,14 +71,14 @@ def test_ranks_compare_digests_and_name_the_source_that_differs():
     require_agreement(SimpleNamespace(gather=lambda own: sent.append(own) or [own]), identity, "")
     assert list(map(len, sent)) == [32]
 
-    def compare(team):
-        own = [*identity[:-1], {"fingerprint": -1}] if team.rank == 2 else identity
+    def compare(coordinator):
+        own = [*identity[:-1], {"fingerprint": -1}] if coordinator.rank == 2 else identity
         with pytest.raises(UserError) as refusal:
-            require_agreement(team, own, "the data")
+            require_agreement(coordinator, own, "the data")
         return str(refusal.value).partition(". ")[0]
 
     said = "Ranks 0 and 2 disagree on the data, in item 5000: {'fingerprint': 4999} against "
-    assert on_a_team(3, compare)[0] == [said + "{'fingerprint': -1}"] * 3
+    assert on_coordinators(3, compare)[0] == [said + "{'fingerprint': -1}"] * 3
 
 
 def limit_after_meeting(ranks, hard):
@@ -124,8 +126,8 @@ def collective_without_gloo():
         return real(*arguments, **options)
 
     dist.new_group = new_group
-    team = Team.of_all_ranks()
-    return doctor._tried("Collective", lambda: doctor._collective(team), "")[0]
+    coordinator = Coordinator.of_all_ranks()
+    return doctor._tried("Collective", lambda: doctor._collective(coordinator), "")[0]
 
 
 def test_doctor_tries_the_group_that_saving_needs():
@@ -175,13 +177,13 @@ def test_a_warm_start_goes_through_no_documents_and_finds_the_same_rows(
     def start():
         data = prepare(config, Layout.of(config, 1)).datasets
         parts = data.train, data.validation, data.test
-        return [(p.describe(9), [p.row(0, n).ids.tolist() for n in range(9)]) for p in parts]
+        return [(p.describe(9), [p.sample(0, n).ids.tolist() for n in range(9)]) for p in parts]
 
     with monkeypatch.context() as uncached:
         uncached.setattr(held_out, "_MANY", 10**9)
-        uncached.setattr(samples, "_MANY_ROWS", 10**9)
+        uncached.setattr(samples, "_MANY_SAMPLES", 10**9)
         expected = start()
-    monkeypatch.setattr(samples, "_MANY_ROWS", 1000)
+    monkeypatch.setattr(samples, "_MANY_SAMPLES", 1000)
     assert start() == expected
 
     def few(real, size):

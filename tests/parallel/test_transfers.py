@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import p2p_communication as p2p
 
-from megalm.models import layers
+from megalm.nn import layer as layers
 from megalm.training.trainer import Trainer
 from tests.helpers import extra, train, write_config
 from tests.ranks import run_ranks
@@ -54,8 +54,8 @@ def trace_of_a_step(flushes_early, *arguments):
         ):
             return real(*arguments)
 
-    def parallelism(site, real=layers._parallelism):
-        return real(site) | ({"overlap_p2p_comm_warmup_flush": True} if flushes_early else {})
+    def parallelism(context, real=layers._parallelism):
+        return real(context) | ({"overlap_p2p_comm_warmup_flush": True} if flushes_early else {})
 
     with patch.object(Trainer, "step", step), patch.object(layers, "_parallelism", parallelism):
         train(*arguments)

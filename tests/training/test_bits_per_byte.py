@@ -68,7 +68,9 @@ def test_the_space_that_sentencepiece_adds_is_no_byte_of_the_text(tmp_path, rows
     config = megalm.load_config(config, [*common, *settings])
     job = prepare(config, Layout.of(config, 1))
     held_out = job.datasets.validation
-    batches = job.family.collate([[held_out.row(*draw)] for draw in held_out.distinct_draws(None)])
+    batches = job.family.collate(
+        [[held_out.sample(*draw)] for draw in held_out.distinct_draws(None)]
+    )
     counted = sum(batch.target_bytes for batch in batches)
     unpredicted = 0 if "bos" in rows else len("the")
     assert counted == 100 * (8 + ("false" not in rows)) - unpredicted

@@ -8,8 +8,8 @@ import pytest
 
 from megalm import UserError, load_config
 from megalm.cli import main
-from megalm.data import corpus
-from megalm.data.spans import Spans
+from megalm.data.indexed import corpus
+from megalm.data.indexed.spans import Spans
 from megalm.training import held_out
 from megalm.training.prepare import prepare_data
 from tests.data.saving import jsonl, preprocess, save

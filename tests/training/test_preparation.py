@@ -109,7 +109,7 @@ def test_held_out_documents_are_never_trained_on(tmp_path, order):
     source = write_documents(tmp_path / "numbered", [[[5 + d] * 30] for d in range(100)])
     job = prepared(write_config(tmp_path, "gpt"), f"data={{blend: {source}, split_order: {order}}}")
     train_, validation, test = (
-        {token for draw in part.distinct_draws(None) for token in part.row(*draw).ids} - {SEP}
+        {token for draw in part.distinct_draws(None) for token in part.sample(*draw).ids} - {SEP}
         for part in (job.datasets.train, job.datasets.validation, job.datasets.test)
     )
     assert (len(train_), len(validation), len(test)) == (80, 15, 5)
@@ -149,7 +149,7 @@ def test_gpt_reads_a_list_of_sentences_with_their_spaces(tmp_path):
     raw = write_jsonl(tmp_path / "a.jsonl", [["The cat sat.", "The dog ran."]])
     settings = (f"data={{blend: 'demo:text', validation: {raw}}}", "tokenizer.name=demo:bpe")
     job = prepared(write_config(tmp_path, "gpt"), *settings)
-    ids = job.datasets.validation.row(0, 0).ids
+    ids = job.datasets.validation.sample(0, 0).ids
     assert [ids.tolist()] == job.tokenizer.encode(["The cat sat. The dog ran."])
 
 

@@ -10,10 +10,12 @@ import pytest
 
 import megalm
 from megalm.cli import main
-from megalm.data import demo, indexing, sources, tokenizer_files
-from megalm.data.encoding import IndexOptions
-from megalm.data.sidecar import Sidecar
-from megalm.data.tokenizer_files import load_tokenizer
+from megalm.data import demo, sources
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.preprocessing import indexing
+from megalm.data.preprocessing.encoding import IndexOptions
+from megalm.data.tokenizers import files as tokenizer_files
+from megalm.data.tokenizers.files import load_tokenizer
 from tests.data.saving import FORMS, jsonl, preprocess, save, table
 from tests.helpers import (
     ROOT,

@@ -7,8 +7,8 @@ import torch
 import megalm
 from megalm import TrainingError
 from megalm.config import Layout
-from megalm.models.weights import initialize, pieces
-from megalm.plan.schedule import learning_rate
+from megalm.nn.init import initialize, pieces
+from megalm.optim.schedule import learning_rate
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
 from tests.helpers import extra, metrics, saved_tensors, series, train, write_config

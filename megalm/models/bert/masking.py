@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from megalm.config import MaskingConfig
-from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 
 _REPLACED, _KEPT = 0.1, 0.1  # of the chosen tokens; the rest become [MASK]
 _MARKER = 1 << 30  # in place of a word's size; it passes any budget
@@ -38,15 +38,15 @@ class Masker:
         return ids[self._is_text.take(ids)]
 
     def mask(
-        self, rows: Sequence[np.ndarray], rngs: Sequence[Generator], rooms: Sequence[int] = ()
+        self, samples: Sequence[np.ndarray], rngs: Sequence[Generator], rooms: Sequence[int] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each row as the model sees it, and the positions to predict, in order.
 
         Rows end with [SEP] and draw from their own generators, so none affects another.
         `rooms` are the numbers of text tokens that they were fitted to.
         """
-        ids, bounds = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-        budgets = [min(max(1, round(self._rate * len(row))), self._most) for row in rows]
+        ids, bounds = np.concatenate(samples), np.cumsum([0, *map(len, samples)])
+        budgets = [min(max(1, round(self._rate * len(sample))), self._most) for sample in samples]
         if self._within_room:
             budgets = [min(b, int(self._rate * n)) for b, n in zip(budgets, rooms, strict=True)]
         is_text = self._is_text.take(ids)

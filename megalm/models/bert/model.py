@@ -3,33 +3,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalm.config import BertConfig
-from megalm.models.family import NO_TARGET, Batch, Site
-from megalm.models.layers import transformer_config
-from megalm.models.stack import Stack
+from megalm.family.base import NO_TARGET, Batch, StageContext
+from megalm.nn.layer import transformer_config
+from megalm.nn.stack import Stack
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
 
 
 class Bert(Stack):
-    def __init__(self, shape: BertConfig, site: Site) -> None:
+    def __init__(self, model_config: BertConfig, context: StageContext) -> None:
         super().__init__(
-            shape,
-            transformer_config(shape, site, activation=shape.activation),
-            site,
+            model_config,
+            transformer_config(model_config, context, activation=model_config.activation),
+            context,
             causal=False,
-            post_norm=shape.norm_position == "post",
-            embedding_norm=shape.has_embedding_norm,
-            token_types=shape.token_types,
+            post_norm=model_config.norm_position == "post",
+            embedding_norm=model_config.has_embedding_norm,
+            token_types=model_config.token_types,
         )
-        self._gelu_form = "tanh" if shape.activation == "gelu_tanh" else "none"
-        width = shape.hidden_size
-        if site.is_last:
-            if shape.sentence_order:
+        self._gelu_form = "tanh" if model_config.activation == "gelu_tanh" else "none"
+        width = model_config.hidden_size
+        if context.is_last:
+            if model_config.sentence_order:
                 self.pooler = torch.nn.Linear(width, width)
                 self.order_head = torch.nn.Linear(width, 2)
             self.head_dense = torch.nn.Linear(width, width)
             self.head_norm = self.norm(self.head_config)
-        self.add_output_layer(bias=shape.output_bias)
+        self.add_output_layer(bias=model_config.output_bias)
 
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}

@@ -14,18 +14,18 @@ from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import DTypeLike
 
 from megalm.config import BertConfig
-from megalm.data.corpus import Corpus
-from megalm.data.mixture import BulkSamples, Pick
-from megalm.data.spans import Spans
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import Spans
+from megalm.data.sampling.mixture import BulkSampleSet, Pick
 from megalm.errors import UserError
 from megalm.models.bert.masking import Masker
 
 _LONGEST_SENTENCE = 512  # Megatron's helper passes over documents that have a longer one
-_MANY_ROWS = 10_000  # going through more takes longer than a look into the cache
+_MANY_SAMPLES = 10_000  # going through more takes longer than a look into the cache
 
 
 @dataclass(frozen=True)
-class BertRow:
+class BertSample:
     ids: np.ndarray
     token_types: np.ndarray
     masked_at: np.ndarray
@@ -33,7 +33,7 @@ class BertRow:
     swapped: bool
 
 
-class Passages(BulkSamples[BertRow]):
+class Passages(BulkSampleSet[BertSample]):
     """A row for each document. A long document gives several, so that no token is lost."""
 
     notes = ()
@@ -42,20 +42,20 @@ class Passages(BulkSamples[BertRow]):
         self._corpus, self._masker, self._room = corpus, masker, length - 2
         self._starts = corpus.derived("passages", [length], lambda: _passages(corpus, length - 2))
         tokens = corpus.tokens_of(documents)
-        self._rows = corpus.mapped(tokens, ["passages", length], self._starts.searchsorted)
+        self._samples = corpus.mapped(tokens, ["passages", length], self._starts.searchsorted)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._samples)
 
-    def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
-        at = self._rows.take([pick.item for pick in picks])
+    def sample_many(self, picks: Sequence[Pick]) -> list[BertSample]:
+        at = self._samples.take([pick.item for pick in picks])
         texts = _read(self._corpus, self._starts[np.array([at, at + 1])], self._masker)
         parts = [[text] for text in texts]
         rooms = [self._room] * len(parts)
-        return _rows(parts, [False] * len(parts), rooms, self._masker, _generators(picks))
+        return _samples(parts, [False] * len(parts), rooms, self._masker, _generators(picks))
 
 
-class SentenceRows(BulkSamples[BertRow]):
+class SentenceSamples(BulkSampleSet[BertSample]):
     """Sentences of one document, gathered to the row's length by Megatron's helper.
 
     For the sentence-order head, each draw cuts them in two at a random sentence end, and swaps
@@ -68,17 +68,22 @@ class SentenceRows(BulkSamples[BertRow]):
         documents: Spans,
         length: int,
         masker: Masker,
-        shape: BertConfig,
+        config: BertConfig,
         seed: int,
     ) -> None:
-        self._corpus, self._masker, self._shape = corpus, masker, shape
-        seed = 1 + seed % 2**30 if shape.short_rows else 1  # the helper wants a positive int32
-        key: list[object] = [length, shape.short_rows, shape.sentence_order, shape.longest_sentence]
+        self._corpus, self._masker, self._model_config = corpus, masker, config
+        seed = 1 + seed % 2**30 if config.short_rows else 1  # the helper wants a positive int32
+        key: list[object] = [
+            length,
+            config.short_rows,
+            config.sentence_order,
+            config.longest_sentence,
+        ]
         key.append(seed)
         self._table = corpus.derived(
-            "sentence-rows", key, lambda: _gathered(corpus, length - 3, shape, seed)
+            "sentence-rows", key, lambda: _gathered(corpus, length - 3, config, seed)
         )
-        if not self._table.size and not shape.sentence_order:
+        if not self._table.size and not config.sentence_order:
             raise UserError(f"Every document of {corpus.name} has too long a sentence.")
         if not self._table.size:
             raise UserError(
@@ -87,24 +92,26 @@ class SentenceRows(BulkSamples[BertRow]):
                 "with --split-sentences."
             )
         *_, self._document_of = self._table
-        self._rows = corpus.mapped(documents, ["sentences", *key], self._document_of.searchsorted)
+        self._samples = corpus.mapped(
+            documents, ["sentences", *key], self._document_of.searchsorted
+        )
         self._documents, self._tokens = len(documents), len(corpus.tokens_of(documents))
         corpus.sequence_starts(np.array([0]))  # fills the cache before any loader process does
-        if len(self) < _MANY_ROWS:
+        if len(self) < _MANY_SAMPLES:
             self._totals = self._tally()
         else:
             self._totals = corpus.derived("sentence-totals", [*key, documents.key], self._tally)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._samples)
 
     @property
     def notes(self) -> list[str]:
         used, kept, gathered = self._totals.tolist()
         notes = []
         if skipped := self._documents - used:
-            why = "fewer than two sentences" if self._shape.sentence_order else "empty"
-            if longest := self._shape.longest_sentence:
+            why = "fewer than two sentences" if self._model_config.sentence_order else "empty"
+            if longest := self._model_config.longest_sentence:
                 why += f", or a sentence of over {longest} tokens"
             notes.append(f"{skipped:,} of {self._documents:,} documents skipped: {why}")
         if kept < gathered:
@@ -116,23 +123,23 @@ class SentenceRows(BulkSamples[BertRow]):
         gathered = int(self._totals[2])
         if 0 < 2 * gathered < self._tokens:
             advice = "Raise model.longest_sentence."
-            if self._shape.sentence_order:
+            if self._model_config.sentence_order:
                 advice = "Set model.sentence_order=false, or give documents of several sentences."
             raise UserError(
                 f"data.blend: training would skip {1 - gathered / self._tokens:.0%} of the tokens "
                 f"of {self._corpus.name} ({self.notes[0]}). {advice}"
             )
 
-    def rows(self, picks: Sequence[Pick]) -> list[BertRow]:
+    def sample_many(self, picks: Sequence[Pick]) -> list[BertSample]:
         rngs = _generators(picks)
-        first, last, targets, _ = self._table[:, self._rows.take([pick.item for pick in picks])]
+        first, last, targets, _ = self._table[:, self._samples.take([pick.item for pick in picks])]
         rooms = targets.tolist()
-        if not self._shape.sentence_order:
+        if not self._model_config.sentence_order:
             texts = _read(
                 self._corpus, self._corpus.sequence_starts(np.array([first, last])), self._masker
             )
             parts = [[text] for text in map(_trimmed, texts, rooms, rngs)]
-            return _rows(parts, [False] * len(parts), rooms, self._masker, rngs)
+            return _samples(parts, [False] * len(parts), rooms, self._masker, rngs)
         place, order = np.array([rng.random(2) for rng in rngs]).T
         cut = first + 1 + (place * (last - first - 1)).astype(np.int64)
         edges = self._corpus.sequence_starts(np.concatenate([first, cut, last])).reshape(3, -1)
@@ -140,11 +147,11 @@ class SentenceRows(BulkSamples[BertRow]):
         a = _read(self._corpus, np.where(swapped, edges[1:], edges[:2]), self._masker)
         b = _read(self._corpus, np.where(swapped, edges[:2], edges[1:]), self._masker)
         parts = list(map(_fitted, a, b, rooms, rngs))
-        return _rows(parts, swapped.tolist(), rooms, self._masker, rngs)
+        return _samples(parts, swapped.tolist(), rooms, self._masker, rngs)
 
     def _tally(self) -> np.ndarray:
         """The documents that give a row, the tokens that fit the rows, and all of their tokens."""
-        first, last, target, document = self._table[:, self._rows.members()]
+        first, last, target, document = self._table[:, self._samples.members()]
         tokens = self._corpus.sequence_starts(last) - self._corpus.sequence_starts(first)
         used = np.count_nonzero(np.diff(document, prepend=-1))
         return np.array([used, np.minimum(tokens, target).sum(), tokens.sum()])
@@ -153,31 +160,31 @@ class SentenceRows(BulkSamples[BertRow]):
 def _passages(corpus: Corpus, room: int) -> np.ndarray:
     """The token at which each row starts, and after them the token count."""
     starts = corpus.document_starts
-    rows = -(-np.diff(starts) // room)
-    nth = np.arange(rows.sum()) - (np.cumsum(rows) - rows).repeat(rows)
-    return np.append(starts[:-1].repeat(rows) + nth * room, corpus.tokens)
+    samples = -(-np.diff(starts) // room)
+    nth = np.arange(samples.sum()) - (np.cumsum(samples) - samples).repeat(samples)
+    return np.append(starts[:-1].repeat(samples) + nth * room, corpus.tokens)
 
 
-def _gathered(corpus: Corpus, room: int, shape: BertConfig, seed: int) -> np.ndarray:
+def _gathered(corpus: Corpus, room: int, config: BertConfig, seed: int) -> np.ndarray:
     """[4, rows] in file order: first sentence, end sentence, tokens to keep, document."""
     documents = corpus.first_sequences()
     lengths = np.minimum(corpus.sequence_lengths(), _LONGEST_SENTENCE)
-    if shape.longest_sentence:
-        lengths[corpus.sequence_lengths() > shape.longest_sentence] = _LONGEST_SENTENCE + 1
-    passes, most_rows, verbose, fewest_sentences = 1, 2**62, False, 1 + shape.sentence_order
-    rows = build_mapping(
+    if config.longest_sentence:
+        lengths[corpus.sequence_lengths() > config.longest_sentence] = _LONGEST_SENTENCE + 1
+    passes, most_rows, verbose, fewest_sentences = 1, 2**62, False, 1 + config.sentence_order
+    samples = build_mapping(
         documents,
         lengths,
         passes,
         most_rows,
         room,
-        shape.short_rows,
+        config.short_rows,
         seed,
         verbose,
         fewest_sentences,
     ).astype(np.int64)
-    rows = rows[rows[:, 0].argsort()]
-    table = np.vstack([rows.T, documents.searchsorted(rows[:, 0], side="right") - 1])
+    samples = samples[samples[:, 0].argsort()]
+    table = np.vstack([samples.T, documents.searchsorted(samples[:, 0], side="right") - 1])
     return np.ascontiguousarray(table)
 
 
@@ -192,7 +199,7 @@ class _HashedSeed(ISeedSequence):
 
 
 def _generators(picks: Sequence[Pick]) -> list[Generator]:
-    seeds = [_HashedSeed(pick.row_seed) for pick in picks]
+    seeds = [_HashedSeed(pick.sample_seed) for pick in picks]
     return [Generator(PCG64(seed)) for seed in seeds]  # type: ignore[arg-type]  # narrow stubs
 
 
@@ -215,18 +222,18 @@ def _trimmed(tokens: np.ndarray, keep: int, rng: Generator) -> np.ndarray:
     return tokens[front : front + keep]
 
 
-def _rows(
+def _samples(
     texts: list[list[np.ndarray]],
     swapped: list[bool],
     rooms: list[int],
     masker: Masker,
     rngs: list[Generator],
-) -> list[BertRow]:
+) -> list[BertSample]:
     cls, sep = np.array([[masker.cls], [masker.sep]], dtype=np.int32)
     whole = [np.concatenate([cls, *[x for part in parts for x in (part, sep)]]) for parts in texts]
-    masked, rows = masker.mask(whole, rngs, rooms), []
+    masked, samples = masker.mask(whole, rngs, rooms), []
     for parts, is_swapped, ids, (hidden, at) in zip(texts, swapped, whole, masked, strict=True):
         token_types = np.zeros(len(ids), dtype=bool)
         token_types[len(parts[0]) + 2 :] = True
-        rows.append(BertRow(hidden, token_types, at, ids[at], is_swapped))
-    return rows
+        samples.append(BertSample(hidden, token_types, at, ids[at], is_swapped))
+    return samples

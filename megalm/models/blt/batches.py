@@ -1,18 +1,18 @@
 """Rows as the index arrays that the model works from. None is larger than the bytes.
 
 A patch that does not end within its row is read by no byte, so it is left out. Its bytes, and
-the filler, are pooled into one last patch, which nothing real reads either.
+the padding, are pooled into one last patch, which nothing real reads either.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from megalm.config.blt import HASH_PRIMES, BltConfig, NgramConfig
-from megalm.data.tokenizer import ByteTokenizer
-from megalm.models.blt.samples import BltRow
-from megalm.models.family import NO_TARGET
-from megalm.models.packing import pack, with_filler
+from megalm.data.tokenizers.base import ByteTokenizer
+from megalm.family.base import NO_TARGET
+from megalm.models.blt.config import HASH_PRIMES, BltConfig, NgramConfig
+from megalm.models.blt.samples import BltSample
+from megalm.nn.packing import pack, with_padding
 
 
 def ngram_rows(ids: np.ndarray, ngrams: NgramConfig) -> np.ndarray:
@@ -30,18 +30,18 @@ def ngram_rows(ids: np.ndarray, ngrams: NgramConfig) -> np.ndarray:
     return rows.reshape(len(ids), ngrams.tables)
 
 
-def byte_segments(row: BltRow) -> list[int]:
+def byte_segments(row: BltSample) -> list[int]:
     return _lengths(np.flatnonzero(row.ids == ByteTokenizer.EOS), len(row.ids))
 
 
-def patch_segments(row: BltRow, isolate_documents: bool) -> list[int]:
+def patch_segments(row: BltSample, isolate_documents: bool) -> list[int]:
     patch_of = np.cumsum(row.ends) - row.ends
     last = patch_of[(row.ids == ByteTokenizer.EOS) & isolate_documents]
     return _lengths(last, int(row.ends.sum()))
 
 
-def row_arrays(
-    rows: Sequence[BltRow], shape: BltConfig, sizes: tuple[int, int], longest: tuple[int, int]
+def sample_arrays(
+    rows: Sequence[BltSample], config: BltConfig, sizes: tuple[int, int], longest: tuple[int, int]
 ) -> dict[str, np.ndarray]:
     """`sizes` and `longest` are in bytes and in patches: of the batch, and of a segment."""
     byte_size, patch_size = sizes
@@ -54,18 +54,18 @@ def row_arrays(
         reads.append(first + finished - 1)  # the last byte of a patch reads that patch
         first += int(finished[-1])
     assert first <= spare
-    ngrams = [ngram_rows(row.ids, shape.ngrams) for row in rows]
-    filler = np.zeros((byte_size - sum(map(len, ngrams)), shape.ngrams.tables), dtype=np.int64)
+    ngrams = [ngram_rows(row.ids, config.ngrams) for row in rows]
+    padding = np.zeros((byte_size - sum(map(len, ngrams)), config.ngrams.tables), dtype=np.int64)
     in_bytes = [length for row in rows for length in byte_segments(row)]
-    in_patches = [n for row in rows for n in patch_segments(row, shape.isolate_documents)]
+    in_patches = [n for row in rows for n in patch_segments(row, config.isolate_documents)]
     return {
         "ids": pack([row.ids for row in rows], byte_size),
         "targets": pack([row.targets for row in rows], byte_size, NO_TARGET),
-        "ngrams": np.concatenate([*ngrams, filler], dtype=np.int32),
+        "ngrams": np.concatenate([*ngrams, padding], dtype=np.int32),
         "pooled_into": pack(pooled_into, byte_size, spare),
         "reads": pack(reads, byte_size, spare),
-        "byte_segments": with_filler(in_bytes, byte_size, longest[0]),
-        "patch_segments": with_filler(in_patches, patch_size, longest[1]),
+        "byte_segments": with_padding(in_bytes, byte_size, longest[0]),
+        "patch_segments": with_padding(in_patches, patch_size, longest[1]),
     }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalm.backends.segments import KeyValueCache
+from megalm.kernels.segments import KeyValueCache
 from megalm.models.blt.batches import ngram_rows
 from megalm.models.blt.model import Blt
 from megalm.runtime.devices import current_device
@@ -22,7 +22,7 @@ class BltContinuation:
 
     def extend(self, ids: np.ndarray, ends: np.ndarray) -> Tensor:
         """The logits of the new ids: first of a whole prompt, then of one id at a time."""
-        model, device, slots = self._model, current_device(), self._model.shape.cross.slots
+        model, device, slots = self._model, current_device(), self._model.model_config.cross.slots
         states = self._encode(ids)
         waiting = _joined(self._open_patch, states)
         memories, finished = self._last_patch, np.cumsum(ends)
@@ -40,7 +40,7 @@ class BltContinuation:
         return model.decode(states[-1], memories, torch.as_tensor(reads, device=device), segments)
 
     def _encode(self, ids: np.ndarray) -> list[Tensor]:
-        ngrams, device = self._model.shape.ngrams, current_device()
+        ngrams, device = self._model.model_config.ngrams, current_device()
         known = np.concatenate([self._recent_ids, ids])
         self._recent_ids = known[-max(ngrams.sizes, default=1) :]
         rows = torch.as_tensor(ngram_rows(known, ngrams)[-len(ids) :], device=device)

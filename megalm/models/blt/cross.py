@@ -11,8 +11,8 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megalm.models.family import Site
-from megalm.models.layers import dropout
+from megalm.family.base import StageContext
+from megalm.nn.layer import dropout
 
 # Queries [n, heads, channels], memory [m, heads, key or value, channels], each byte's patch, slots.
 Core = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -22,14 +22,14 @@ class CrossAttention(MegatronModule):
     """Split by heads under tensor parallelism, so that its core sees whole rows."""
 
     def __init__(
-        self, config: TransformerConfig, site: Site, heads: int, slots: int, core: Core
+        self, config: TransformerConfig, context: StageContext, heads: int, slots: int, core: Core
     ) -> None:
         super().__init__(config)
-        self.tp_group = site.groups.tp
-        specs, width = site.kernels.specs, config.hidden_size
+        self.tp_group = context.groups.tp
+        specs, width = context.kernels.specs, config.hidden_size
         self._core, self._slots, self._channels = core, slots, width // heads
-        self._heads = heads // site.layout.tensor
-        self._mixed = site.kernels.fused(_mixed)
+        self._heads = heads // context.layout.tensor
+        self._mixed = context.kernels.fused(_mixed)
         norm = {"config": config, "hidden_size": width, "eps": config.layernorm_epsilon}
         linear = {
             "config": config,
@@ -38,7 +38,7 @@ class CrossAttention(MegatronModule):
             "skip_bias_add": False,
             "is_expert": False,
             "tp_group": self.tp_group,
-            "pg_collection": site.groups,
+            "pg_collection": context.groups,
         }
         column, row = specs.column_parallel_linear(), specs.row_parallel_linear()
         self.norm_kv = specs.layer_norm(rms_norm=True)(**norm)

@@ -4,43 +4,43 @@ from pathlib import Path
 from typing import Any
 
 from megalm.config import BltConfig, RunConfig
-from megalm.data.corpus import Corpus
-from megalm.data.encoding import IndexOptions
-from megalm.data.mixture import Samples
-from megalm.data.patches.patcher import FOLDER, Patcher, folder_beside
-from megalm.data.patches.store import open_patches
-from megalm.data.spans import Spans
-from megalm.data.tokenizer import ByteTokenizer, Tokenizer
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import Spans
+from megalm.data.preprocessing.encoding import IndexOptions
+from megalm.data.sampling.mixture import SampleSet
+from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
-from megalm.models.blt.batches import byte_segments, patch_segments, row_arrays
+from megalm.family.base import Batch, Family, StageContext
+from megalm.models.blt.batches import byte_segments, patch_segments, sample_arrays
 from megalm.models.blt.model import Blt
+from megalm.models.blt.patching.patcher import FOLDER, Patcher, folder_beside
+from megalm.models.blt.patching.store import open_patches
 from megalm.models.blt.pipeline import sent_rows
-from megalm.models.blt.samples import BltRow, MetasRows, ScoredRows, TrainingRows
-from megalm.models.family import Batch, Family, Site
-from megalm.models.flops import attention_flops, matrix_flops, stack_flops
-from megalm.models.packing import fitted_size, padded_size
+from megalm.models.blt.samples import BltSample, MetasSamples, ScoredSamples, TrainingSamples
+from megalm.nn.flops import attention_flops, matrix_flops, stack_flops
+from megalm.nn.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)
 
 
-class BltFamily(Family[BltRow]):
+class BltFamily(Family[BltSample]):
     terms = ("next_byte",)
     index_options = IndexOptions()
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         assert isinstance(config.model, BltConfig) and config.model.row_bytes
-        self._config, self._shape = config, config.model
+        self._config, self._model_config = config, config.model
         self._longest = config.model.row_bytes, config.data.seq_length
         self._patches: dict[Corpus, Corpus] = {}
         self._patcher = Patcher(config.model.patching)
 
     @staticmethod
-    def build_model(config: RunConfig, site: Site) -> Blt:
+    def build_model(config: RunConfig, context: StageContext) -> Blt:
         assert isinstance(config.model, BltConfig)
-        return Blt(config.model, config.data.seq_length, site)
+        return Blt(config.model, config.data.seq_length, context)
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
-        rule, patchers = self._shape.patching, []
+        rule, patchers = self._model_config.patching, []
         for corpus in corpora:
             self._patches[corpus], patcher = open_patches(corpus, rule)
             patchers.append(patcher)
@@ -64,46 +64,52 @@ class BltFamily(Family[BltRow]):
         self._patcher.copy_model(folder / FOLDER)
         self._patcher.write_record(folder / FOLDER)
 
-    def samples(self, corpus: Corpus, documents: Spans, training: bool) -> Samples[BltRow]:
+    def samples(self, corpus: Corpus, documents: Spans, training: bool) -> SampleSet[BltSample]:
         most_bytes, length = self._longest
         part = corpus, self._patches[corpus], documents, length, most_bytes
         if not training:
-            return ScoredRows(*part)
-        return MetasRows(*part) if self._shape.packing == "meta" else TrainingRows(*part)
+            return ScoredSamples(*part)
+        return (
+            MetasSamples(*part) if self._model_config.packing == "meta" else TrainingSamples(*part)
+        )
 
-    def collate(self, micro_batches: Sequence[Sequence[BltRow]]) -> list[Batch]:
+    def collate(self, micro_batches: Sequence[Sequence[BltSample]]) -> list[Batch]:
         """Each has the size that its own rows need. Only what stages send is of one size."""
         tensor = self._config.parallel.tensor
         sizes = [
             (
-                padded_size(sum(len(row.ids) for row in rows), tensor),
-                fitted_size(1 + sum(int(row.ends.sum()) for row in rows), self._config),
+                padded_size(sum(len(sample.ids) for sample in samples), tensor),
+                fitted_size(1 + sum(int(sample.ends.sum()) for sample in samples), self._config),
             )
-            for rows in micro_batches
+            for samples in micro_batches
         ]
-        sent = max(sent_rows(self._shape, *size, tensor) for size in sizes)
+        sent = max(sent_rows(self._model_config, *size, tensor) for size in sizes)
         return [self._batch(*pair, sent) for pair in zip(micro_batches, sizes, strict=True)]
 
-    def _batch(self, rows: Sequence[BltRow], sizes: tuple[int, int], sent: int) -> Batch:
-        tokens = sum(len(row.ids) for row in rows)
+    def _batch(self, samples: Sequence[BltSample], sizes: tuple[int, int], sent: int) -> Batch:
+        tokens = sum(len(sample.ids) for sample in samples)
         return Batch(
-            arrays=row_arrays(rows, self._shape, sizes, self._longest),
+            arrays=sample_arrays(samples, self._model_config, sizes, self._longest),
             size=sent,
             counts={"next_byte": tokens},
             tokens=tokens,
-            flops=self._flops(rows),
-            target_bytes=sum(int((row.targets != ByteTokenizer.BOS).sum()) for row in rows),
-            dropped_tokens=sum(row.dropped for row in rows),
+            flops=self._flops(samples),
+            target_bytes=sum(
+                int((sample.targets != ByteTokenizer.BOS).sum()) for sample in samples
+            ),
+            dropped_tokens=sum(sample.dropped for sample in samples),
             inner_size=sizes[1],
         )
 
-    def _flops(self, rows: Sequence[BltRow]) -> float:
-        shape = self._shape
-        in_bytes = [length for row in rows for length in byte_segments(row)]
-        in_patches = [n for row in rows for n in patch_segments(row, shape.isolate_documents)]
-        around = sum(shape.multiplications_around(sum(in_bytes), sum(in_patches)))
+    def _flops(self, samples: Sequence[BltSample]) -> float:
+        config = self._model_config
+        in_bytes = [length for sample in samples for length in byte_segments(sample)]
+        in_patches = [
+            n for sample in samples for n in patch_segments(sample, config.isolate_documents)
+        ]
+        around = sum(config.multiplications_around(sum(in_bytes), sum(in_patches)))
         local = (
-            attention_flops(stack, in_bytes, causal=True, window=shape.local.window)
-            for stack in (shape.encoder, shape.decoder)
+            attention_flops(stack, in_bytes, causal=True, window=config.local.window)
+            for stack in (config.encoder, config.decoder)
         )
-        return matrix_flops(around, 1) + sum(local) + stack_flops(shape, in_patches, causal=True)
+        return matrix_flops(around, 1) + sum(local) + stack_flops(config, in_patches, causal=True)

@@ -18,7 +18,7 @@ from torch import Tensor
 class Plan:
     """Of a step's loans. `counts` is valid once the host has next waited for the device."""
 
-    wanted: list[Tensor]  # for each loan, its addresses in order, and so by owner; then filler
+    wanted: list[Tensor]  # for each loan, its addresses in order, and so by owner; then padding
     places: list[Tensor]  # for each micro-batch, where its lookups are among its loan's rows
     counts: Tensor  # [borrowed or lent, loans, ranks]
 
@@ -102,9 +102,9 @@ class Loans:
         return result
 
 
-def _distinct(values: Tensor, filler: int) -> tuple[Tensor, Tensor]:
+def _distinct(values: Tensor, padding: int) -> tuple[Tensor, Tensor]:
     """As `unique` with the inverse, but filled up to the input's size, which spares a wait."""
     ordered, order = values.sort()
     places = (ordered.diff(prepend=ordered[:1]) > 0).cumsum(0)
-    distinct = torch.full_like(values, filler).scatter_(0, places, ordered)
+    distinct = torch.full_like(values, padding).scatter_(0, places, ordered)
     return distinct, torch.empty_like(places).scatter_(0, order, places)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from megalm.config import BltConfig, GptConfig, TransformerShape
-from megalm.models.recipes import Recipe, layer, linear, same, without_biases
+from megalm.config import BltConfig, GptConfig, ModelConfig
+from megalm.family.adapter import TensorMapping, layer, linear, same, without_biases
 
 _LAYER = (
     "attention_norm",
@@ -13,16 +13,16 @@ _LAYER = (
 )
 
 
-def recipes(shape: TransformerShape) -> dict[str, Recipe]:
+def mappings(config: ModelConfig) -> dict[str, TensorMapping]:
     """By our checkpoint keys."""
-    assert isinstance(shape, BltConfig | GptConfig)
-    return without_biases(_blt(shape) if isinstance(shape, BltConfig) else _entropy_model(shape))
+    assert isinstance(config, BltConfig | GptConfig)
+    return without_biases(_blt(config) if isinstance(config, BltConfig) else _entropy_model(config))
 
 
-def _blt(shape: BltConfig) -> dict[str, Recipe]:
-    assert shape.vocab_size
-    vocabulary, width, wide = shape.vocab_size, shape.local.hidden_size, shape.hidden_size
-    slots = shape.slot_width
+def _blt(config: BltConfig) -> dict[str, TensorMapping]:
+    assert config.vocab_size
+    vocabulary, width, wide = config.vocab_size, config.local.hidden_size, config.hidden_size
+    slots = config.slot_width
     table = {
         **_weight("embedding", "local_encoder.tok_embeddings", vocabulary, width),
         **_weight("pool_projection", "local_encoder.patch_embedding_projection", slots, width),
@@ -30,40 +30,42 @@ def _blt(shape: BltConfig) -> dict[str, Recipe]:
         **_weight("final_norm", "local_decoder.norm", width),
         **_weight("output_layer", "local_decoder.output", vocabulary, width),
     }
-    if shape.global_projection_weights:
+    if config.global_projection_weights:
         name = "global_transformer.token_embedding_projection"
         table |= _weight("global_projection", name, wide, slots)
-    for n in range(shape.ngrams.tables):
-        table |= _weight(f"ngrams.{n}", f"encoder_hash_tok_embedding.{n}", shape.ngrams.rows, width)
-    for n in range(shape.layers):
-        table |= layer(f"global_stack.layers.{n}", f"global_transformer.layers.{n}", _LAYER, shape)
+    for n in range(config.ngrams.tables):
+        table |= _weight(
+            f"ngrams.{n}", f"encoder_hash_tok_embedding.{n}", config.ngrams.rows, width
+        )
+    for n in range(config.layers):
+        table |= layer(f"global_stack.layers.{n}", f"global_transformer.layers.{n}", _LAYER, config)
     for side, stack, crosses in (
-        ("encoder", shape.encoder, shape.encoder_crosses),
-        ("decoder", shape.decoder, shape.decoder_crosses),
+        ("encoder", config.encoder, config.encoder_crosses),
+        ("decoder", config.decoder, config.decoder_crosses),
     ):
         for n in range(stack.layers):
             table |= layer(f"{side}_{n}.layers.0", f"local_{side}.layers.{n}", _LAYER, stack)
         for n in range(crosses):
             theirs = f"local_{side}.cross_attn_layers.{n}"
-            table |= _cross(f"{side}_cross_{n}", theirs, width, shape.cross_heads)
+            table |= _cross(f"{side}_cross_{n}", theirs, width, config.cross_heads)
     return table
 
 
-def _entropy_model(shape: GptConfig) -> dict[str, Recipe]:
-    assert shape.vocab_size
-    size = shape.vocab_size, shape.hidden_size
+def _entropy_model(config: GptConfig) -> dict[str, TensorMapping]:
+    assert config.vocab_size
+    size = config.vocab_size, config.hidden_size
     table = _weight("embedding.word_embeddings", "tok_embeddings", *size)
-    table |= _weight("decoder.final_layernorm", "norm", shape.hidden_size)
-    if not shape.tie_embeddings:
+    table |= _weight("decoder.final_layernorm", "norm", config.hidden_size)
+    if not config.tie_embeddings:
         table |= _weight("output_layer", "output", *size)
-    for n in range(shape.layers):
-        table |= layer(f"decoder.layers.{n}", f"layers.{n}", _LAYER, shape)
+    for n in range(config.layers):
+        table |= layer(f"decoder.layers.{n}", f"layers.{n}", _LAYER, config)
         key = f"decoder.layers.{n}.self_attention.linear_qkv.weight"
-        table[key] = _with_rope_in_halves(table[key], shape.head_size)
+        table[key] = _with_rope_in_halves(table[key], config.head_size)
     return table
 
 
-def _with_rope_in_halves(qkv: Recipe, channels: int) -> Recipe:
+def _with_rope_in_halves(qkv: TensorMapping, channels: int) -> TensorMapping:
     """Meta turns neighbouring channels together, and our GPT a channel from each half."""
 
     def reordered(rows: Tensor, *pairs: int) -> Tensor:
@@ -76,10 +78,10 @@ def _with_rope_in_halves(qkv: Recipe, channels: int) -> Recipe:
         q, k, v = qkv.split(ours)
         return [reordered(q, 2, channels // 2), reordered(k, 2, channels // 2), v]
 
-    return Recipe(qkv.shapes, join, split)
+    return TensorMapping(qkv.shapes, join, split)
 
 
-def _cross(ours: str, theirs: str, width: int, heads: int) -> dict[str, Recipe]:
+def _cross(ours: str, theirs: str, width: int, heads: int) -> dict[str, TensorMapping]:
     return {
         **_weight(f"{ours}.norm_q", f"{theirs}.cross_attn_norm_q", width),
         **_weight(f"{ours}.norm_kv", f"{theirs}.cross_attn_norm_kv", width),
@@ -89,5 +91,5 @@ def _cross(ours: str, theirs: str, width: int, heads: int) -> dict[str, Recipe]:
     }
 
 
-def _weight(ours: str, theirs: str, *shape: int) -> dict[str, Recipe]:
+def _weight(ours: str, theirs: str, *shape: int) -> dict[str, TensorMapping]:
     return {f"{ours}.weight": same(f"{theirs}.weight", *shape)}

@@ -19,10 +19,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from megalm.backends.segments import Segments
-from megalm.config.blt import BltConfig, GatedStack
+from megalm.family.base import NO_TARGET, Batch, Model, PaddedInputs, Shard, StageContext
+from megalm.kernels.segments import Segments
 from megalm.models.blt import pipeline
-from megalm.models.blt.batches import row_arrays
+from megalm.models.blt.batches import sample_arrays
+from megalm.models.blt.config import BltConfig, GatedStack
 from megalm.models.blt.cross import (
     Core,
     CrossAttention,
@@ -30,11 +31,10 @@ from megalm.models.blt.cross import (
     patch_maxima,
     slots_read_bytes,
 )
-from megalm.models.blt.samples import BltRow
+from megalm.models.blt.samples import BltSample
 from megalm.models.blt.tables import NgramTables
-from megalm.models.family import NO_TARGET, Batch, Inputs, Model, Piece, Site
-from megalm.models.layers import dropout, transformer_block, transformer_config
-from megalm.models.packing import padded_size
+from megalm.nn.layer import dropout, transformer_block, transformer_config
+from megalm.nn.packing import padded_size
 
 
 class Blt(Model):
@@ -44,77 +44,89 @@ class Blt(Model):
     initial_cutoff = 3.0
     share_embeddings_and_output_weights = False
 
-    def __init__(self, shape: BltConfig, row_patches: int, site: Site) -> None:
-        assert shape.vocab_size and shape.row_bytes, "the config must be resolved"
+    def __init__(self, model_config: BltConfig, row_patches: int, context: StageContext) -> None:
+        assert model_config.vocab_size and model_config.row_bytes, "the config must be resolved"
         # Each local layer is a block of its own, as cross-attentions come between them.
-        local = site.without_pipeline(layers=1)
+        local = context.without_pipeline(layers=1)
         encoder, decoder = (
-            _stack_config(stack.model_copy(update={"layers": 1}), local, shape.local.window)
-            for stack in (shape.encoder, shape.decoder)
+            _stack_config(stack.model_copy(update={"layers": 1}), local, model_config.local.window)
+            for stack in (model_config.encoder, model_config.decoder)
         )
-        super().__init__(_stack_config(shape, site, None), site.groups)
-        self.shape, self.vocab_size = shape, shape.vocab_size
-        self.pre_process, self.post_process, self.vp_stage = site.is_first, site.is_last, site.chunk
-        self._longest_bytes, self._longest_patches = shape.row_bytes, row_patches
-        self._shares = site.layout.tensor if site.layout.sequence else 1
+        super().__init__(_stack_config(model_config, context, None), context.groups)
+        self.model_config, self.vocab_size = model_config, model_config.vocab_size
+        self.pre_process, self.post_process, self.vp_stage = (
+            context.is_first,
+            context.is_last,
+            context.chunk,
+        )
+        self._longest_bytes, self._longest_patches = model_config.row_bytes, row_patches
+        self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
         self._ropes = torch.nn.ModuleDict(
             {
                 str(size): RotaryEmbedding(
-                    size, 1.0, True, rotary_base=shape.rope_base, cp_group=self.cp_group
+                    size, 1.0, True, rotary_base=model_config.rope_base, cp_group=self.cp_group
                 )
-                for size in shape.head_sizes
+                for size in model_config.head_sizes
             }
         )
         self.tables = None
-        if shape.ngrams.tables and not site.chunk:  # every rank has a share, with its first stage
-            self.tables = NgramTables(shape.ngrams, shape.local.hidden_size, site)
-        if site.is_first:
+        if (
+            model_config.ngrams.tables and not context.chunk
+        ):  # every rank has a share, with its first stage
+            self.tables = NgramTables(model_config.ngrams, model_config.local.hidden_size, context)
+        if context.is_first:
             self._build_encoder(encoder, local)
         self.global_stack = transformer_block(
-            self.config, site, longest=row_patches, causal=True, bare=True
+            self.config, context, longest=row_patches, causal=True, bare=True
         )
-        if site.is_last:
+        if context.is_last:
             self._build_decoder(decoder, local)
 
-    def _build_encoder(self, config: TransformerConfig, site: Site) -> None:
-        shape, width = self.shape, config.hidden_size
+    def _build_encoder(self, config: TransformerConfig, context: StageContext) -> None:
+        model_config, width = self.model_config, config.hidden_size
         self.embedding = self._replicated(torch.nn.Embedding(self.vocab_size, width))
         self.encoder_blocks = [
-            self._block(f"encoder_{n}", config, site) for n in range(shape.encoder.layers)
+            self._block(f"encoder_{n}", config, context) for n in range(model_config.encoder.layers)
         ]
-        self.pool_projection = self._linear(width, shape.slot_width)
+        self.pool_projection = self._linear(width, model_config.slot_width)
         self.encoder_crosses = [
-            self._cross(f"encoder_cross_{n}", config, site, slots_read_bytes)
-            for n in range(shape.encoder_crosses)
+            self._cross(f"encoder_cross_{n}", config, context, slots_read_bytes)
+            for n in range(model_config.encoder_crosses)
         ]
         self.global_projection: torch.nn.Module = torch.nn.Identity()
-        if shape.global_projection_weights:
-            self.global_projection = self._linear(shape.slot_width, shape.hidden_size)
+        if model_config.global_projection_weights:
+            self.global_projection = self._linear(model_config.slot_width, model_config.hidden_size)
 
-    def _build_decoder(self, config: TransformerConfig, site: Site) -> None:
-        shape, width = self.shape, config.hidden_size
-        self.slot_projection = self._linear(shape.hidden_size, shape.slot_width)
+    def _build_decoder(self, config: TransformerConfig, context: StageContext) -> None:
+        model_config, width = self.model_config, config.hidden_size
+        self.slot_projection = self._linear(model_config.hidden_size, model_config.slot_width)
         self.decoder_crosses: list[CrossAttention] = []
         self.decoder_blocks: list[TransformerBlock] = []
-        for n in range(shape.decoder.layers):
-            if n < shape.decoder_crosses:
-                cross = self._cross(f"decoder_cross_{n}", config, site, bytes_read_slots)
+        for n in range(model_config.decoder.layers):
+            if n < model_config.decoder_crosses:
+                cross = self._cross(f"decoder_cross_{n}", config, context, bytes_read_slots)
                 self.decoder_crosses.append(cross)
-            self.decoder_blocks.append(self._block(f"decoder_{n}", config, site))
-        norm = site.kernels.specs.layer_norm(rms_norm=True)
-        self.final_norm = norm(config=config, hidden_size=width, eps=shape.norm_eps)
+            self.decoder_blocks.append(self._block(f"decoder_{n}", config, context))
+        norm = context.kernels.specs.layer_norm(rms_norm=True)
+        self.final_norm = norm(config=config, hidden_size=width, eps=model_config.norm_eps)
         self.output_layer = self._linear(width, self.vocab_size)
 
-    def _block(self, name: str, config: TransformerConfig, site: Site) -> TransformerBlock:
-        block = transformer_block(config, site, longest=self._longest_bytes, causal=True, bare=True)
+    def _block(
+        self, name: str, config: TransformerConfig, context: StageContext
+    ) -> TransformerBlock:
+        block = transformer_block(
+            config, context, longest=self._longest_bytes, causal=True, bare=True
+        )
         self.add_module(name, block)
         return block
 
     def _cross(
-        self, name: str, config: TransformerConfig, site: Site, core: Core
+        self, name: str, config: TransformerConfig, context: StageContext, core: Core
     ) -> CrossAttention:
-        cross = CrossAttention(config, site, self.shape.cross_heads, self.shape.cross.slots, core)
+        cross = CrossAttention(
+            config, context, self.model_config.cross_heads, self.model_config.cross.slots, core
+        )
         self.add_module(name, cross)
         return cross
 
@@ -126,24 +138,28 @@ class Blt(Model):
         module.weight.sequence_parallel = self.config.sequence_parallel  # type: ignore[union-attr]
         return module
 
-    def initial_std(self, piece: Piece) -> float:
-        shape, std = self.shape, piece.whole_shape[1] ** -0.5
-        found = re.match(r"(encoder|decoder|global)_\D*(\d+)\.", piece.key)
+    def initial_std(self, shard: Shard) -> float:
+        model_config, std = self.model_config, shard.whole_shape[1] ** -0.5
+        found = re.match(r"(encoder|decoder|global)_\D*(\d+)\.", shard.key)
         if found is None:
             return std
-        stack = {"encoder": shape.encoder, "global": shape, "decoder": shape.decoder}[found[1]]
-        if stack is shape and shape.global_init_std:
-            return shape.global_init_std
+        stack = {
+            "encoder": model_config.encoder,
+            "global": model_config,
+            "decoder": model_config.decoder,
+        }[found[1]]
+        if stack is model_config and model_config.global_init_std:
+            return model_config.global_init_std
         divisors = {
             "layer": math.sqrt(2 * (int(found[2]) + 1)),
             "stack": math.sqrt(2 * (stack.layers + 1)),
             "width": stack.hidden_size / 4096,
             "none": 1.0,
         }
-        return std / divisors[shape.init_scaling]
+        return std / divisors[model_config.init_scaling]
 
-    def unreplicated_pieces(self) -> Sequence[Piece]:
-        return self.tables.pieces if self.tables else ()
+    def unreplicated_shards(self) -> Sequence[Shard]:
+        return self.tables.shards if self.tables else ()
 
     def during_step(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
         return self.tables.serving(batches, self._lookups) if self.tables else nullcontext()
@@ -169,17 +185,17 @@ class Blt(Model):
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, self.tp_group)
         return {"next_byte": loss}
 
-    def logits(self, inputs: Inputs) -> Tensor:
+    def logits(self, inputs: PaddedInputs) -> Tensor:
         assert inputs.patch_ends is not None
         tensors = inputs.ids, inputs.patch_ends, inputs.real
         rows = [
-            BltRow(ids[real], np.zeros(0, dtype=np.int32), ends[real])
+            BltSample(ids[real], np.zeros(0, dtype=np.int32), ends[real])
             for ids, ends, real in zip(*(tensor.cpu().numpy() for tensor in tensors), strict=True)
             if real.any()
         ]
         tokens, longest = sum(len(row.ids) for row in rows), inputs.ids.shape[1]
         sizes = padded_size(tokens), padded_size(1 + sum(int(row.ends.sum()) for row in rows))
-        arrays = row_arrays(rows, self.shape, sizes, (longest, longest))
+        arrays = sample_arrays(rows, self.model_config, sizes, (longest, longest))
         return self._run(Batch(arrays, 0, {}, tokens, 0), longest, longest)[:tokens]
 
     def _run(self, batch: Batch, longest_bytes: int, longest_patches: int) -> Tensor:
@@ -195,7 +211,9 @@ class Blt(Model):
             received, self._received = self._received, None
             assert received is not None
             counts = sum(patch_lengths) // self._shares, sum(byte_lengths) // self._shares
-            patches, bytes_ = pipeline.separated(received, *counts, self.shape.local.hidden_size)
+            patches, bytes_ = pipeline.separated(
+                received, *counts, self.model_config.local.hidden_size
+            )
         patches = self.through(self.global_stack, patches, in_patches)
         if not self.post_process:
             return pipeline.joined(patches, bytes_, batch.size // self._shares)
@@ -223,11 +241,11 @@ class Blt(Model):
         slots = self.pool_projection(maxima).view(-1, 1, maxima.shape[-1])
         for cross, state in zip(self.encoder_crosses, states, strict=True):
             slots = cross(slots, cross.memory(state), patch_of)
-        return self.global_projection(slots.view(-1, 1, self.shape.slot_width))
+        return self.global_projection(slots.view(-1, 1, self.model_config.slot_width))
 
     def memories(self, patches: Tensor) -> Iterator[Tensor]:
         """What each of the decoder's cross-attentions reads, computed when it is asked for."""
-        slots = self.slot_projection(patches).view(-1, 1, self.shape.local.hidden_size)
+        slots = self.slot_projection(patches).view(-1, 1, self.model_config.local.hidden_size)
         return (cross.memory(slots) for cross in self.decoder_crosses)
 
     def decode(
@@ -259,10 +277,12 @@ class Blt(Model):
         return self._tensor_share(whole) if self.config.sequence_parallel else whole
 
 
-def _stack_config(stack: GatedStack, site: Site, window: int | None) -> TransformerConfig:
+def _stack_config(
+    stack: GatedStack, context: StageContext, window: int | None
+) -> TransformerConfig:
     return transformer_config(
         stack,
-        site,
+        context,
         activation="swiglu",
         bias=False,
         rms_norm=True,

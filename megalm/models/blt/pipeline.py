@@ -11,10 +11,10 @@ from torch import Tensor
 from megalm.config import BltConfig
 
 
-def sent_rows(shape: BltConfig, byte_size: int, patch_size: int, tensor: int) -> int:
+def sent_rows(config: BltConfig, byte_size: int, patch_size: int, tensor: int) -> int:
     """Under sequence parallelism each tensor rank sends its own share, in whole rows."""
-    byte_values = byte_size * shape.local.hidden_size
-    return patch_size + tensor * -(-byte_values // (tensor * shape.hidden_size))
+    byte_values = byte_size * config.local.hidden_size
+    return patch_size + tensor * -(-byte_values // (tensor * config.hidden_size))
 
 
 def joined(patches: Tensor, bytes_: Tensor, rows: int) -> Tensor:

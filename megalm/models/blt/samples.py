@@ -7,35 +7,35 @@ from functools import cached_property
 
 import numpy as np
 
-from megalm.data.corpus import Corpus
-from megalm.data.patches.rules import ends_of
-from megalm.data.spans import Spans
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import Spans
+from megalm.models.blt.patching.rules import ends_of
 
 _MARK_EVERY = 1024  # patches
 _SCAN_PATCHES = _MARK_EVERY << 12
-_SURVEYED_ROWS = 256
+_SURVEYED_SAMPLES = 256
 _MOST_CUTTINGS, _MOST_RECUT_PATCHES = 8, 1 << 27
 
 
 @dataclass(frozen=True)
-class BltRow:
+class BltSample:
     ids: np.ndarray
     targets: np.ndarray
     ends: np.ndarray  # for each id, whether it is the last of its patch; the first always is
     dropped: int = 0  # tokens that were cut for this row, and did not fit
 
 
-def packed_row(tokens: np.ndarray, lengths: np.ndarray, most_bytes: int) -> BltRow:
+def packed_sample(tokens: np.ndarray, lengths: np.ndarray, most_bytes: int) -> BltSample:
     """The first token becomes a patch of its own, at the cost of the last patch. What is beyond
     `most_bytes` inputs is cut off, and need not be in `tokens`."""
     cut = int(lengths.sum())
     kept = min(cut - (int(lengths[-1]) if lengths[0] > 1 else 0), most_bytes + 1)
     ends = ends_of(lengths, kept - 1)
     ends[0] = True
-    return BltRow(tokens[: kept - 1], tokens[1:kept], ends, cut - kept)
+    return BltSample(tokens[: kept - 1], tokens[1:kept], ends, cut - kept)
 
 
-class _Rows:
+class _Samples:
     def __init__(
         self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
     ) -> None:
@@ -49,7 +49,7 @@ class _Rows:
         return np.concatenate([self._patches.read(start, end) for start, end in runs])
 
 
-class MetasRows(_Rows):
+class MetasSamples(_Samples):
     """Cut every `length` patches of a ring, at places that move with each pass. What does not fit
     into a row is lost."""
 
@@ -66,19 +66,22 @@ class MetasRows(_Rows):
     def notes(self) -> list[str]:
         if not len(self):
             return []
-        rows = [self.row(item, 0, 0) for item in _surveyed(len(self))]
-        dropped, kept = sum(row.dropped for row in rows), sum(len(row.ids) + 1 for row in rows)
-        full = sum(len(row.ids) == self._most_bytes and row.dropped > 0 for row in rows)
+        samples = [self.sample(item, 0, 0) for item in _surveyed(len(self))]
+        dropped, kept = (
+            sum(sample.dropped for sample in samples),
+            sum(len(sample.ids) + 1 for sample in samples),
+        )
+        full = sum(len(sample.ids) == self._most_bytes and sample.dropped > 0 for sample in samples)
         note = (
             f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch; "
             f"model.packing=meta drops about {dropped / (dropped + kept):.1%} of the bytes"
         )
         if full:
-            note += f" ({full / len(rows):.0%} of the rows are cut off at model.row_bytes)"
+            note += f" ({full / len(samples):.0%} of the rows are cut off at model.row_bytes)"
         return [note]
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> BltRow:
-        first = item * self._length + pass_seed % len(self._own_patches)
+    def sample(self, item: int, epoch_seed: int, sample_seed: int) -> BltSample:
+        first = item * self._length + epoch_seed % len(self._own_patches)
         tokens, lengths, room = [], [], self._most_bytes + 1
         for start, end in self._own_patches.runs(first, self._length):
             mark, skipped = divmod(start, _MARK_EVERY)
@@ -87,7 +90,7 @@ class MetasRows(_Rows):
             lengths.append(run[skipped:])
             tokens.append(self._text.read(at, at + min(lengths[-1].sum(), room)))
             room -= len(tokens[-1])
-        return packed_row(np.concatenate(tokens), np.concatenate(lengths), self._most_bytes)
+        return packed_sample(np.concatenate(tokens), np.concatenate(lengths), self._most_bytes)
 
     def _mark_tokens(self) -> np.ndarray:
         """The token at which every `_MARK_EVERY`th patch starts."""
@@ -99,7 +102,7 @@ class MetasRows(_Rows):
         return np.cumsum(np.concatenate(sums))
 
 
-class _CarryingRows(_Rows):
+class _CarryingSamples(_Samples):
     """A row takes targets until it has `length` patches or `most_bytes` of them. The next starts
     with its last token, as a patch of its own.
 
@@ -110,13 +113,13 @@ class _CarryingRows(_Rows):
     def _key(self) -> list[object]:
         return [self._documents.key, self._length, self._most_bytes]
 
-    def _row_at(self, cut: np.ndarray, patches: int) -> BltRow:
+    def _sample_at(self, cut: np.ndarray, patches: int) -> BltSample:
         token, patch, taken = cut.tolist()
         lengths = np.concatenate([[1], self._patch_lengths(patch, patches)])
         lengths[1] -= taken
         runs = self._own_tokens.runs(token, min(int(lengths.sum()), self._most_bytes + 1))
         tokens = np.concatenate([self._text.read(start, end) for start, end in runs])
-        return BltRow(tokens[:-1], tokens[1:], ends_of(lengths, len(tokens) - 1))
+        return BltSample(tokens[:-1], tokens[1:], ends_of(lengths, len(tokens) - 1))
 
     def _cuts_from(self, token: int, patch: int, taken: int, stop: int) -> np.ndarray:
         """This cut and those after it, the last of which lies at the patch `stop`."""
@@ -134,7 +137,7 @@ class _CarryingRows(_Rows):
         return np.frombuffer(cuts, np.int64).reshape(-1, 3)
 
 
-class TrainingRows(_CarryingRows):
+class TrainingSamples(_CarryingSamples):
     """The text is a ring, of which each pass has every token as a target.
 
     A cut depends on all those before it, so they are stored. A text that is short enough to be read
@@ -154,18 +157,18 @@ class TrainingRows(_CarryingRows):
     def notes(self) -> list[str]:
         if not len(self):
             return []
-        rows = [self.row(item, 0, 0) for item in _surveyed(len(self))]
+        samples = [self.sample(item, 0, 0) for item in _surveyed(len(self))]
         note = f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch"
-        if short := sum(row.ends.sum() < self._length - 1 for row in rows):
+        if short := sum(sample.ends.sum() < self._length - 1 for sample in samples):
             note += (
-                f"; {short / len(rows):.0%} of the rows reach model.row_bytes before they have "
+                f"; {short / len(samples):.0%} of the rows reach model.row_bytes before they have "
                 "data.seq_length patches, and the next row has the rest"
             )
         return [note]
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> BltRow:
-        cut = self._cuttings[pass_seed % len(self._cuttings), item]
-        return self._row_at(cut, self._length - 1)
+    def sample(self, item: int, epoch_seed: int, sample_seed: int) -> BltSample:
+        cut = self._cuttings[epoch_seed % len(self._cuttings), item]
+        return self._sample_at(cut, self._length - 1)
 
     def _find_cuttings(self) -> np.ndarray:
         """One may need a row fewer than the others, and then has its first row twice."""
@@ -179,11 +182,11 @@ class TrainingRows(_CarryingRows):
         ]
         if len(cuttings) == 1:  # which may be too large to copy
             return cuttings[0][None]
-        rows = max(map(len, cuttings))
-        return np.stack([np.resize(cuts, (rows, 3)) for cuts in cuttings])
+        samples = max(map(len, cuttings))
+        return np.stack([np.resize(cuts, (samples, 3)) for cuts in cuttings])
 
 
-class ScoredRows(_CarryingRows):
+class ScoredSamples(_CarryingSamples):
     """For evaluation, where every token but the first is a target once, as it is for GPT."""
 
     notes = ()
@@ -197,9 +200,9 @@ class ScoredRows(_CarryingRows):
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> BltRow:
+    def sample(self, item: int, epoch_seed: int, sample_seed: int) -> BltSample:
         left = len(self._own_patches) - int(self._cuts[item, 1])
-        return self._row_at(self._cuts[item], min(self._length - 1, left))
+        return self._sample_at(self._cuts[item], min(self._length - 1, left))
 
     def _find_cuts(self) -> np.ndarray:
         patch = taken = 0
@@ -208,5 +211,5 @@ class ScoredRows(_CarryingRows):
         return self._cuts_from(0, patch, taken, total)
 
 
-def _surveyed(rows: int) -> range:
-    return range(0, rows, -(-rows // _SURVEYED_ROWS))
+def _surveyed(samples: int) -> range:
+    return range(0, samples, -(-samples // _SURVEYED_SAMPLES))

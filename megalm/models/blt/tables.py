@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.backends.recording import on_host
-from megalm.config.blt import NgramConfig
+from megalm.family.base import Batch, Shard, StageContext
+from megalm.kernels.recording import on_host
+from megalm.models.blt.config import NgramConfig
 from megalm.models.blt.loans import Loans, Plan
-from megalm.models.family import Batch, Piece, Site
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 
 Lookups = Callable[[Sequence[Batch]], list[Tensor]]  # this rank's rows, [tokens, tables], of each
@@ -24,25 +24,25 @@ Lookups = Callable[[Sequence[Batch]], list[Tensor]]  # this rank's rows, [tokens
 class NgramTables:
     """One rank's share, in fp32, which is also the optimizer's copy. It is not a torch module."""
 
-    def __init__(self, ngrams: NgramConfig, width: int, site: Site) -> None:
-        self._group = site.groups.intra_dist_opt
-        self._dtype, self._replicas = DTYPES[site.precision], site.layout.data
+    def __init__(self, ngrams: NgramConfig, width: int, context: StageContext) -> None:
+        self._group = context.groups.intra_dist_opt
+        self._dtype, self._replicas = DTYPES[context.precision], context.layout.data
         self._tables, self._share = ngrams.tables, -(-ngrams.rows // self._group.size())
         self._weight = torch.zeros(self._tables * self._share, width, device=current_device())
         self._gradient: Tensor | None = None
         self._loans: Loans | None = None
         if self._group.size() > 1:
-            self._loans = Loans(self._weight, self._group, self._dtype, site.layout.pipeline > 1)
+            self._loans = Loans(self._weight, self._group, self._dtype, context.layout.pipeline > 1)
         self._ahead: tuple[Sequence[Batch], Plan] | None = None
         # Between the loans and a CUDA graph, which reads and writes only at fixed addresses.
         self._hatch = torch.empty(0, width, dtype=self._dtype, device=current_device())
-        self.pieces = []
+        self.shards = []
         first = self._group.rank() * self._share
         if (held := min(self._share, ngrams.rows - first)) > 0:
             for table, rows in enumerate(self._weight.split(self._share)[: self._tables]):
                 own = torch.nn.Parameter(rows[:held], requires_grad=False)
                 key, whole = f"ngrams.{table}.weight", (ngrams.rows, width)
-                self.pieces.append(Piece(key, whole, (first, 0), own, slice(0, held), False))
+                self.shards.append(Shard(key, whole, (first, 0), own, slice(0, held), False))
 
     def look_ahead(self, batches: Sequence[Batch], lookups: Lookups) -> None:
         if self._loans:
@@ -104,5 +104,5 @@ class NgramTables:
         if self._gradient is None:
             self._gradient = torch.empty_like(self._weight)
         self._gradient.zero_()
-        for piece, rows in zip(self.pieces, self._gradient.split(self._share), strict=False):
-            piece.parameter.grad = rows[piece.rows]
+        for shard, rows in zip(self.shards, self._gradient.split(self._share), strict=False):
+            shard.parameter.grad = rows[shard.rows]

@@ -3,7 +3,7 @@
 import torch
 
 from megalm.config import GptConfig
-from megalm.models.recipes import Naming, Recipe, layer, norm, same, with_zeros_for
+from megalm.family.adapter import StateDictAdapter, TensorMapping, layer, norm, same, with_zeros_for
 
 _GPT2 = ("ln_1", "q", "k", "v", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 _LLAMA = (
@@ -14,49 +14,53 @@ _LLAMA = (
 )
 
 
-def naming(shape: GptConfig) -> Naming:
-    assert shape.vocab_size
-    found = _llama(shape) if shape.positions == "rope" else _gpt2(shape)
-    if not shape.tie_embeddings:
-        head = same("lm_head.weight", shape.vocab_size, shape.hidden_size)
-        found.recipes["output_layer.weight"] = head
+def adapter(config: GptConfig) -> StateDictAdapter:
+    assert config.vocab_size
+    found = _llama(config) if config.positions == "rope" else _gpt2(config)
+    if not config.tie_embeddings:
+        head = same("lm_head.weight", config.vocab_size, config.hidden_size)
+        found.mappings["output_layer.weight"] = head
     return found
 
 
-def _llama(shape: GptConfig) -> Naming:
-    assert shape.vocab_size
-    words = same("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
-    recipes = {"embedding.word_embeddings.weight": words}
-    for n in range(shape.layers):
-        recipes |= layer(f"decoder.layers.{n}", f"model.layers.{n}", _LLAMA, shape)
-    recipes |= norm("decoder.final_layernorm", "model.norm", shape.hidden_size)
-    absent = "norm.bias" if shape.bias else ".bias"
-    return Naming({key: recipe for key, recipe in recipes.items() if not key.endswith(absent)})
-
-
-def _gpt2(shape: GptConfig) -> Naming:
-    """It stores a layer's matrices transposed."""
-    assert shape.vocab_size and shape.max_positions
-    width, positions = shape.hidden_size, shape.max_positions
-    recipes = {
-        "embedding.word_embeddings.weight": same("transformer.wte.weight", shape.vocab_size, width),
-        "embedding.position_embeddings.weight": same("transformer.wpe.weight", positions, width),
-    }
-    for n in range(shape.layers):
-        theirs = f"transformer.h.{n}"
-        for key, recipe in layer(f"decoder.layers.{n}", theirs, _GPT2, shape).items():
-            if "linear_qkv" in key:
-                recipe = _end_to_end(recipe, f"{theirs}.attn.c_attn.{key.rpartition('.')[2]}")
-            recipes[key] = recipe.transposed()
-    recipes |= norm("decoder.final_layernorm", "transformer.ln_f", width)
-    return with_zeros_for(
-        lambda key: not shape.bias and ".linear_" in key and key.endswith(".bias"), recipes
+def _llama(config: GptConfig) -> StateDictAdapter:
+    assert config.vocab_size
+    words = same("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+    mappings = {"embedding.word_embeddings.weight": words}
+    for n in range(config.layers):
+        mappings |= layer(f"decoder.layers.{n}", f"model.layers.{n}", _LLAMA, config)
+    mappings |= norm("decoder.final_layernorm", "model.norm", config.hidden_size)
+    absent = "norm.bias" if config.bias else ".bias"
+    return StateDictAdapter(
+        {key: mapping for key, mapping in mappings.items() if not key.endswith(absent)}
     )
 
 
-def _end_to_end(qkv: Recipe, name: str) -> Recipe:
+def _gpt2(config: GptConfig) -> StateDictAdapter:
+    """It stores a layer's matrices transposed."""
+    assert config.vocab_size and config.max_positions
+    width, positions = config.hidden_size, config.max_positions
+    mappings = {
+        "embedding.word_embeddings.weight": same(
+            "transformer.wte.weight", config.vocab_size, width
+        ),
+        "embedding.position_embeddings.weight": same("transformer.wpe.weight", positions, width),
+    }
+    for n in range(config.layers):
+        theirs = f"transformer.h.{n}"
+        for key, mapping in layer(f"decoder.layers.{n}", theirs, _GPT2, config).items():
+            if "linear_qkv" in key:
+                mapping = _end_to_end(mapping, f"{theirs}.attn.c_attn.{key.rpartition('.')[2]}")
+            mappings[key] = mapping.transposed()
+    mappings |= norm("decoder.final_layernorm", "transformer.ln_f", width)
+    return with_zeros_for(
+        lambda key: not config.bias and ".linear_" in key and key.endswith(".bias"), mappings
+    )
+
+
+def _end_to_end(qkv: TensorMapping, name: str) -> TensorMapping:
     rows, *columns = next(iter(qkv.shapes.values()))
-    return Recipe(
+    return TensorMapping(
         {name: (3 * rows, *columns)},
         lambda theirs: qkv.join(*theirs.chunk(3)),
         lambda ours: [torch.cat(list(qkv.split(ours)))],

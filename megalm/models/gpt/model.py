@@ -1,27 +1,31 @@
 import torch
 from torch import Tensor
 
-from megalm.backends.segments import KeyValueCache, Segments
 from megalm.config import GptConfig
-from megalm.models.family import Batch, Site
-from megalm.models.layers import transformer_config
-from megalm.models.stack import Stack
+from megalm.family.base import Batch, StageContext
+from megalm.kernels.segments import KeyValueCache, Segments
+from megalm.nn.layer import transformer_config
+from megalm.nn.stack import Stack
 
 
 class Gpt(Stack):
-    def __init__(self, shape: GptConfig, site: Site) -> None:
-        rope = shape.positions == "rope"
+    def __init__(self, model_config: GptConfig, context: StageContext) -> None:
+        rope = model_config.positions == "rope"
         config = transformer_config(
-            shape,
-            site,
-            activation=shape.activation,
-            bias=shape.bias,
-            rms_norm=shape.norm == "rmsnorm",
+            model_config,
+            context,
+            activation=model_config.activation,
+            bias=model_config.bias,
+            rms_norm=model_config.norm == "rmsnorm",
             rope="halves" if rope else None,
-            window=shape.window,
+            window=model_config.window,
         )
         super().__init__(
-            shape, config, site, causal=True, rope_base=shape.rope_base if rope else None
+            model_config,
+            config,
+            context,
+            causal=True,
+            rope_base=model_config.rope_base if rope else None,
         )
         self.add_output_layer(bias=False)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megalm.data.corpus import Corpus
-from megalm.data.framing import Framed
-from megalm.data.spans import Spans
-from megalm.models.family import NO_TARGET
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import Spans
+from megalm.family.base import NO_TARGET
+from megalm.models.gpt.framing import Framed
 
 
 @dataclass(frozen=True)
-class GptRow:
+class GptSample:
     ids: np.ndarray
     targets: np.ndarray
     lengths: list[int]  # of the segments that attention and positions stay within
@@ -46,10 +46,10 @@ class Windows:
     def __len__(self) -> int:
         return -(-self._targets // self._length)
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> GptRow:
+    def sample(self, item: int, epoch_seed: int, sample_seed: int) -> GptSample:
         first = item * self._length
         if self._training:
-            runs = list(self._tokens.runs(first + pass_seed % self._targets, self._length + 1))
+            runs = list(self._tokens.runs(first + epoch_seed % self._targets, self._length + 1))
         else:
             runs = list(self._tokens.runs(first, min(self._length, self._targets - first) + 1))
         tokens = np.concatenate([self._corpus.read(start, end) for start, end in runs])
@@ -58,9 +58,9 @@ class Windows:
             targets[-1] = NO_TARGET
         starts = self._document_starts(runs)
         if not self._isolate:
-            return GptRow(ids, targets, [len(ids)], (starts - 1).tolist())
+            return GptSample(ids, targets, [len(ids)], (starts - 1).tolist())
         targets[starts - 1] = NO_TARGET  # nothing that is visible there foretells the next document
-        return GptRow(ids, targets, np.diff(np.union1d(starts, [0, len(ids)])).tolist())
+        return GptSample(ids, targets, np.diff(np.union1d(starts, [0, len(ids)])).tolist())
 
     def _document_starts(self, runs: list[tuple[int, int]]) -> np.ndarray:
         """Where documents begin among the runs' tokens, other than at the very first."""
@@ -73,7 +73,7 @@ class Windows:
         return starts[starts > 0]
 
 
-class DocumentRows:
+class DocumentSamples:
     """The start of each document. One without a second token has nothing to predict."""
 
     def __init__(self, corpus: Corpus | Framed, documents: Spans, length: int) -> None:
@@ -90,7 +90,7 @@ class DocumentRows:
     def __len__(self) -> int:
         return len(self._own)
 
-    def row(self, item: int, pass_seed: int, row_seed: int) -> GptRow:
+    def sample(self, item: int, epoch_seed: int, sample_seed: int) -> GptSample:
         start, end = self._corpus.document_starts[self._documents[self._own[item]] :][:2]
         ids = self._corpus.read(start, min(end, start + self._length))
-        return GptRow(ids, np.append(ids[1:], np.int32(NO_TARGET)), [len(ids)])
+        return GptSample(ids, np.append(ids[1:], np.int32(NO_TARGET)), [len(ids)])

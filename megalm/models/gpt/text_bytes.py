@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from megalm.data.tokenizer import Tokenizer
-from megalm.models.family import NO_TARGET
-from megalm.models.gpt.samples import GptRow
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.family.base import NO_TARGET
+from megalm.models.gpt.samples import GptSample
 
 _PROBE = "a b\U00013000"  # its last character has no piece of its own
 
@@ -27,14 +27,14 @@ class TextBytes:
         self._opening[start] = 0  # also where the end token serves as the start
         self._is_exact = self._counts_all(tokenizer)
 
-    def of(self, row: GptRow, unscored: int) -> int:
+    def of(self, sample: GptSample, unscored: int) -> int:
         """0, which reports no bits per byte, under a tokenizer that loses text."""
         if not self._is_exact:
             return 0
-        opens = self._is_start[row.ids]
-        opens[list(row.openers)] = True
-        lengths = np.where(opens, self._opening[row.targets], self._within[row.targets])
-        return int(lengths[(row.targets != NO_TARGET) & (row.targets != unscored)].sum())
+        opens = self._is_start[sample.ids]
+        opens[list(sample.openers)] = True
+        lengths = np.where(opens, self._opening[sample.targets], self._within[sample.targets])
+        return int(lengths[(sample.targets != NO_TARGET) & (sample.targets != unscored)].sum())
 
     def _counts_all(self, tokenizer: Tokenizer) -> bool:
         try:

@@ -1,0 +1,1 @@
+"""Megatron's `.bin`/`.idx` datasets, and what is known about one."""

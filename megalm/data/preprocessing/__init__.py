@@ -1,0 +1,1 @@
+"""From raw text to indexed datasets. Nothing here imports torch."""

@@ -1,0 +1,130 @@
+"""Joining indexed datasets end to end."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from megalm.data.indexed.pair import PairReader, PairWriter, rejects_file
+from megalm.data.indexed.sidecar import Sidecar, joined
+from megalm.data.indexed.tally import Tally
+from megalm.data.preprocessing.overwriting import check_replaceable, is_replaceable, origin_of
+from megalm.errors import UserError
+
+
+def merge(prefixes: Sequence[Path], output: Path) -> Tally:
+    if output.resolve() in (prefix.resolve() for prefix in prefixes):
+        raise UserError(f"{output} is one of the inputs. Choose another --output-prefix.")
+    known = {prefix: sidecar for prefix in prefixes if (sidecar := Sidecar.read(prefix))}
+    _check_alike(known)
+    _check_shards(known)
+    readers = [PairReader(prefix) for prefix in prefixes]
+    if known and (bare := [prefix for prefix in prefixes if prefix not in known]):
+        raise UserError(
+            f"{bare[0]} cannot be merged with {next(iter(known))}: it records no tokenizer, and "
+            "may have been made with another. List them apart in data.blend, which checks each "
+            "against the run's tokenizer, or preprocess all with `megalm preprocess`."
+        )
+    types = {reader.dtype for reader in readers}
+    tally, origin = Tally(), _origin(prefixes, known)
+    # What is merged of Megatron-LM's datasets has no sidecar to record an origin in.
+    is_repeat = not is_replaceable(output, origin) and _is_merged(readers, output)
+    if not is_repeat:
+        check_replaceable(output, origin)
+    with PairWriter(output, types.pop() if len(types) == 1 else np.int32) as pair:
+        for reader in readers:
+            for values in reader.values():
+                pair.add_values(values)
+            for lengths, counts in reader.lengths():
+                pair.add_lengths(lengths, counts)
+                tally.add(lengths, counts)
+            if (rejects := rejects_file(reader.prefix)).exists():
+                with rejects.open("rb") as lines:
+                    for line in lines:
+                        pair.add_reject(line)
+        counts_of = [sidecar.counts for sidecar in known.values()]
+        tally.rejected = sum(own["rejected"] for own in counts_of)
+        tally.unplaced_characters = sum(own["unplaced_characters"] for own in counts_of)
+        unknown = [own["unknown_tokens"] for own in counts_of]
+        if len(unknown) == len(prefixes) and None not in unknown:
+            tally.unknown_tokens = sum(unknown)
+        companions = {}
+        if not is_repeat:
+            check_replaceable(output, origin)  # another job may have finished meanwhile
+        if known:
+            inputs = joined(own for prefix in prefixes for own in known[prefix].inputs)
+            sidecar = replace(known[prefixes[0]], counts=tally.counts(), shard=None, origin=origin)
+            companions = replace(sidecar, inputs=inputs).beside(output)
+        elif not is_repeat:
+            Sidecar.file(output).unlink(missing_ok=True)
+        pair.commit(companions)
+    return tally
+
+
+def _origin(prefixes: Sequence[Path], known: dict[Path, Sidecar]) -> str:
+    """The shards of one job array give what one job would have."""
+    origins = {own.origin if (own := known.get(p)) and own.shard else None for p in prefixes}
+    return (len(origins) == 1 and origins.pop()) or origin_of(prefixes)
+
+
+def _is_merged(readers: Sequence[PairReader], output: Path) -> bool:
+    """Whether `output` already holds just what merging would write."""
+    try:
+        there = PairReader(output)
+    except UserError:
+        return False
+    sizes = np.sum([(own.tokens, own.sequences, own.documents) for own in readers], axis=0)
+    if sizes.tolist() != [there.tokens, there.sequences, there.documents]:
+        return False
+    return _digests(readers) == _digests([there])
+
+
+def _digests(readers: Sequence[PairReader]) -> list[bytes]:
+    def blocks(reader: PairReader) -> Iterator[tuple[int, np.ndarray]]:
+        for values in reader.values():
+            yield 0, values
+        for lengths, counts in reader.lengths():
+            yield from ((1, lengths), (2, counts))
+
+    digests = [hashlib.sha256() for _ in range(3)]
+    for reader in readers:
+        for kind, block in blocks(reader):
+            digests[kind].update(block.astype(np.int64).data)
+    return [digest.digest() for digest in digests]
+
+
+def _check_alike(known: dict[Path, Sidecar]) -> None:
+    for (a, first), (b, other) in zip(known.items(), list(known.items())[1:], strict=False):
+        if difference := other.tokenizer.difference(first.tokenizer):
+            raise UserError(f"{b} cannot be merged with {a}: it was made with {difference}.")
+        for option in ("append_eod", "add_special"):
+            if first.options[option] != other.options[option]:
+                flag = "--append-eod" if option == "append_eod" else "special tokens"
+                raise UserError(f"Of {a} and {b}, only one was made with {flag}.")
+
+
+def _check_shards(known: dict[Path, Sidecar]) -> None:
+    """A job of an array that failed would else take its documents away unnoticed."""
+    arrays = defaultdict(list)
+    for prefix, sidecar in known.items():
+        if sidecar.shard:
+            arrays[sidecar.shard["input"]].append((sidecar.shard, prefix))
+    for parts in arrays.values():
+        count, settings = parts[0][0]["count"], parts[0][0]["settings"]
+        for shard, prefix in parts:
+            if (shard["count"], shard["settings"]) != (count, settings):
+                raise UserError(
+                    f"{parts[0][1]} and {prefix} are shards of one input, but differ in their "
+                    "count, key or flags. Name one set, as with a glob."
+                )
+        indexes = [shard["index"] for shard, _ in parts]
+        if missing := sorted(set(range(count)) - set(indexes)):
+            raise UserError(
+                f"Beside {parts[0][1]}, {len(missing)} of the {count} shards of the same input are "
+                f"missing. Run preprocess with --shard I/{count} for I in {missing[:20]}."
+            )
+        if indexes != list(range(count)):
+            raise UserError(f"The shards are named in the order {indexes}. Name each once, from 0.")

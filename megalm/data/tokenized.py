@@ -1,0 +1,124 @@
+"""A new run's tokenizer and start token, as its preprocessed sources and its start have them."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from megalm.checkpoint.weights import NoTokenizer, Weights
+from megalm.config import GptConfig, RunConfig
+from megalm.data.cache import Cache
+from megalm.data.fetching import copied_pair
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.provenance import TokenizerCheck
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.locating import indexed_prefix, named_sources
+from megalm.data.preprocessing.premasked import PremaskedShards
+from megalm.data.sources import check_ids
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import folded_like, from_vocabulary, with_cuts
+from megalm.errors import UserError
+from megalm.urls import without_secrets
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    key: str
+    prefix: Path
+    sidecar: Sidecar | None
+
+
+class Sources:
+    """The run's sources that are already tokenized."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config, self._cache = config, Cache(config.cache_dir)
+        self._all, self._has_raw_text = list[_Source](), False
+        for name, key in named_sources(config.data):
+            if (prefix := indexed_prefix(name, key) or copied_pair(name, key, self._cache)) is None:
+                self._has_raw_text |= key == "data.blend"
+            elif not PremaskedShards.read(prefix):
+                self._all.append(_Source(without_secrets(name), key, prefix, Sidecar.read(prefix)))
+
+    def fitted(self, tokenizer: Tokenizer, initial: Weights | None) -> Tokenizer:
+        """A bare `vocab.txt` does not say whether capitals and accents are folded, and the weights
+        or the data may. A tokenizer that did not make the data is refused."""
+        if initial and tokenizer.vocabulary_file:
+            with suppress(NoTokenizer):
+                tokenizer = folded_like(tokenizer, initial.tokenizer())
+        if recorded := next((s.sidecar for s in self._all if s.sidecar), None):
+            tokenizer = with_cuts(tokenizer, recorded.tokenizer.cuts)
+        file, examiner, signs = tokenizer.vocabulary_file, TokenizerCheck(tokenizer), []
+        folded = from_vocabulary(file, lowercase=True) if file and examiner.unfolded else None
+        # A sidecar knows the cuts of one sentence, which a small vocabulary may not tell apart.
+        is_untold = folded is not None and folded.cuts == tokenizer.cuts
+        doubtful = [source for source in self._all if is_untold or not source.sidecar]
+        for source in doubtful:
+            corpus = self._opened(source)
+            if not source.sidecar:
+                check_ids(corpus, self._config.model.vocab_size or len(tokenizer), source.key)
+                examiner.check(corpus, source.key)
+            signs.append(examiner.signs(corpus))
+        if not (signs and examiner.looks_folded(signs)):
+            return tokenizer
+        source = doubtful[0]
+        if folded and doubtful == self._all and not self._has_raw_text:
+            log.info("%s has no capital or accent, so the tokenizer folds both.", source.name)
+            return folded
+        raise UserError(
+            f"{source.key}: {source.name} has no capital or accent, as after Megatron-LM's "
+            f"BertWordPieceLowerCase, and the tokenizer {tokenizer.name} has "
+            f"{len(examiner.unfolded):,} pieces with them. Name a tokenizer that folds both, or "
+            "preprocess all sources alike with `megalm preprocess`."
+        )
+
+    def with_start(
+        self, config: RunConfig, tokenizer: Tokenizer, initial: Weights | None
+    ) -> RunConfig:
+        """With GPT's `model.rows.start` decided."""
+        if not isinstance(model_config := config.model, GptConfig):
+            return config
+        stored, (before, after) = self.stored_start(tokenizer), tokenizer.template()
+        kind: str | None = model_config.rows.start
+        if kind is None:
+            # BERT's marks around a text are no start token of a GPT's.
+            usual = "tokenizer" if before and (not after or before == [tokenizer.bos]) else "none"
+            learnt = initial.config.model if initial else None
+            if isinstance(learnt, GptConfig):
+                usual = {"tokenizer": usual, "bos": "bos"}.get(learnt.rows.start or "", "none")
+            elif not self._has_raw_text:
+                usual = "none"
+            kind = stored or usual
+        elif stored and {"tokenizer": before[:1], "bos": [tokenizer.bos]}.get(kind) != (
+            before[:1] if stored == "tokenizer" else [tokenizer.bos]
+        ):
+            raise UserError(
+                f"model.rows.start is {kind}, and the documents of the data begin with a start "
+                f"token. Leave it out, or set it to {stored}."
+            )
+        if kind == "bos" and tokenizer.bos is None:
+            raise UserError(f"model.rows.start: the tokenizer {tokenizer.name} has no bos token.")
+        return starting_with(config, kind)
+
+    def stored_start(self, tokenizer: Tokenizer) -> str | None:
+        """The `model.rows.start` of the documents, if any source has one."""
+        before, examiner = tokenizer.template()[0], TokenizerCheck(tokenizer)
+        if before and any(s.sidecar.options.get("add_special") for s in self._all if s.sidecar):
+            return "tokenizer"
+        firsts = {examiner.signs(self._opened(s)).first for s in self._all if not s.sidecar}
+        if before and before[0] in firsts:
+            return "tokenizer"
+        return "bos" if tokenizer.bos in firsts & tokenizer.marks().keys() else None
+
+    def _opened(self, source: _Source) -> Corpus:
+        return Corpus(source.name, source.prefix, self._cache)
+
+
+def starting_with(config: RunConfig, kind: str) -> RunConfig:
+    model_config = config.model
+    assert isinstance(model_config, GptConfig)
+    rows = model_config.rows.model_copy(update={"start": kind})
+    return config.model_copy(update={"model": model_config.model_copy(update={"rows": rows})})

@@ -1,0 +1,269 @@
+"""Finding and reading a tokenizer: a file, a folder, a hub name or a built-in one."""
+
+import json
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
+
+from megalm import hub
+from megalm.config.paths import expand_name, expand_path
+from megalm.data import demo
+from megalm.data.cache import Cache
+from megalm.data.tokenizers import smiles
+from megalm.data.tokenizers.base import (
+    GAINED,
+    USUAL_SPELLINGS,
+    ByteTokenizer,
+    FastTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
+from megalm.errors import UserError
+from megalm.models.blt.config import BYTE_TOKENIZER
+
+_ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_ROLES = (*USUAL_SPELLINGS, "bos")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they take tokenizer.json as is
+_PASSED_ON = ("chat_template", "padding_side", "truncation_side", "split_special_tokens", GAINED)
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+
+
+def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
+    if name == BYTE_TOKENIZER:
+        return ByteTokenizer()
+    if name in demo.TOKENIZERS:
+        return FastTokenizer(name, demo.TOKENIZERS[name](), {})
+    path = Path(name := expand_name(name, "the tokenizer"))
+    return open_tokenizer(path if path.exists() else _from_hub(name, download), name, is_copy=False)
+
+
+def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:
+    """One from the hub is kept in the cache, so that other ranks and later runs need no network."""
+    if name in (BYTE_TOKENIZER, *demo.TOKENIZERS) or expand_path(name, "the tokenizer").exists():
+        return load_tokenizer(name)
+    key = [expand_name(name, "the tokenizer"), _PASSED_ON]
+    return open_tokenizer(
+        cache.entry("tokenizer", key, lambda to: load_tokenizer(name).save(to)), name
+    )
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in hub.TOKENIZER_FILES)
+
+
+def open_tokenizer(path: Path, name: str, *, is_copy: bool = True) -> Tokenizer:
+    """A copy that `Tokenizer.save` wrote cuts text as its original did, whatever roles it names."""
+    with reading_tokenizer(name):
+        if path.is_dir():
+            tokenizer = _from_folder(path, name, is_copy and not (path / hub.CONFIG).exists())
+            _pass_on(path, tokenizer)
+            return tokenizer
+        tokenizer = _from_file(path, name)
+        if path.name in ("tokenizer.json", "tokenizer.model"):
+            _pass_on(path.parent, tokenizer)
+        return tokenizer
+
+
+@contextmanager
+def reading_tokenizer(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise UserError(f"Cannot read the tokenizer {name}: {error}") from None
+
+
+def from_vocabulary(file: Path, lowercase: bool | None = None) -> FastTokenizer:
+    """WordPiece or SMILES, by its special tokens.
+
+    If told, WordPiece folds letter case and accents together, as BERT's own does. Otherwise it
+    folds each only if the vocabulary shows none.
+    """
+    pieces = [line.rstrip(" \t") for line in file.read_text("utf-8-sig").rstrip().split("\n")]
+    if smiles.is_vocabulary(pieces):
+        return FastTokenizer(str(file), smiles.backend_of(pieces), {})
+    if missing := [piece for piece in ("[UNK]", "[CLS]", "[SEP]") if piece not in pieces]:
+        raise UserError(
+            f"{file} is not a vocabulary: it lacks {', '.join(missing)} for WordPiece, and one of "
+            f"{smiles.START}, {smiles.END} and {smiles.UNKNOWN} for SMILES."
+        )
+    letters = {c for piece in pieces if not piece.startswith(("[", "<")) for c in piece}
+    decomposed = unicodedata.normalize("NFD", "".join(letters))
+    accents = lowercase is None and any(unicodedata.category(c) == "Mn" for c in decomposed)
+    if is_guessed := lowercase is None:
+        lowercase = all(c == c.lower() for c in letters)
+    built = BertWordPieceTokenizer(
+        {piece: token for token, piece in enumerate(pieces)},
+        lowercase=lowercase,
+        strip_accents=lowercase and not accents,
+    )
+    tokenizer = FastTokenizer(str(file), tokenizers.Tokenizer.from_str(built.to_str()), {})
+    tokenizer.vocabulary_file = file if is_guessed else None
+    return tokenizer
+
+
+def with_cuts(tokenizer: Tokenizer, cuts: str) -> Tokenizer:
+    """A bare `vocab.txt`, folded in the way that gives these `Tokenizer.cuts`, if one does."""
+    if (file := tokenizer.vocabulary_file) is None or tokenizer.cuts == cuts:
+        return tokenizer
+    ways = (from_vocabulary(file, lowercase) for lowercase in (True, False))
+    return next((way for way in ways if way.cuts == cuts), tokenizer)
+
+
+def folded_like(tokenizer: Tokenizer, other: Tokenizer) -> Tokenizer:
+    """A bare `vocab.txt` gives way to a tokenizer of the same pieces that says how it folds."""
+    is_same = tokenizer.vocabulary_file and tokenizer.fingerprint == other.fingerprint
+    return other if is_same else tokenizer
+
+
+def bpe_from_vocabulary(vocabulary: Path, merges: Path) -> Tokenizer:
+    """GPT-2's two files."""
+    built = ByteLevelBPETokenizer(str(vocabulary), str(merges))
+    if built.token_to_id("<|endoftext|>") is not None:
+        built.add_special_tokens(["<|endoftext|>"])
+    return FastTokenizer(str(vocabulary), tokenizers.Tokenizer.from_str(built.to_str()), {})
+
+
+def _from_file(file: Path, name: str) -> Tokenizer:
+    match file.suffix.lower():
+        case ".json" if file.name.endswith("vocab.json"):
+            raise UserError(f"{file} needs its merges. Name their folder, or use --merge-file.")
+        case ".json":
+            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            beside = _declared_roles(file.parent) if file.name == "tokenizer.json" else {}
+            return FastTokenizer(name, backend, beside)
+        case ".model":
+            beside = _declared_roles(file.parent) if file.name == "tokenizer.model" else {}
+            return SentencePieceTokenizer(name, file, beside)
+        case ".txt":
+            return from_vocabulary(file)
+    raise UserError(f"{file} is not a tokenizer: expected a tokenizer.json, .model or vocab.txt.")
+
+
+def _from_folder(folder: Path, name: str, is_copy: bool) -> Tokenizer:
+    if (folder / ByteTokenizer.FILE).exists():
+        return ByteTokenizer()
+    if pieces := _smiles_vocabulary(folder):
+        return FastTokenizer(name, smiles.backend_of(pieces), {})
+    settings = _settings(folder / "tokenizer_config.json")
+    names_a_class = "tokenizer_class" in settings or (folder / hub.CONFIG).exists()
+    if (folder / "tokenizer.json").exists():
+        tokenizer = _from_file(folder / "tokenizer.json", name)
+        is_plain = settings.get("tokenizer_class") in _PLAIN_CLASSES or not names_a_class
+        if is_plain and (is_copy or not _is_overruled(tokenizer, folder)):
+            return tokenizer
+        try:
+            return _by_transformers(folder, name, None if names_a_class else _PLAIN_CLASSES[0])
+        except (ValueError, AttributeError):  # its class is remote code, or has no `tokenizers`
+            return tokenizer
+    if names_a_class:
+        if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
+            raise UserError(f"{name} describes a model, but holds no vocabulary.")
+        return _by_transformers(folder, name, None)
+    has_settings = any((folder / file).exists() for file in (*_ROLE_FILES, "added_tokens.json"))
+    if (folder / "tokenizer.model").exists():
+        return _from_file(folder / "tokenizer.model", name)
+    if (folder / "vocab.txt").exists():
+        plain = from_vocabulary(folder / "vocab.txt", settings.get("do_lower_case"))
+        if not (has_settings and plain.folding):
+            return plain
+        guessed = dict(zip(("do_lower_case", "strip_accents"), plain.folding, strict=True))
+        unsaid = {key: value for key, value in guessed.items() if settings.get(key) is None}
+        return _by_transformers(folder, name, "BertTokenizer", **unsaid)
+    if not all((folder / file).exists() for file in ("vocab.json", "merges.txt")):
+        raise UserError(f"{name} holds no tokenizer.json, tokenizer.model or vocab.txt.")
+    if has_settings:
+        return _by_transformers(folder, name, "GPT2Tokenizer")
+    return bpe_from_vocabulary(folder / "vocab.json", folder / "merges.txt")
+
+
+def _by_transformers(folder: Path, name: str, kind: str | None, **settings: bool) -> Tokenizer:
+    """Each of its classes builds a tokenizer in its own way, and takes only parts of the files."""
+    import transformers  # slow to import, and many folders do without it
+
+    reader = getattr(transformers, kind or "AutoTokenizer")
+    loaded = reader.from_pretrained(folder, trust_remote_code=False, **settings)
+    declared = {role: getattr(loaded, f"{role}_token") for role in _ROLES}
+    return FastTokenizer(name, loaded.backend_tokenizer, declared)
+
+
+def _is_overruled(tokenizer: Tokenizer, folder: Path) -> bool:
+    """Whether `transformers` may follow settings that the tokenizer.json does not share."""
+    settings = _settings(folder / _ROLE_FILES[0]) | _settings(folder / _ROLE_FILES[1])
+    named = [settings.pop(f"{role}_token", None) for role in _ROLES]
+    spellings = {_spelling(token) for token in named if token}
+    idle = {*_PASSED_ON, "tokenizer_class", "model_input_names", "model_max_length"}
+    says_more = settings.keys() - idle - {"clean_up_tokenization_spaces"}
+    adds = (folder / "added_tokens.json").exists() or spellings - {*tokenizer.marks().values()}
+    return bool(says_more or adds)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_text(encoding="utf-8-sig")) if file.exists() else {}
+
+
+def _smiles_vocabulary(folder: Path) -> list[str] | None:
+    """MoLFormer's folder names a class in its own code, which only applies the pattern."""
+    settings = folder / "tokenizer_config.json"
+    if not settings.exists() or b"molformer" not in settings.read_bytes().lower():
+        return None
+    if (folder / "tokenizer.json").exists():
+        ids = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    elif (folder / "vocab.json").exists():
+        ids = json.loads((folder / "vocab.json").read_bytes())
+    else:
+        return from_vocabulary(folder / "vocab.txt").pieces
+    is_dense = isinstance(ids, dict) and sorted(ids.values()) == list(range(len(ids)))
+    return sorted(ids, key=ids.get) if is_dense and smiles.is_vocabulary(ids) else None
+
+
+def _declared_roles(folder: Path) -> dict[str, str]:
+    declared = {}
+    for file in (folder / name for name in _ROLE_FILES):
+        settings = _settings(file)
+        for role in _ROLES:
+            if token := settings.get(f"{role}_token"):
+                declared[role] = _spelling(token)
+    return declared
+
+
+def _spelling(token: Any) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _pass_on(folder: Path, tokenizer: Tokenizer) -> None:
+    """What the folder says of prompting and generating, so that an export says it too."""
+    settings = _settings(folder / _ROLE_FILES[0]) | _settings(folder / _ROLE_FILES[1])
+    kept = {key: settings[key] for key in _PASSED_ON if settings.get(key)}
+    known = set(tokenizer.marks().values())
+    for key in _TOKEN_LISTS:
+        if isinstance(tokens := settings.get(key), dict):
+            kept[key] = {name: s for name, t in tokens.items() if (s := _spelling(t)) in known}
+        elif tokens:
+            kept[key] = [s for token in tokens if (s := _spelling(token)) in known]
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (usual := folder / "chat_template.jinja").exists():
+        files["default"] = usual
+    templates = [{"name": name, "template": f.read_text("utf-8")} for name, f in files.items()]
+    if templates:
+        kept["chat_template"] = templates[0]["template"] if [*files] == ["default"] else templates
+    tokenizer.take_settings(kept)
+    generating = _settings(folder / "generation_config.json") or _settings(folder / hub.CONFIG)
+    ends = generating.get("eos_token_id")
+    tokenizer.ends = [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def _from_hub(name: str, download: bool) -> Path:
+    looks_like_a_path = name.startswith(("/", ".", "~", "$")) or name.count("/") > 1
+    if looks_like_a_path or name.lower().endswith((".json", ".txt", ".model")):
+        raise UserError(f"The tokenizer {name} does not exist.")
+    try:
+        return hub.download(name, [*hub.TOKENIZER_FILES, hub.CONFIG], offline=not download)
+    except UserError as error:
+        raise UserError(f"The tokenizer {error}") from None

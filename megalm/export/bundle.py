@@ -1,0 +1,42 @@
+"""What a format makes of a model, and writing that out."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megalm import hub
+from megalm.checkpoint.tensor_files import write_tensors
+from megalm.checkpoint.weights import Weights
+from megalm.family.adapter import StateDictAdapter
+
+
+@dataclass(frozen=True)
+class Bundle:
+    settings: dict[str, Any]  # for config.json
+    contents: list[tuple[Weights, StateDictAdapter]]  # their tensors go into the same files
+    shard_bytes: float = math.inf
+    subfolders: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # their writers
+    differences: list[str] = field(default_factory=list)  # in what the target computes
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        shapes = {name: s for _, adapter in self.contents for name, s in adapter.shapes.items()}
+        write_tensors(folder, shapes, self._values(), self.shard_bytes)
+        (folder / hub.CONFIG).write_text(json.dumps(self.settings, indent=1))
+        for name, write in self.subfolders.items():
+            write(folder / name)
+
+    def _values(self) -> Iterator[Tensor]:
+        for weights, adapter in self.contents:
+            mappings = adapter.mappings
+            for mapping, ours in zip(
+                mappings.values(), weights.whole_tensors(mappings), strict=True
+            ):
+                yield from mapping.split(ours)
+            yield from map(torch.zeros, adapter.zeros.values())

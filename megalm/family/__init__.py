@@ -1,0 +1,1 @@
+"""What a model family provides to the rest of megalm."""

@@ -1,0 +1,154 @@
+"""Attention over unpadded rows on torch's kernels. No path builds a length x length mask."""
+
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megalm.kernels.segments import Segments
+
+# On CUDA the remaining backend, MATH, would hold the whole score matrix.
+_FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_WINDOW_QUERIES = 256
+
+
+class Attention(torch.nn.Module):
+    """A `core_attention` for Megatron's `SelfAttention`."""
+
+    def __init__(self, config: TransformerConfig, attn_mask_type: AttnMaskType, **_: Any) -> None:
+        super().__init__()
+        self.causal = attn_mask_type == AttnMaskType.causal
+        self.window = config.window_size[0] + 1 if config.window_size else None
+        self.dropout = config.attention_dropout
+        # Tensor ranks hold different heads, and need different dropout. Under sequence
+        # parallelism the whole block already draws from that generator.
+        self.forks = config.tensor_model_parallel_size > 1 and not config.sequence_parallel
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, _: None, packed_seq_params: Segments, **__: Any
+    ) -> Tensor:
+        """[tokens, heads, channels] in and out; `k` and `v` may have fewer heads."""
+        if (cache := packed_seq_params.cache) is not None:
+            seen = cache.add(self, k, v, self.window)
+            if packed_seq_params.first_position:
+                q, k, v = (x.transpose(0, 1)[None] for x in (q, *seen))
+                return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)[0].transpose(0, 1)
+        dropout = self.dropout if self.training else 0.0
+        channels = q.shape[-1]
+        if spare := -channels % 8:  # the fused kernels need a multiple of 8; zeros add nothing
+            q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
+        attend = flash_attention if flash_takes(q.dtype, q.shape[-1]) else grouped_attention
+        if len(packed_seq_params.lengths) * packed_seq_params.max_seqlen_q == len(q):
+            attend = attend if self.window else full_attention
+        with get_cuda_rng_tracker().fork() if dropout and self.forks else nullcontext():
+            out = attend(
+                q, k, v, packed_seq_params, self.causal, self.window, dropout, channels**-0.5
+            )
+        return out[..., :channels] if spare else out
+
+
+def flash_takes(dtype: torch.dtype, channels: int) -> bool:
+    return (
+        torch.cuda.is_available()
+        and dtype in (torch.float16, torch.bfloat16)
+        and channels <= 192  # beyond that its backward pass runs only on some GPUs
+        and torch.cuda.get_device_capability() >= (8, 0)
+    )
+
+
+def full_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """For segments that all have the longest length. As a batch they can go to cuDNN, whose kernels
+    are written for Hopper where those of torch's FlashAttention are not."""
+    assert window is None
+    shape = -1, segments.max_seqlen_q
+    q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, *_for_each_query(q, k, v)))
+    with sdpa_kernel(_FUSED, set_priority=True) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """One call of the operator under `varlen_attn`, which in torch 2.11 offers no dropout."""
+    ends, longest = segments.cu_seqlens_q, segments.max_seqlen_q
+    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, ends, ends, longest, longest, dropout, causal, False, scale=scale, **reach
+    )[0]
+
+
+def grouped_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """For any device and precision: one batched call for each distinct segment length."""
+    k, v = _for_each_query(q, k, v)
+    lengths = [length for length in segments.lengths if length]
+    groups = defaultdict(list)
+    for segment, length in enumerate(lengths):
+        groups[length].append(segment)
+    parts = [x.split(lengths) for x in (q, k, v)]
+    outputs: dict[int, Tensor] = {}
+    with sdpa_kernel(_FUSED) if q.is_cuda else nullcontext():
+        for length, members in groups.items():
+            # [segments, heads, length, channels]
+            q, k, v = (torch.stack([x[m] for m in members]).transpose(1, 2) for x in parts)
+            if window is not None and window < length:
+                out = _windowed(q, k, v, window, dropout, scale)
+            else:
+                out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
+            outputs.update(zip(members, out.transpose(1, 2).unbind(), strict=True))
+    return torch.cat([outputs[segment] for segment in range(len(lengths))])
+
+
+def _for_each_query(q: Tensor, *shared: Tensor) -> list[Tensor]:
+    """Repeats grouped keys and values. With `enable_gqa`, fp32 would fall back to MATH."""
+    copies = q.shape[1] // shared[0].shape[1]
+    return [x.repeat_interleave(copies, dim=1) if copies > 1 else x for x in shared]
+
+
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float) -> Tensor:
+    """A block of queries at a time, against only the blocks of keys that it can reach."""
+    size = _WINDOW_QUERIES
+    queries, keys, values = (x.split(size, dim=2) for x in (q, k, v))
+    outputs = []
+    for block, query in enumerate(queries):
+        first = max(0, (block * size - window + 1) // size)
+        key, value = (torch.cat(x[first : block + 1], dim=2) for x in (keys, values))
+        own = (block - first) * size  # the key that stands where the block's first query does
+        band = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=q.device)
+        band = band.tril(own).triu(own - window + 1)
+        outputs.append(
+            F.scaled_dot_product_attention(query, key, value, band, dropout, scale=scale)
+        )
+    return torch.cat(outputs, dim=2)

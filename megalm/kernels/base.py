@@ -1,0 +1,46 @@
+"""What a kernel set provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.backends import BackendSpecProvider
+
+from megalm.kernels.compiling import compiled
+
+
+class Kernels(ABC):
+    name: str
+    specs: BackendSpecProvider  # linear layers and norms
+    compiles: bool  # whether `torch.compile` is used at all
+    fuses_elementwise: bool  # whether Megatron uses its bias, activation and dropout fusions
+    fuses_weight_gradient: bool  # whether the linear layers add into the gradient buffer directly
+    fuses_layers = False  # whether each layer is a `FusedLayer`
+    overlaps = False  # whether Megatron's `tp_comm_overlap` is on
+    # Tensor ranks each compute what they all hold, and would drift apart if they rounded unalike.
+    is_split = False
+
+    @property
+    def label(self) -> str:
+        """Tells it from a run's other candidates."""
+        if not self.compiles:
+            return f"uncompiled {'fp8 ' * self.fuses_layers}{self.name}{'+overlap' * self.overlaps}"
+        return self.name + "+overlap" * self.overlaps
+
+    def open(self) -> None:  # noqa: B027
+        """Before a model is built on it. Collective."""
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what `open` took."""
+
+    def fused[F: Callable[..., Any]](self, function: F) -> F:
+        return compiled(function, self.is_split) if self.compiles else function
+
+    @abstractmethod
+    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+        """A builder of attention for rows of up to `longest` tokens."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the log, once the model is built."""

@@ -1,0 +1,173 @@
+"""What a layer computes between its matrix products, forward and backward, for `torch.compile`.
+
+Each function works in fp32 and becomes a kernel or two. It ends with the next product's operand,
+so that under fp8 (`narrow`) the conversion is part of it. Gradients of biases and gains are fp32.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megalm.kernels.linear import operand
+
+Narrow = torch.dtype | None
+Results = tuple[Any, ...]
+
+
+class Norm(NamedTuple):
+    eps: float
+    is_rms: bool
+    is_post: bool  # the residual stream goes on from the norm's output
+
+
+class Heads(NamedTuple):
+    """Of one tensor rank. A group's queries come first, then its key and its value."""
+
+    groups: int
+    channels: int
+    interleaved: bool  # RoPE turns neighbouring channels, or else one from each half
+
+
+def add_and_norm(
+    stream: Tensor,
+    branch: Tensor | None,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    scale: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    norm: Norm,
+    narrow: Narrow,
+) -> Results:
+    """Adds the branch, if any, after its dropout (`keep`, `scale`), and norms the sum, if there is
+    a gain. Returns the new stream, the norm's input and its two statistics, and the operand."""
+    total = stream
+    if branch is not None:
+        total = (stream + _dropped(_biased(branch, bias), keep, scale)).to(stream.dtype)
+    if gain is None:
+        return total, None, None, None, None, None, None
+    mean = None if norm.is_rms else total.float().mean(dim=1, keepdim=True)
+    centred = _centred(total, mean)
+    inverse = (centred.square().mean(dim=1, keepdim=True) + norm.eps).rsqrt()
+    normed = _biased(centred * inverse * gain, shift).to(stream.dtype)
+    return normed if norm.is_post else total, total, mean, inverse, *operand(normed, narrow)
+
+
+def add_and_norm_backward(
+    of_stream: Tensor,
+    of_normed: Tensor | None,
+    total: Tensor | None,
+    mean: Tensor | None,
+    inverse: Tensor | None,
+    keep: Tensor | None,
+    scale: Tensor | None,
+    gain: Tensor | None,
+    norm: Norm,
+    has_branch: bool,
+    has_bias: bool,
+    narrow: Narrow,
+) -> Results:
+    """The gradients of the old stream, the gain, the shift and the bias, and the branch's as an
+    operand."""
+    of_old, of_gain, of_shift = of_stream, None, None
+    gradient = of_stream.float()
+    if gain is not None:
+        assert total is not None and inverse is not None
+        of_output = _biased(gradient, of_normed) if norm.is_post else _fp32(of_normed)
+        unit = _centred(total, mean) * inverse
+        of_gain = (of_output * unit).sum(dim=0)
+        of_shift = None if norm.is_rms else of_output.sum(dim=0)
+        of_unit = of_output * gain
+        along = unit * (of_unit * unit).mean(dim=1, keepdim=True)
+        common = None if norm.is_rms else of_unit.mean(dim=1, keepdim=True)
+        through = inverse * (_centred(of_unit, common) - along)
+        gradient = through if norm.is_post else gradient + through
+        of_old = gradient.to(of_stream.dtype)
+    if not has_branch:
+        return of_old, of_gain, of_shift, None, None, None, None
+    of_branch = _dropped(gradient, keep, scale)
+    of_bias = of_branch.sum(dim=0) if has_bias else None
+    wide = of_old if keep is None else of_branch.to(of_stream.dtype)
+    return of_old, of_gain, of_shift, of_bias, *operand(wide, narrow)
+
+
+def activate(
+    wide: Tensor, bias: Tensor | None, function: Callable[..., Tensor], gated: bool, narrow: Narrow
+) -> Results:
+    return operand(_activated(_biased(wide, bias), function, gated).to(wide.dtype), narrow)
+
+
+def activate_backward(
+    of_output: Tensor,
+    wide: Tensor,
+    bias: Tensor | None,
+    function: Callable[..., Tensor],
+    gated: bool,
+    narrow: Narrow,
+) -> Results:
+    """The gradient of the bias, and that of the input as an operand."""
+    pull_back = torch.func.vjp(lambda x: _activated(x, function, gated), _biased(wide, bias))[1]
+    (gradient,) = pull_back(of_output.float())
+    return None if bias is None else gradient.sum(dim=0), *operand(gradient.to(wide.dtype), narrow)
+
+
+def split_heads(joint: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [tokens, heads, channels], and views where they can be."""
+    groups = joint.view(len(joint), heads.groups, -1, heads.channels)
+    return groups[:, :, :-2].flatten(1, 2), groups[:, :, -2], groups[:, :, -1]
+
+
+def rotated_heads(joint: Tensor, cosines: Tensor, sines: Tensor, heads: Heads) -> Results:
+    """The same with RoPE. The values are a copy, so that the joint projection is freed."""
+    q, k, v = split_heads(joint, heads)
+    return _rotated(q, cosines, sines, heads), _rotated(k, cosines, sines, heads), v.contiguous()
+
+
+def heads_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cosines: Tensor | None,
+    sines: Tensor | None,
+    heads: Heads,
+    has_bias: bool,
+    narrow: Narrow,
+) -> Results:
+    """From the heads' gradients: the bias's, and the joint projection's as an operand."""
+    if cosines is not None and sines is not None:
+        q, k = _rotated(q, cosines, -sines, heads), _rotated(k, cosines, -sines, heads)
+    joint = torch.cat([x.unflatten(1, (heads.groups, -1)) for x in (q, k, v)], dim=2).flatten(1)
+    return joint.float().sum(dim=0) if has_bias else None, *operand(joint, narrow)
+
+
+def _activated(x: Tensor, function: Callable[..., Tensor], gated: bool) -> Tensor:
+    if not gated:
+        return function(x)
+    gate, value = x.chunk(2, dim=1)
+    return function(gate) * value
+
+
+def _rotated(x: Tensor, cosines: Tensor, sines: Tensor, heads: Heads) -> Tensor:
+    pairs, dim = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
+    a, b = x.float().unflatten(-1, pairs).unbind(dim)
+    cos, sin = (part.unflatten(-1, pairs).select(dim, 0) for part in (cosines, sines))
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2).to(x.dtype)
+
+
+def _fp32(x: Tensor | None) -> Tensor:
+    assert x is not None
+    return x.float()
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x.float() if bias is None else x.float() + bias
+
+
+def _centred(x: Tensor, mean: Tensor | None) -> Tensor:
+    return x.float() if mean is None else x.float() - mean
+
+
+def _dropped(x: Tensor, keep: Tensor | None, scale: Tensor | None) -> Tensor:
+    return x if keep is None or scale is None else x * keep * scale

@@ -1,0 +1,82 @@
+"""Where the rows of an unpadded batch begin and end, and what came before them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+
+@dataclass
+class Segments(PackedSeqParams):
+    """Attention stays inside each segment. The host keeps the lengths, to spare a device sync."""
+
+    lengths: Sequence[int] = ()
+    cache: "KeyValueCache | None" = None  # only the `torch` kernels read it
+    first_position: int = 0
+    _cos_sin: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], longest: int, device: torch.device) -> Self:
+        return cls.uploaded(lengths, upload(torch.tensor(lengths), device), longest)
+
+    @classmethod
+    def uploaded(cls, lengths: Sequence[int], on_device: Tensor, longest: int) -> Self:
+        """`longest` is a bound that holds for the whole run, so that kernels are planned once."""
+        ends = F.pad(on_device, (1, 0)).cumsum(0, dtype=torch.int32)
+        return cls(
+            qkv_format="thd",
+            cu_seqlens_q=ends,
+            cu_seqlens_kv=ends,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+            pad_between_seqs=False,
+            lengths=lengths,
+        )
+
+    def cos_sin(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+        """From RoPE's angles by position to each token's cosines and sines, once for a stack."""
+        if (channels := angles.shape[-1]) not in self._cos_sin:
+            ends, tokens = self.cu_seqlens_q, sum(self.lengths)
+            starts = ends[:-1].repeat_interleave(ends.diff().long(), output_size=tokens)
+            own = angles[:, 0].index_select(0, torch.arange(tokens, device=ends.device) - starts)
+            self._cos_sin[channels] = own.cos(), own.sin()
+        return self._cos_sin[channels]
+
+
+class KeyValueCache:
+    """For one text that grows: first by a whole prompt, then by one token at a time."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[torch.nn.Module, list[Tensor]] = {}
+
+    def clear(self) -> None:
+        self.length, self._layers = 0, {}
+
+    def next(self, tokens: int, device: torch.device) -> Segments:
+        assert tokens == 1 or not self.length
+        segments = Segments.of([tokens], tokens, device)
+        segments.cache, segments.first_position = self, self.length
+        self.length += tokens
+        return segments
+
+    def add(
+        self, layer: torch.nn.Module, keys: Tensor, values: Tensor, window: int | None
+    ) -> list[Tensor]:
+        """The keys and values that the newest token sees."""
+        seen = [keys, values]
+        if layer in self._layers:
+            seen = [torch.cat(pair) for pair in zip(self._layers[layer], seen, strict=True)]
+        self._layers[layer] = [part[-window:] for part in seen] if window else seen
+        return self._layers[layer]
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for its queue to drain."""
+    if device.type == "cpu" or tensor.is_cuda:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

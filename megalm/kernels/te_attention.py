@@ -1,0 +1,108 @@
+"""cuDNN's attention, through Transformer Engine."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.extensions.transformer_engine import TEDotProductAttention
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+from transformer_engine.pytorch import DotProductAttention
+
+from megalm.kernels.attention import Attention
+from megalm.kernels.segments import Segments
+from megalm.runtime.devices import current_device
+
+# Releases without this argument find the layout from the pointers, and do not warn of it.
+_TAKES_JOINT = "qkv_layer" in inspect.signature(DotProductAttention.forward).parameters
+
+
+class EngineAttention:
+    def __init__(self) -> None:
+        self._on_cudnn: dict[tuple[object, ...], bool] = {}
+
+    def builder(self, longest: int) -> Callable[..., torch.nn.Module]:
+        """cuDNN has no kernel for fp32, or for a window with dropout, among others.
+
+        Transformer Engine would then build the whole score matrix, so torch's attention serves.
+        """
+        found: dict[AttnMaskType, bool] = {}  # the layers of a block share their settings
+
+        def build(config: TransformerConfig, attn_mask_type: AttnMaskType, **rest: Any) -> Any:
+            engine = _Attention(config=config, attn_mask_type=attn_mask_type, **rest)
+            if attn_mask_type not in found:
+                found[attn_mask_type] = has_cudnn_kernel(engine, attn_mask_type, longest)
+            self._on_cudnn[config.kv_channels, config.window_size, longest] = found[attn_mask_type]
+            return engine if found[attn_mask_type] else Attention(config, attn_mask_type)
+
+        return build
+
+    def describe(self) -> str:
+        if all(self._on_cudnn.values()):
+            return "cuDNN attention"
+        return "torch attention, as cuDNN has none for these settings on this GPU"
+
+
+class _UnderMegatron(DotProductAttention):
+    """Stands between Megatron's subclass and Transformer Engine's, to change what is passed on."""
+
+    def __init__(self, *, tp_size: int, get_rng_state_tracker: Any, **rest: Any) -> None:
+        # Swapping generators cannot be recorded, and only tensor ranks need it.
+        tracker = get_rng_state_tracker if tp_size > 1 else None
+        super().__init__(tp_size=tp_size, get_rng_state_tracker=tracker, **rest)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, **rest: Any) -> Tensor:
+        if not (_TAKES_JOINT and _are_joint(q, k, v)):
+            return super().forward(q, k, v, mask, **rest)
+        joint = _Joint.apply(q, k, v)
+        # Transformer Engine 2.21 cuts it up again by `select`, whose backward pass would fill and
+        # add three tensors of the whole size.
+        joint.select = lambda _, part: (q, k, v)[part]
+        return super().forward(qkv_layer=joint, qkv_interleave_dim=-2, **rest)
+
+
+class _Attention(TEDotProductAttention, _UnderMegatron):
+    pass
+
+
+class _Joint(torch.autograd.Function):
+    """The [tokens, heads, 3, channels] tensor of which the three are views."""
+
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        tokens, heads, channels = q.shape
+        return q.as_strided((tokens, heads, 3, channels), (*q.stride()[:2], channels, 1))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.unbind(2)
+
+
+def _are_joint(*qkv: Tensor) -> bool:
+    q, channels = qkv[0], qkv[0].shape[2]
+    return q.stride(1) == 3 * channels and all(
+        (x.shape, x.stride(), x.data_ptr())
+        == (q.shape, q.stride(), q.data_ptr() + part * channels * q.itemsize)
+        for part, x in enumerate(qkv)
+    )
+
+
+def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
+    """Try one row, laid out as Megatron's projection gives it. The other backends are off."""
+    if engine.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
+        return False
+    config, device = engine.config, current_device()
+    groups, channels = config.num_query_groups, config.kv_channels
+    widths = [config.num_attention_heads // groups * channels, channels, channels]
+    shape = longest, groups // config.tensor_model_parallel_size, sum(widths)
+    mixed = torch.zeros(shape, dtype=config.params_dtype, device=device, requires_grad=True)
+    q, k, v = (x.reshape(longest, -1, channels) for x in mixed.split(widths, dim=-1))
+    try:
+        engine(q, k, v, None, mask_type, packed_seq_params=Segments.of([longest], longest, device))
+    except ValueError as error:
+        if "No dot product attention backend" not in str(error):
+            raise
+        return False
+    return True

@@ -1,0 +1,59 @@
+"""Megatron's linear layers with torch's attention and norms: compiled, or with Apex if present."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.ops.norm import fused_layer_norm
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer import TransformerConfig
+
+from megalm.kernels.attention import Attention
+from megalm.kernels.base import Kernels
+
+
+class TorchKernels(Kernels):
+    name = "torch"
+    fuses_elementwise = False
+
+    def __init__(
+        self,
+        *,
+        compiles: bool = False,
+        fuses_layers: bool = False,
+        is_split: bool = False,
+        use_apex: bool = True,
+    ) -> None:
+        self.compiles, self.fuses_layers, self.is_split = compiles, fuses_layers, is_split
+        use_apex = use_apex and torch.cuda.is_available() and not fuses_layers
+        self._apex_norm = use_apex and fused_layer_norm.HAVE_FUSED_LAYER_NORM
+        self.fuses_weight_gradient = use_apex and layers._grad_accum_fusion_available
+        self.specs = _Specs(self._apex_norm)
+
+    def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
+        return Attention
+
+    def describe(self) -> str:
+        used = {"LayerNorm": self._apex_norm, "weight gradient": self.fuses_weight_gradient}
+        from_apex = " and ".join(part for part, is_used in used.items() if is_used)
+        text = f"torch {torch.__version__}" + ", compiled" * self.compiles
+        return text + (f", with Apex's {from_apex}" if from_apex else "")
+
+
+class _Specs(LocalSpecProvider):
+    def __init__(self, apex_norm: bool) -> None:
+        super().__init__()
+        self._apex_norm = apex_norm
+
+    def layer_norm(self, rms_norm: bool = False, **_: Any) -> Callable[..., torch.nn.Module]:
+        return fused_layer_norm.FusedLayerNorm if self._apex_norm and not rms_norm else _norm
+
+
+def _norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:
+    """Megatron's wrapper of these refuses sequence parallelism, which needs only this flag."""
+    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+    norm = kind(hidden_size, eps=eps)
+    for parameter in norm.parameters():
+        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return norm

@@ -1,0 +1,157 @@
+"""A byte-level GPT as the judge of how hard each next byte is."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalm.checkpoint.weights import find_weights, save_tensor_files
+from megalm.config import GptConfig, RunConfig
+from megalm.config.run import Precision
+from megalm.data.tokenizers.base import ByteTokenizer
+from megalm.errors import UserError
+from megalm.inference.whole import fast_model, whole_model
+from megalm.kernels.segments import KeyValueCache, Segments, upload
+from megalm.models.blt.config import ENTROPY_CONTEXT
+from megalm.models.gpt.model import Gpt
+from megalm.nn.init import shards
+from megalm.nn.packing import pack, padded_size, segments_and_positions
+from megalm.parallel.groups import solitary
+from megalm.runtime.devices import DTYPES, current_device
+
+_SHAPING = {
+    "heads",
+    "kv_heads",
+    "activation",
+    "norm",
+    "norm_eps",
+    "positions",
+    "rope_base",
+    "window",
+}
+
+
+def context_of(config: RunConfig) -> int:
+    """With RoPE and a window that training filled, every position looks like a trained one."""
+    model_config, length = config.model, config.data.seq_length
+    assert isinstance(model_config, GptConfig)
+    slides = model_config.positions == "rope" and (model_config.window or length + 1) <= length
+    return max(ENTROPY_CONTEXT, length) if slides else length
+
+
+class EntropyModel:
+    """It reads each document alone, in independent chunks of `context` tokens."""
+
+    def __init__(self, path: Path) -> None:
+        weights = find_weights(path)
+        config, model_config, tokenizer = weights.config, weights.config.model, weights.tokenizer()
+        if not isinstance(model_config, GptConfig) or not isinstance(tokenizer, ByteTokenizer):
+            raise UserError(
+                f"{path} is a {model_config.family} model with the tokenizer {tokenizer.name}. An entropy "
+                "model is a gpt with tokenizer.name=bytes, as in the entropy-*.yaml examples."
+            )
+        model = whole_model(weights)
+        assert isinstance(model, Gpt)
+        self.weights, self._model, self._model_config = weights, model, model_config
+        self.context = context_of(config)
+        self._precision: Precision = "fp32"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same model, whichever files it came from."""
+        digest = hashlib.sha256(self._model_config.model_dump_json(include=_SHAPING).encode())
+        digest.update(str(self.context).encode())
+        for _, tensor in sorted(self._tensors().items()):
+            digest.update(tensor.numpy().data)
+        return digest.hexdigest()[:16]
+
+    def save(self, folder: Path) -> None:
+        save_tensor_files(self.weights.config, self._tensors(), folder)
+
+    def lower_precision(self, precision: Precision) -> None:
+        """After `fingerprint` and `save`, which need the exact weights."""
+        self._model.to(DTYPES[precision])
+        self._precision = precision
+
+    def speed_up(self, ids: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> None:
+        """Take the fast path, if it gives the same for the first of these chunks."""
+        first = lengths[: np.cumsum(lengths).searchsorted(batch_tokens, side="right")].tolist()
+        probe = partial(self._batch, ids=ids[: sum(first)], lengths=first, size=batch_tokens)
+        model = fast_model(self.weights, self._model, self._precision, probe)
+        assert isinstance(model, Gpt)
+        self._model = model
+
+    def chunk_lengths(self, document_lengths: np.ndarray) -> np.ndarray:
+        counts = -(-document_lengths // self.context)
+        lengths = np.full(counts.sum(), self.context)
+        present = document_lengths[counts > 0]
+        lengths[np.cumsum(counts[counts > 0]) - 1] = (present - 1) % self.context + 1
+        return lengths
+
+    def of_document(self, ids: np.ndarray) -> np.ndarray:
+        lengths = self.chunk_lengths(np.array([len(ids)]))
+        return self.of_chunks(ids, lengths, padded_size(max(int(lengths[0]), 256)))
+
+    @torch.no_grad()
+    def of_chunks(self, ids: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> np.ndarray:
+        """One float16 for each id. The chunks lie end to end, and none exceeds `batch_tokens`.
+
+        Every batch has exactly that size, so that the same kernels round each chunk's values the
+        same way, whatever shares the batch with it.
+        """
+        edges, batches = np.concatenate([[0], np.cumsum(lengths)]), []
+        first = 0
+        with solitary():
+            while first < len(lengths):
+                last = int(edges.searchsorted(edges[first] + batch_tokens, side="right")) - 1
+                own = ids[edges[first] : edges[last]]
+                batches.append(
+                    self._batch(self._model, own, lengths[first:last].tolist(), batch_tokens)
+                )
+                first = last
+        return _stored(torch.cat(batches))
+
+    @torch.no_grad()
+    def continued(self, ids: np.ndarray, cache: KeyValueCache) -> np.ndarray:
+        """Of ids that follow those in the cache: a whole prompt, or one token."""
+        parts = []
+        for chunk in np.split(ids, range(self.context, len(ids), self.context)):
+            if cache.length == self.context:
+                cache.clear()
+            on_device = torch.as_tensor(chunk, device=current_device())
+            parts.append(_entropy(self._model.continued_logits(on_device, cache)))
+        return _stored(torch.cat(parts))
+
+    def _batch(self, model: Any, ids: np.ndarray, lengths: Sequence[int], size: int) -> Tensor:
+        arrays, device = segments_and_positions(lengths, size, self.context), current_device()
+        padded, positions = (
+            upload(torch.from_numpy(array), device).long()
+            for array in (pack([ids], size), arrays["positions"])
+        )
+        segments = Segments.of(arrays["lengths"].tolist(), self.context, device)
+        return _entropy(model.packed_logits(padded, positions, segments))[: len(ids)]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = defaultdict(list)
+        for shard in shards(self._model):
+            parts[shard.key].append(shard.data)
+        return {key: torch.cat(rows).cpu() for key, rows in parts.items()}
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    """In nats."""
+    logs = logits.float().log_softmax(dim=-1)
+    return -(logs.exp() * logs).sum(dim=-1)
+
+
+def _stored(entropies: Tensor) -> np.ndarray:
+    values = entropies.half().cpu().numpy()
+    if not np.isfinite(values).all():
+        raise UserError("The entropy model gives values that are not finite. Is it damaged?")
+    return values

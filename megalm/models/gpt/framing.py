@@ -1,0 +1,104 @@
+"""The tokens around each of GPT's documents, whether or not they were stored with it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from megalm.config import GptConfig, ModelConfig
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.indexed.spans import Spans
+from megalm.data.tokenizers.base import Tokenizer
+
+_SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 256, 2048
+_SCAN_TOKENS = 1 << 24
+
+
+def start_ids(tokenizer: Tokenizer, config: ModelConfig) -> list[int]:
+    """What precedes each document that a GPT or BLT reads."""
+    if tokenizer.document_start is not None:
+        return [tokenizer.document_start]
+    kind = config.rows.start if isinstance(config, GptConfig) else None
+    if kind == "bos" and tokenizer.bos is not None:
+        return [tokenizer.bos]
+    return tokenizer.template()[0] if kind == "tokenizer" else []
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Evenly spaced numbers below `count`."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()
+
+
+class Framed:
+    """A corpus in which `start` and `end` are read around the documents that lack them."""
+
+    def __init__(
+        self, corpus: Corpus, start: Sequence[int], end: int | None, places: np.ndarray
+    ) -> None:
+        self._corpus, self._start, self._end = corpus, np.array(start, np.int32), end
+        self.document_starts, self._stored_at = places
+        self._key: list[object] = ["framed", list(start), end]
+
+    def derived(self, kind: str, key: list[object], build: Callable[[], np.ndarray]) -> np.ndarray:
+        return self._corpus.derived(kind, [*self._key, *key], build)
+
+    def mapped(
+        self, spans: Spans, key: list[object], edge: Callable[[np.ndarray], np.ndarray]
+    ) -> Spans:
+        return self._corpus.mapped(spans, [*self._key, *key], edge)
+
+    def tokens_of(self, documents: Spans) -> Spans:
+        return self.mapped(documents, ["tokens"], self.document_starts.take)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        at, stored = np.arange(start, end), self._corpus.document_starts
+        first, last = self.document_starts.searchsorted([start, end], side="right")
+        document = self.document_starts[first:last].searchsorted(at, side="right") + first - 1
+        offset = at - self._stored_at[document]
+        source = stored[document] + offset
+        is_stored = (offset >= 0) & (source < stored[document + 1])
+        tokens = np.full(len(at), self._end or 0, np.int32)
+        tokens[offset < 0] = self._start[offset[offset < 0]]
+        if len(own := source[is_stored]):
+            tokens[is_stored] = self._corpus.read(own[0], own[-1] + 1)
+        return tokens
+
+
+def framed(corpus: Corpus, start: Sequence[int], end: int | None) -> Corpus | Framed:
+    if not start and end is None:
+        return corpus
+    places = corpus.derived("frames", [start, end], lambda: _places(corpus, start, end))
+    return Framed(corpus, start, end, places) if places.size else corpus
+
+
+def _places(corpus: Corpus, start: Sequence[int], end: int | None) -> np.ndarray:
+    """Where each framed document begins, and where its stored tokens do. Empty if none changes."""
+    if _is_packed(corpus, end):
+        return np.empty(0, np.int64)
+    lengths = np.diff(corpus.document_starts)
+    before, after = np.zeros((2, len(lengths) + 1), np.int64)
+    done = 0
+    for edges in corpus.document_blocks(_SCAN_TOKENS):
+        tokens, (own,) = corpus.read(edges[0], edges[-1]), np.diff(edges).nonzero()
+        if start:
+            before[done + own] = len(start) * (tokens[edges[own] - edges[0]] != start[0])
+        if end is not None:
+            after[done + own] = tokens[edges[own + 1] - edges[0] - 1] != end
+        done += len(edges) - 1
+    if not (added := before + after).any():
+        return np.empty(0, np.int64)
+    starts = corpus.document_starts + added.cumsum() - added
+    return np.stack([starts, starts + before])
+
+
+def _is_packed(corpus: Corpus, end: int | None) -> bool:
+    """Whether another tool has cut a stream of ended texts into what its index calls documents."""
+    if end is None or Sidecar.read(corpus.prefix):
+        return False
+    within = ended = 0
+    for document in (sampled := spread(corpus.documents, _SAMPLED_DOCUMENTS)):
+        first, last = corpus.document_starts[document : document + 2]
+        if first < last:
+            within += end in corpus.read(first, min(last, first + _SAMPLED_TOKENS))[1:-1]
+            ended += end in corpus.read(last - 1, last)
+    return 4 * within > len(sampled) > 2 * ended

@@ -1,0 +1,1 @@
+"""What models are built from: batches, transformer layers, a stack, a head and the loss."""

@@ -1,0 +1,224 @@
+"""Megatron's `TransformerConfig` and `TransformerBlock`, from our settings and kernel set."""
+
+import os
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor
+
+from megalm.config import ModelConfig
+from megalm.family.base import StageContext
+from megalm.kernels.segments import Segments
+from megalm.nn.fused_layer import FusedLayer
+from megalm.runtime.devices import DTYPES
+
+# Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
+_PLAIN_NAMES = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def transformer_config(
+    config: ModelConfig,
+    context: StageContext,
+    *,
+    activation: str,
+    bias: bool = True,
+    rms_norm: bool = False,
+    rope: Literal["halves", "interleaved"] | None = None,
+    window: int | None = None,
+) -> TransformerConfig:
+    dtype, fuses = DTYPES[context.precision], context.kernels.fuses_elementwise
+    on_engine = context.kernels.name == "te"
+    # Megatron sets these from `attention_backend`, and fails if a container set them otherwise.
+    for switch in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
+        os.environ.pop(switch, None)
+    return TransformerConfig(
+        num_layers=config.layers,
+        hidden_size=config.hidden_size,
+        ffn_hidden_size=config.ffn_width,
+        num_attention_heads=config.heads,
+        num_query_groups=config.key_value_heads,
+        window_size=(window - 1, 0) if window else None,
+        hidden_dropout=config.dropout,
+        attention_dropout=config.attention_dropout,
+        add_bias_linear=bias,
+        normalization="RMSNorm" if rms_norm else "LayerNorm",
+        layernorm_epsilon=config.norm_eps,
+        perform_initialization=False,  # `weights.initialize` does it, alike in every layout
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        fp16=dtype == torch.float16,
+        bf16=dtype == torch.bfloat16,
+        fp8="hybrid" if context.precision == "fp8" and on_engine else None,
+        fp8_recipe="tensorwise",  # its scales come from each tensor, so there is none to save
+        transformer_impl="transformer_engine" if on_engine else "local",
+        attention_backend=AttnBackend.fused,
+        cuda_graph_modules=[],  # Megatron warns about its own default
+        bias_dropout_fusion=fuses,
+        apply_rope_fusion=on_engine and rope is not None,
+        rotary_interleaved=rope == "interleaved",
+        gradient_accumulation_fusion=context.kernels.fuses_weight_gradient,
+        **_activation(activation, bias, fuses),
+        **_parallelism(context),
+        **_RECOMPUTE[context.recompute],
+    )
+
+
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+    "full": {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    },
+}
+
+
+def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
+    if name == "swiglu":
+        return {
+            "activation_func": F.silu,
+            "gated_linear_unit": True,
+            "bias_activation_fusion": fuses,
+        }
+    if name == "gelu":
+        return {"activation_func": F.gelu}
+    if fuses and bias:  # asked to fuse F.gelu, Megatron computes the tanh form
+        return {"activation_func": F.gelu, "bias_activation_fusion": True}
+    return {"activation_func": _gelu_tanh}
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def _parallelism(context: StageContext) -> dict[str, Any]:
+    layout = context.layout
+    stages = [["decoder"] * layers for layers in layout.stage_layers]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    overlap_transfers = context.overlap and layout.chunks is not None
+    return {
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.sequence,
+        "tp_comm_overlap": context.kernels.overlaps,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.chunks,
+        "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
+        "deallocate_pipeline_outputs": True,
+        "overlap_p2p_comm": overlap_transfers,
+        # `overlap_p2p_comm_warmup_flush` stays off: it hangs where a group has one communicator.
+        "batch_p2p_comm": layout.chunks is None,
+        "batch_p2p_sync": False,  # it makes the host wait, against a fault of much older torch
+    }
+
+
+def transformer_block(
+    config: TransformerConfig,
+    context: StageContext,
+    *,
+    longest: int,
+    causal: bool,
+    post_norm: bool = False,
+    bare: bool = False,
+) -> TransformerBlock:
+    """This stage's layers; on the last stage of a pre-norm model, also the final norm.
+
+    A `bare` block has no final norm, and takes its input as an argument on every stage.
+    """
+    specs = context.kernels.specs
+    norm = specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
+    if specs.fuse_layernorm_and_linear() and not post_norm:
+        column = specs.column_parallel_layer_norm_linear()
+        norms = {"sharded_state_dict_keys_map": _PLAIN_NAMES}
+    else:
+        column = specs.column_parallel_linear()
+        norms = {"input_layernorm": norm, "pre_mlp_layernorm": norm}
+    row = specs.row_parallel_linear()
+    attention = ModuleSpec(
+        SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=column,
+            core_attention=context.kernels.core_attention(longest),
+            linear_proj=row,
+        ),
+    )
+    first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
+    mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
+    kind, options = PostNormLayer if post_norm else TransformerLayer, {}
+    if context.kernels.fuses_layers:
+        in_fp8 = context.precision == "fp8"
+        kind = FusedLayer
+        options = {"kernels": context.kernels, "post_norm": post_norm, "in_fp8": in_fp8}
+    layer = ModuleSpec(
+        kind,
+        params=options,
+        submodules=TransformerLayerSubmodules(
+            self_attention=attention,
+            self_attn_bda=get_bias_dropout_add,
+            mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
+            mlp_bda=get_bias_dropout_add,
+            **norms,
+        ),
+    )
+    return TransformerBlock(
+        config,
+        TransformerBlockSubmodules([layer] * context.layout.stage_layers[context.stage], norm),
+        post_layer_norm=not (post_norm or bare),
+        pre_process=context.is_first or bare,
+        post_process=context.is_last,
+        pg_collection=context.groups,
+        vp_stage=context.chunk,
+    )
+
+
+def _adding_its_bias(linear: Any, *sizes: int, **options: Any) -> Any:
+    """Megatron fuses no exact GELU, and would add the bias in a kernel of its own. Transformer
+    Engine adds it within the product."""
+    return linear(*sizes, **options | {"skip_bias_add": False})
+
+
+def dropout(
+    hidden: Tensor, config: TransformerConfig, training: bool, rate: float | None = None
+) -> Tensor:
+    """Outside a block. Tensor ranks draw alike, unless they hold different tokens."""
+    rate = config.hidden_dropout if rate is None else rate
+    if not (training and rate):
+        return hidden
+    with get_cuda_rng_tracker().fork() if config.sequence_parallel else nullcontext():
+        return F.dropout(hidden, rate)
+
+
+class PostNormLayer(TransformerLayer):
+    """Normalises after each residual sum. Megatron 0.21 declares such a switch but ignores it.
+
+    The norms keep Megatron's names: `input_layernorm` follows the attention here, and
+    `pre_mlp_layernorm` the MLP.
+    """
+
+    def forward(
+        self, hidden_states: Tensor, *, packed_seq_params: Segments, **_: Any
+    ) -> tuple[Tensor, None]:
+        add = get_bias_dropout_add(self.training, self.config.bias_dropout_fusion)
+        x = hidden_states
+        branch = self.self_attention(x, attention_mask=None, packed_seq_params=packed_seq_params)
+        x = self.input_layernorm(add(branch, x, self.hidden_dropout))
+        x = self.pre_mlp_layernorm(add(self.mlp(x), x, self.hidden_dropout))
+        return make_viewless_tensor(x, requires_grad=x.requires_grad, keep_graph=True), None

@@ -1,0 +1,77 @@
+"""From summed losses to the figures that are reported."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megalm.family.base import Batch
+from megalm.kernels.segments import upload
+from megalm.runtime.devices import current_device
+
+_TALLIES = ("tokens", "flops", "target_bytes", "dropped_tokens")
+
+
+@dataclass(frozen=True)
+class Scores:
+    losses: dict[str, float]  # the mean of each term
+    bits_per_byte: float | None  # of a model that predicts all of the text
+    tokens: int
+    flops: float
+    dropped_tokens: int
+
+    def __str__(self) -> str:
+        bits = self.bits_per_byte
+        return f"loss {self.loss:.4f}" + ("" if bits is None else f", {bits:.3f} bits per byte")
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses.values())
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {"loss": self.loss}
+        if len(self.losses) > 1:
+            metrics |= {f"{term}_loss": value for term, value in self.losses.items()}
+        if self.bits_per_byte is not None:
+            metrics["bits_per_byte"] = self.bits_per_byte
+        return metrics
+
+
+@dataclass(frozen=True)
+class BatchStatistics:
+    """What some batches hold, in one tensor, so that one collective sums it over the ranks."""
+
+    terms: Sequence[str]
+    values: Tensor  # the targets of each term, then the tallies
+
+    @classmethod
+    def of(cls, batches: Sequence[Batch], terms: Sequence[str]) -> Self:
+        values = [sum(batch.counts[term] for batch in batches) for term in terms]
+        values += [sum(getattr(batch, tally) for batch in batches) for tally in _TALLIES]
+        return cls(terms, upload(torch.tensor(values, dtype=torch.float64), current_device()))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.terms, self.values + other.values)
+
+    @property
+    def counts(self) -> Tensor:
+        return self.values[: len(self.terms)]
+
+    def scores(self, sums: Tensor) -> Scores:
+        """`sums` holds each term's summed loss."""
+        means = (sums / self.counts.clamp(min=1)).tolist()
+        tokens, flops, target_bytes, dropped = self.values[len(self.terms) :].tolist()
+        bits = float(sums.sum()) / math.log(2) / target_bytes if target_bytes else None
+        losses = dict(zip(self.terms, means, strict=True))
+        return Scores(losses, bits, int(tokens), flops, int(dropped))
+
+
+def weighted_loss(
+    terms: Sequence[str], weights: Tensor | None, losses: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """What to differentiate, and what to report."""
+    sums = torch.stack([losses[term] for term in terms])
+    return (sums if weights is None else sums * weights).sum(), sums.detach()

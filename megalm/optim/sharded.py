@@ -1,0 +1,159 @@
+"""Megatron's sharded AdamW over a rank's stages."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
+from megalm.config import RunConfig
+from megalm.family.base import Model
+from megalm.parallel.ddp import Replica
+from megalm.runtime.devices import DTYPES, current_device
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    def __init__(self, models: Sequence[Model], config: RunConfig) -> None:
+        self.replicas = [Replica(model, config.parallel.overlap) for model in models]
+        self._chain = get_megatron_optimizer(
+            _optimizer_config(config), self.replicas, use_gloo_process_groups=False
+        )
+        (self._sharded,) = self._chain.chained_optimizers
+        self._adam, self._clip = self._sharded.optimizer, config.optimizer.clip
+        # In Megatron's own Adam, they take part in the unscaling, overflow check and clipping.
+        self._unreplicated = [p.parameter for model in models for p in model.unreplicated_shards()]
+        for parameter in self._unreplicated:
+            parameter.tensor_model_parallel = True  # type: ignore[attr-defined]  # no duplicate
+        if self._unreplicated:
+            self._adam.add_param_group({"params": self._unreplicated, "wd_mult": 1.0})
+        self._is_torch = isinstance(self._adam, torch.optim.AdamW)
+        decay = config.optimizer.weight_decay
+        if config.optimizer.decay_ignores_peak and config.optimizer.lr:
+            decay /= config.optimizer.lr  # AdamW multiplies it by the rate
+        for group in self._adam.param_groups:
+            # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
+            share = 1.0 if config.optimizer.decay_all else group["wd_mult"]
+            group["weight_decay"] = decay * share
+            if self._is_torch:
+                group["fused"] = True
+        self._sharded.init_state_fn(self._adam)
+        self._set_update_count(0)
+
+        no_sync = [partial(_no_sync, replica) for replica in self.replicas]
+        for model in models:
+            model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
+            model.config.grad_scale_func = self._chain.scale_loss
+            model.config.finalize_model_grads_func = finalize_model_grads
+
+    def describe(self) -> str:
+        kind = type(self._adam)
+        return f"{kind.__name__} from {kind.__module__.partition('.')[0]}, sharded"
+
+    def zero_grad(self) -> None:
+        for replica in self.replicas:
+            replica.zero_grad_buffer()
+        self._chain.zero_grad()
+
+    @torch.no_grad()
+    def measure(self) -> Tensor:
+        """The whole gradient's norm and the loss scale, for `update`. Collective.
+
+        Megatron's own step makes the host wait several times, without Transformer Engine once for
+        each tensor, and passes over the gradients once each to unscale and to clip them.
+        """
+        self._sharded._copy_model_grads_to_main_grads()
+        counted = {id(gradient): gradient for gradient in self._sharded.get_grads_for_grad_norm()}
+        copies = [gradient for gradient in self._gradients() if id(gradient) not in counted]
+        square = torch.zeros(1, dtype=torch.float64, device=current_device())
+        for share, gradients in ((1, list(counted.values())), (0, copies)):
+            if gradients:  # a copy adds nothing, unless it is not finite
+                square += share * get_total_norm(gradients).double() ** 2
+        dist.all_reduce(square, group=self._sharded.get_grad_stats_parallel_group())
+        scale = self._chain.get_loss_scale().double()
+        return torch.cat([square.sqrt() / scale, scale])
+
+    @torch.no_grad()
+    def update(self, lr: float, norm: float, scale: float) -> bool:
+        """False if the norm is not finite. Then no rank updates."""
+        self._sharded.grad_scaler.update(found_inf=not math.isfinite(norm))
+        if not math.isfinite(norm):
+            return False
+        factor = min(self._clip / (norm + 1e-6) if self._clip else 1.0, 1.0) / scale
+        if factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, factor)
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        return self._chain.step_with_ready_grads()
+
+    def _gradients(self) -> list[Tensor]:
+        return [shard.grad for shard in self._sharded.get_parameters()]
+
+    def slices(self) -> Slices:
+        sharded, slices = self._sharded, {}
+        for parameter in sharded.model_param_group_index_map:
+            state = sharded._get_main_param_and_optimizer_states(parameter)
+            tensors = {WEIGHTS: state["param"]} | {name: state[name] for name in _MOMENTS}
+            start = sharded._get_model_param_range_map(parameter)["param"].start
+            slices[parameter] = Slice(start, tensors)
+        for parameter in self._unreplicated:
+            state = self._adam.state[parameter]
+            tensors = {WEIGHTS: parameter.data} | {name: state[name] for name in _MOMENTS}
+            slices[parameter] = Slice(0, {name: x.view(-1) for name, x in tensors.items()})
+        return slices
+
+    def loss_scale(self) -> dict[str, float]:
+        """Empty unless the scale is dynamic."""
+        state = self._sharded.grad_scaler.state_dict()
+        return {name: float(value) for name, value in state.items()}
+
+    def resume(self, updates: int, loss_scale: dict[str, float]) -> None:
+        """Call it once the slices are loaded."""
+        self._chain.quantize_and_sync_model_params_from_main_params()
+        self._set_update_count(updates)
+        if loss_scale and self.loss_scale():
+            counters = {name: int(value) for name, value in loss_scale.items()}
+            scale = torch.tensor([loss_scale["scale"]])
+            self._sharded.grad_scaler.load_state_dict(counters | {"scale": scale})
+
+    def _set_update_count(self, updates: int) -> None:
+        """torch counts for each parameter; Transformer Engine and Apex for each group."""
+        for group in self._adam.param_groups:
+            if not self._is_torch:
+                group["step"] = updates
+                continue
+            for shard in group["params"]:
+                self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+
+
+def _no_sync(replica: Replica) -> AbstractContextManager[None]:
+    """A forward-only pipeline schedule never leaves this context. It would end whenever it is
+    collected, and inside a later step that reduces the gradients too early."""
+    return replica.no_sync() if torch.is_grad_enabled() else nullcontext()
+
+
+def _optimizer_config(config: RunConfig) -> OptimizerConfig:
+    settings, precision = config.optimizer, config.train.precision
+    return OptimizerConfig(
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.betas[0],
+        adam_beta2=settings.betas[1],
+        adam_eps=settings.eps,
+        use_distributed_optimizer=True,
+        params_dtype=DTYPES[precision],
+        fp16=precision == "fp16",
+        bf16=precision == "bf16",
+        loss_scale=None if precision == "fp16" else 1.0,
+        initial_loss_scale=settings.initial_loss_scale,
+        loss_scale_window=settings.loss_scale_window,
+        hysteresis=1,
+    )

@@ -1,0 +1,1 @@
+"""Process groups, a parameter's shards, and data parallelism."""

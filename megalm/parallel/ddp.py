@@ -1,0 +1,63 @@
+"""Megatron's DDP around one stage, with its collectives kept out of CUDA graphs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
+from torch import Tensor
+
+from megalm.family.base import Model
+from megalm.kernels.recording import Recording
+
+_BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
+
+
+class Replica(DistributedDataParallel):
+    """With overlap, a pass waits for each bucket's weights, and sends its gradients when they are
+    complete. A recording is cut at those points."""
+
+    def __init__(self, model: Model, overlap: bool) -> None:
+        ranks = model.pg_collection.dp_cp.size()
+        overlap = overlap and ranks > 1
+        # Only the first stage's backward pass is on the critical path, so only it gains by buckets.
+        in_buckets = overlap and model.pre_process
+        bucket_size = _BUCKET_ELEMENTS_PER_RANK * max(ranks, 40) if in_buckets else None
+        config = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=overlap,
+            overlap_param_gather=overlap,
+        )
+        layout = DistributedOptimizer.compute_full_param_layout(
+            list(model.parameters()), bucket_size, ranks, config
+        )
+        super().__init__(
+            model.config, config, model, disable_bucketing=not in_buckets, full_param_layout=layout
+        )
+        for bucket in self.bucket_groups if overlap else ():
+            bucket.register_grad_ready = partial(_note_gradient, bucket, bucket.register_grad_ready)
+            wait = partial(self._finish_param_sync_for_bucket_group, bucket)
+            for parameter in bucket.params:  # for the layers that bypass DDP's hooks
+                setattr(parameter, PARAM_READY_CALLBACK_ATTR, wait)
+                parameter.report_gradient = partial(bucket.register_grad_ready, parameter)
+
+    def _finish_param_sync_for_bucket_group(self, bucket: Any) -> None:
+        wait = super()._finish_param_sync_for_bucket_group
+        if Recording.active is None:
+            wait(bucket)
+        elif Recording.active.count(("weights", bucket)) == 1:
+            Recording.active.cut(partial(wait, bucket))
+
+
+def _note_gradient(bucket: Any, note: Callable[..., None], parameter: Tensor, *rest: Any) -> None:
+    def note_all() -> None:
+        for each in bucket.params if bucket.is_last_microbatch else ():
+            note(each, *rest)
+
+    if Recording.active is None:
+        note(parameter, *rest)
+    elif Recording.active.count(("gradient", bucket)) == len(bucket.params):
+        Recording.active.cut(note_all)

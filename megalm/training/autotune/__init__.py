@@ -1,0 +1,1 @@
+"""Checking the candidate kernels before step 1, and choosing the fastest."""

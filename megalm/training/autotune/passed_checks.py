@@ -1,0 +1,57 @@
+"""The kernel checks that have passed on this node, kept beside the compiled code and as long.
+
+A failure is not kept, as it may not last.
+"""
+
+import hashlib
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from megalm.config import RunConfig
+from megalm.kernels.base import Kernels
+from megalm.runtime.devices import device_name
+
+_LIBRARIES = ("apex", "megatron", "nvidia", "pytorch", "torch", "transformer_engine", "triton")
+_DRIVER = Path("/proc/driver/nvidia/version")
+
+
+def record_of(config: RunConfig, kernels: Kernels, graphs: bool) -> Path:
+    train, parallel = config.train, config.parallel
+    case = (
+        *(_machine(), kernels.label, graphs, config.model.shallow(), config.data.seq_length),
+        *(train.micro_batch_size, train.precision, train.recompute),
+        *(parallel.tensor, parallel.sequence),
+    )
+    return (
+        Path(cache_dir()) / f"megalm-check-{hashlib.sha256(repr(case).encode()).hexdigest()[:24]}"
+    )
+
+
+def read(record: Path) -> float | None:
+    """The seconds that a pass took."""
+    with suppress(OSError, ValueError):
+        return float(record.read_text())
+    return None
+
+
+def write(record: Path, seconds: float) -> None:
+    with suppress(OSError):  # a node's ranks all write the same
+        record.write_text(repr(seconds))
+
+
+@cache
+def _machine() -> tuple[object, ...]:
+    """The GPU, its driver, the libraries, and megalm's source, which changes under one version."""
+    names = ((str(found.name).lower().replace("-", "_"), found) for found in distributions())
+    versions = sorted({(n, found.version) for n, found in names if n.startswith(_LIBRARIES)})
+    source = hashlib.sha256()
+    for file in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        source.update(file.read_bytes())
+    driver = _DRIVER.read_text() if _DRIVER.exists() else None
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return device_name(), driver, torch.version.cuda, cudnn, versions, source.hexdigest()

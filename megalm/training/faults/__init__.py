@@ -1,0 +1,1 @@
+"""What ends a job early: loss spikes, signals and time limits."""

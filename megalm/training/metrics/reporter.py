@@ -1,0 +1,117 @@
+"""From step results to metrics, for the sinks and the display."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from megalm.config import RunConfig
+from megalm.nn.loss import Scores
+from megalm.runtime import launch
+from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
+from megalm.training.display import Bar, Display, Lines
+from megalm.training.loader import worker_count
+from megalm.training.metrics.sinks import Metrics, Sink, local_sinks
+from megalm.training.trainer import StepResult
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Silent on every rank but 0."""
+
+    def __init__(self, config: RunConfig, resumed_step: int, remote: Sequence[Sink] = ()) -> None:
+        self._train, self._every = config.train, config.log.every
+        peak = config.log.peak_tflops or peak_tflops(device_name())
+        self._peak_flops = peak and peak * 1e12 * launch.world_size()
+        self._has_workers = worker_count(config.data) > 0
+        leads = launch.rank() == 0
+        self._sinks = local_sinks(config, resumed_step) if leads else []
+        self._remote = remote
+        self._has_bar = leads and sys.stdout.isatty()
+        self._display: Display = (
+            Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
+        )
+        self._start_interval(time.perf_counter())
+
+    def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
+        """Notes how long each was waited for."""
+        asked = time.perf_counter()
+        for batches in steps:
+            self._waited += time.perf_counter() - asked
+            yield batches
+            asked = time.perf_counter()
+
+    def step(self, result: StepResult) -> None:
+        step = result.progress.step
+        self._interval.append(result)
+        is_due = step == 1 or step % self._every == 0 or result.progress.completes(self._train)
+        if not is_due and not self._has_bar:
+            return
+        now = time.perf_counter()
+        seconds = now - self._started
+        metrics = self._metrics(result, seconds)
+        left = (self._train.most_steps - step) * seconds / len(self._interval)
+        if self._train.hours:
+            left = min(left, 3600 * max(self._train.hours - result.progress.hours, 0))
+        self._display.show(step, metrics, left)
+        if is_due:
+            self._write(step, metrics)
+            self._start_interval(now)
+
+    def evaluation(self, step: int, parts: dict[str, Scores]) -> None:
+        """The parts are `eval`, and at the end also `test`."""
+        metrics: Metrics = {}
+        for part, scores in parts.items():
+            metrics |= {f"{part}_{name}": value for name, value in scores.metrics().items()}
+        self._write(step, metrics)
+        summary = (f"{part} {scores}" for part, scores in parts.items())
+        log.info("step %d/%s | %s", step, self._train.steps or "?", " | ".join(summary))
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Evaluating and saving do not count against the training speed. All else does."""
+        wait_for_device()  # for the step's update
+        stopped = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - stopped
+
+    def close(self) -> None:
+        self._display.close()
+        for sink in self._sinks:
+            sink.close()
+
+    def _start_interval(self, now: float) -> None:
+        self._interval: list[StepResult] = []
+        self._started, self._waited = now, 0.0
+
+    def _metrics(self, result: StepResult, seconds: float) -> Metrics:
+        progress, interval = result.progress, [step.scores for step in self._interval]
+        tokens = sum(scores.tokens for scores in interval)
+        metrics: Metrics = {
+            **result.scores.metrics(),
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "tokens_per_s": tokens / seconds,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "skipped_updates": progress.step - progress.updates,
+        }
+        if dropped := sum(scores.dropped_tokens for scores in interval):
+            metrics["dropped_share"] = dropped / (dropped + tokens)
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale
+        if self._peak_flops:
+            metrics["mfu"] = sum(scores.flops for scores in interval) / seconds / self._peak_flops
+        if self._has_workers:
+            metrics["data_wait_share"] = self._waited / seconds
+        if torch.cuda.is_available():
+            metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return metrics
+
+    def _write(self, step: int, metrics: Metrics) -> None:
+        for sink in (*self._sinks, *self._remote):
+            sink.write(step, metrics)

@@ -1,0 +1,145 @@
+"""Saving checkpoints while training goes on."""
+
+import logging
+import shutil
+import threading
+import time
+import uuid
+from concurrent.futures import Future
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import torch.distributed as dist
+
+from megalm.checkpoint import checksums
+from megalm.checkpoint.folder import Checkpoint, partial_folder, publish, step_folder
+from megalm.checkpoint.retention import retire
+from megalm.checkpoint.tensors import Snapshot, snapshot, write_snapshot
+from megalm.errors import TrainingError
+from megalm.parallel.groups import host_group
+from megalm.runtime.coordinator import Coordinator
+from megalm.runtime.watchdog import Watchdog
+from megalm.training.prepare import Job
+from megalm.training.resume.copying import Copier
+from megalm.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_MOST_FAILURES = 3  # in a row
+
+
+class Saver:
+    """All ranks make the same calls. One save runs at a time, on a gloo group of its own."""
+
+    def __init__(
+        self, job: Job, coordinator: Coordinator, watchdog: Watchdog, copier: Copier
+    ) -> None:
+        self._job, self._coordinator, self._watchdog, self._copier = (
+            job,
+            coordinator,
+            watchdog,
+            copier,
+        )
+        self._group = host_group()
+        self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
+        self._thread: threading.Thread | None = None
+        self._is_sound: Future[bool] = Future()
+        self._failures: list[str] = []
+        self._longest_seconds = 0.0
+
+    @property
+    def longest_seconds(self) -> float:
+        return self._longest_seconds + self._copier.longest_seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        """A failing run still finishes its last good save, unless that needs a rank's verdict."""
+        can_finish = self._is_sound.done() and isinstance(error, TrainingError)
+        self.judge(is_sound=False)
+        if self._thread and (
+            can_finish or (self._coordinator.size == 1 and isinstance(error, Exception))
+        ):
+            self._thread.join()
+        if self._group is not None and error is None:
+            dist.destroy_process_group(self._group)
+
+    def start(self, trainer: Trainer, validation_loss: float | None) -> None:
+        """Returns once the state is in host memory. The save then waits for `judge`."""
+        self._wait(_MOST_FAILURES)
+        job, optimizer = self._job, trainer.optimizer
+        checkpoint = Checkpoint(
+            self._coordinator.lead(lambda: partial_folder(job.config.run_dir)),
+            self._run_id,
+            job.config,
+            trainer.progress,
+            optimizer.loss_scale(),
+            job.datasets.identity,
+            str(Path.cwd()),
+            validation_loss,
+            job.datasets.held_out,
+        )
+        self._is_sound = Future()
+        state = snapshot(trainer.models, optimizer.slices())
+        self._thread = threading.Thread(target=self._save, args=(checkpoint, state), daemon=True)
+        self._thread.start()
+
+    def judge(self, is_sound: bool) -> bool:
+        """Say whether the weights being saved gave a sound loss. Returns if that drops a save."""
+        if self._thread is None or self._is_sound.done():
+            return False
+        self._is_sound.set_result(is_sound)
+        return not is_sound
+
+    def finish(self) -> None:
+        self._wait(1)
+
+    def _wait(self, most_failures: int) -> None:
+        if self._thread:
+            self._watchdog.join(self._thread)
+        if len(self._failures) >= most_failures:
+            raise TrainingError(self._failures[-1])
+
+    def _save(self, checkpoint: Checkpoint, state: Snapshot) -> None:
+        final = step_folder(self._job.config.run_dir, checkpoint.progress.step)
+        started = time.monotonic()
+        try:
+            is_saved = self._write(checkpoint, state, final)
+        except Exception as error:  # nothing above this thread would report it
+            is_saved = False
+            self._failures.append(f"Could not save {final}; earlier ones are intact. {error}")
+            log.warning("%s", self._failures[-1])
+        if is_saved:
+            self._failures.clear()
+            log.info("Saved %s", final)
+            self._copier.add(final)
+            self._retire()
+            self._longest_seconds = max(self._longest_seconds, time.monotonic() - started)
+        elif self._coordinator.rank == 0:
+            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+
+    def _write(self, checkpoint: Checkpoint, state: Snapshot, final: Path) -> bool:
+        def describe() -> None:
+            checkpoint.tensors.mkdir(parents=True)
+            try:
+                self._job.family.save_preparation(checkpoint.folder)
+                checkpoint.write_description(self._job.tokenizer)
+            except Exception as error:  # `tokenizers` reports a full disk as a plain one
+                raise OSError(str(error)) from None
+
+        coordinator = self._coordinator
+        coordinator.lead(describe)
+        write_snapshot(state, checkpoint.tensors, coordinator, self._group)
+        state.clear()
+        checksums.seal(checkpoint.folder, coordinator)
+        if is_sound := all(coordinator.gather(self._is_sound.result())):
+            coordinator.lead(lambda: publish(checkpoint.folder, final))
+        return is_sound
+
+    def _retire(self) -> None:
+        try:
+            retire(self._job.config.run_dir, self._coordinator, self._copier.release)
+        except OSError as error:
+            log.warning("Could not delete an old checkpoint: %s", error)

@@ -1,0 +1,137 @@
+"""Which checkpoint a job starts from, and what makes way for it."""
+
+import logging
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from megalm.checkpoint.copies import Copies
+from megalm.checkpoint.folder import (
+    Checkpoint,
+    NoGoodCheckpoint,
+    newest_good,
+    saved_folders,
+    step_of,
+)
+from megalm.checkpoint.retention import aside, set_aside
+from megalm.config import RunConfig
+from megalm.config.run import TrainConfig
+from megalm.errors import UserError
+from megalm.history import METRICS
+from megalm.runtime.coordinator import Coordinator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None
+    rewinds: bool = False
+
+
+def choose_start(config: RunConfig, copies: Copies | None, coordinator: Coordinator) -> Start:
+    """It moves no good checkpoint: the config may yet be refused."""
+    run, train = config.run_dir, config.train
+    latest = _newest(config, copies, coordinator, math.inf)
+    if train.rewind_to is None:
+        return Start(latest)
+    # A checkpoint's config shows it too, where the run was fetched from its copies.
+    is_after = latest and _rewind_name(latest.config.train) == _rewind_name(train)
+    if coordinator.lead(aside(run, _rewind_name(train)).exists) or is_after:
+        log.info("The run has already gone back for train.rewind_to=%d", train.rewind_to)
+        return Start(latest)
+    if not (earlier := _newest(config, copies, coordinator, train.rewind_to)):
+        steps = ", ".join(str(step_of(folder)) for folder in saved_folders(run)) or "none"
+        raise UserError(
+            f"train.rewind_to: {run} has no checkpoint at or before step {train.rewind_to}. "
+            f"Its steps: {steps}."
+        )
+    return Start(earlier, rewinds=True)
+
+
+def make_way(config: RunConfig, start: Start, copies: Copies | None) -> None:
+    """Set aside the checkpoints after the start, and delete what killed saves have left."""
+    run, step = config.run_dir, start.checkpoint.progress.step if start.checkpoint else 0
+    for partial in run.glob("checkpoints/.partial*"):
+        shutil.rmtree(partial, ignore_errors=True)
+    later = [folder for folder in saved_folders(run) if step_of(folder) > step]
+    if start.rewinds:
+        if copies:
+            _unmark_after(step, copies)
+        _rewind(run, later, aside(run, _rewind_name(config.train)))
+    else:
+        for folder in later:
+            set_aside(folder, aside(run, "damaged"))
+
+
+def _newest(
+    config: RunConfig, copies: Copies | None, coordinator: Coordinator, up_to: float
+) -> Checkpoint | None:
+    """The last good one, in the run folder or among its copies."""
+    run, own, damage = config.run_dir, None, None
+    folders = [f for f in coordinator.lead(lambda: saved_folders(run)) if step_of(f) <= up_to]
+    try:
+        own = newest_good(folders, coordinator)
+    except NoGoodCheckpoint as error:
+        damage = error
+    try:
+        if copies:
+            steps = [
+                s
+                for s in coordinator.lead(lambda: _later_copies(config, copies, own))
+                if s <= up_to
+            ]
+            own = copies.restore(steps, run, coordinator) or own
+            if steps and not own:
+                raise OSError("it has no good copy")
+    except OSError as error:
+        problem = f"checkpoint.copy_to: cannot fetch from {config.checkpoint.copy_to}: {error}"
+        if not own:
+            raise UserError(f"{damage or ''} {problem}".strip()) from None
+        log.warning("%s", problem)
+    if damage and not own:
+        raise damage
+    if damage:
+        log.warning("%s has no good checkpoint, so a copy is used.", run)
+    return own
+
+
+def _later_copies(config: RunConfig, copies: Copies, own: Checkpoint | None) -> list[int]:
+    if (newest := copies.newest_manifest()) and (
+        newest["run_id"] != own.run_id
+        if own
+        else config.train.init_from not in (None, newest["config"]["train"]["init_from"])
+    ):
+        raise UserError(f"checkpoint.copy_to: {copies.url} holds another run. Choose another URL.")
+    if not own:
+        return copies.steps()
+    # A rewind without copy_to has left the copies of the old course marked.
+    left = {step_of(folder) for folder in config.run_dir.glob("set_aside/rewind_*/step_*")}
+    return [step for step in copies.steps() if step > own.progress.step and step not in left]
+
+
+def _unmark_after(step: int, copies: Copies) -> None:
+    try:
+        for later in copies.steps():
+            if later > step:
+                copies.unmark(later)
+    except OSError as error:
+        raise UserError(f"Cannot set aside the later copies in {copies.url}: {error}") from None
+
+
+def _rewind(run: Path, later: list[Path], place: Path) -> None:
+    """The place takes its name last, as that records that the rewind is done."""
+    unfinished = place.with_name(f"{place.name}.unfinished")
+    unfinished.mkdir(parents=True, exist_ok=True)
+    if (metrics := run / METRICS).exists():
+        shutil.copy(metrics, unfinished)
+    for folder in later:
+        shutil.move(folder, unfinished)
+    unfinished.rename(place)
+    log.info("Going back. %d later checkpoint(s) and the metrics are in %s", len(later), place)
+
+
+def _rewind_name(train: TrainConfig) -> str:
+    skip = "_skip_{}-{}".format(*train.skip_steps) if train.skip_steps else ""
+    return f"rewind_to_{train.rewind_to}{skip}"

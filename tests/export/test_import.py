@@ -1,0 +1,329 @@
+"""Folders as `transformers` writes them, and as the hub has them."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import megalm
+from megalm import hub
+from megalm.commands.trying_start import try_start
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.models.blt.patching.entropy import EntropyModel
+from tests.export.checking import export, largest_difference, load_theirs
+from tests.helpers import saved_tensors, series, train, write_config, write_vocabulary
+from tests.models.test_transformers import HF_SHAPE, randomized
+
+SHAPE = HF_SHAPE | {"vocab_size": 203, "max_position_embeddings": 32}
+GPT2 = {key: value for key, value in SHAPE.items() if key != "intermediate_size"}
+UNSET = "model={layers: null, hidden_size: null, heads: null}"
+MODELS = {
+    "bert": lambda: hf.BertForPreTraining(hf.BertConfig(**SHAPE)),
+    "bert-mlm": lambda: hf.BertForMaskedLM(hf.BertConfig(**SHAPE, type_vocab_size=1)),
+    "megatron": lambda: hf.MegatronBertForMaskedLM(hf.MegatronBertConfig(**SHAPE)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**GPT2, bos_token_id=1, eos_token_id=1)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SHAPE, num_key_value_heads=2)),
+}
+
+
+def saved(folder, name):
+    (model := randomized(MODELS[name]())).save_pretrained(folder)
+    return model
+
+
+def change(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_folder_gives_its_own_logits_even_in_shards_of_bf16(tmp_path, name):
+    randomized(MODELS[name]()).bfloat16().save_pretrained(tmp_path, max_shard_size="10KB")
+    theirs = load_theirs(tmp_path, name not in ("gpt2", "llama"))
+    assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
+
+
+def other_weights(folder, **settings):
+    randomized(MODELS["llama"]()).save_pretrained(folder / "other", **settings)
+    for file in (folder / "other").glob("*.safetensors"):
+        save_file({name: x + 1 for name, x in load_file(file).items()}, file, {"format": "pt"})
+    return sorted((folder / "other").glob("*.safetensors"))
+
+
+def stale_shards(folder, model):
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="20KB")
+    for file in other_weights(folder, max_shard_size="5KB"):
+        assert not (folder / file.name).exists()
+        shutil.move(file, folder)
+
+
+def pickled_shards_beside_a_variant(folder, model):
+    (folder / "model.safetensors").unlink()
+    other_weights(folder)[0].rename(folder / "model.fp16.safetensors")
+    places = {name: f"part{n % 2}.bin" for n, name in enumerate(model.state_dict())}
+    for file in set(places.values()):
+        torch.save(
+            {k: x for k, x in model.state_dict().items() if places[k] == file}, folder / file
+        )
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def weights_that_the_config_names(folder, _):
+    other_weights(folder)[0].rename(folder / "ema.safetensors")
+    change(folder, transformers_weights="ema.safetensors")
+
+
+def only_the_output_of_a_tied_pair(folder, _):
+    tensors = load_file(file := folder / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, file, {"format": "pt"})
+    change(folder, tie_word_embeddings=True)
+
+
+def a_tie_that_the_weights_deny(folder, _):
+    change(folder, tie_word_embeddings=True)
+
+
+def another_tools_head_and_manifest(folder, model):
+    tensors = model.state_dict() | {"v_head.summary.weight": torch.ones(1, 4)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "manifest.json").write_text("{}")
+
+
+def older_names_in_the_config(folder, _):
+    change(folder, rope_scaling={"rope_type": "default", "rope_theta": 20.0}, hidden_act="swish")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        stale_shards,
+        pickled_shards_beside_a_variant,
+        weights_that_the_config_names,
+        only_the_output_of_a_tied_pair,
+        a_tie_that_the_weights_deny,
+        another_tools_head_and_manifest,
+        older_names_in_the_config,
+    ],
+)
+def test_a_folder_means_what_it_means_to_transformers(tmp_path, form):
+    form(tmp_path, saved(tmp_path, "llama"))
+    assert largest_difference(megalm.load(tmp_path), load_theirs(tmp_path, False)) < 1e-4
+
+
+def test_gpt2_takes_the_names_of_other_classes_too(tmp_path):
+    saved(tmp_path, "gpt2")
+    change(tmp_path, num_attention_heads=1)
+    assert largest_difference(megalm.load(tmp_path), load_theirs(tmp_path, False)) < 1e-4
+
+
+def test_shards_that_are_missing_or_contradict_each_other_are_named(tmp_path):
+    stale_shards(tmp_path, saved(tmp_path, "llama"))
+    index = tmp_path / "model.safetensors.index.json"
+    (tmp_path / (last := max(json.loads(index.read_text())["weight_map"].values()))).unlink()
+    with pytest.raises(megalm.UserError, match=f"{last} is missing"):
+        megalm.load(tmp_path)
+    index.unlink()
+    with pytest.raises(megalm.UserError, match="has two values of"):
+        megalm.load(tmp_path)
+
+
+def test_the_hub_gives_the_indexed_shards_and_none_for_a_check(tmp_path, monkeypatch):
+    stale_shards(remote := tmp_path / "remote", model := saved(remote, "llama"))
+    (copy := tmp_path / "copy").mkdir()
+
+    def download(name, patterns, offline=False):
+        for file in (file for pattern in patterns for file in remote.glob(pattern)):
+            shutil.copy(file, copy)
+        return copy
+
+    monkeypatch.setattr(hub, "download", download)
+    settings = [UNSET, "train.init_from=some/model"]
+    (note,) = try_start(megalm.load_config(write_config(tmp_path, "gpt"), settings))
+    assert "not on this machine" in note and not any(copy.glob("*.safetensors"))
+    assert largest_difference(megalm.load("some/model"), model) < 1e-4
+    index = json.loads((remote / "model.safetensors.index.json").read_text())
+    assert {file.name for file in copy.glob("*.safetensors")} == {*index["weight_map"].values()}
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("config.json", {"model_type": "qwen2"}, "is of a qwen2 model"),
+        ("config.json", {"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "is yarn"),
+        ("config.json", {"model_type": "bert"}, "is a bert model, and model.family is gpt"),
+        ("config.json", {"num_hidden_layers": 2}, "Add its model_type"),
+        ("adapter_config.json", {}, "PEFT adapter"),
+        ("model.gguf", {}, "GGUF"),
+        ("notes.json", {}, "holds no config.json"),
+    ],
+)
+def test_an_unsupported_starts_first_error_is_its_cause(tmp_path, file, content, cause):
+    (tmp_path / "start").mkdir()
+    (tmp_path / "start" / file).write_text(json.dumps(content))
+    (config := tmp_path / "more.yaml").write_text("model: {family: gpt}\ndata: {blend: a}")
+    with pytest.raises(megalm.UserError, match=rf"^train\.init_from: .*{cause}"):
+        megalm.load_config(config, [f"train.init_from={tmp_path}/start"])
+
+
+def test_a_pickle_of_tensors_under_old_names_is_read(tmp_path):
+    model = saved(tmp_path, "bert")
+    (tmp_path / "model.safetensors").unlink()
+    state = {k.replace("Norm.weight", "Norm.gamma"): v for k, v in model.state_dict().items()}
+    state["bert.embeddings.position_ids"] = torch.arange(32)[None]
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    theirs = hf.BertForMaskedLM(model.config).eval()
+    theirs.load_state_dict(model.state_dict(), strict=False)
+    assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
+
+
+@pytest.mark.parametrize(("zipped", "why"), [(True, "would run its code"), (False, "torch 1.6")])
+def test_a_pickle_is_never_run(tmp_path, zipped, why):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    saved(tmp_path, "gpt2")
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(
+        {"x": Marker()}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
+    with pytest.raises(megalm.UserError, match=why):
+        megalm.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("bert", {"model_type": "roberta"}, "roberta model. megalm reads bert,"),
+        ("bert", {"position_embedding_type": "relative_key"}, "is relative_key"),
+        ("bert", {"hidden_act": "relu"}, "hidden_act is relu"),
+        ("bert", {"num_hidden_layers": 1}, "layer.1.* has no place"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is true"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type is llama3"),
+        ("llama", {"head_dim": 8}, "head_dim is 8"),
+        ("llama", {"is_causal": False}, "is_causal is false"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+    ],
+)
+def test_what_would_compute_otherwise_is_refused_by_name(tmp_path, name, settings, message):
+    saved(tmp_path, name)
+    change(tmp_path, **settings)
+    with pytest.raises(megalm.UserError, match=message):
+        megalm.load(tmp_path)
+
+
+def test_a_run_takes_the_shape_goes_on_in_any_layout_and_resumes_without_its_start(tmp_path):
+    file, theirs = write_config(tmp_path, "gpt"), saved(tmp_path / "hub", "llama")
+    settings = file, UNSET, f"train.init_from={tmp_path}/hub", "train.steps=3"
+    serial = train(*settings, f"run.dir={tmp_path}/serial")
+    frozen = train(*settings, "optimizer.lr=0", f"run.dir={tmp_path}/frozen")
+    assert largest_difference(megalm.load(frozen), theirs) < 1e-4
+    train(*settings, "parallel={tensor: 2, pipeline: 2}", "train.stop_after=2", ranks=4)
+    shutil.rmtree(tmp_path / "hub")
+    assert series(train(*settings), "loss") == pytest.approx(series(serial, "loss"), abs=1e-4)
+
+
+def test_heads_that_the_start_lacks_begin_at_random_and_say_so(tmp_path, capsys):
+    base = randomized(hf.BertModel(hf.BertConfig(**SHAPE), add_pooling_layer=False))
+    base.save_pretrained(tmp_path / "hub")
+    with pytest.raises(megalm.UserError, match=r"cls\.predictions.* is missing"):
+        megalm.load(tmp_path / "hub")
+    settings = UNSET, f"train.init_from={tmp_path}/hub", "train.steps=1", "optimizer.lr=0"
+    settings += ("model.sentence_order=true",)
+    tensors = saved_tensors(train(write_config(tmp_path, "bert"), *settings))
+    assert "start at random: pooler.weight" in capsys.readouterr().out
+    assert tensors["weights.head_dense.weight"].std() == pytest.approx(0.1, rel=0.2)
+    words = tensors["weights.embedding.word_embeddings.weight"]
+    assert torch.equal(words, base.embeddings.word_embeddings.weight)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.layers=4", "model.layers was 2 and is now 4.*left out or null"),
+        ("model.output_bias=false", "has learnt cls.predictions.bias"),
+    ],
+)
+def test_a_setting_that_the_weights_contradict_is_refused(tmp_path, setting, message):
+    saved(tmp_path / "hub", "bert")
+    with pytest.raises(megalm.UserError, match=message):
+        train(write_config(tmp_path, "bert"), UNSET, setting, f"train.init_from={tmp_path}/hub")
+
+
+def test_a_short_config_needs_only_its_start_and_hears_if_that_is_missing(tmp_path):
+    saved(tmp_path / "hub", "bert-mlm")
+    (file := tmp_path / "more.yaml").write_text("model: {family: bert}\ndata: {blend: a}")
+    config = megalm.load_config(file, [f"train.init_from={tmp_path}/hub"])
+    assert (config.tokenizer.name, config.data.seq_length) == (f"{tmp_path}/hub", 32)
+    assert (config.model.norm_position, config.model.sentence_order) == ("post", False)
+    with pytest.raises(megalm.UserError, match="typo does not exist"):
+        megalm.load_config(file, [f"train.init_from={tmp_path}/typo"])
+
+
+def test_files_that_are_not_the_weights_are_named(tmp_path):
+    saved(tmp_path, "gpt2")
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "ema.safetensors")
+    with pytest.raises(megalm.UserError, match=r"are model\.safetensors, not ema"):
+        megalm.load(tmp_path / "ema.safetensors")
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(megalm.UserError, match="git lfs pull"):
+        megalm.load(tmp_path)
+
+
+def test_an_untrained_import_keeps_its_tokenizer_and_special_ids(tmp_path):
+    saved(source := tmp_path / "source", "llama")
+    change(source, eos_token_id=[2, 7])
+    backend = load_tokenizer(str(write_vocabulary(tmp_path)))
+    backend.save(source)
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    theirs = hf.AutoTokenizer.from_pretrained(folder := export(source, tmp_path / "back"))
+    assert (theirs("w5").input_ids, theirs.chat_template) == ([1, 5, 2], "{{ messages }}")
+    assert hf.AutoConfig.from_pretrained(folder).eos_token_id == [2, 7]
+
+
+def test_a_copied_entropy_model_reads_bytes_whatever_its_tokenizer_was_called(tmp_path):
+    load_tokenizer("bytes").save(tmp_path)
+    settings = f"tokenizer.name={tmp_path}", "train.steps=1", "model.layers=1"
+    judge = EntropyModel(train(write_config(tmp_path, "gpt"), *settings))
+    judge.save(tmp_path / "copy")
+    assert EntropyModel(tmp_path / "copy").fingerprint == judge.fingerprint
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "download", None)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(megalm.UserError, match="runs/typo does not exist"):
+        megalm.load("runs/typo")
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "name",
+    ["google-bert/bert-base-cased", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+)
+def test_a_model_of_the_hub_gives_its_logits_and_comes_back_equal(tmp_path, name):
+    try:
+        ours = megalm.load(name)
+    except megalm.UserError as error:
+        if "did not provide" not in str(error):
+            raise
+        pytest.skip(str(error))
+    theirs = load_theirs(name, "bert" in name)
+    print(name, difference := largest_difference(ours, theirs, length=128))
+    assert difference < 1e-3
+    folder = export(name, tmp_path / "back")
+    back = load_theirs(folder, "bert" in name)
+    torch.testing.assert_close(back.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    text = "Åsa's 12 naïve cats,\n didn't  purr."
+    assert (
+        len({str(hf.AutoTokenizer.from_pretrained(f)(text).input_ids) for f in (name, folder)}) == 1
+    )

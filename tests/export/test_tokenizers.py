@@ -1,0 +1,93 @@
+"""`AutoTokenizer` gives our ids, framed as in training, for every kind of tokenizer."""
+
+import pytest
+import sentencepiece
+import transformers as hf
+
+from megalm.config import BertConfig, GptConfig
+from megalm.data import demo
+from megalm.data.tokenizers import smiles
+from megalm.data.tokenizers.base import FastTokenizer
+from megalm.data.tokenizers.files import load_tokenizer, open_tokenizer
+from megalm.data.tokenizers.learning import LearningOptions, learn
+from megalm.data.tokenizers.portable import save_portable
+
+BERT, GPT = BertConfig(max_positions=9999), GptConfig(max_positions=9999)
+TEXTS = [
+    *demo.documents()[::3],
+    " two  spaces\tand\na line ",
+    "Åsa ﬁ ½ 日本 😀",
+    "CC(=O)Cl.[Na+]",
+    "a",
+]
+SENTENCEPIECE = {
+    "unigram": {},
+    "bpe": {"model_type": "bpe"},
+    "llama": {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    },
+}
+
+
+def theirs_of(ours, shape, folder):
+    folder.mkdir()
+    save_portable(ours, shape, folder)
+    theirs = hf.AutoTokenizer.from_pretrained(folder)
+    assert len(theirs) == len(ours)
+    assert open_tokenizer(folder, "again").fingerprint == ours.fingerprint
+    return theirs
+
+
+def check(ours, folder):
+    start = [] if ours.document_start is None else [ours.document_start]
+    plain = theirs_of(ours, GPT, folder / "gpt")
+    assert plain(TEXTS).input_ids == [[*start, *ids] for ids in ours.encode(TEXTS)]
+    if "mask" not in ours.special:
+        return plain
+    theirs, (cls, sep) = (
+        theirs_of(ours, BERT, folder / "bert"),
+        map(ours.special.get, ("cls", "sep")),
+    )
+    assert theirs(TEXTS).input_ids == [[cls, *ids, sep] for ids in ours.encode(TEXTS)]
+    a, b = ours.encode(["CC", "O"])
+    batch = theirs(["CC", "CCCC O C"], ["O", "C O"], padding=True)
+    pair = [cls, *a, sep, *b, sep]
+    assert batch.input_ids[0][: len(pair)] == pair
+    assert batch.token_type_ids[0][: len(pair)] == [0] * (len(a) + 2) + [1] * (len(b) + 1)
+    masked = theirs(f"CC {theirs.mask_token}").input_ids
+    assert masked == [cls, *a, ours.special["mask"], sep]
+    return plain
+
+
+@pytest.mark.parametrize("kind", SENTENCEPIECE)
+def test_sentencepiece_models(tmp_path, kind):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(demo.documents()),
+        model_prefix=str(tmp_path / "own"),
+        vocab_size=700,
+        control_symbols=["[MASK]"],
+        minloglevel=2,
+        **SENTENCEPIECE[kind],
+    )
+    ours = load_tokenizer(str(tmp_path / "own.model"))
+    assert check(ours, tmp_path).decode(ours.encode(["The value."])[0]) == "The value."
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
+def test_learnt_tokenizers(tmp_path, kind):
+    learn(LearningOptions(kind, 500), demo.documents()[:60], tmp_path / "own")
+    check(load_tokenizer(str(tmp_path / "own")), tmp_path)
+
+
+def test_smiles(tmp_path):
+    backend = smiles.backend_of([*smiles.SPECIAL, *"CO()=.", "Cl", "[Na+]"])
+    check(FastTokenizer("smiles", backend, {}), tmp_path)
+
+
+def test_bytes(tmp_path):
+    theirs, text = check(load_tokenizer("bytes"), tmp_path), "<eos> å"
+    assert theirs(text).input_ids == [1, *(byte + 4 for byte in text.encode())]
+    assert theirs.decode([1, 101, 4 + 0xFF, 102, 2], skip_special_tokens=True) == "a\ufffdb"
