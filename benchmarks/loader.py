@@ -127,7 +127,7 @@ def measure(rivals: dict[str, Work], seconds: float) -> dict[str, Any]:
 
 def compare(source: Path, tokenizer: str, seconds: float, folder: Path) -> None:
     pairs = job_of(source, tokenizer, True, folder)
-    ((_, corpus, _),), *_ = open_parts(pairs.config, pairs.tokenizer, pairs.family)
+    ((_, corpus, _),), *_ = open_parts(pairs.config, pairs.family)
     # From raw text this job would index whole documents, which Megatron cannot cut into rows.
     passages = job_of(corpus.prefix, tokenizer, False, folder)
     for job, head in ((pairs, True), (passages, False)):

@@ -75,7 +75,7 @@ def measure(config: RunConfig, coordinator: Coordinator) -> dict[str, object]:
                 start = time.perf_counter()
                 saver.start(trainer, None)
                 pauses.append(time.perf_counter() - start)
-                saver.judge(is_sound=True)
+                saver.judge(is_good=True)
                 saver.finish()
                 totals.append(time.perf_counter() - start)
         with peak_growth(loading):

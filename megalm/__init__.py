@@ -9,16 +9,26 @@ from typing import TYPE_CHECKING, Any
 from megalm.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
-    from megalm.api import load, load_config, train
+    from megalm.api import load, load_config, open_run, train
+    from megalm.config.families import register_family
 
-__all__ = ["TrainingError", "UserError", "load", "load_config", "train"]
+__all__ = [
+    "TrainingError",
+    "UserError",
+    "load",
+    "load_config",
+    "open_run",
+    "register_family",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
     """The functions are imported on first use, so that `megalm --help` waits for nothing."""
     if name not in __all__:
         raise AttributeError(f"module 'megalm' has no attribute {name!r}")
-    return getattr(import_module("megalm.api"), name)
+    module = "config.families" if name == "register_family" else "api"
+    return getattr(import_module(f"megalm.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megalm.config import Layout, RunConfig
+from megalm.config.families import spec_of
 from megalm.data.locating import check_sources
-from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
@@ -16,6 +17,7 @@ from megalm.runtime.logs import print_log
 
 if TYPE_CHECKING:
     from megalm.inference.model import LoadedModel
+    from megalm.training.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -49,25 +51,37 @@ def train(config: RunConfig) -> Path:
 
     After a stop signal it saves, and raises `SystemExit(0)`.
     """
+    with _running(config, is_held=False):
+        return config.run_dir
+
+
+def open_run(config: RunConfig) -> "AbstractContextManager[Iterator[Step]]":
+    """As `train`, but the caller takes the steps: `with open_run(config) as steps: for step in ...`
+
+    Leaving the loop early saves the run and stops it. An exception ends it without a save.
+    """
+    return _running(config, is_held=True)
+
+
+def _running(config: RunConfig, is_held: bool) -> "AbstractContextManager[Iterator[Step]]":
     print_log()
     check_sources(config.data)
     config = config.fitted(launch.world_size())
     layout = Layout.of(config, launch.world_size())
     if config.export.at_end:
-        check_expressible(config.model, config.data.seq_length)
+        spec_of(config.model).hf_class(config.data.seq_length)
     if layout.tensor > 1:
         # With one hardware queue, a collective starts before the matrix product that hides it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # else it warns when loaders fork
     import_megatron()
-    from megalm.training.run import run
+    from megalm.training.run import running
 
-    run(config, layout)
-    return config.run_dir
+    return running(config, layout, is_held)
 
 
 def load(path: str | os.PathLike[str]) -> "LoadedModel":
-    """The model of a run, a checkpoint, a Hugging Face folder or name, or Meta's BLT files."""
+    """The model of a run, a checkpoint, a Hugging Face folder or name, or Meta's files."""
     import_megatron()
     from megalm.inference.model import load_model
 

@@ -11,7 +11,7 @@ from megalm.urls import without_secrets
 # Each has a module in `commands` with `add_arguments` and `run`. Only the chosen one is imported.
 _COMMANDS = {
     "train": "Train a model, or resume the run in run.dir.",
-    "check": "Show a config's parameters, rates and memory.",
+    "check": "Show a config's parameters, learning rates and memory.",
     "convert": "Print any config as native YAML.",
     "demo": "Train a small BERT on built-in text, and fill some masks.",
     "examples": "Copy the example configs and job scripts into a folder.",
@@ -21,11 +21,11 @@ _COMMANDS = {
     "data": "Look at, merge or prepare indexed datasets.",
     "patch": "Cut a corpus into patches by its entropies.",
     "eval": "Score a model on held-out text.",
-    "generate": "Continue a text with GPT or BLT, or fill its masks with BERT.",
+    "generate": "Continue a text, or fill its masks.",
     "report": "Write one HTML page of the curves and settings of some runs.",
     "export": "Write a model as a Hugging Face folder.",
 }
-_MODULES = {"eval": "evaluate"}
+_MODULES = {"eval": "megalm.commands.evaluate", "patch": "megalm.models.blt.patching.command"}
 
 
 def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -> None:
@@ -56,7 +56,7 @@ def _parser(chosen: str | None) -> ArgumentParser:
     for name, summary in _COMMANDS.items():
         own = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
-            module = import_module(f"megalm.commands.{_MODULES.get(name, name)}")
+            module = import_module(_MODULES.get(name, f"megalm.commands.{name}"))
             own.set_defaults(run=module.run, parser=own)
             module.add_arguments(own)
     return parser

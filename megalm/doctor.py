@@ -140,7 +140,7 @@ def _collective(coordinator: Coordinator) -> list[Finding]:
 
 
 def _step(coordinator: Coordinator) -> list[Finding]:
-    """Of a tiny GPT, with a run's default kernels."""
+    """Of a tiny model, with a run's default kernels."""
     precision = "bf16" if has_bf16() else "fp16" if torch.cuda.is_available() else "fp32"
     with TemporaryDirectory() as scratch:
         tree = {

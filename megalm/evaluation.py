@@ -14,9 +14,9 @@ from torch import Tensor
 from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config
-from megalm.config.families import family_of
+from megalm.config.families import spec_of
 from megalm.config.files import leaves, merge, parse_overrides
-from megalm.config.run import Precision
+from megalm.config.training import ParallelConfig, Precision
 from megalm.data.indexed.provenance import TokenizerCheck
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.spans import Spans
@@ -24,11 +24,12 @@ from megalm.data.locating import check_sources, named_sources, places_of
 from megalm.data.preprocessing.premasked import PremaskedShards
 from megalm.data.sources import open_source
 from megalm.errors import UserError
-from megalm.family.base import Batch, Model
+from megalm.family.base import family_of
 from megalm.inference.model import LoadedModel
 from megalm.inference.scoring import Assessment, assess, batch_of
 from megalm.inference.whole import fast_model
-from megalm.models.blt.patching.like_a_run import with_entropies
+from megalm.nn.batch import Batch
+from megalm.nn.model import Model
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import has_bf16
 from megalm.training.datasets import open_parts
@@ -42,10 +43,9 @@ _FOR_OTHER_TEXT = (
     "model.sentence_order",
 )
 _CHANGEABLE = (
-    *_FOR_OTHER_TEXT,
+    *_FOR_OTHER_TEXT[:-1],
     *("data.blend", "data.validation", "data.test"),  # where they are now
     *("data.seq_length", "data.cache_dir", "train.micro_batch_size"),
-    *("model.masking.unit", "model.masking.rate"),
 )
 
 
@@ -68,30 +68,29 @@ def evaluate(
         tokenizer = loaded.tokenizer
         family = family_of(config, tokenizer)
         if data is None:
-            train, validation, test = open_parts(config, tokenizer, family)
+            train, validation, test = open_parts(config, family)
             own = test if split == "test" else validation
             assert isinstance(loaded.weights, Checkpoint)
             _check_same_sources(loaded.weights, train, split, own)
             parts = [(part.corpus, part.documents) for part in own]
         else:
-            corpus = open_source(data, "--data", config, tokenizer, family.index_options)
+            indexing = family.index_options, family.after_indexing
+            corpus = open_source(data, "--data", config, tokenizer, *indexing)
             if not (Sidecar.read(corpus.prefix) or PremaskedShards.read(corpus.prefix)):
                 TokenizerCheck(tokenizer).check(corpus, "--data")
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
         results, model = {}, None
         for corpus, documents in parts:
-            if loaded.cutter is not None:
-                corpus = with_entropies(corpus, loaded.cutter)
-            family.accept([corpus])
+            family.accept([corpus := loaded.for_scoring(corpus)])
             if len(samples := family.samples(corpus, documents, training=False)):
                 for note in samples.notes:
                     log.info("%s: %s", corpus.name, note)
-                rows, seed = config.train.micro_batch_size, config.run.seed
+                size, seed = config.train.micro_batch_size, config.run.seed
                 if model is None:
-                    probe = partial(_losses, batch_of(family, samples, 0, rows, seed))
+                    probe = partial(_losses, batch_of(family, samples, 0, size, seed))
                     precision = precision or _usual_precision(config)
                     model = fast_model(loaded.weights, loaded.module, precision, probe)
-                results[corpus.name] = assess(model, family, samples, rows, seed, coordinator)
+                results[corpus.name] = assess(model, family, samples, size, seed, coordinator)
             else:
                 log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
     if not results:
@@ -113,17 +112,15 @@ def _losses(batch: Batch, model: Model) -> Tensor:
 
 
 def _changed(config: RunConfig, overrides: Sequence[str], own_data: bool) -> RunConfig:
-    changes = parse_overrides(overrides)
-    for key, value in leaves(changes):
-        if key not in _CHANGEABLE or (key == "model.sentence_order" and value):
-            allowed = ", ".join(_CHANGEABLE).replace("_order", "_order=false")
-            raise UserError(f"megalm eval cannot change {key}. It takes only {allowed}.")
+    changes, spec = parse_overrides(overrides), spec_of(config.model)
+    allowed = [*_CHANGEABLE, *(f"model.{key}" for key in spec.eval_keys)]
+    for key, _ in leaves(changes):
+        if key not in allowed:
+            raise UserError(f"megalm eval cannot change {key}. It takes only {', '.join(allowed)}.")
         if own_data and key in _FOR_OTHER_TEXT:
             raise UserError(f"{key} applies only to another text. Name one with --data.")
-    tree = config.model_dump(mode="json")
-    if changes.get("model", {}).get("sentence_order") is False:  # rows are then whole documents
-        tree["model"] |= {"short_rows": 0, "longest_sentence": None, "gather_sentences": False}
-    merge(changes, tree)
+    changes["model"] = spec.for_eval(changes.get("model", {}))
+    merge(changes, tree := config.model_dump(mode="json"))
     return parse_config(tree, "megalm eval")
 
 
@@ -166,10 +163,7 @@ def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: l
 
 
 def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:
-    config = loaded.config
-    changes: dict[str, object] = {"parallel": type(config.parallel)()}
-    if not (own_data and config.cache_dir.is_dir()):
-        changes["data"] = config.data.model_copy(update={"cache_dir": str(scratch)})
-    if loaded.cutter is not None:
-        changes["model"] = config.model.model_copy(update={"patching": loaded.cutter.patcher.rule})
-    return config.model_copy(update=changes)
+    config = loaded.config.changed(model=loaded.scoring_config(), parallel=ParallelConfig())
+    if own_data and config.cache_dir.is_dir():
+        return config
+    return config.changed(data=config.data.changed(cache_dir=str(scratch)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 CONFIG, STATUS, METRICS, STARTS = "config.yaml", "status", "metrics.jsonl", "starts.jsonl"
-EXPORT, EXPORT_STAMP = "export", "megalm.json"
+EXPORT, EXPORT_STAMP, PATCHER = "export", "megalm.json", "patcher"
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ import megalm
 from megalm.cli import main
 from megalm.commands.trying_start import try_start
 from megalm.config import Layout
-from megalm.nn.init import pieces
+from megalm.parallel.shards import shards
 from megalm.plan.memory import memory_by_rank
 from megalm.plan.parameters import parameter_count
 from megalm.training.loader import Loader
@@ -48,7 +48,7 @@ def test_parameters_are_those_of_the_built_model(tmp_path, shape):
     job = job_of(tmp_path, shape["family"], f"model={json.dumps(shape)}")
     (planned,) = memory_by_rank(job.config, job.layout)
     with built(tmp_path, job.config.model.model_dump(), 23) as (_, model):
-        assert parameter_count(job.config.model) == sum(p.data.numel() for p in pieces(model))
+        assert parameter_count(job.config.model) == sum(p.data.numel() for p in shards(model))
         held = [*model.parameters(), *(piece.parameter for piece in model.unreplicated_shards())]
     assert planned.parameters == sum(parameter.numel() for parameter in held)
 

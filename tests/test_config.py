@@ -8,9 +8,9 @@ import megalm
 from megalm import UserError
 from megalm.config import Layout, dump_config
 from megalm.config.data import parse_blend, parse_split
+from megalm.config.families import families
 from megalm.config.messages import known_keys
 from megalm.config.paths import expand_path
-from megalm.config.stack import MODEL_CONFIGS
 from tests.helpers import ROOT
 
 TINY = ROOT / "examples/configs/gpt-tiny.yaml"
@@ -34,7 +34,7 @@ def test_shipped_configs_divide_by_two_and_survive_a_round_trip(file, tmp_path):
 def test_the_reference_is_up_to_date_and_has_every_key():
     manual = (ROOT / "docs/config.md").read_text()
     assert manual == runpy.run_path(str(ROOT / "tools/config_reference.py"))["page"]()
-    keys = {key for family in MODEL_CONFIGS for key in known_keys(family)}
+    keys = {key for family in families() for key in known_keys(family)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == leaves
 

@@ -7,17 +7,20 @@ string ends with "Default: ...".
 import ast
 import inspect
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from megalm.config import ModelConfig, RunConfig, StackConfig
+from megalm.config import RunConfig
+from megalm.config.families import families
 from megalm.config.section import Section
-from megalm.config.stack import MODEL_CONFIGS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
 MARK = "<!-- tools/config_reference.py writes the rest of this page from the schema. -->"
+
+Entry = tuple[str, str, str]  # a key, its meaning and its default
 
 
 def page() -> str:
@@ -25,43 +28,44 @@ def page() -> str:
     lines = [introduction + MARK]
     for name, field in RunConfig.model_fields.items():
         section: Any = field.annotation
-        for title, rows in _model() if name == "model" else [(name, _rows(section, name))]:
-            lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
+        tables = _model() if name == "model" else {name: _keys(section, name)}
+        for title, entries in tables.items():
+            lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+            lines += [f"| `{key}` | {default} | {meaning} |" for key, meaning, default in entries]
     return "\n".join(lines) + "\n"
 
 
-def _model() -> Iterator[tuple[str, Iterator[str]]]:
-    yield "model", _rows(ModelConfig, "model")
-    yield "model: BERT and GPT", _rows(StackConfig, "model", ModelConfig)
-    for family, section in MODEL_CONFIGS.items():
-        above = StackConfig if issubclass(section, StackConfig) else ModelConfig
-        yield f"model: {family.upper()}", _rows(section, "model", above)
+def _model() -> dict[str, list[Entry]]:
+    """A table for each set of families that share some keys."""
+    defaults: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for family, spec in families().items():
+        for key, meaning, default in _keys(spec.config_class, "model"):
+            defaults[key, meaning][family.upper()] = default
+    tables = defaultdict(list)
+    for (key, meaning), own in sorted(defaults.items(), key=_most_shared_first):
+        usual = max(own.values(), key=list(own.values()).count)
+        others = "".join(f"; {name}: {value}" for name, value in own.items() if value != usual)
+        title = "model" if len(own) == len(families()) else f"model: {' and '.join(own)}"
+        default = "required" if key == "model.family" else usual + others
+        tables[title].append((key, meaning, default))
+    return tables
 
 
-def _rows(section: type[Section], prefix: str, above: type[Section] = Section) -> Iterator[str]:
-    """Of the keys that `above` does not have."""
-    meanings = _meanings(section)
+def _most_shared_first(item: tuple[tuple[str, str], dict[str, str]]) -> tuple[bool, int]:
+    return item[0][0] != "model.family", -len(item[1])
+
+
+def _keys(section: type[Section], prefix: str) -> list[Entry]:
+    meanings, entries = dict(_meanings(section)), []
     for name, field in section.model_fields.items():
         key, kind = f"{prefix}.{name}", field.annotation
-        if name in above.model_fields:
-            continue
         if isinstance(kind, type) and issubclass(kind, Section):
-            yield from _rows(kind, key)
+            entries += _keys(kind, key)
             continue
         meaning, _, derived = meanings[name].partition("Default: ")
-        default = derived.rstrip(".") or _default(section, name)
-        yield f"| `{key}` | {default} | {meaning.strip().removesuffix('.')} |"
-
-
-def _default(section: type[Section], name: str) -> str:
-    if (field := section.model_fields[name]).is_required():
-        return "required"
-    others = [
-        f"; {family.upper()}: {_shown(own.model_fields[name].default)}"
-        for family, own in MODEL_CONFIGS.items()
-        if issubclass(own, section) and own.model_fields[name].default != field.default
-    ]
-    return _shown(field.default) + "".join(others)
+        default = "required" if field.is_required() else _shown(field.default)
+        entries.append((key, meaning.strip(), derived.rstrip(".") or default))
+    return entries
 
 
 def _shown(value: object) -> str:
@@ -72,16 +76,14 @@ def _shown(value: object) -> str:
     return "none" if value in (None, ()) else json.dumps(value)
 
 
-def _meanings(section: type[Section]) -> dict[str, str]:
-    meanings = {}
+def _meanings(section: type[Section]) -> Iterator[tuple[str, str]]:
     for owner in (base for base in reversed(section.__mro__) if issubclass(base, Section)):
         (definition,) = ast.parse(inspect.getsource(owner)).body
         assert isinstance(definition, ast.ClassDef)
         for pair in pairwise(definition.body):
             match pair:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                    meanings[name] = " ".join(text.split())
-    return meanings
+                    yield name, " ".join(text.split())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """A checkpoint's `SHA256SUMS`, in the form that `sha256sum --check` reads."""
 
 import hashlib
-import os
 import re
 from pathlib import Path
 
+from megalm.files import flush
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 FILE, MANIFEST = "SHA256SUMS", "manifest.json"
@@ -60,14 +60,6 @@ def listed(folder: Path) -> dict[str, str]:
     if len(sums) != len(lines) or list(sums)[-1:] != [MANIFEST]:
         raise OSError(f"{FILE} is incomplete")
     return sums
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _files(folder: Path) -> list[str]:

@@ -18,12 +18,12 @@ from megalm.checkpoint import checksums
 from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
-from megalm.config.run import TrainConfig
+from megalm.config.training import TrainConfig
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
-from megalm.family.base import Model
-from megalm.models.blt.patching.patcher import FOLDER, Patcher
+from megalm.files import flush
+from megalm.nn.model import Model
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 log = logging.getLogger(__name__)
@@ -67,9 +67,6 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return open_tokenizer(self.folder / "tokenizer", self.config.tokenizer.name)
 
-    def patcher(self) -> Patcher | None:
-        return Patcher.read(self.folder / FOLDER)
-
     def load_into(self, model: Model) -> None:
         load_weights(model, self.tensors)
 
@@ -81,10 +78,13 @@ class Checkpoint:
         file = folder / MANIFEST
         try:
             manifest = json.loads(file.read_bytes())
+            config = parse_config(manifest["config"], str(file))
+            model = config.model
+            older = {k: v for k, v in model.unrecorded.items() if k not in model.model_fields_set}
             return cls(
                 folder,
                 manifest["run_id"],
-                parse_config(manifest["config"], str(file)),
+                config.changed(model=model.changed(**older)),
                 Progress(**manifest["progress"]),
                 manifest["loss_scale"],
                 manifest["data"],
@@ -130,7 +130,7 @@ def partial_folder(run: Path) -> Path:
 
 def publish(sealed: Path, final: Path) -> None:
     """Give a sealed checkpoint its step's name."""
-    checksums.flush(sealed.rename(final).parent)
+    flush(sealed.rename(final).parent)
 
 
 def saved_folders(run: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import best_of, partial_folder, readable, saved_folders, step_of
-from megalm.config.run import CheckpointConfig
+from megalm.config.training import CheckpointConfig
 from megalm.runtime.coordinator import Coordinator
 
 log = logging.getLogger(__name__)

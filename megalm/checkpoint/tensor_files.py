@@ -4,20 +4,21 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from megalm import hub
+from megalm.config.model import FP32
 from megalm.errors import UserError
 from megalm.family.adapter import Shapes
 
 INDEX = "model.safetensors.index.json"
-_FP32 = 4
 
 
 def tensor_files(folder: Path) -> list[Path]:
@@ -65,49 +66,33 @@ def _read_file(file: Path) -> dict[str, Tensor]:
 def write_tensors(
     folder: Path, shapes: Shapes, values: Iterable[Tensor], shard_bytes: float = math.inf
 ) -> None:
-    """As fp32 safetensors. `values` follow `shapes`, each whole or in runs of rows.
-
-    The library's writer needs a whole file's tensors in memory. This one needs only one value.
-    """
-    sizes = {name: _FP32 * math.prod(shape) for name, shape in shapes.items()}
-    shards, values = _shards(sizes, shard_bytes), iter(values)
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file_of |= dict.fromkeys(names, name := f"model{part}.safetensors")
-        with (folder / name).open("wb") as file:
-            file.write(_header({name: shapes[name] for name in names}, sizes))
-            left = sum(sizes[name] for name in names)
-            while left > 0:
-                left -= file.write(next(values).float().contiguous().numpy().data)
-            assert left == 0
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
-        (folder / INDEX).write_text(json.dumps(index, indent=1))
-
-
-def _shards(sizes: Mapping[str, int], most: float) -> list[list[str]]:
-    shards: list[list[str]] = []
-    used = 0
-    for name, size in sizes.items():
-        if not shards or used + size > most:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        used += size
-    return shards
+    """As fp32 safetensors, a shard at a time. `values` follow `shapes`, or runs of their rows."""
+    values, sizes = iter(values), {name: FP32 * math.prod(shape) for name, shape in shapes.items()}
+    most = max(int(min(shard_bytes, 2**62)), 1)
+    plan = split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=lambda size: min(size, most),  # or it is moved ahead of the others
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=most,
+    )
+    for file, names in plan.filename_to_tensors.items():
+        tensors = {name: torch.empty(shapes[name]) for name in names}
+        for left in tensors.values():
+            while len(left):
+                rows = next(values)
+                left[: len(rows)], left = rows, left[len(rows) :]
+        _save(tensors, folder / file)
+        tensors.clear()
+    if plan.is_sharded:
+        index = {"metadata": {"total_size": sum(sizes.values())}}
+        (folder / INDEX).write_text(json.dumps(index | {"weight_map": plan.tensor_to_filename}))
 
 
-def _header(shapes: Shapes, sizes: Mapping[str, int]) -> bytes:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, shape in shapes.items():
-        header[name] = {
-            "dtype": "F32",
-            "shape": shape,
-            "data_offsets": [start, start + sizes[name]],
-        }
-        start += sizes[name]
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # the library's file would be for its owner alone
+    try:
+        safetensors.torch.save_file(tensors, file, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    file.chmod(mode)

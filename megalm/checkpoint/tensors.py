@@ -39,9 +39,9 @@ from torch.distributed.checkpoint import (
 )
 
 from megalm.errors import UserError
-from megalm.family.base import Model, Shard
-from megalm.nn.init import shards
+from megalm.nn.model import Model
 from megalm.parallel.groups import solitary
+from megalm.parallel.shards import Shard, shards
 from megalm.runtime.coordinator import Coordinator
 
 WEIGHTS = "weights"

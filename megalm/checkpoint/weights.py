@@ -3,61 +3,36 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from megalm import hub
 from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint import hf_tensors
+from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.tensor_files import read_tensors, tensor_files, write_tensors
-from megalm.config import BltConfig, GptConfig, ModelConfig, RunConfig, parse_config
+from megalm.config import ModelConfig, RunConfig, parse_config
+from megalm.config.families import META_FORMAT
+from megalm.config.model import BYTE_TOKENIZER
 from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
 from megalm.data.tokenizers.files import has_tokenizer, open_tokenizer
-from megalm.dialects.blt_model import config_of_weights
-from megalm.dialects.hf_reading import config_of_folder, config_of_patcher, is_transformers
 from megalm.errors import UserError
-from megalm.family.adapter import StateDictAdapter, TensorMapping
-from megalm.family.base import Model
-from megalm.models.blt import meta_names
-from megalm.models.blt.config import BYTE_TOKENIZER
-from megalm.models.blt.hf import PATCHER, patcher_adapter
-from megalm.models.blt.patching.patcher import MODEL_FOLDER, Patcher
-from megalm.nn.init import fill
+from megalm.family.adapter import Mappings, StateDictAdapter
+from megalm.family.hf_config import class_of, config_of_folder, is_transformers
+from megalm.nn.model import Model
+from megalm.parallel.shards import fill
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 FORMAT_VERSION = 1
 _CONFIG_FILES = ("params.json", hub.CONFIG)
+_HEADS = ("pooler.", "order_head.", "head_", "output_layer.")  # which a start may go without
 _TRAINING_KEYS = {
     *("dropout", "embedding_dropout", "attention_dropout"),
     *("init", "init_std", "scale_residual_init", "rows"),
 }
-
-
-class Weights(Protocol):
-    @property
-    def folder(self) -> Path: ...
-
-    @property
-    def config(self) -> RunConfig: ...
-
-    @property
-    def lacking(self) -> tuple[str, ...]:
-        """The keys of the model's tensors that are not here."""
-        ...
-
-    def tokenizer(self) -> Tokenizer: ...
-
-    def patcher(self) -> Patcher | None: ...
-
-    def load_into(self, model: Model) -> None: ...
-
-    def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
-        """In that order, and only a few in memory at a time."""
-        ...
 
 
 class NoTokenizer(UserError):
@@ -66,13 +41,12 @@ class NoTokenizer(UserError):
 
 @dataclass(frozen=True)
 class TensorFiles:
-    """Memory-mapped files, of which each rank reads its own pieces."""
+    """Memory-mapped files, of which each rank reads its own shards."""
 
     folder: Path
     config: RunConfig
     whole: Callable[[str], Tensor]  # by our checkpoint key
-    lacking: tuple[str, ...] = ()
-    save_inner_entropy_model: Callable[[Path], None] | None = None
+    lacking: tuple[str, ...] = ()  # the keys of the model's tensors that are not here
     hf_settings: dict[str, Any] | None = None  # its config.json, if that is `transformers`'
 
     def tokenizer(self) -> Tokenizer:
@@ -82,14 +56,6 @@ class TensorFiles:
         if not has_tokenizer(self.folder):
             raise NoTokenizer(f"{self.folder} holds no tokenizer. Save the model's own into it.")
         return open_tokenizer(self.folder, self.config.tokenizer.name)
-
-    def patcher(self) -> Patcher | None:
-        if not isinstance(self.config.model, BltConfig):
-            return None
-        model = self.folder / MODEL_FOLDER
-        if not model.is_dir() and self.save_inner_entropy_model:
-            model = Path(self._unpacked.name)
-        return Patcher(self.config.model.patching, model_folder=model if model.is_dir() else None)
 
     def load_into(self, model: Model) -> None:
         fill(
@@ -101,12 +67,8 @@ class TensorFiles:
     def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
         return map(self.whole, keys)
 
-    @cached_property
-    def _unpacked(self) -> TemporaryDirectory[str]:
-        assert self.save_inner_entropy_model
-        scratch = TemporaryDirectory()
-        self.save_inner_entropy_model(Path(scratch.name))
-        return scratch
+
+Weights = Checkpoint | TensorFiles
 
 
 def find_weights(
@@ -138,7 +100,7 @@ def find_weights(
         return _transformers_files(path, raw, name, like)
     if isinstance(raw := hub.read_json(configs[0]), dict) and "megalm" in raw:
         return _own_files(path, raw, configs[0])
-    return _metas_files(path, config_of_weights(raw, str(configs[0])))
+    return import_module(META_FORMAT).read(path, raw, str(configs[0]))
 
 
 def unfetched_weights(name: str, like: ModelConfig) -> TensorFiles | None:
@@ -150,9 +112,9 @@ def unfetched_weights(name: str, like: ModelConfig) -> TensorFiles | None:
     if not is_transformers(raw := hub.read_json(file)):
         return None
     config = config_of_folder(raw, str(file), tokenizer=name)
-    config = config.model_copy(update={"model": hf_tensors.with_heads(config.model, {}, like)})
+    model = hf_tensors.with_heads(class_of(raw, str(file))[1], config.model, {}, like)
     tensors: dict[str, Tensor] = {}
-    return TensorFiles(folder, config, tensors.__getitem__, hf_settings=raw)
+    return TensorFiles(folder, config.changed(model=model), tensors.__getitem__, hf_settings=raw)
 
 
 def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -176,46 +138,26 @@ def _own_files(folder: Path, raw: dict[str, Any], file: Path) -> TensorFiles:
     return TensorFiles(folder, config, read_tensors(folder).__getitem__)
 
 
-def _metas_files(folder: Path, config: RunConfig) -> TensorFiles:
-    theirs = read_tensors(folder)
-    if getattr(config.model, "tie_embeddings", False):
-        theirs.pop("output.weight", None)
-    return TensorFiles(folder, config, _maker(meta_names.mappings(config.model), theirs, folder))
-
-
 def _transformers_files(
     folder: Path, raw: dict[str, Any], name: str, like: ModelConfig | None
 ) -> TensorFiles:
     origin = str(folder / hub.CONFIG)
-    config = config_of_folder(raw, origin, tokenizer=name)
-    stored = hf_tensors.modernised(read_tensors(folder), config.model)
-    model_config = hf_tensors.with_heads(config.model, stored, like)
-    adapter = hf_tensors.naming_of(model_config)
-    theirs = hf_tensors.used_by(adapter, model_config, stored, folder)
+    config, hf_class = config_of_folder(raw, origin, tokenizer=name), class_of(raw, origin)[1]
+    stored = hf_tensors.modernised(read_tensors(folder), hf_class, config.model)
+    model = hf_tensors.with_heads(hf_class, config.model, stored, like)
+    theirs = hf_tensors.used_by(hf_class, model, stored, folder)
+    mappings = hf_class.adapter(model).mappings
     lacking = tuple(
         key
-        for key, mapping in adapter.mappings.items()
-        if like and key.startswith(hf_tensors.HEADS) and not theirs.keys() & mapping.shapes.keys()
+        for key, mapping in mappings.items()
+        if like and key.startswith(_HEADS) and not theirs.keys() & mapping.shapes.keys()
     )
-    present = {key: mapping for key, mapping in adapter.mappings.items() if key not in lacking}
-    inner = {name: tensor for name, tensor in stored.items() if name.startswith(PATCHER)}
-
-    def save_patcher(to: Path) -> None:
-        own = config_of_patcher(raw, origin)
-        assert isinstance(own.model, GptConfig)
-        mappings = patcher_adapter(own.model).mappings
-        make = _maker(mappings, inner, folder)
-        save_tensor_files(own, {key: make(key) for key in mappings}, to)
-
-    config, make = (
-        config.model_copy(update={"model": model_config}),
-        _maker(present, theirs, folder),
-    )
-    return TensorFiles(folder, config, make, lacking, save_patcher if inner else None, raw)
+    make = tensor_maker({k: m for k, m in mappings.items() if k not in lacking}, theirs, folder)
+    return TensorFiles(folder, config.changed(model=model), make, lacking, raw)
 
 
-def _maker(
-    mappings: dict[str, TensorMapping], theirs: dict[str, Tensor], folder: Path
+def tensor_maker(
+    mappings: Mappings, theirs: dict[str, Tensor], folder: Path
 ) -> Callable[[str], Tensor]:
     """Once every tensor of theirs is known to have its place."""
     expected = StateDictAdapter(mappings).shapes

@@ -13,11 +13,11 @@ from typing import Any
 
 from megalm.commands import arguments
 from megalm.config import Layout, RunConfig
+from megalm.config.families import spec_of
 from megalm.config.paths import expand_path
-from megalm.config.run import RUN_LENGTHS
+from megalm.config.training import RUN_LENGTHS
 from megalm.data.locating import NO_DATA, check_source, named_sources
 from megalm.data.tokenizers.files import load_tokenizer
-from megalm.dialects.hf_writing import check_expressible
 from megalm.dialects.loading import read_config
 from megalm.errors import TrainingError, UserError
 from megalm.optim.schedule import learning_rate, misfits, warmup_length
@@ -29,22 +29,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_config(parser)
     add = parser.add_argument
     add("--world-size", type=arguments.number(int, 1), help="default: tensor x pipeline")
-    add("--lr-at", type=_updates, metavar="0,1,500", help="updates, from 0, to give the rate of")
+    add(
+        "--lr-at",
+        type=_updates,
+        metavar="0,1,500",
+        help="updates, from 0, to give the learning rate of",
+    )
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
     config, report = read_config(args.config, args.overrides)
-    ranks = args.world_size or config.parallel.tensor * config.parallel.pipeline
+    ranks = args.world_size or config.parallel.replica_ranks
     config = config.fitted(ranks)
     layout, notes = Layout.of(config, ranks), _missing_files(config)
     if config.export.at_end:
-        check_expressible(config.model, config.data.seq_length)
+        spec_of(config.model).hf_class(config.data.seq_length)
     notes += _try_start(config)
     vocab_size = config.model.vocab_size
     try:
         tokenizer = load_tokenizer(config.tokenizer.name, download=vocab_size is None)
-        size = len(tokenizer.for_bert() if config.model.family == "bert" else tokenizer)
+        size = len(spec_of(config.model).prepare_tokenizer(tokenizer))
         config.check_vocabulary(size)
         vocab_size = vocab_size or size
     except UserError as error:
@@ -147,17 +152,17 @@ def _lines(
     plan: dict[str, Any], config: RunConfig, layout: Layout, memory: list[RankMemory]
 ) -> list[str]:
     count = "an unknown number of" if plan["parameters"] is None else f"{plan['parameters']:,}"
-    train, model_config = config.train, config.model
-    limits = [f"{value:,.12g} {unit}" for unit in RUN_LENGTHS if (value := getattr(train, unit))]
-    per_step = train.global_batch_size * config.data.seq_length
-    total = f", {per_step * plan['steps']:,} in all" if plan["steps"] else ""
+    train, model = config.train, config.model
+    limits = [f"{value:,.12g} {key}" for key in RUN_LENGTHS if (value := getattr(train, key))]
+    unit, per_step = model.seq_unit, train.global_batch_size * config.data.seq_length
+    total = f", up to {per_step * plan['steps']:,} {unit} in all" if plan["steps"] else ""
     lines = [
         f"Config: {plan['dialect']}",
-        f"Model: {model_config.family}, {model_config.layers} layers of {model_config.hidden_size}, {count} parameters",
-        f"Step: {train.global_batch_size:,} rows, or up to {per_step:,} {model_config.seq_unit}; "
+        f"Model: {model.family}, {model.layers} layers of {model.hidden_size}, {count} parameters",
+        f"Step: {train.global_batch_size:,} samples, or up to {per_step:,} {unit}; "
         f"{layout.micro_batches:,} micro-batch(es) of {train.micro_batch_size} on each rank",
         f"Run: {' or '.join(limits)}{total}",
-        f"Rate, {_rates(plan, config)}",
+        f"Learning rate, {_rates(plan, config)}",
         f"Layout: {layout}",
     ]
     if memory:

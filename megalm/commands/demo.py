@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
     first, last = losses[0], losses[-1]
     print(f"\nThe loss went from {first:.2f} to {last:.2f} ({last / first - 1:+.0%}).")
     model = api.load(folder)
-    from megalm.models.bert.loaded import fill_masks, listed
+    from megalm.inference.filling import fill_masks, listed
 
     print("The model's three best guesses for each mask:")
     for prompt in _PROMPTS:

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=str.lower,
         choices=("transformers", "meta"),
         default="transformers",
-        help="meta: a BLT or its entropy model under the names of Meta's code",
+        help="meta: the files of Meta's code for byte models",
     )
     add("--no-check", action="store_true", help="do not load the result and compare its logits")
     add("--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR")
@@ -31,10 +31,7 @@ def run(args: Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print_log()
     path = loading.chosen_path(args)
-    from megalm.checkpoint.weights import find_weights
     from megalm.export.job import Options, export
-    from megalm.inference.model import cutter_of
 
-    weights = find_weights(path)
     options = Options(args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb)
-    export(weights, cutter_of(weights, str(path), args.entropy_model), args.to, options)
+    export(path, args.entropy_model, args.to, options)

@@ -11,22 +11,22 @@ _NEW_TOKENS, _GUESSES = 200, 5
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
     add, number = parser.add_argument, arguments.number
-    add("--prompt", type=arguments.text, default="", help="a document's start; for BERT, [MASK]s")
-    add("--max-tokens", type=number(int, 1), help=f"for BLT, bytes; default: {_NEW_TOKENS}")
+    add("--prompt", type=arguments.text, default="", help="a text to continue, or one with [MASK]s")
+    add("--max-tokens", type=number(int, 1), help=f"new tokens, or bytes; default: {_NEW_TOKENS}")
     add("--temperature", type=number(float, 0), help="0 is greedy; default: the model's own, or 0")
-    add("--top-k", type=number(int, 1), help="sample from so many tokens; for BERT, list them")
+    add("--top-k", type=number(int, 1), help="sample from so many tokens, or list them for a mask")
     add("--seed", type=number(int, 0), default=0)
 
 
 def run(args: Namespace) -> None:
     loaded = loading.load(args)
     from megalm.inference.decoding import Decoding
+    from megalm.inference.filling import fill_masks, listed
     from megalm.inference.generation import Sampling, generate, prompt_ids
-    from megalm.models.bert.loaded import fill_masks, listed
 
-    if loaded.config.model.family == "bert":
+    if not loaded.config.model.causal:
         if args.temperature or args.max_tokens:
-            raise UserError("A BERT fills masks, so it takes no --temperature or --max-tokens.")
+            raise UserError("This model fills masks, so it takes no --temperature or --max-tokens.")
         filled = fill_masks(loaded, args.prompt, args.top_k or _GUESSES)
         print(filled.text)
         for number, guesses in enumerate(filled.guesses, 1):

@@ -20,7 +20,7 @@ def add_run(parser: ArgumentParser) -> None:
         "--entropy-model",
         type=path,
         metavar="FOLDER",
-        help="for a BLT that was trained on stored entropies: the model that gave them",
+        help="for a model that was trained on stored entropies: the model that gave them",
     )
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from megalm import hub
 from megalm.config import RunConfig
+from megalm.config.families import spec_of
 from megalm.config.paths import expand_path
 from megalm.data.locating import indexed_prefix, location, named_sources
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked
@@ -33,9 +34,7 @@ def try_start(config: RunConfig) -> list[str]:
     path = expand_path(name, "train.init_from")
     unfetched = unfetched_weights(str(path), config.model) if hub.is_hub_name(path) else None
     start = unfetched or find_weights(path, like=config.model)
-    tokenizer = load_tokenizer(config.tokenizer.name)
-    if config.model.family == "bert":
-        tokenizer = tokenizer.for_bert()
+    tokenizer = spec_of(config.model).prepare_tokenizer(load_tokenizer(config.tokenizer.name))
     config.check_vocabulary(len(tokenizer))
     check_weights(start, config.resolved(len(tokenizer), start.config.model), tokenizer)
     if unfetched:
@@ -55,7 +54,7 @@ def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
         if key == "data.blend" and not splits:
             continue
         record = trained.get(location(name))
-        if record is None or (config.model.family == "bert" and _may_be_premasked(name, key)):
+        if record is None or (not config.model.causal and _may_be_premasked(name, key)):
             untold.append(without_secrets(name))
         elif key != "data.blend" or held_out.would_hold_out(
             start.config, record["documents"], config
@@ -69,7 +68,7 @@ def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
 
 
 def _may_be_premasked(name: str, key: str) -> bool:
-    """Such rows may be divided by their files' names, whatever the split."""
+    """Such samples may be divided by their files' names, whatever the split."""
     with suppress(UserError):
         if prefix := indexed_prefix(name, key):
             return PremaskedShards.read(prefix) is not None

@@ -5,11 +5,11 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
-from megalm.config.section import Section
+from megalm.config.section import EXECUTION, KEPT, SAMPLE_ORDER, Section
 from megalm.urls import note_url
 
 _LANGUAGE_NAMES = {  # those that Megatron-LM's --lang takes
@@ -29,37 +29,37 @@ class Source:
 
 
 class DataConfig(Section):
-    blend: Blend | None = None
-    """A [source](data.md#sources), a list of sources, or weight and source in turn. Default:
-    required to train."""
-    validation: Blend | None = None
-    """The same forms; replaces the split's validation part, which is then trained on."""
-    test: Blend | None = None
-    """The same, for the split's test part."""
-    split: str = "980,10,10"
-    """Shares of each source's documents for training, validation and test."""
-    split_order: Literal["file", "random"] = "file"
-    """`file` or `random`."""
-    seq_length: PositiveInt = 512
-    """Tokens in a row; for BERT the most, with `[CLS]` and `[SEP]`; for BLT, patches."""
+    blend: Annotated[Blend | None, EXECUTION] = None
+    """The training data: a [source](data.md#sources), a list of sources, or weight and source in
+    turn. Default: required to train."""
+    validation: Annotated[Blend | None, EXECUTION] = None
+    """The validation data, in the same forms. The split's validation part is then trained on."""
+    test: Annotated[Blend | None, EXECUTION] = None
+    """The test data, in the same forms. The split's test part is then trained on."""
+    split: Annotated[str, SAMPLE_ORDER] = "980,10,10"
+    """The shares of each source's documents that go to training, validation and test."""
+    split_order: Annotated[Literal["file", "random"], SAMPLE_ORDER] = "file"
+    """`file` holds out each source's last documents, and `random` a seeded choice of them."""
+    seq_length: Annotated[PositiveInt, SAMPLE_ORDER] = 512
+    """The sequence length: the most tokens in a sample, special ones included; for BLT, patches."""
     text_key: str | None = None
-    """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default: the
-    evident one."""
-    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
-    """What a document is in plain text: a `line`, `paragraph` or `file`. `auto` goes by
-    [the layout](formats.md#plain-text)."""
+    """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default:
+    `text`, `smiles` or `content`, whichever the file has."""
+    text_unit: Annotated[Literal["auto", "line", "paragraph", "file"], KEPT] = "auto"
+    """What one document is in plain text: a `line`, a `paragraph` or a `file`. `auto` decides by
+    [the text's layout](formats.md#plain-text)."""
     encoding: str = "utf-8"
-    """Of raw text."""
+    """The character encoding of raw text."""
     on_error: Literal["stop", "skip"] = "stop"
-    """`skip` passes over [bad records](formats.md#bad-records), and logs where they are kept."""
-    language: str = "auto"
-    """Language code for splitting raw text into sentences. `auto` takes each document's own."""
+    """Whether a [bad record](formats.md#bad-records) must `stop` the job. `skip` sets it aside."""
+    language: Annotated[str, KEPT] = "auto"
+    """The code of the language whose rules split raw text into sentences. `auto` detects it."""
     shards_per_epoch: PositiveInt = 1
-    """For pre-masked data, the shards that make one of `train.epochs`."""
-    cache_dir: str | None = None
-    """See [the cache](data.md#the-cache). Default: `.megalm-cache` beside the run folder."""
-    workers: NonNegativeInt | None = None
-    """Loader processes for each rank. Default: a rank's spare cores, 1 to 8; 0 without a GPU."""
+    """For pre-masked data, the number of shards that make one of `train.epochs`."""
+    cache_dir: Annotated[str | None, EXECUTION] = None
+    """The [cache](data.md#the-cache) of indexed text. Default: `.megalm-cache` beside `run.dir`."""
+    workers: Annotated[NonNegativeInt | None, EXECUTION] = None
+    """The number of loader processes for each rank. Default: its spare cores, 1 to 8; CPU: 0."""
 
     @field_validator("blend", "validation", "test", mode="before")
     @classmethod

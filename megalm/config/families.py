@@ -1,25 +1,39 @@
-"""The families, by `model.family`."""
+"""The table of model families. Nothing else in megalm knows which ones there are.
 
-from typing import Any
+A row names its family's `Spec`, which is imported when a config first needs it.
+"""
 
-from megalm.config import RunConfig
-from megalm.data.tokenizers.base import Tokenizer
-from megalm.family.base import Family, Model, StageContext
-from megalm.models.bert.family import BertFamily
-from megalm.models.blt.family import BltFamily
-from megalm.models.gpt.family import GptFamily
+from functools import cache
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-_FAMILIES: dict[str, type[Family[Any]]] = {
-    "bert": BertFamily,
-    "gpt": GptFamily,
-    "blt": BltFamily,
+from megalm.config.model import ModelConfig
+from megalm.errors import UserError
+
+if TYPE_CHECKING:
+    from megalm.family.spec import Spec
+
+_FAMILIES = {
+    "bert": "megalm.models.bert.spec:BertSpec",
+    "gpt": "megalm.models.gpt.spec:GptSpec",
+    "blt": "megalm.models.blt.spec:BltSpec",
 }
+META_FORMAT = "megalm.models.blt.meta"  # reads and writes the one format that is a family's own
 
 
-def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any]:
-    """`config` must be resolved."""
-    return _FAMILIES[config.model.family](config, tokenizer)
+@cache
+def families() -> dict[str, "type[Spec[Any]]"]:
+    """By `model.family`. An installed package adds its own as `megalm.families` entry points."""
+    installed = {entry.name: entry.value for entry in entry_points(group="megalm.families")}
+    return {name: resolve_name(place) for name, place in (_FAMILIES | installed).items()}
 
 
-def stage_of(config: RunConfig, context: StageContext) -> Model:
-    return _FAMILIES[config.model.family].build(config, context)
+def register_family(name: str, spec: "type[Spec[Any]]") -> None:
+    """Adds a row, for this process."""
+    if families().setdefault(name.lower(), spec) is not spec:
+        raise UserError(f"There is already a model family called {name}.")
+
+
+def spec_of(config: ModelConfig) -> "Spec[Any]":
+    return families()[config.family](config)

@@ -7,9 +7,9 @@ import yaml
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
+from megalm.config.families import families
 from megalm.config.messages import explain
 from megalm.config.run import RunConfig
-from megalm.config.stack import MODEL_CONFIGS
 from megalm.config.values import as_texts, is_setting, typed
 from megalm.errors import UserError
 
@@ -20,12 +20,10 @@ def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
     model = tree.get("model")
     given = model.get("family") if isinstance(model, dict) else None
     family = str(given).lower()
-    if not isinstance(model, dict) or family not in MODEL_CONFIGS:
+    if not isinstance(model, dict) or family not in families():
         found = "it is not set" if given is None else f"got {given!r}"
-        raise UserError(
-            f"{origin}: model.family must be one of {', '.join(MODEL_CONFIGS)}; {found}"
-        )
-    required = MODEL_CONFIGS[family].required_tokenizer
+        raise UserError(f"{origin}: model.family must be one of {', '.join(families())}; {found}")
+    required = families()[family].config_class.required_tokenizer
     if required and tree.get("tokenizer") in (None, {}, {"name": None}):
         tree = tree | {"tokenizer": {"name": required}}
     try:
@@ -36,6 +34,7 @@ def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
 
 def dump_config(config: RunConfig, *, only_given: bool = False) -> str:
     tree = config.model_dump(mode="json", exclude_unset=only_given)
+    tree["model"] = {"family": config.model.family} | tree["model"]
     return OmegaConf.to_yaml({name: section for name, section in tree.items() if section})
 
 

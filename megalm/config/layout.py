@@ -19,6 +19,10 @@ class Layout:
     micro_batches: int = 1  # in one step, on one data-parallel rank
 
     @property
+    def world_size(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    @property
     def chunks(self) -> int | None:
         """Stages on each pipeline rank; None, as Megatron has it, when they do not interleave."""
         chunks = len(self.stage_layers) // self.pipeline
@@ -29,11 +33,11 @@ class Layout:
         parallel = config.parallel
         _check_tensor_size(config)
         stage_layers = _stage_layers(config)
-        data, spare = divmod(world_size, parallel.tensor * parallel.pipeline)
+        data, spare = divmod(world_size, parallel.replica_ranks)
         if spare:
             raise UserError(
                 f"parallel.tensor ({parallel.tensor}) x parallel.pipeline ({parallel.pipeline}) "
-                f"needs a multiple of {parallel.tensor * parallel.pipeline} processes, and there "
+                f"needs a multiple of {parallel.replica_ranks} processes, and there "
                 f"are {world_size}. Launch them with torchrun --nproc-per-node, or lower the sizes."
             )
         return cls(

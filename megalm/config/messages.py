@@ -5,8 +5,16 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from megalm.config.stack import MODEL_CONFIGS
+from megalm.config.families import families
 from megalm.config.values import fields_of
+
+# Names that say little without their section, and what other trainers call some keys.
+_VAGUE = ("name", "kind", "mode", "size", "sizes", "dir", "every", "unit", "rate", "start")
+_SYNONYMS = {
+    **dict.fromkeys(("learning_rate", "max_lr"), "optimizer.lr"),
+    **dict.fromkeys(("gradient_accumulation_steps", "batch_size"), "train.global_batch_size"),
+    **dict.fromkeys(("activation_checkpointing", "gradient_checkpointing"), "train.recompute"),
+}
 
 
 def known_keys(family: str) -> list[str]:
@@ -17,8 +25,6 @@ def explain(error: ValidationError, family: str) -> Iterator[str]:
     """One line for each mistake."""
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
-        if path[:2] == ["model", family]:  # pydantic names the union's member
-            del path[1]
         key = ".".join(path)
         if problem["type"] in ("extra_forbidden", "invalid_key"):
             yield f"unknown key {key}{_hint(key, family)}"
@@ -35,14 +41,16 @@ def explain(error: ValidationError, family: str) -> Iterator[str]:
 
 
 def _hint(key: str, family: str) -> str:
-    if owners := [other for other in MODEL_CONFIGS if key in known_keys(other)]:
+    if owners := [other for other in families() if key in known_keys(other)]:
         if family in owners:
             return ": in a file, write it as nested keys, without dots"
         return f": it is a setting of {' and '.join(owners)}, and model.family is {family}"
 
-    def closeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, key.lower(), known).ratio()
-        names = key.lower().rpartition(".")[2], known.rpartition(".")[2]
-        return whole + difflib.SequenceMatcher(None, *names).ratio()
-
-    return f"; the nearest known key is {max(known_keys(family), key=closeness)}"
+    known, (section, _, name) = known_keys(family), key.lower().rpartition(".")
+    parts = [(other, *other.rpartition(".")[::2]) for other in known]
+    siblings = {last: other for other, above, last in parts if above == section}
+    elsewhere = {last: other for other, _, last in parts if last not in _VAGUE} | _SYNONYMS
+    for names, likeness in ((siblings, 1), (elsewhere, 1), (siblings, 0.7), (elsewhere, 0.85)):
+        for near in difflib.get_close_matches(name, names, 1, likeness):
+            return f"; the nearest known key is {names[near]}"
+    return f"; {section or 'a config'} has {', '.join(siblings)}" if siblings else ""

@@ -1,54 +1,33 @@
 """What the `model` sections of all families share."""
 
-from typing import ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from megalm.config.section import BelowOne, Section
+from megalm.config.layer import LayerConfig
+from megalm.config.section import RECIPE, Section
+
+BYTE_TOKENIZER, BYTE_IDS = "bytes", 260
+FP32 = 4  # bytes
+LOGITS_AT_ONCE = 2**28  # that the output layer holds, of a large vocabulary
+ENTROPY_CONTEXT = 8192  # bytes of a document that an entropy model reads at a time
 
 
-class ModelConfig(Section):
-    """One stack of transformer layers: the one that pipeline stages divide."""
+class ModelConfig(LayerConfig):
+    """Its layers are those of the stack that pipeline stages divide."""
 
     required_tokenizer: ClassVar[str | None] = None
     seq_unit: ClassVar[str] = "tokens"  # of `data.seq_length`
     decays_all: ClassVar[bool] = False  # the default of `optimizer.decay_all`
+    unrecorded: ClassVar[dict[str, Any]] = {}  # the values in checkpoints from before a key
 
     family: str
-    """`bert`, `gpt` or `blt`. The scripts in `examples/` supply their own."""
-    layers: PositiveInt = 12
-    """For BLT, this and the next three describe the global stack."""
-    hidden_size: PositiveInt = 768
-    """The width of the residual stream."""
-    heads: PositiveInt = 12
-    """Of the attention."""
-    ffn_size: PositiveInt | None = None
-    """With SwiGLU, the width of the gate and of the value. Default: 4 x hidden size; with SwiGLU
-    8/3 x."""
-    ffn_scale: PositiveFloat = 1.0
-    """Multiplies that default."""
-    ffn_multiple: PositiveInt | None = None
-    """That default is rounded up to a multiple of this. Default: 1; with SwiGLU 256."""
+    """The kind of model: `bert`, `gpt` or `blt`. The scripts in `examples/` supply their own."""
     vocab_size: PositiveInt | None = None
-    """Rows in the softmax. Rows added to suit a layout are neither scored nor saved. Default: the
-    tokenizer's."""
-    vocab_multiple: PositiveInt = 1
-    """The tokenizer's size is rounded up to a multiple of this."""
-    dropout: BelowOne = 0.0
-    """On the embeddings and the residual branches."""
-    attention_dropout: BelowOne = 0.0
-    """In self-attention."""
-    norm_eps: PositiveFloat = 1e-5
-    """Added to the variance in every norm."""
-
-    @model_validator(mode="after")
-    def _heads_divide_the_width(self) -> Self:
-        check_multiple("hidden_size", self.hidden_size, "heads", self.heads)
-        return self
-
-    @property
-    def head_size(self) -> int:
-        return self.hidden_size // self.heads
+    """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
+    saved. Default: the tokenizer's."""
+    vocab_multiple: Annotated[PositiveInt, RECIPE] = 1
+    """Rounds that default up to a multiple of so many tokens."""
 
     @property
     def head_sizes(self) -> set[int]:
@@ -56,57 +35,30 @@ class ModelConfig(Section):
         return {self.head_size}
 
     @property
-    def key_value_heads(self) -> int:
-        return self.heads
-
-    @property
-    def ffn_width(self) -> int:
-        usual = 8 * self.hidden_size // 3 if self.is_gated else 4 * self.hidden_size
-        multiple = self.ffn_multiple or (256 if self.is_gated else 1)
-        return self.ffn_size or rounded_up(int(self.ffn_scale * usual), multiple)
-
-    @property
-    def is_gated(self) -> bool:
-        return False
-
-    @property
-    def has_position_table(self) -> bool:
-        return False
-
-    @property
     def has_full_sequences(self) -> bool:
-        """Whether every training row has `data.seq_length` tokens."""
+        """Whether every training sample has `data.seq_length` tokens."""
         return False
-
-    @property
-    def layer_matrix_weights(self) -> int:
-        attention = 2 * (self.hidden_size + self.head_size * self.key_value_heads)
-        return self.hidden_size * (attention + (3 if self.is_gated else 2) * self.ffn_width)
 
     def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
         """The keys whose default follows from other keys, with their values.
 
         `start` is the model whose weights the run starts from.
         """
-        return {"ffn_size": self.ffn_width}
+        heads = {"kv_heads": self.key_value_heads} if "kv_heads" in type(self).model_fields else {}
+        return {"ffn_size": self.ffn_width, **heads}
 
     def tensor_split_sizes(self) -> dict[str, int]:
-        """The sizes that tensor parallelism cuts, by key."""
-        return {"heads": self.heads, "ffn_size": self.ffn_width}
+        """The sizes that tensor parallelism divides, by key."""
+        return {"heads": self.heads, "ffn_size": self.ffn_width, "kv_heads": self.key_value_heads}
 
-    def matrix_widths(self, tensor: int) -> dict[str, int]:
-        """The sides of a tensor rank's matrices in the layers."""
-        joint = self.hidden_size + 2 * self.head_size * self.key_value_heads
-        return {
-            "the hidden size": self.hidden_size // tensor,
-            "the FFN size": self.ffn_width // tensor,
-            "the joint size of queries, keys and values": joint // tensor,
-        }
+    @property
+    def vocabulary(self) -> int:
+        assert self.vocab_size, "the config must be resolved"
+        return self.vocab_size
 
     def stored_vocabulary(self, tensor: int) -> int:
         """The rows of the embeddings and the head, with their padding."""
-        assert self.vocab_size, "the config must be resolved"
-        return self.vocab_size
+        return self.vocabulary
 
     def end_costs(self, seq_length: int) -> tuple[float, float]:
         """What the first and the last stage compute beside their layers, in layers."""
@@ -114,7 +66,7 @@ class ModelConfig(Section):
 
     def shallow(self) -> Self:
         """With few layers of the same widths, which run the same kernels."""
-        return self.model_copy(update={"layers": min(self.layers, 2)})
+        return self.changed(layers=min(self.layers, 2))
 
     def min_seq_length(self) -> int:
         return 1
@@ -122,19 +74,6 @@ class ModelConfig(Section):
     def max_seq_length(self) -> int | None:
         return None
 
-
-def rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def check_multiple(key: str, size: int, unit_key: str, unit: int) -> None:
-    if size % unit:
-        raise ValueError(f"model.{key} ({size}) must be a multiple of model.{unit_key} ({unit})")
-
-
-def check_rope(width_key: str, heads_key: str, head_size: int) -> None:
-    if head_size % 2:
-        raise ValueError(
-            f"RoPE turns pairs of channels, so model.{width_key} / model.{heads_key} must be even, "
-            f"not {head_size}"
-        )
+    def most_tokens(self, seq_length: int) -> int:
+        """In one sample."""
+        return seq_length

@@ -1,11 +1,28 @@
 """What all sections of a config share."""
 
-from typing import Annotated, Any, Literal, get_origin
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Effect(Enum):
+    """A mark on a field, or on a section's: what changing it means to a run that has begun."""
+
+    ARCHITECTURE = auto()  # the weights would compute something else
+    RECIPE = auto()  # fixed within a run, but free for one that starts from its weights
+    SAMPLE_ORDER = auto()  # other samples would be read
+    RESULT = auto()  # the losses change, and a resumed run may do that
+    EXECUTION = auto()  # the losses stay; or the key names files, whose content is compared
+    ONE_START = auto()  # meant for one job only
+
+
+ARCHITECTURE, RECIPE, SAMPLE_ORDER, RESULT, EXECUTION, ONE_START = Effect
+KEPT = object()  # a further mark: a resumed run that does not set the key keeps its own value
 
 
 class Section(BaseModel):
@@ -23,3 +40,27 @@ class Section(BaseModel):
             for name, field in cls.model_fields.items()
             if get_origin(field.annotation) is Literal and isinstance(values.get(name), str)
         }
+
+    def effects(self, prefix: str = "", usual: Effect = RESULT) -> Iterator[tuple[str, Effect]]:
+        """Of every dotted key. A field without a mark has that of its section."""
+        for name, field in type(self).model_fields.items():
+            own = next((mark for mark in field.metadata if isinstance(mark, Effect)), usual)
+            if isinstance(value := getattr(self, name), Section):
+                yield from value.effects(f"{prefix}{name}.", own)
+            else:
+                yield prefix + name, own
+
+    def keeping(self, saved: Self) -> Self:
+        """With the saved value of each key that is marked `KEPT` and was not given."""
+        kept = {}
+        for name, field in type(self).model_fields.items():
+            value, old = getattr(self, name), getattr(saved, name)
+            if KEPT in field.metadata and name not in self.model_fields_set:
+                kept[name] = old
+            elif isinstance(value, Section) and type(old) is type(value):
+                kept[name] = value.keeping(old)
+        return self.changed(**kept)
+
+    def changed(self, **values: object) -> Self:
+        """A copy, which is not validated again."""
+        return self.model_copy(update=values)

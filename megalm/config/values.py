@@ -11,9 +11,9 @@ from typing import Any, ClassVar, get_args
 import yaml
 from pydantic import TypeAdapter
 
+from megalm.config.families import families
 from megalm.config.run import RunConfig
 from megalm.config.section import Section
-from megalm.config.stack import MODEL_CONFIGS
 
 _BLENDS = ("data.blend", "data.validation", "data.test")
 
@@ -61,7 +61,7 @@ def fields_of(family: str) -> Iterator[tuple[str, Any]]:
     def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, field in section.model_fields.items():
             key = prefix + name
-            kind: Any = MODEL_CONFIGS[family] if key == "model" else field.annotation
+            kind: Any = families()[family].config_class if key == "model" else field.annotation
             yield key, kind
             if _is_section(kind):
                 yield from walk(kind, f"{key}.")
@@ -72,9 +72,13 @@ def fields_of(family: str) -> Iterator[tuple[str, Any]]:
 _BOOLEAN = TypeAdapter(bool).validate_python
 
 
-@cache
 def _kinds() -> dict[str, set[type]]:
-    fields = (field for family in MODEL_CONFIGS for field in fields_of(family))
+    return _kinds_of(*families())
+
+
+@cache
+def _kinds_of(*names: str) -> dict[str, set[type]]:
+    fields = (field for family in names for field in fields_of(family))
     return {key: set(_scalars(kind)) for key, kind in fields if not _is_section(kind)}
 
 

@@ -2,9 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -18,14 +18,15 @@ from megalm.data.locating import indexed_prefix
 from megalm.data.preprocessing.encoding import IndexOptions
 from megalm.data.preprocessing.indexing import IndexJob, warn_of_losses, write_index
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked, write_premasked
+from megalm.data.readers.files import InputFile
 from megalm.data.readers.record import ReadOptions
-from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.models.blt.patching.arrow import copy_entropies
 from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
+AfterIndexing = Callable[[Sequence[InputFile], Path], None]  # of the raw files, and their prefix
 _FAR_MORE = 10
 _FEW_TOKENS = 100_000
 _MOST_UNKNOWN = 0.3
@@ -38,6 +39,7 @@ def open_source(
     config: RunConfig,
     tokenizer: Tokenizer,
     options: IndexOptions,
+    then: AfterIndexing | None = None,
     used_tokens: float = math.inf,
 ) -> Corpus:
     """Raw text is indexed into the cache with `options`; an indexed pair is read where it lies.
@@ -58,11 +60,11 @@ def open_source(
             [name],
             key,
             cache,
-            [*job.settings(), job.skip_bad],
-            lambda files, at: _index(replace(job, files=files), at, key, used_tokens),
+            [*job.settings(), job.skip_bad, then and then.__name__],
+            lambda files, at: _index(replace(job, files=files), at, key, used_tokens, then),
         )
-    if PremaskedShards.read(prefix) and config.model.family != "bert":
-        raise UserError(f"{key}: {name} holds BERT's pre-masked rows, and no text.")
+    if PremaskedShards.read(prefix) and config.model.causal:
+        raise UserError(f"{key}: {name} holds pre-masked samples, and no text.")
     corpus = Corpus(shown, prefix, cache)
     if sidecar := Sidecar.read(prefix):
         sidecar.require(tokenizer, name, "tokenizer.name")
@@ -99,7 +101,9 @@ def check_known(corpus: Corpus, tokenizer: Tokenizer) -> None:
         )
 
 
-def _index(job: IndexJob, prefix: Path, key: str, used_tokens: float) -> None:
+def _index(
+    job: IndexJob, prefix: Path, key: str, used_tokens: float, then: AfterIndexing | None
+) -> None:
     def warn_of_excess(tokens: float) -> None:
         if job.name != DEMO_TEXT and tokens > max(_FAR_MORE * used_tokens, _FEW_TOKENS):
             log.warning(
@@ -111,9 +115,8 @@ def _index(job: IndexJob, prefix: Path, key: str, used_tokens: float) -> None:
 
     log.info("Indexing %s into the cache", job.name)
     if are_premasked(job.files):
-        log.info("Indexed %s pre-masked rows", f"{write_premasked(job.files, prefix):,}")
+        log.info("Indexed %s pre-masked samples", f"{write_premasked(job.files, prefix):,}")
         return
     log.info("Indexed %s", write_index(job, prefix, warn_of_excess))
-    if isinstance(job.tokenizer, ByteTokenizer):
-        with TemporaryDirectory() as scratch:
-            copy_entropies(job.files, Corpus(job.name, prefix, Cache(Path(scratch))))
+    if then:
+        then(job.files, prefix)

@@ -1,12 +1,10 @@
-"""A new run's tokenizer and start token, as its preprocessed sources and its start have them."""
+"""What a run's preprocessed sources show of their tokenizer and their start token."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalm.checkpoint.weights import NoTokenizer, Weights
-from megalm.config import GptConfig, RunConfig
+from megalm.config import RunConfig
 from megalm.data.cache import Cache
 from megalm.data.fetching import copied_pair
 from megalm.data.indexed.corpus import Corpus
@@ -36,19 +34,18 @@ class Sources:
 
     def __init__(self, config: RunConfig) -> None:
         self._config, self._cache = config, Cache(config.cache_dir)
-        self._all, self._has_raw_text = list[_Source](), False
+        self._all, self.has_raw_text = list[_Source](), False
         for name, key in named_sources(config.data):
             if (prefix := indexed_prefix(name, key) or copied_pair(name, key, self._cache)) is None:
-                self._has_raw_text |= key == "data.blend"
+                self.has_raw_text |= key == "data.blend"
             elif not PremaskedShards.read(prefix):
                 self._all.append(_Source(without_secrets(name), key, prefix, Sidecar.read(prefix)))
 
-    def fitted(self, tokenizer: Tokenizer, initial: Weights | None) -> Tokenizer:
-        """A bare `vocab.txt` does not say whether capitals and accents are folded, and the weights
-        or the data may. A tokenizer that did not make the data is refused."""
-        if initial and tokenizer.vocabulary_file:
-            with suppress(NoTokenizer):
-                tokenizer = folded_like(tokenizer, initial.tokenizer())
+    def fitted(self, tokenizer: Tokenizer, earlier: Tokenizer | None) -> Tokenizer:
+        """A bare `vocab.txt` does not say whether capitals and accents are folded, and that of the
+        `earlier` weights or the data may. A tokenizer that did not make the data is refused."""
+        if earlier and tokenizer.vocabulary_file:
+            tokenizer = folded_like(tokenizer, earlier)
         if recorded := next((s.sidecar for s in self._all if s.sidecar), None):
             tokenizer = with_cuts(tokenizer, recorded.tokenizer.cuts)
         file, examiner, signs = tokenizer.vocabulary_file, TokenizerCheck(tokenizer), []
@@ -65,7 +62,7 @@ class Sources:
         if not (signs and examiner.looks_folded(signs)):
             return tokenizer
         source = doubtful[0]
-        if folded and doubtful == self._all and not self._has_raw_text:
+        if folded and doubtful == self._all and not self.has_raw_text:
             log.info("%s has no capital or accent, so the tokenizer folds both.", source.name)
             return folded
         raise UserError(
@@ -74,34 +71,6 @@ class Sources:
             f"{len(examiner.unfolded):,} pieces with them. Name a tokenizer that folds both, or "
             "preprocess all sources alike with `megalm preprocess`."
         )
-
-    def with_start(
-        self, config: RunConfig, tokenizer: Tokenizer, initial: Weights | None
-    ) -> RunConfig:
-        """With GPT's `model.rows.start` decided."""
-        if not isinstance(model_config := config.model, GptConfig):
-            return config
-        stored, (before, after) = self.stored_start(tokenizer), tokenizer.template()
-        kind: str | None = model_config.rows.start
-        if kind is None:
-            # BERT's marks around a text are no start token of a GPT's.
-            usual = "tokenizer" if before and (not after or before == [tokenizer.bos]) else "none"
-            learnt = initial.config.model if initial else None
-            if isinstance(learnt, GptConfig):
-                usual = {"tokenizer": usual, "bos": "bos"}.get(learnt.rows.start or "", "none")
-            elif not self._has_raw_text:
-                usual = "none"
-            kind = stored or usual
-        elif stored and {"tokenizer": before[:1], "bos": [tokenizer.bos]}.get(kind) != (
-            before[:1] if stored == "tokenizer" else [tokenizer.bos]
-        ):
-            raise UserError(
-                f"model.rows.start is {kind}, and the documents of the data begin with a start "
-                f"token. Leave it out, or set it to {stored}."
-            )
-        if kind == "bos" and tokenizer.bos is None:
-            raise UserError(f"model.rows.start: the tokenizer {tokenizer.name} has no bos token.")
-        return starting_with(config, kind)
 
     def stored_start(self, tokenizer: Tokenizer) -> str | None:
         """The `model.rows.start` of the documents, if any source has one."""
@@ -115,10 +84,3 @@ class Sources:
 
     def _opened(self, source: _Source) -> Corpus:
         return Corpus(source.name, source.prefix, self._cache)
-
-
-def starting_with(config: RunConfig, kind: str) -> RunConfig:
-    model_config = config.model
-    assert isinstance(model_config, GptConfig)
-    rows = model_config.rows.model_copy(update={"start": kind})
-    return config.model_copy(update={"model": model_config.model_copy(update={"rows": rows})})

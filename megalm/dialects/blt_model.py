@@ -4,9 +4,9 @@ from typing import Any
 
 from megalm.config import RunConfig, parse_config
 from megalm.config.files import nested
+from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER, ENTROPY_CONTEXT
 from megalm.config.tracked import IDLE, REQUIRED, SPEED, TrackedConfig
 from megalm.errors import UserError
-from megalm.models.blt.config import BYTE_IDS, BYTE_TOKENIZER, ENTROPY_CONTEXT
 
 _INIT_SCALINGS = {
     "disabled": "none",

@@ -7,11 +7,12 @@ import yaml
 
 from megalm import history, hub
 from megalm.config.data import DataConfig
+from megalm.config.families import families
 from megalm.config.files import leaves, merge, nested
 from megalm.config.paths import expand_path
 from megalm.config.tracked import Tree
-from megalm.dialects.hf_reading import is_transformers, model_settings
 from megalm.errors import UserError
+from megalm.family.hf_config import class_of, is_transformers, model_settings
 
 # They describe how it was trained, and a new run decides that for itself.
 _NOT_INHERITED = (
@@ -31,7 +32,8 @@ def inherit(tree: Tree) -> list[str]:
     if not isinstance(start := given.get("train.init_from"), str):
         return []
     family = str(given.get("model.family")).lower()
-    is_whole = "model.family" in given and ("tokenizer.name" in given or family == "blt")
+    spec = families().get(family)
+    is_whole = spec and ("tokenizer.name" in given or spec.config_class.required_tokenizer)
     try:
         settings = _settings(start)
     except UserError as error:
@@ -74,11 +76,9 @@ def _settings(start: str) -> dict[str, Any]:
         raise _Absent(f"{path} holds no {hub.CONFIG} and no megalm checkpoint.")
     if not (file.is_file() and is_transformers(raw := hub.read_json(file))):
         return {}
-    settings = model_settings(raw, str(file))
-    if settings["model.family"] == "blt":
+    settings = model_settings(raw, str(file)) | class_of(raw, str(file))[1].inherited(raw)
+    if families()[settings["model.family"]].config_class.required_tokenizer:
         return settings
-    if settings["model.family"] == "bert" and "PreTraining" not in str(raw.get("architectures")):
-        settings["model.sentence_order"] = False
     length = min(settings["model.max_positions"], DataConfig().seq_length)
     tokenizer = start if folder == path else str(Path(start).parent)
     return settings | {"tokenizer.name": tokenizer, "data.seq_length": length}

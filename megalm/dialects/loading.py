@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from megalm.config import RunConfig, parse_config
+from megalm.config.families import families
 from megalm.config.files import leaves, merge, nested, parse_overrides
 from megalm.config.messages import known_keys
-from megalm.config.stack import MODEL_CONFIGS
 from megalm.config.tracked import TrackedConfig, Translation, Tree
 from megalm.dialects import blt, budget_bert, mosaic, nemo
 from megalm.dialects.inheriting import inherit
@@ -161,7 +161,7 @@ def _account(
 
 def _indent(lines: list[str]) -> list[str]:
     """By the dialects that know the most of the keys' names."""
-    schemas = [Schema(key for family in MODEL_CONFIGS for key in known_keys(family))]
+    schemas = [Schema(key for family in families() for key in known_keys(family))]
     for dialect in DIALECTS:
         probes = [_translated(dialect, form) for form in dialect.FORMS]
         schemas += [Schema([*probe.asked, *probe.ignorable]) for probe in probes]

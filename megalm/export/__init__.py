@@ -1,1 +1,1 @@
-"""From weights to a folder that others load: `transformers`' format, or Meta's for BLT."""
+"""From weights to a folder that others load."""

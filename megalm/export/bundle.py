@@ -23,6 +23,8 @@ class Bundle:
     shard_bytes: float = math.inf
     subfolders: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # their writers
     differences: list[str] = field(default_factory=list)  # in what the target computes
+    # Further checks of the written folder, and of the model that was loaded from it.
+    checks: list[Callable[[Path, Any], object]] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

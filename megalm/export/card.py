@@ -9,13 +9,12 @@ import yaml
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
-from megalm.config import BltConfig
 from megalm.config.data import parse_blend
 from megalm.history import read_metrics
 from megalm.plan.parameters import parameter_count
 
 # Numbers and choices only. A key that is not listed, such as a new one, is not published.
-_RECIPE: dict[str, Any] = {
+_PUBLISHED: dict[str, Any] = {
     "run": {"seed"},
     "model": True,
     "data": {"split", "split_order", "seq_length"},
@@ -29,7 +28,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     """`their_class` is None for Meta's format. Paths are cut to their last part and URLs left
     out, as the card is meant to be published."""
     config = weights.config
-    task = "fill-mask" if config.model.family == "bert" else "text-generation"
+    task = "text-generation" if config.model.causal else "fill-mask"
     front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
     if their_class:
         front["library_name"] = "transformers"
@@ -40,7 +39,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     )
     if not their_class:
         loading = "import megalm\n\nmodel = megalm.load(FOLDER_OR_NAME)"
-    form = f"`transformers`' `{their_class}`" if their_class else "the names of Meta's BLT code"
+    form = f"`transformers`' `{their_class}`" if their_class else "the names of Meta's code"
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(name)}",
@@ -98,11 +97,8 @@ def _settings(weights: Weights) -> str:
     config = weights.config
     is_trained = isinstance(weights, Checkpoint)
     tree = config.model_dump(
-        mode="json", include=_RECIPE if is_trained else {"model"}, exclude_none=True
+        mode="json", include=_PUBLISHED if is_trained else {"model"}, exclude_none=True
     )
-    if isinstance(config.model, BltConfig):
-        del tree["model"]["packing"]
-        tree["model"] |= {"packing": config.model.saved_packing} if is_trained else {}
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).rstrip()
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
-from megalm.config import BertConfig, RunConfig
+from megalm.config import RunConfig
 from megalm.config.data import parse_blend
 from megalm.config.paths import expand_name
 from megalm.data.indexed.pair import PairReader
+from megalm.data.indexed.spans import spread
 from megalm.data.locating import indexed_prefix
 from megalm.data.preprocessing.premasked import are_premasked
 from megalm.data.readers.files import is_url, list_files
@@ -19,7 +20,7 @@ from megalm.data.readers.ranges import Reading, ranges_of
 from megalm.data.readers.record import ReadOptions, Reject
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.models.gpt.framing import spread, start_ids
+from megalm.inference.model import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +32,14 @@ _TEXTS = (
 _MOST_SOURCES, _DOCUMENTS, _CHARACTERS = 16, 64, 4000
 
 
-def trained_ids(weights: Weights, is_import: bool) -> dict[str, list[int]]:
+def trained_ids(loaded: LoadedModel, is_import: bool) -> dict[str, list[int]]:
     """Of the run's own text, and of each added or special token, alone and within a text."""
-    tokenizer, config = weights.tokenizer(), weights.config.model
-    marks = tokenizer.marks()
-    texts = [*_TEXTS, *_own_texts(weights, tokenizer)]
-    texts += [text for mark in marks.values() for text in (mark, f"a {mark} b{mark}.")]
+    tokenizer = loaded.tokenizer
+    texts = [*_TEXTS, *_own_texts(loaded.weights, tokenizer)]
+    texts += [text for mark in tokenizer.marks().values() for text in (mark, f"a {mark} b{mark}.")]
     if is_import:
         return dict(zip(texts, tokenizer.encode(texts, add_special=True), strict=True))
-    before, after, written = start_ids(tokenizer, config), [], {}
-    if isinstance(config, BertConfig):
-        cls, sep, mask = (tokenizer.special[role] for role in ("cls", "sep", "mask"))
-        before, after = [cls], [sep]
-        # Training puts these in by their ids. A prompt has to spell them.
-        spelt = [mask, *(token for token in tokenizer.special.values() if token not in marks)]
-        spelt += [] if tokenizer.reads_marks else marks
-        written = {tokenizer.pieces[token]: [cls, token, sep] for token in spelt}
-        texts = [text for text in texts if not any(spelling in text for spelling in written)]
-    pairs = zip(texts, tokenizer.encode(texts), strict=True)
-    return {text: [*before, *ids, *after] for text, ids in pairs} | written
+    return loaded.framing.trained_ids(texts)
 
 
 def _own_texts(weights: Weights, tokenizer: Tokenizer) -> list[str]:

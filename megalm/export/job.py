@@ -4,20 +4,21 @@ import json
 import logging
 from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import Checkpoint
-from megalm.checkpoint.weights import Weights
-from megalm.config import GptConfig
-from megalm.data.tokenized import Sources, starting_with
+from megalm.checkpoint.weights import Weights, find_weights
+from megalm.config.families import META_FORMAT
 from megalm.errors import UserError
 from megalm.export import hf
 from megalm.export.card import card
 from megalm.export.placing import check_place, staged
+from megalm.export.verifying import verify
+from megalm.family.base import family_class
 from megalm.history import EXPORT_STAMP
-from megalm.models.blt import meta
-from megalm.models.blt.patching.online import OnlinePatcher
+from megalm.inference.model import open_model
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +33,14 @@ class Options:
     shard_bytes: float
 
 
-def export(weights: Weights, cutter: OnlinePatcher | None, to: Path, options: Options) -> None:
-    is_hf = options.format == "transformers"
+def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -> None:
+    is_hf, weights = options.format == "transformers", _as_trained(find_weights(path))
+    loaded = open_model(weights, str(path), entropy_model)
     check_place(to, weights.folder, options.overwrite)
     if is_hf:
-        weights = _with_known_start(weights)
-        bundle = hf.bundle_of(weights, cutter, options.shard_bytes)
+        bundle = hf.bundle_of(loaded, options.shard_bytes)
     else:
-        bundle = meta.bundle_of(weights, cutter)
+        bundle = import_module(META_FORMAT).bundle_of(loaded)
     their_class = bundle.settings["architectures"][0] if is_hf else None
     stamp: dict[str, object] = {"format_version": FORMAT_VERSION, "folders": [*bundle.subfolders]}
     if isinstance(weights, Checkpoint):
@@ -48,14 +49,12 @@ def export(weights: Weights, cutter: OnlinePatcher | None, to: Path, options: Op
     with staged(to) as folder:
         bundle.write(folder)
         if is_hf:
-            hf.save_tokenizer(weights, folder)
+            hf.save_tokenizer(loaded, folder)
         text = card(weights, to.resolve().name, their_class, bundle.differences)
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
         if options.check:
-            from megalm.export.verifying import verify  # transformers is slow to import
-
-            difference = verify(weights, cutter, folder, is_hf)
+            difference = verify(loaded, folder, is_hf, bundle.checks)
             reader = "transformers" if is_hf else "megalm's reader of this format"
             log.info("Checked in %s: the logits differ by at most %.1e", reader, difference)
     log.info("Exported %s to %s as %s", weights.folder, to, their_class or "Meta's files")
@@ -63,14 +62,10 @@ def export(weights: Weights, cutter: OnlinePatcher | None, to: Path, options: Op
         log.info("Known difference: %s", line)
 
 
-def _with_known_start(weights: Weights) -> Weights:
-    """Where a run does not record what its documents began with, its data may still show it."""
-    config = weights.config
-    is_open = isinstance(config.model, GptConfig) and config.model.rows.start is None
-    if not (is_open and isinstance(weights, Checkpoint)):
-        return weights
-    tokenizer = weights.tokenizer()
-    with suppress(OSError, UserError), chdir(weights.started_in):
-        if kind := Sources(config).stored_start(tokenizer):
-            return replace(weights, config=starting_with(config, kind))
+def _as_trained(weights: Weights) -> Weights:
+    if isinstance(weights, Checkpoint):
+        config, tokenizer = weights.config, weights.tokenizer()
+        with suppress(OSError, UserError), chdir(weights.started_in):
+            model = family_class(config.model).as_trained(config, tokenizer)
+            return replace(weights, config=config.changed(model=model))
     return weights

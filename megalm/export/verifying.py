@@ -1,98 +1,60 @@
 """Loading an export as its users will, and comparing it with the model that it came from."""
 
 import gc
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from megalm.checkpoint.weights import Weights
-from megalm.config import BertConfig, BltConfig, RunConfig
 from megalm.errors import TrainingError
 from megalm.export.hf import imported_settings
 from megalm.export.ids import trained_ids
 from megalm.inference.model import LoadedModel, load_model
-from megalm.models.blt.patching.online import OnlinePatcher
-from megalm.models.blt.patching.patcher import MODEL_FOLDER
 
 _TOLERANCE = 1e-4  # of the largest logit, or of 1
 _LENGTH = 48
 
 
+@torch.no_grad()
 def verify(
-    weights: Weights, cutter: OnlinePatcher | None, folder: Path, in_transformers: bool
+    loaded: LoadedModel,
+    folder: Path,
+    in_transformers: bool,
+    checks: Sequence[Callable[[Path, Any], object]] = (),
 ) -> float:
     """The largest difference in the logits of a padded batch. One model is in memory at a time."""
-    inputs = _padded_batch(weights.config)
-    expected = LoadedModel(weights, cutter).logits(**inputs)
+    inputs = loaded.probe(_LENGTH)
+    expected, real = loaded.logits(**inputs), inputs["attention_mask"].bool()
+    del loaded.module
     gc.collect()
     if in_transformers:
-        _compare_ids(weights, folder)
-        found = _their_logits(folder, weights.config, cutter, inputs)
+        _compare_ids(loaded, folder)
+        model = _their_model(folder, causal := loaded.config.model.causal)
+        found = model(**inputs, **({"use_cache": False} if causal else {})).logits
     else:
-        found = load_model(folder).logits(**inputs)
-        if (folder / MODEL_FOLDER).is_dir() and cutter and cutter.entropy_model:
-            verify(cutter.entropy_model.weights, None, folder / MODEL_FOLDER, False)
-    real = inputs["attention_mask"].bool()
-    return _compared(found[real], expected[real], "logits")
+        found = (model := load_model(folder)).logits(**inputs)
+    for check in checks:
+        check(folder, model)
+    return require_close(found[real], expected[real], "logits")
 
 
-def _padded_batch(config: RunConfig) -> dict[str, Tensor]:
-    model_config, generator = config.model, torch.Generator().manual_seed(0)
-    assert model_config.vocab_size
-    is_blt = isinstance(model_config, BltConfig)
-    reach = (
-        model_config.local.window
-        if isinstance(model_config, BltConfig)
-        else model_config.max_seq_length()
-    )
-    length = min(reach or _LENGTH, _LENGTH)
-    ids = torch.randint(4 * is_blt, model_config.vocab_size, (3, length), generator=generator)
-    real = torch.arange(length) < torch.tensor([[length], [(length + 1) // 2], [1 + length // 5]])
-    inputs = {"input_ids": ids, "attention_mask": real.long()}
-    if isinstance(model_config, BertConfig) and model_config.token_types:
-        inputs["token_type_ids"] = torch.randint(
-            model_config.token_types, ids.shape, generator=generator
-        )
-    if is_blt:
-        ends = np.union1d(np.cumsum([1, *[3, 1, 5] * length]).clip(max=length + 1), [0])
-        inputs["patch_lengths"] = torch.from_numpy(np.diff(ends)).expand(3, -1)
-    return inputs
-
-
-@torch.no_grad()
-def _their_logits(
-    folder: Path, config: RunConfig, cutter: OnlinePatcher | None, inputs: dict[str, Tensor]
-) -> Tensor:
-    is_bert = isinstance(config.model, BertConfig)
-    auto = transformers.AutoModelForMaskedLM if is_bert else transformers.AutoModelForCausalLM
+def _their_model(folder: Path, causal: bool) -> Any:
+    auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     if missing := loading["missing_keys"]:
         raise _unlike(f"transformers misses {', '.join(sorted(missing))}")
-    if cutter and model.config.patch_in_forward:
-        _compare_entropies(model.model.patcher, cutter, inputs["input_ids"][0])
-    return model(**inputs, **({} if is_bert else {"use_cache": False})).logits
+    return model
 
 
-def _compare_entropies(patcher: Any, cutter: OnlinePatcher, ids: Tensor) -> None:
-    judge = cutter.entropy_model
-    assert judge is not None
-    ids = ids[
-        None, : min(getattr(judge.weights.config.model, "window", None) or _LENGTH, judge.context)
-    ]
-    expected = LoadedModel(judge.weights, None).logits(ids)
-    _compared(patcher(ids)[2], expected, "entropy model's logits")
-
-
-def _compare_ids(weights: Weights, folder: Path) -> None:
-    is_import = imported_settings(weights) is not None
-    if is_import and isinstance(weights.config.model, BltConfig):
+def _compare_ids(loaded: LoadedModel, folder: Path) -> None:
+    is_import = imported_settings(loaded.weights) is not None
+    if is_import and loaded.config.model.required_tokenizer:
         return  # megalm reads its bytes without its tokenizer
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -102,7 +64,7 @@ def _compare_ids(weights: Weights, folder: Path) -> None:
         raise _unlike(f"its tokenizer does not load ({error})") from None
     if theirs.is_fast and getattr(theirs.backend_tokenizer.model, "dropout", None):
         theirs.backend_tokenizer.model.dropout = None
-    for text, expected in trained_ids(weights, is_import).items():
+    for text, expected in trained_ids(loaded, is_import).items():
         if (found := theirs(text, verbose=False)["input_ids"]) != expected:
             at = sum(takewhile(bool, map(int.__eq__, found, expected)))
             raise _unlike(
@@ -111,7 +73,7 @@ def _compare_ids(weights: Weights, folder: Path) -> None:
             )
 
 
-def _compared(found: Tensor, expected: Tensor, what: str) -> float:
+def require_close(found: Tensor, expected: Tensor, what: str) -> float:
     difference = float((found - expected).abs().max())
     if not difference <= _TOLERANCE * max(1.0, float(expected.abs().max())):  # also if it is NaN
         raise _unlike(f"its {what} differ by up to {difference:.2g}")

@@ -1,14 +1,17 @@
-"""Our tensors under another implementation's names, both ways."""
+"""Our tensors under another implementation's names, both ways. This imports no torch."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import torch
-from torch import Tensor
+from megalm.config.layer import LayerConfig
 
-from megalm.config import ModelConfig
+if TYPE_CHECKING:
+    from torch import Tensor
 
+WORDS = "embedding.word_embeddings.weight"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -26,7 +29,7 @@ class TensorMapping:
     def renamed(self, rename: Callable[[str], str]) -> Self:
         return replace(self, shapes={rename(name): size for name, size in self.shapes.items()})
 
-    def transposed(self) -> "TensorMapping":
+    def transposed(self) -> TensorMapping:
         return TensorMapping(
             {name: size[::-1] for name, size in self.shapes.items()},
             lambda *theirs: self.join(*(x.t() for x in theirs)),
@@ -34,11 +37,14 @@ class TensorMapping:
         )
 
 
+Mappings = dict[str, TensorMapping]  # by our checkpoint keys
+
+
 @dataclass(frozen=True)
 class StateDictAdapter:
-    """All tensors of a model. Recipes that share one of theirs each have a run of its rows."""
+    """All tensors of a model. Mappings that share one of theirs each have a run of its rows."""
 
-    mappings: dict[str, TensorMapping]  # by our checkpoint keys
+    mappings: Mappings
     zeros: Shapes = field(default_factory=dict)  # theirs, for parts that our model goes without
 
     @property
@@ -51,12 +57,17 @@ def same(name: str, *shape: int) -> TensorMapping:
     return TensorMapping({name: shape})
 
 
+def twice(names: Sequence[str], *shape: int) -> TensorMapping:
+    """Of ours, which they keep under two names. The first is read."""
+    return TensorMapping(dict.fromkeys(names, shape), lambda one, _: one, lambda ours: [ours, ours])
+
+
 def grouped(groups: int, shapes: Shapes) -> TensorMapping:
     """Megatron's order: for each group of heads, its rows of each of their tensors."""
     rows = [size[0] // groups for size in shapes.values()]
 
     def join(*theirs: Tensor) -> Tensor:
-        return torch.cat([x.unflatten(0, (groups, -1)) for x in theirs], dim=1).flatten(0, 1)
+        return cat([x.unflatten(0, (groups, -1)) for x in theirs], dim=1).flatten(0, 1)
 
     def split(ours: Tensor) -> list[Tensor]:
         return [x.flatten(0, 1) for x in ours.unflatten(0, (groups, -1)).split(rows, dim=1)]
@@ -65,48 +76,42 @@ def grouped(groups: int, shapes: Shapes) -> TensorMapping:
 
 
 def linear(
-    ours: str, rows: Mapping[str, int], inputs: int, groups: int = 1
-) -> dict[str, TensorMapping]:
+    ours: str, rows: Mapping[str, int], inputs: int, groups: int = 1, bias: bool = True
+) -> Mappings:
     """A weight and a bias of ours, from those of their modules with so many rows each."""
     return {
         f"{ours}.{kind}": grouped(
             groups, {f"{name}.{kind}": (n, *more) for name, n in rows.items()}
         )
-        for kind, more in (("weight", (inputs,)), ("bias", ()))
+        for kind, more in (("weight", (inputs,)), ("bias", ()))[: 1 + bias]
     }
 
 
-def norm(ours: str, theirs: str, width: int) -> dict[str, TensorMapping]:
-    return {f"{ours}.{kind}": same(f"{theirs}.{kind}", width) for kind in ("weight", "bias")}
+def norm(ours: str, theirs: str, stack: LayerConfig) -> Mappings:
+    kinds = ("weight", "bias") if stack.norm == "layernorm" else ("weight",)
+    return {f"{ours}.{kind}": same(f"{theirs}.{kind}", stack.hidden_size) for kind in kinds}
 
 
-def layer(
-    ours: str, theirs: str, modules: Sequence[str], stack: ModelConfig
-) -> dict[str, TensorMapping]:
-    """With every bias. `modules` are their names for the attention's norm, query, key, value and
-    output, then the MLP's norm, its gate if it has one, its input and its output."""
-    first_norm, q, k, v, output, second_norm, *inputs, last = (f"{theirs}.{m}" for m in modules)
-    width, ffn, groups = stack.hidden_size, stack.ffn_width, stack.key_value_heads
-    qkv = {q: width, k: groups * stack.head_size, v: groups * stack.head_size}
-    return {
-        **norm(f"{ours}.input_layernorm", first_norm, width),
-        **linear(f"{ours}.self_attention.linear_qkv", qkv, width, groups),
-        **linear(f"{ours}.self_attention.linear_proj", {output: width}, width),
-        **norm(f"{ours}.pre_mlp_layernorm", second_norm, width),
-        **linear(f"{ours}.mlp.linear_fc1", dict.fromkeys(inputs, ffn), width),
-        **linear(f"{ours}.mlp.linear_fc2", {last: width}, ffn),
-    }
+def layer(ours: str, theirs: str, modules: Sequence[str], stack: LayerConfig) -> Mappings:
+    """`modules` are their names for the attention's norm and the MLP's, and then for each output
+    in `stack.matrices`: query, key, value, projection, the gate if any, and the MLP's two."""
+    names, mappings = (f"{theirs}.{module}" for module in modules), Mappings()
+    for own in ("input_layernorm", "pre_mlp_layernorm"):
+        mappings |= norm(f"{ours}.{own}", next(names), stack)
+    for own, matrix in stack.matrices.items():
+        rows = {next(names): size for size in matrix.outputs}
+        groups = stack.key_value_heads if own.endswith("qkv") else 1
+        mappings |= linear(f"{ours}.{own}", rows, matrix.inputs, groups, matrix.has_bias)
+    return mappings
 
 
-def without_biases(mappings: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
-    return {key: mapping for key, mapping in mappings.items() if not key.endswith(".bias")}
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    import torch
+
+    return torch.cat(list(tensors), dim)
 
 
-def with_zeros_for(
-    lacking: Callable[[str], bool], mappings: Mapping[str, TensorMapping]
-) -> StateDictAdapter:
+def with_zeros_for(lacking: Sequence[str], mappings: Mappings) -> StateDictAdapter:
     """For an implementation that cannot go without the tensors that we lack."""
-    absent = StateDictAdapter({key: mapping for key, mapping in mappings.items() if lacking(key)})
-    return StateDictAdapter(
-        {key: r for key, r in mappings.items() if not lacking(key)}, absent.shapes
-    )
+    absent = StateDictAdapter({key: mappings.pop(key) for key in lacking})
+    return StateDictAdapter(mappings, absent.shapes)

@@ -13,18 +13,9 @@ from megalm.checkpoint.folder import Checkpoint
 from megalm.errors import UserError
 from megalm.inference.decoding import Decoding
 from megalm.inference.model import LoadedModel
-from megalm.kernels.segments import KeyValueCache
-from megalm.models.blt.continuation import BltContinuation
-from megalm.models.blt.model import Blt
-from megalm.models.blt.patching.online import GrowingPatches
-from megalm.models.gpt.framing import start_ids
-from megalm.models.gpt.model import Gpt
 from megalm.parallel.groups import solitary
-from megalm.runtime.devices import current_device
 
 log = logging.getLogger(__name__)
-
-Extend = Callable[[np.ndarray], Tensor]  # the logits of the ids that follow the earlier ones
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Sampling:
 def prompt_ids(loaded: LoadedModel, prompt: str) -> list[int]:
     """As a document begins in training."""
     tokenizer = loaded.tokenizer
-    ids = [*start_ids(tokenizer, loaded.config.model), *tokenizer.encode([prompt])[0]]
+    ids = [*loaded.framing.start, *tokenizer.encode([prompt])[0]]
     return ids or [tokenizer.require("eos", "an empty prompt")]
 
 
@@ -46,11 +37,11 @@ def generate(
     loaded: LoadedModel, prompt: Sequence[int], most: int, sampling: Sampling
 ) -> list[int]:
     """The new ids, up to and without an end token."""
-    extend, ends = continuation(loaded), loaded.tokenizer.end_ids()
+    extend, ends = loaded.continuation(), loaded.tokenizer.end_ids()
     if not isinstance(loaded.weights, Checkpoint):  # its folder says where it stops
         ends = loaded.tokenizer.ends or ends
     config = loaded.config.model
-    if config.has_position_table and len(prompt) + most - 1 > (
+    if config.positions == "learned" and len(prompt) + most - 1 > (
         room := config.max_seq_length() or 0
     ):
         if len(prompt) > room:
@@ -77,16 +68,6 @@ def generate(
 
     with solitary():
         return list(tokens())
-
-
-def continuation(loaded: LoadedModel) -> Extend:
-    model = loaded.module
-    if isinstance(model, Gpt):
-        cache, device = KeyValueCache(), current_device()
-        return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
-    assert isinstance(model, Blt) and loaded.cutter is not None
-    cuts, state = GrowingPatches(loaded.cutter), BltContinuation(model)
-    return lambda ids: state.extend(ids, cuts.extend(ids))
 
 
 def _drawn(

@@ -1,8 +1,9 @@
 """A whole model, loaded from a checkpoint of any layout."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,38 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.weights import Weights, find_weights
-from megalm.config import BltConfig
+from megalm.config import ModelConfig
+from megalm.config.families import spec_of
+from megalm.data.indexed.corpus import Corpus
 from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError
-from megalm.family.base import PaddedInputs
 from megalm.inference.whole import whole_model
-from megalm.models.blt.patching.online import OnlinePatcher
-from megalm.models.blt.patching.patcher import Patcher
-from megalm.models.blt.patching.rules import ends_of
+from megalm.kernels.segments import KeyValueCache
+from megalm.nn.batch import PaddedInputs
+from megalm.nn.model import Model
+from megalm.nn.stack import Stack
 from megalm.parallel.groups import solitary
 from megalm.runtime.devices import current_device
+
+Extend = Callable[[np.ndarray], Tensor]  # the logits of the ids that follow the earlier ones
 
 
 class LoadedModel:
     """In fp32, on the GPU if there is one. Only `logits` and `config` are public."""
 
-    def __init__(self, weights: Weights, cutter: OnlinePatcher | None) -> None:
-        self.weights, self.config, self.cutter = weights, weights.config, cutter
-        self.module = whole_model(weights)
+    def __init__(self, weights: Weights, name: str = "", entropy_model: Path | None = None) -> None:
+        self.weights, self.config = weights, weights.config
+        if entropy_model:
+            raise UserError(f"{name} is not patched by entropy, so it takes no --entropy-model.")
+
+    @cached_property
+    def module(self) -> Model:
+        return whole_model(self.weights)
+
+    @property
+    def framing(self) -> Framing:
+        return spec_of(self.config.model).framing(self.tokenizer)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -46,10 +61,10 @@ class LoadedModel:
         The inputs are [batch, length] tensors, arrays or lists. Where `attention_mask` is 0, the
         token is left out and its logits are 0.
 
-        A BLT patches each row as its training data was patched, unless `patch_lengths` gives
+        A model over patches cuts each row as its training data was, unless `patch_lengths` gives
         [batch, patches] lengths. These begin with 1, and cover at least the row's real tokens.
         """
-        given = _integers(input_ids, "input_ids", "length")
+        given = integers(input_ids, "input_ids", "length")
         ids = given.to(current_device(), torch.long)
         mask = _like(ids, attention_mask, "attention_mask")
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
@@ -64,58 +79,48 @@ class LoadedModel:
                 logits[real] = self.module.logits(inputs)
         return logits.to(given.device)
 
+    def continuation(self) -> Extend:
+        """For a causal model, with a cache of its own."""
+        model, cache, device = self.module, KeyValueCache(), current_device()
+        assert isinstance(model, Stack)
+        return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
+
+    def scoring_config(self) -> ModelConfig:
+        return self.config.model
+
+    def for_scoring(self, corpus: Corpus) -> Corpus:
+        """With what the family needs beside the tokens."""
+        return corpus
+
+    def probe(self, length: int) -> dict[str, Tensor]:
+        """A seeded, padded batch for `logits` that `transformers` also takes."""
+        config, generator = self.config.model, torch.Generator().manual_seed(0)
+        length = min(config.max_seq_length() or length, length)
+        ids = torch.randint(config.vocabulary, (3, length), generator=generator)
+        lengths = torch.tensor([[length], [(length + 1) // 2], [1 + length // 5]])
+        inputs = {"input_ids": ids, "attention_mask": (torch.arange(length) < lengths).long()}
+        if types := self.module.token_types:
+            inputs["token_type_ids"] = torch.randint(types, ids.shape, generator=generator)
+        return inputs
+
     def _patch_ends(self, ids: Tensor, real: Tensor, patch_lengths: Any) -> Tensor | None:
-        if self.cutter is None:
-            if patch_lengths is not None:
-                raise UserError(f"A {self.config.model.family} model takes no patch_lengths.")
-            return None
-        rows = [row[kept].numpy() for row, kept in zip(ids.cpu(), real.cpu(), strict=True)]
-        if patch_lengths is None:
-            ends = [self.cutter.ends(row) for row in rows if len(row)]
-        else:
-            lengths = _integers(patch_lengths, "patch_lengths", "patches").cpu().numpy()
-            if len(lengths) != len(rows):
-                raise UserError(
-                    f"patch_lengths has {len(lengths)} rows; input_ids has {len(rows)}."
-                )
-            ends = [_given_ends(lengths[n], len(row), n) for n, row in enumerate(rows) if len(row)]
-        for row in ends:
-            row[0] = True  # as in training, where the first token must have a patch to read
-        result = torch.zeros_like(real)
-        result[real] = torch.from_numpy(np.concatenate(ends)).to(real.device)
-        return result
+        if patch_lengths is not None:
+            raise UserError(f"A {self.config.model.family} model takes no patch_lengths.")
+        return None
+
+
+def open_model(weights: Weights, name: str = "", entropy_model: Path | None = None) -> LoadedModel:
+    """Of its family's class. The module is built when it is first used."""
+    return resolve_name(spec_of(weights.config.model).loaded_model)(weights, name, entropy_model)
 
 
 def load_model(path: Path, entropy_model: Path | None = None) -> LoadedModel:
-    weights = find_weights(path)
-    return LoadedModel(weights, cutter_of(weights, str(path), entropy_model))
+    loaded = open_model(find_weights(path), str(path), entropy_model)
+    _ = loaded.module  # now, as a run may delete its checkpoint
+    return loaded
 
 
-def cutter_of(weights: Weights, name: str, entropy_model: Path | None) -> OnlinePatcher | None:
-    """None for a model without patches."""
-    model_config, cutter = weights.config.model, None
-    if isinstance(model_config, BltConfig):
-        patcher = weights.patcher() or Patcher(model_config.patching)
-        folder = entropy_model or patcher.model_folder
-        cutter = OnlinePatcher(replace(patcher, model_folder=folder and folder.absolute()), name)
-    if entropy_model and (cutter is None or cutter.patcher.rule.mode != "entropy"):
-        raise UserError(f"{name} is not patched by entropy, so it has no use for --entropy-model.")
-    return cutter
-
-
-def _given_ends(lengths: np.ndarray, tokens: int, row: int) -> np.ndarray:
-    lengths = np.trim_zeros(lengths, "b")
-    if not len(lengths) or lengths[0] != 1 or lengths.min() < 1:
-        raise UserError(
-            f"Row {row} of patch_lengths must begin with 1, as the first token is a patch of its "
-            "own, and have no empty patch before its end."
-        )
-    if lengths.sum() < tokens:
-        raise UserError(f"Row {row} of patch_lengths covers {lengths.sum()} of {tokens} tokens.")
-    return ends_of(lengths, tokens)
-
-
-def _integers(values: Any, name: str, columns: str) -> Tensor:
+def integers(values: Any, name: str, columns: str) -> Tensor:
     expected = f"{name} must be integers of shape [batch, {columns}]"
     try:
         tensor = torch.as_tensor(values)

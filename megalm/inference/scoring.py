@@ -1,4 +1,4 @@
-"""Scoring a whole model on rows. Several processes share them out, each with its own model."""
+"""Scoring a whole model on samples. Several processes share them out, each with its own model."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from megalm.data.sampling.mixture import SampleSet
-from megalm.family.base import Batch, Family, Model
+from megalm.family.base import Family
+from megalm.nn.batch import Batch
+from megalm.nn.loss import LossTerm
+from megalm.nn.model import Model
 from megalm.parallel.groups import solitary
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.seeds import derive_seed
 
-_ACCURACIES = {"masked_lm": "masked_token_accuracy", "sentence_order": "sentence_order_accuracy"}
 _UNREAD = 256  # batches
 
 Sums = dict[tuple[str, str], float]  # by kind and loss term
@@ -22,7 +24,7 @@ Sums = dict[tuple[str, str], float]  # by kind and loss term
 
 @dataclass(frozen=True)
 class Assessment:
-    terms: Sequence[str]  # the first is over the vocabulary
+    terms: Sequence[LossTerm]
     batches: list[Sums]
 
     def figures(self) -> dict[str, float]:
@@ -32,13 +34,13 @@ class Assessment:
         def mean(kind: str, term: str) -> float:
             return sums[kind, term] / max(sums["targets", term], 1)
 
-        losses = {f"{term}_loss": mean("loss", term) for term in self.terms}
-        first = self.terms[0]
-        figures = {"loss": sum(losses.values()), **(losses if len(losses) > 1 else {})}
+        losses = {f"{term.name}_loss": mean("loss", term.name) for term in self.terms}
+        total = sum(mean("loss", term.name) for term in self.terms if not term.is_auxiliary)
+        first, figures = self.terms[0].name, {"loss": total, **(losses if len(losses) > 1 else {})}
         figures["perplexity"] = math.exp(min(mean("loss", first), 700))
         if sums["bytes", first]:
             figures["bits_per_byte"] = sums["loss", first] / math.log(2) / sums["bytes", first]
-        figures |= {_ACCURACIES[term]: mean(kind, term) for kind, term in sums if kind == "hits"}
+        figures |= {term.accuracy: mean("hits", term.name) for term in self.terms if term.accuracy}
         return figures | {kind: int(sums[kind, first]) for kind in ("samples", "tokens", "targets")}
 
 
@@ -48,35 +50,35 @@ def together(parts: Iterable[Assessment]) -> Assessment:
 
 
 def batch_of(
-    family: Family[Any], samples: SampleSet[Any], start: int, rows: int, seed: int
+    family: Family[Any, Any], samples: SampleSet[Any], start: int, size: int, seed: int
 ) -> Batch:
-    items = range(start, min(start + rows, len(samples)))
+    items = range(start, min(start + size, len(samples)))
     return family.collate([[samples.sample(i, seed, derive_seed(seed, i)) for i in items]])[0]
 
 
 @torch.no_grad()
 def assess(
     model: Model,
-    family: Family[Any],
+    family: Family[Any, Any],
     samples: SampleSet[Any],
-    rows: int,
+    size: int,
     seed: int,
     coordinator: Coordinator,
 ) -> Assessment:
-    """Every sample once, `rows` at a time. Collective."""
+    """Every sample once, `size` at a time. Collective."""
 
     def sums_from(start: int) -> dict[tuple[str, str], Any]:
-        batch = batch_of(family, samples, start, rows, seed)
+        batch = batch_of(family, samples, start, size, seed)
         losses, hits = model.assess(batch)
-        count = min(rows, len(samples) - start)
+        count = min(size, len(samples) - start)
         tallies = {"samples": count, "tokens": batch.tokens, "bytes": batch.target_bytes}
         kinds: dict[str, dict[str, Any]] = {"loss": losses, "hits": hits, "targets": batch.counts}
         sums = {(kind, term): own[term] for kind, own in kinds.items() for term in own}
-        return sums | {(kind, family.terms[0]): count for kind, count in tallies.items()}
+        return sums | {(kind, family.terms[0].name): count for kind, count in tallies.items()}
 
     def own_share() -> list[Sums]:
         """Read late, so that the host builds each batch while the device scores the one before."""
-        starts = range(0, len(samples), rows)[coordinator.rank :: coordinator.size]
+        starts = range(0, len(samples), size)[coordinator.rank :: coordinator.size]
         groups = (list(map(sums_from, some)) for some in batched(starts, _UNREAD))
         return [
             {key: float(value) for key, value in sums.items()}

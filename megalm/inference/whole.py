@@ -8,13 +8,14 @@ from torch import Tensor
 
 from megalm.checkpoint.weights import Weights
 from megalm.config import Layout
-from megalm.config.families import stage_of
-from megalm.config.run import Precision
+from megalm.config.training import Precision
 from megalm.errors import summary_of
-from megalm.family.base import Model, StageContext
+from megalm.family.base import build_stage
 from megalm.kernels.base import Kernels
 from megalm.kernels.choice import can_compile
 from megalm.kernels.torch import TorchKernels
+from megalm.nn.context import StageContext
+from megalm.nn.model import Model
 from megalm.parallel.groups import solitary, solitary_groups
 from megalm.runtime.devices import DTYPES
 
@@ -32,7 +33,7 @@ def whole_model(
         solitary_groups(), layout, kernels or TorchKernels(use_apex=False), precision
     )
     with solitary():
-        model = stage_of(weights.config, context)
+        model = build_stage(weights.config, context)
         weights.load_into(model)
     return model.eval()
 

@@ -64,8 +64,9 @@ def why_no_graphs(config: RunConfig, layout: Layout, kernels: Kernels) -> str | 
         "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels": (
             not all(flash_takes(DTYPES[train.precision], n) for n in config.model.head_sizes)
         ),
-        "the model is split over ranks": layout.tensor * layout.pipeline > 1,
-        "recomputation reads the random generator on the host": train.recompute != "none",
+        "the model is split over ranks": config.parallel.replica_ranks > 1,
+        "activation checkpointing reads the random generator on the host": train.recompute
+        != "none",
         "Transformer Engine keeps its fp8 weights' state on the host": (
             kernels.name == "te" and train.precision == "fp8"
         ),

@@ -1,1 +1,1 @@
-"""The model families. `family.py` says what one provides, and `table.py` lists them."""
+"""A folder for each model family. They import the rest of megalm, which never imports them."""

@@ -4,31 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from megalm.config import ModelConfig
+from megalm.config.layer import LayerConfig
 
 
 def matrix_flops(weights: float, tokens: int) -> float:
     return 6.0 * weights * tokens
 
 
-def stack_flops(
-    config: ModelConfig,
-    lengths: Sequence[int],
-    *,
-    causal: bool = False,
-    window: int | None = None,
-) -> float:
-    matrices = matrix_flops(config.layers * config.layer_matrix_weights, sum(lengths))
-    return matrices + attention_flops(config, lengths, causal=causal, window=window)
+def stack_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:
+    matrices = matrix_flops(stack.layers * stack.layer_matrix_weights, sum(lengths))
+    return matrices + attention_flops(stack, lengths)
 
 
-def attention_flops(
-    config: ModelConfig, lengths: Sequence[int], *, causal: bool, window: int | None
-) -> float:
+def attention_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:
     sizes = np.asarray(lengths, dtype=np.int64)
-    if causal:
-        reach = np.minimum(sizes, window) if window else sizes
-        pairs = reach * (reach + 1) // 2 + (sizes - reach) * reach
-    else:
-        pairs = sizes**2
-    return config.layers * matrix_flops(2 * config.hidden_size, int(pairs.sum()))
+    reach = np.minimum(sizes, stack.window) if stack.window else sizes
+    pairs = reach * (reach + 1) // 2 + (sizes - reach) * reach if stack.causal else sizes**2
+    return stack.layers * matrix_flops(2 * stack.head_size * stack.heads, int(pairs.sum()))

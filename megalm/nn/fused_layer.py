@@ -25,6 +25,11 @@ from megalm.runtime.devices import current_device
 class FusedLayer(TransformerLayer):
     """Under `post_norm` the norms are placed as in `PostNormLayer`."""
 
+    OPTIONS = (  # that its two passes implement
+        *("kv_heads", "activation", "norm", "norm_position", "bias", "positions", "rope_base"),
+        *("window", "dropout", "attention_dropout"),
+    )
+
     def __init__(self, *, kernels: Kernels, post_norm: bool, in_fp8: bool, **rest: Any) -> None:
         super().__init__(**rest)
         attention, config = self.self_attention, self.config

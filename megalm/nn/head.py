@@ -11,10 +11,10 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megalm.family.base import NO_TARGET
+from megalm.config.model import LOGITS_AT_ONCE
 from megalm.kernels.base import Kernels
 from megalm.kernels.linear import add_product
-from megalm.plan.memory import LOGITS_AT_ONCE
+from megalm.nn.batch import NO_TARGET
 
 _LIFT = 256.0  # keeps small probabilities above fp16's subnormal numbers
 

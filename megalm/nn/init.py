@@ -1,7 +1,4 @@
-"""A stage's parameters as rectangles of whole, named tensors that are the same in every layout.
-
-Initialisation and checkpoints both work on these pieces.
-"""
+"""Initial weights, which follow from the seed and each tensor's name, in any layout."""
 
 import os
 from collections.abc import Callable
@@ -10,47 +7,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from torch import Tensor
 
-from megalm.family.base import Model, Shard
+from megalm.nn.model import Model
+from megalm.parallel.shards import Shard, fill
 from megalm.runtime.seeds import derive_seed
 
 _BLOCK_ROWS = 256
-
-
-def shards(model: Model) -> list[Shard]:
-    """SwiGLU's gate and value rows are a piece each. Vocabulary padding is in none."""
-    sharded = model.sharded_state_dict(
-        metadata={"non_homogeneous_layers": True, "dp_cp_group": model.pg_collection.dp_cp}
-    )
-    found = []
-    for name, parameter in model.named_parameters():
-        entry, row = sharded[name], 0
-        for part in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-            whole_shape, rows = part.global_shape, part.local_shape[0]
-            if part.allow_shape_mismatch:  # Megatron's mark on what runs over the vocabulary
-                whole_shape = (model.vocab_size, *whole_shape[1:])
-                rows = min(rows, model.vocab_size - part.global_offset[0])
-            if rows > 0:
-                held, is_copy = slice(row, row + rows), any(part.replica_id[:2])
-                found.append(
-                    Shard(part.key, whole_shape, part.global_offset, parameter, held, is_copy)
-                )
-            row += part.local_shape[0]
-    return [*found, *model.unreplicated_shards()]
-
-
-def fill(
-    model: Model,
-    read_rows: Callable[[Shard, int, int], Tensor],
-    is_wanted: Callable[[str], bool] = bool,
-) -> None:
-    """Set the parameters from `read_rows(piece, start, end)`: full rows of the whole tensor."""
-    for shard in (shard for shard in shards(model) if is_wanted(shard.key)):
-        data = shard.data
-        rows = read_rows(shard, shard.offset[0], shard.offset[0] + len(data))
-        data.copy_(rows if data.ndim == 1 else rows.narrow(1, shard.offset[1], data.shape[1]))
 
 
 def initialize(model: Model, seed: int, is_wanted: Callable[[str], bool] = bool) -> None:
@@ -66,8 +29,8 @@ def _initial_rows(
         return torch.from_numpy(
             generator.uniform(-bound, bound, (end, *shard.whole_shape[1:]))[start:]
         )
-    if len(shard.whole_shape) == 1:  # a bias, or a norm's gain
-        return torch.full((end - start,), 0.0 if shard.key.endswith("bias") else 1.0)
+    if shard.role in ("norm", "bias"):
+        return torch.full((end - start,), float(shard.role == "norm"))
     # Each block of rows has its own seed, so that a rank draws little more than it keeps.
     first, skipped = divmod(start, _BLOCK_ROWS)
     numbers = range(first, -(-end // _BLOCK_ROWS))

@@ -3,11 +3,12 @@
 import os
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -19,12 +20,16 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
-from megalm.config import ModelConfig
-from megalm.family.base import StageContext
-from megalm.kernels.segments import Segments
+from megalm.config.layer import LayerConfig
+from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
 from megalm.runtime.devices import DTYPES
 
+# The layer options that this file passes on to Megatron.
+_OPTIONS = (
+    *("kv_heads", "activation", "norm", "norm_position", "bias", "positions", "rope_base"),
+    *("window", "dropout", "attention_dropout"),
+)
 # Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
 _PLAIN_NAMES = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -32,16 +37,8 @@ _PLAIN_NAMES = {
 }
 
 
-def transformer_config(
-    config: ModelConfig,
-    context: StageContext,
-    *,
-    activation: str,
-    bias: bool = True,
-    rms_norm: bool = False,
-    rope: Literal["halves", "interleaved"] | None = None,
-    window: int | None = None,
-) -> TransformerConfig:
+def transformer_config(config: LayerConfig, context: StageContext) -> TransformerConfig:
+    config.require(_OPTIONS, "Megatron's layer")
     dtype, fuses = DTYPES[context.precision], context.kernels.fuses_elementwise
     on_engine = context.kernels.name == "te"
     # Megatron sets these from `attention_backend`, and fails if a container set them otherwise.
@@ -53,13 +50,13 @@ def transformer_config(
         ffn_hidden_size=config.ffn_width,
         num_attention_heads=config.heads,
         num_query_groups=config.key_value_heads,
-        window_size=(window - 1, 0) if window else None,
+        window_size=(config.window - 1, 0) if config.window else None,
         hidden_dropout=config.dropout,
         attention_dropout=config.attention_dropout,
-        add_bias_linear=bias,
-        normalization="RMSNorm" if rms_norm else "LayerNorm",
+        add_bias_linear=config.bias,
+        normalization="RMSNorm" if config.norm == "rmsnorm" else "LayerNorm",
         layernorm_epsilon=config.norm_eps,
-        perform_initialization=False,  # `weights.initialize` does it, alike in every layout
+        perform_initialization=False,  # `init.initialize` does it, alike in every layout
         params_dtype=dtype,
         pipeline_dtype=dtype,
         fp16=dtype == torch.float16,
@@ -70,16 +67,16 @@ def transformer_config(
         attention_backend=AttnBackend.fused,
         cuda_graph_modules=[],  # Megatron warns about its own default
         bias_dropout_fusion=fuses,
-        apply_rope_fusion=on_engine and rope is not None,
-        rotary_interleaved=rope == "interleaved",
+        apply_rope_fusion=on_engine and config.positions == "rope",
+        rotary_interleaved=config.rope_interleaved,
         gradient_accumulation_fusion=context.kernels.fuses_weight_gradient,
-        **_activation(activation, bias, fuses),
+        **_activation(config.activation, config.bias, fuses),
         **_parallelism(context),
-        **_RECOMPUTE[context.recompute],
+        **_CHECKPOINTING[context.activation_checkpointing],
     )
 
 
-_RECOMPUTE: dict[str, dict[str, Any]] = {
+_CHECKPOINTING: dict[str, dict[str, Any]] = {
     "none": {},
     "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
     "full": {
@@ -130,19 +127,17 @@ def _parallelism(context: StageContext) -> dict[str, Any]:
 
 
 def transformer_block(
+    stack: LayerConfig,
     config: TransformerConfig,
     context: StageContext,
-    *,
     longest: int,
-    causal: bool,
-    post_norm: bool = False,
     bare: bool = False,
 ) -> TransformerBlock:
     """This stage's layers; on the last stage of a pre-norm model, also the final norm.
 
     A `bare` block has no final norm, and takes its input as an argument on every stage.
     """
-    specs = context.kernels.specs
+    specs, post_norm = context.kernels.specs, stack.norm_position == "post"
     norm = specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
     if specs.fuse_layernorm_and_linear() and not post_norm:
         column = specs.column_parallel_layer_norm_linear()
@@ -153,7 +148,7 @@ def transformer_block(
     row = specs.row_parallel_linear()
     attention = ModuleSpec(
         SelfAttention,
-        params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
+        params={"attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding},
         submodules=SelfAttentionSubmodules(
             linear_qkv=column,
             core_attention=context.kernels.core_attention(longest),
@@ -164,8 +159,8 @@ def transformer_block(
     mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
     kind, options = PostNormLayer if post_norm else TransformerLayer, {}
     if context.kernels.fuses_layers:
-        in_fp8 = context.precision == "fp8"
-        kind = FusedLayer
+        stack.require(FusedLayer.OPTIONS, "the compiled torch layer")
+        kind, in_fp8 = FusedLayer, context.precision == "fp8"
         options = {"kernels": context.kernels, "post_norm": post_norm, "in_fp8": in_fp8}
     layer = ModuleSpec(
         kind,
@@ -187,6 +182,11 @@ def transformer_block(
         pg_collection=context.groups,
         vp_stage=context.chunk,
     )
+
+
+def rotary_embedding(stack: LayerConfig, context: StageContext) -> RotaryEmbedding:
+    size, pairing, group = stack.head_size, stack.rope_interleaved, context.groups.cp
+    return RotaryEmbedding(size, 1.0, pairing, rotary_base=stack.rope_base, cp_group=group)
 
 
 def _adding_its_bias(linear: Any, *sizes: int, **options: Any) -> Any:
@@ -213,12 +213,10 @@ class PostNormLayer(TransformerLayer):
     `pre_mlp_layernorm` the MLP.
     """
 
-    def forward(
-        self, hidden_states: Tensor, *, packed_seq_params: Segments, **_: Any
-    ) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         add = get_bias_dropout_add(self.training, self.config.bias_dropout_fusion)
-        x = hidden_states
-        branch = self.self_attention(x, attention_mask=None, packed_seq_params=packed_seq_params)
+        x, places = hidden_states, {k: given[k] for k in ("packed_seq_params", "rotary_pos_emb")}
+        branch = self.self_attention(x, attention_mask=None, **places)
         x = self.input_layernorm(add(branch, x, self.hidden_dropout))
         x = self.pre_mlp_layernorm(add(self.mlp(x), x, self.hidden_dropout))
         return make_viewless_tensor(x, requires_grad=x.requires_grad, keep_graph=True), None

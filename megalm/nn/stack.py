@@ -1,4 +1,4 @@
-"""What BERT and GPT share: embeddings, one stack of layers, and a head over the vocabulary."""
+"""A model of embeddings, one stack of layers, and a head over the vocabulary."""
 
 import copy
 import math
@@ -8,16 +8,18 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megalm.config import StackConfig
+from megalm.config.stack import StackConfig
 from megalm.errors import UserError
-from megalm.family.base import Batch, Model, PaddedInputs, Shard, StageContext
-from megalm.kernels.segments import Segments
+from megalm.kernels.segments import KeyValueCache, Segments
+from megalm.nn.batch import Batch, PaddedInputs
+from megalm.nn.context import StageContext
 from megalm.nn.head import Head
-from megalm.nn.layer import dropout, transformer_block
+from megalm.nn.layer import dropout, rotary_embedding, transformer_block, transformer_config
+from megalm.nn.model import Model
+from megalm.parallel.shards import Shard
 
 _BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
 
@@ -33,22 +35,14 @@ class Stack(Model):
     def __init__(
         self,
         model_config: StackConfig,
-        config: TransformerConfig,
         context: StageContext,
         *,
-        causal: bool,
-        post_norm: bool = False,
         embedding_norm: bool = False,
         token_types: int = 0,
-        rope_base: float | None = None,
     ) -> None:
-        super().__init__(config, context.groups)
-        assert model_config.vocab_size and model_config.max_positions, "the config must be resolved"
-        self.model_config, self.vocab_size, self.longest = (
-            model_config,
-            model_config.vocab_size,
-            model_config.max_positions,
-        )
+        super().__init__(config := transformer_config(model_config, context), context.groups)
+        self.model_config, self.vocab_size = model_config, model_config.vocabulary
+        self.longest, has_rope = model_config.max_positions or 0, model_config.positions == "rope"
         self.pre_process, self.post_process, self.vp_stage = (
             context.is_first,
             context.is_last,
@@ -58,7 +52,8 @@ class Stack(Model):
         self.token_types = token_types
         self.initial_cutoff = 3.0 if model_config.init == "fan_in" else None
         self.padded_vocab_size = model_config.stored_vocabulary(context.layout.tensor)
-        self._kernels, self._norm = context.kernels, context.kernels.specs.layer_norm()
+        self._kernels = context.kernels
+        self._norm = context.kernels.specs.layer_norm(rms_norm=model_config.norm == "rmsnorm")
 
         if context.is_first:
             self.embedding = LanguageModelEmbedding(
@@ -66,20 +61,14 @@ class Stack(Model):
                 _changed(config, hidden_dropout=0.0, gradient_accumulation_fusion=False),
                 self.padded_vocab_size,
                 self.longest,
-                position_embedding_type="learned_absolute" if rope_base is None else "rope",
+                position_embedding_type="rope" if has_rope else "learned_absolute",
                 num_tokentypes=token_types,
                 tp_group=self.tp_group,
                 pg_collection=context.groups,
             )
             self.embedding_norm = self.norm(config) if embedding_norm else None
-        self.rope = None
-        if rope_base is not None:
-            self.rope = RotaryEmbedding(
-                model_config.head_size, 1.0, rotary_base=rope_base, cp_group=self.cp_group
-            )
-        self.decoder = transformer_block(
-            config, context, longest=self.longest, causal=causal, post_norm=post_norm
-        )
+        self.rope = rotary_embedding(model_config, context) if has_rope else None
+        self.decoder = transformer_block(model_config, config, context, self.longest)
         # The head works on whole rows, which every tensor rank holds alike.
         self.head_config = _changed(
             config, sequence_parallel=False, gradient_accumulation_fusion=False
@@ -164,7 +153,7 @@ class Stack(Model):
         length = ids.shape[1]
         if self.rope is None and length > self.longest:
             raise UserError(
-                f"The rows have {length} tokens; the model has {self.longest} positions."
+                f"The sequences have {length} tokens; the model has {self.longest} positions."
             )
         if token_types is None:
             token_types = torch.zeros_like(ids)
@@ -176,6 +165,17 @@ class Stack(Model):
         lengths = [count for count in real.sum(dim=1).tolist() if count]
         hidden = self._transform(embedded, Segments.of(lengths, length, ids.device))
         return self.vocabulary_logits(hidden)
+
+    def packed_logits(self, ids: Tensor, positions: Tensor, segments: Segments) -> Tensor:
+        """For a whole model: [tokens, vocabulary] from [tokens]."""
+        hidden = self._transform(self._embed(ids, positions, None), segments)
+        return self.vocabulary_logits(hidden)
+
+    def continued_logits(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
+        """For a causal model: of the ids that follow those in the cache."""
+        segments = cache.next(len(ids), ids.device)
+        positions = segments.first_position + torch.arange(len(ids), device=ids.device)
+        return self.packed_logits(ids, positions, segments)
 
     def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         """[tokens] to [tokens, 1, hidden]; under sequence parallelism, this rank's share."""

@@ -3,7 +3,7 @@
 import math
 
 from megalm.config import RunConfig
-from megalm.config.run import ScheduleConfig
+from megalm.config.optimizer import ScheduleConfig
 
 
 def learning_rate(config: RunConfig, update: int, hours: float = 0.0) -> float:

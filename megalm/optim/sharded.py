@@ -1,20 +1,16 @@
-"""Megatron's sharded AdamW over a rank's stages."""
+"""AdamW in Megatron's distributed optimizer (ZeRO-1), over a rank's stages."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core import optimizer
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
-from megalm.config import RunConfig
-from megalm.family.base import Model
+from megalm.config.optimizer import OptimizerConfig
+from megalm.config.training import Precision
 from megalm.parallel.ddp import Replica
 from megalm.runtime.devices import DTYPES, current_device
 
@@ -22,13 +18,15 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, models: Sequence[Model], config: RunConfig) -> None:
-        self.replicas = [Replica(model, config.parallel.overlap) for model in models]
-        self._chain = get_megatron_optimizer(
-            _optimizer_config(config), self.replicas, use_gloo_process_groups=False
+    def __init__(
+        self, replicas: list[Replica], config: OptimizerConfig, precision: Precision
+    ) -> None:
+        self._replicas, models = replicas, [replica.module for replica in replicas]
+        self._chain = optimizer.get_megatron_optimizer(
+            _megatrons(config, precision), replicas, use_gloo_process_groups=False
         )
         (self._sharded,) = self._chain.chained_optimizers
-        self._adam, self._clip = self._sharded.optimizer, config.optimizer.clip
+        self._adam, self._clip = self._sharded.optimizer, config.clip
         # In Megatron's own Adam, they take part in the unscaling, overflow check and clipping.
         self._unreplicated = [p.parameter for model in models for p in model.unreplicated_shards()]
         for parameter in self._unreplicated:
@@ -36,30 +34,27 @@ class Optimizer:
         if self._unreplicated:
             self._adam.add_param_group({"params": self._unreplicated, "wd_mult": 1.0})
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
-        decay = config.optimizer.weight_decay
-        if config.optimizer.decay_ignores_peak and config.optimizer.lr:
-            decay /= config.optimizer.lr  # AdamW multiplies it by the rate
+        decay = config.weight_decay
+        if config.decay_ignores_peak and config.lr:
+            decay /= config.lr  # AdamW multiplies it by the learning rate
         for group in self._adam.param_groups:
             # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
-            share = 1.0 if config.optimizer.decay_all else group["wd_mult"]
+            share = 1.0 if config.decay_all else group["wd_mult"]
             group["weight_decay"] = decay * share
             if self._is_torch:
                 group["fused"] = True
         self._sharded.init_state_fn(self._adam)
         self._set_update_count(0)
 
-        no_sync = [partial(_no_sync, replica) for replica in self.replicas]
         for model in models:
-            model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
             model.config.grad_scale_func = self._chain.scale_loss
-            model.config.finalize_model_grads_func = finalize_model_grads
 
     def describe(self) -> str:
         kind = type(self._adam)
-        return f"{kind.__name__} from {kind.__module__.partition('.')[0]}, sharded"
+        return f"{kind.__name__} from {kind.__module__.partition('.')[0]}, distributed"
 
     def zero_grad(self) -> None:
-        for replica in self.replicas:
+        for replica in self._replicas:
             replica.zero_grad_buffer()
         self._chain.zero_grad()
 
@@ -134,15 +129,8 @@ class Optimizer:
                 self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
 
 
-def _no_sync(replica: Replica) -> AbstractContextManager[None]:
-    """A forward-only pipeline schedule never leaves this context. It would end whenever it is
-    collected, and inside a later step that reduces the gradients too early."""
-    return replica.no_sync() if torch.is_grad_enabled() else nullcontext()
-
-
-def _optimizer_config(config: RunConfig) -> OptimizerConfig:
-    settings, precision = config.optimizer, config.train.precision
-    return OptimizerConfig(
+def _megatrons(settings: OptimizerConfig, precision: Precision) -> optimizer.OptimizerConfig:
+    return optimizer.OptimizerConfig(
         lr=settings.lr,
         weight_decay=settings.weight_decay,
         adam_beta1=settings.betas[0],

@@ -1,15 +1,22 @@
 """Megatron's DDP around one stage, with its collectives kept out of CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
 from torch import Tensor
 
-from megalm.family.base import Model
+if TYPE_CHECKING:
+    from megalm.nn.model import Model
 from megalm.kernels.recording import Recording
 
 _BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
@@ -19,7 +26,7 @@ class Replica(DistributedDataParallel):
     """With overlap, a pass waits for each bucket's weights, and sends its gradients when they are
     complete. A recording is cut at those points."""
 
-    def __init__(self, model: Model, overlap: bool) -> None:
+    def __init__(self, model: "Model", overlap: bool) -> None:
         ranks = model.pg_collection.dp_cp.size()
         overlap = overlap and ranks > 1
         # Only the first stage's backward pass is on the critical path, so only it gains by buckets.
@@ -50,6 +57,22 @@ class Replica(DistributedDataParallel):
             wait(bucket)
         elif Recording.active.count(("weights", bucket)) == 1:
             Recording.active.cut(partial(wait, bucket))
+
+
+def replicate(models: Sequence["Model"], overlap: bool) -> list[Replica]:
+    """A rank's stages, with the hooks that Megatron's schedules call."""
+    replicas = [Replica(model, overlap) for model in models]
+    no_sync = [partial(_no_sync, replica) for replica in replicas]
+    for model in models:
+        model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
+        model.config.finalize_model_grads_func = finalize_model_grads
+    return replicas
+
+
+def _no_sync(replica: Replica) -> AbstractContextManager[None]:
+    """A forward-only pipeline schedule never leaves this context. It would end whenever it is
+    collected, and inside a later step that reduces the gradients too early."""
+    return replica.no_sync() if torch.is_grad_enabled() else nullcontext()
 
 
 def _note_gradient(bucket: Any, note: Callable[..., None], parameter: Tensor, *rest: Any) -> None:

@@ -15,7 +15,6 @@ from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.sampling.mixture import Component, Mixture
 from megalm.data.sources import check_known, open_source
-from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.base import Family
 from megalm.runtime.seeds import derive_seed
@@ -34,15 +33,16 @@ class Datasets:
     held_out: dict[str, list[dict[str, Any]]]  # likewise, of the other two parts
 
 
-def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> list[list[Part]]:
+def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
     """The documents for training, for validation and for testing."""
 
     def corpus_of(source: Source, key: str, used_tokens: float = math.inf) -> Corpus:
-        return open_source(source.name, key, config, tokenizer, family.index_options, used_tokens)
+        return open_source(source.name, key, config, family.tokenizer, *indexing, used_tokens)
 
     data, sources = config.data, parse_blend(config.data.blend)
-    rows = config.train.most_steps * config.train.global_batch_size
-    read = rows * (getattr(config.model, "row_bytes", None) or data.seq_length)
+    indexing = family.index_options, family.after_indexing
+    samples = config.train.most_steps * config.train.global_batch_size
+    read = samples * config.model.most_tokens(data.seq_length)
     tokens, total = read / held_out.blend_shares(config)[0], sum(s.weight or 0 for s in sources)
 
     parts: list[list[Part]] = [[], [], []]
@@ -63,19 +63,15 @@ def open_parts(config: RunConfig, tokenizer: Tokenizer, family: Family[Any]) -> 
 
 
 def build_datasets(
-    config: RunConfig,
-    tokenizer: Tokenizer,
-    family: Family[Any],
-    start: Checkpoint | None = None,
-    resumes: bool = False,
+    config: RunConfig, family: Family[Any, Any], start: Checkpoint | None, resumes: bool
 ) -> Datasets:
     """`start` has the weights that the job starts from."""
-    train, validation, test = open_parts(config, tokenizer, family)
+    train, validation, test = open_parts(config, family)
     if start:
         may_differ = not resumes or "data" in config.train.accept_changes
         held_out.check_unseen(start, validation + test, may_differ)
     for part in () if resumes else train:
-        check_known(part.corpus, tokenizer)
+        check_known(part.corpus, family.tokenizer)
     preparation = family.accept(list(dict.fromkeys(p.corpus for p in train + validation + test)))
     mixtures = [
         _mixture(family, parts, use, derive_seed(config.run.seed, use))
@@ -89,6 +85,8 @@ def build_datasets(
     if config.eval.abort_above and not validation:
         raise UserError("eval.abort_above needs validation data, and data.split holds none out.")
     assert mixtures[0] is not None
+    for component in () if resumes else mixtures[0].components:
+        family.check_coverage(component.samples)
     total = sum(component.weight for component in mixtures[0].components)
     identity = [
         {
@@ -118,15 +116,15 @@ def is_same_data(saved: list[dict[str, Any]], identity: list[dict[str, Any]]) ->
 
 
 def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
-    """With the steps that its epochs take. An epoch is a pass, or shards of pre-masked rows."""
+    """With the steps that its epochs take. For pre-masked data, an epoch is some shards."""
     train = config.train
     if train.epochs is None:
         return config
-    rows = sum(
+    samples = sum(
         getattr(c.samples, "shard_samples", 0) * config.data.shards_per_epoch or len(c.samples)
         for c in training.components
     )
-    steps = math.ceil(round(train.epochs * rows / train.global_batch_size, 6))
+    steps = math.ceil(round(train.epochs * samples / train.global_batch_size, 6))
     return config.with_train(steps=min(max(steps, 1), train.most_steps))
 
 
@@ -145,7 +143,9 @@ def log_datasets(datasets: Datasets, config: RunConfig, start: Progress) -> None
             log.info("  %s", line)
 
 
-def _mixture(family: Family[Any], parts: list[Part], use: str, seed: int) -> Mixture[Any] | None:
+def _mixture(
+    family: Family[Any, Any], parts: list[Part], use: str, seed: int
+) -> Mixture[Any] | None:
     components = []
     for source, corpus, documents in parts:
         samples = family.samples(corpus, documents, training=use == "training")

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from megalm.errors import summary_of
-from megalm.family.base import Batch, Model
 from megalm.kernels.recording import Recording
-from megalm.nn.loss import weighted_loss
+from megalm.nn.batch import Batch
+from megalm.nn.loss import LossTerm, weighted_loss
+from megalm.nn.model import Model
 from megalm.runtime.devices import current_device
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Graphs:
     """The graphs share their memory, which nothing else can use. It does not grow with their
     number, as the largest batch is always recorded first."""
 
-    def __init__(self, model: Model, terms: Sequence[str]) -> None:
+    def __init__(self, model: Model, terms: Sequence[LossTerm]) -> None:
         self._model, self._terms, self._stream = model, terms, torch.cuda.Stream()
         self._passes: dict[object, _Pass] = {}
         self._has_run: set[object] = set()
@@ -112,7 +113,7 @@ class Graphs:
 
 
 def whole_pass(
-    model: Model, terms: Sequence[str], batch: Batch, weights: Tensor, is_first: bool
+    model: Model, terms: Sequence[LossTerm], batch: Batch, weights: Tensor, is_first: bool
 ) -> Tensor:
     """Forward and backward through a whole model: from the terms' weights to their sums."""
     model.expect_new_weights(is_first)

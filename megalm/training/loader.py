@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 from megalm.config.data import DataConfig
 from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
-from megalm.family.base import Batch, Family
+from megalm.family.base import Family
+from megalm.nn.batch import Batch
 from megalm.runtime import launch
 from megalm.training.faults.stopping import outlast_signals
 from megalm.training.prepare import Job
@@ -76,7 +77,9 @@ def _unless_failed(made: list[Batch] | TrainingError) -> list[Batch]:
 
 
 class _Steps(Dataset[list[Batch] | TrainingError]):
-    def __init__(self, mixture: Mixture[Any], family: Family[Any], count: int, size: int) -> None:
+    def __init__(
+        self, mixture: Mixture[Any], family: Family[Any, Any], count: int, size: int
+    ) -> None:
         self._mixture, self._family, self._count, self._size = mixture, family, count, size
 
     def __getitem__(self, order: Order) -> list[Batch] | TrainingError:

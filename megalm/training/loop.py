@@ -4,20 +4,29 @@ import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import Any
 
-from megalm.family.base import Batch
+from torch.nn import ModuleList
+
+from megalm.checkpoint.folder import Progress
+from megalm.errors import TrainingError
+from megalm.nn.batch import Batch
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.faults.divergence import Divergence, check_updated, lag
 from megalm.training.faults.stopping import Stopper
 from megalm.training.loader import Loader
 from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
+from megalm.training.metrics.sinks import Metrics
 from megalm.training.prepare import Job
 from megalm.training.resume.saving import Saver
-from megalm.training.trainer import Trainer
+from megalm.training.step import Step, requests_of
+from megalm.training.trainer import StepResult, Trainer
+
+SCRIPT = "the script"  # as what interrupted a job
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     job: Job
     trainer: Trainer
@@ -27,70 +36,114 @@ class Loop:
     stopper: Stopper
     watchdog: Watchdog
     profiler: Profiler
+    is_held: bool  # by a user's script, which is handed each step
+    is_left: bool = False  # by that script, on this rank
+    interruption: str | None = None
 
-    def train(self, last: int) -> str | None:
-        """Up to that step. Returns what interrupted it, if anything did."""
-        config, start, saver = self.job.config, self.trainer.progress, self.saver
-        divergence, is_due = Divergence(config.model.vocab_size or 1), False
-        sound_batches = None
+    def __post_init__(self) -> None:
+        self._config, self._divergence = (
+            self.job.config,
+            Divergence(self.job.config.model.vocabulary),
+        )
+        self._good_batches: list[Batch] | None = None  # the latest without a loss spike
+        self._validation_loss: float | None = None  # of this step
+        self._abort: TrainingError | None = None
+        self._first, self._save_is_due = self.trainer.progress.step + 1, False
+
+    def steps(self) -> Iterator[Step]:
+        for batches, upcoming in self._batches():
+            result = self._step(batches, upcoming)
+            metrics = self.reporter.step(result, self.is_held)
+            self._divergence.check(result)
+            check_updated(result.progress, self._config)
+            metrics |= self._evaluate_if_due(result.progress)
+            if self.is_held:
+                yield from self._hand_over(result.progress.step, metrics)
+            if self._ends(result.progress, batches):
+                break
+            self._save_if_due(result, batches)
+        self._finish()
+
+    def _batches(self) -> Iterable[Any]:
+        """Each step's micro-batches, with the next step's if there is one."""
+        start, last = self.trainer.progress, self._config.train.last_step
         steps = self.loader.training(
             self.job.datasets.train, start.samples, last - start.step, start.step
         )
-        for batches, upcoming in pairwise(chain(self._watched(self.reporter.timed(steps)), [None])):
-            assert batches is not None
-            self.profiler.before(self.trainer.progress.step + 1)
-            result = self.trainer.step(batches, upcoming)
-            if result.progress.step == start.step + 1:
-                gc.freeze()  # else collections walk the compiler's objects, and all ranks wait
-            step, is_complete = result.progress.step, result.progress.completes(config.train)
-            # A step's loss is of the weights before its update, which a save may be holding.
-            is_sound = divergence.is_sound(result.scores.loss)
-            sound_batches = batches if is_sound else sound_batches
-            is_due |= saver.judge(is_sound) or step % config.checkpoint.every == 0
-            self.reporter.step(result)
-            divergence.check(result)
-            check_updated(result.progress, config)
-            if self.profiler.ends_at(step):
-                with self.reporter.clock_stopped():
-                    self.profiler.close()
-            loss = abort = None
-            if step % config.eval.every == 0 or is_complete:
-                with self.reporter.clock_stopped():
-                    loss = self._evaluate(divergence)
-            if loss is not None and not is_complete:
-                abort = lag(config.eval, result.progress, loss)
-            self.watchdog.tick()
-            interruption = self.stopper.reason(saver.longest_seconds)
-            if is_complete or step == last or abort or interruption:
-                divergence.check_last(step, self.trainer.evaluate([sound_batches or batches]).loss)
-                break
-            if is_due and is_sound and result.grad_norm is not None:
-                with self.reporter.clock_stopped():
-                    saver.start(self.trainer, loss)
-                is_due = False
-        interruption = self.stopper.last_reason()
-        saver.start(self.trainer, loss)
-        saver.judge(is_sound=True)
-        self.watchdog.tick()
-        saver.finish()
-        if abort:
-            raise abort
-        return interruption
+        return pairwise(chain(self._watched(self.reporter.timed(steps)), [None]))
 
-    def _evaluate(self, divergence: Divergence) -> float | None:
-        """Report each part's scores, and return the validation loss."""
-        progress, parts = self.trainer.progress, {"eval": self.job.datasets.validation}
-        if progress.completes(self.job.config.train):
-            parts["test"] = self.job.datasets.test
-        scores = {
-            name: self.trainer.evaluate(self._watched(self.loader.evaluation(data)))
-            for name, data in parts.items()
-            if data
-        }
-        if scores:
-            self.reporter.evaluation(progress.step, scores)
-        divergence.check_evaluation(progress.step, sum(part.loss for part in scores.values()))
-        return scores["eval"].loss if "eval" in scores else None
+    def _step(self, batches: list[Batch], upcoming: list[Batch] | None) -> StepResult:
+        self.profiler.before(number := self.trainer.progress.step + 1)
+        result = self.trainer.step(batches, upcoming)
+        if number == self._first:
+            gc.freeze()  # else collections walk the compiler's objects, and all ranks wait
+        # A step's loss is of the weights before its update, which a save may be holding.
+        if is_good := not self._divergence.is_spike(result.scores.loss):
+            self._good_batches = batches
+        was_dropped = self.saver.judge(is_good)
+        self._save_is_due |= was_dropped or number % self._config.checkpoint.every == 0
+        if self.profiler.ends_at(number):
+            with self.reporter.clock_stopped():
+                self.profiler.close()
+        return result
+
+    def _evaluate_if_due(self, progress: Progress) -> Metrics:
+        is_complete, datasets = progress.completes(self._config.train), self.job.datasets
+        parts = {"eval": datasets.validation, "test": datasets.test if is_complete else None}
+        self._validation_loss = None
+        if not (is_complete or progress.step % self._config.eval.every == 0):
+            return {}
+        with self.reporter.clock_stopped():
+            scores = {
+                name: self.trainer.evaluate(self._watched(self.loader.evaluation(data)))
+                for name, data in parts.items()
+                if data
+            }
+            metrics = self.reporter.evaluation(progress.step, scores) if scores else {}
+        self._divergence.check_evaluation(progress.step, sum(part.loss for part in scores.values()))
+        self._validation_loss = loss = metrics.get("eval_loss")
+        if loss is not None and not is_complete:
+            self._abort = lag(self._config.eval, progress, loss)
+        return metrics
+
+    def _hand_over(self, number: int, metrics: Metrics) -> Iterator[Step]:
+        self.trainer.gather_weights()
+        stages = self.trainer.models
+        step = Step(number, metrics, stages[0] if len(stages) == 1 else ModuleList(stages))
+        with self.reporter.clock_stopped():
+            self.watchdog.tick()
+            yield step
+            if self.is_left:
+                step.stop()
+            logged, saves, stops = requests_of(step, self.stopper.voters)
+        if logged:
+            self.reporter.write(number, logged)
+        self._save_is_due |= saves
+        self.interruption = SCRIPT if stops else None
+
+    def _ends(self, progress: Progress, batches: list[Batch]) -> bool:
+        self.watchdog.tick()
+        train, reason = self._config.train, self.stopper.reason(self.saver.longest_seconds)
+        is_last = progress.completes(train) or progress.step == train.last_step
+        if ends := bool(is_last or reason or self.interruption or self._abort):
+            loss = self.trainer.evaluate([self._good_batches or batches]).loss
+            self._divergence.check_last(progress.step, loss)
+        return ends
+
+    def _save_if_due(self, result: StepResult, batches: list[Batch]) -> None:
+        if self._save_is_due and result.grad_norm is not None and batches is self._good_batches:
+            with self.reporter.clock_stopped():
+                self.saver.start(self.trainer, self._validation_loss)
+            self._save_is_due = False
+
+    def _finish(self) -> None:
+        self.interruption = self.stopper.last_reason() or self.interruption
+        self.saver.start(self.trainer, self._validation_loss)
+        self.saver.judge(is_good=True)
+        self.watchdog.tick()
+        self.saver.finish()
+        if self._abort:
+            raise self._abort
 
     def _watched(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
         for batches in steps:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -26,7 +27,7 @@ from megalm.training.exporting import export_last_step
 from megalm.training.faults.divergence import check_updated
 from megalm.training.faults.stopping import TIME_LIMIT, Stopper
 from megalm.training.loader import Loader
-from megalm.training.loop import Loop
+from megalm.training.loop import SCRIPT, Loop
 from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
 from megalm.training.metrics.sinks import Sink, remote_sinks
@@ -44,12 +45,16 @@ from megalm.training.resume.run_folder import (
 )
 from megalm.training.resume.saving import Saver
 from megalm.training.resume.start import Start, choose_start, make_way
+from megalm.training.step import Step
 from megalm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def run(config: RunConfig, layout: Layout) -> None:
+@contextmanager
+def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterator[Step]]:
+    """Yields the job's steps. Those that are not taken here are taken on leaving, unless a script
+    holds the loop: it then ends after the step that it is at."""
     stopper = Stopper(config.run)
     coordinator = Coordinator.of_all_ranks(config.run.timeout_minutes)
     watchdog = Watchdog(coordinator, config.run.timeout_minutes)
@@ -75,17 +80,22 @@ def run(config: RunConfig, layout: Layout) -> None:
 
         interruption = None
         if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
-            interruption = _train(job, coordinator, stopper, watchdog, copier, begin)
+            with _loop(job, coordinator, stopper, watchdog, copier, begin, is_held) as loop:
+                yield (steps := loop.steps())
+                loop.is_left = True
+                deque(steps, maxlen=0)
+            interruption = loop.interruption
         else:
             check_nothing_asked(job.resume_from, job.config, job.datasets)
             check_updated(job.resume_from.progress, job.config)
             begin()
             _say_so(job.resume_from.progress, job.config)
+            yield iter(())
         with watchdog.excused():
             copier.finish()
     if config.export.at_end and launch.rank() == 0 and is_finished(config.run_dir):
         export_last_step(config)
-    if interruption not in (None, TIME_LIMIT):
+    if interruption not in (None, TIME_LIMIT, SCRIPT):
         raise SystemExit(0)  # the signal was meant for the whole program
 
 
@@ -111,14 +121,16 @@ def _say_so(progress: Progress, config: RunConfig) -> None:
     log.info("%s is already %s (step %d); nothing to do.", config.run_dir, state, progress.step)
 
 
-def _train(
+@contextmanager
+def _loop(
     job: Job,
     coordinator: Coordinator,
     stopper: Stopper,
     watchdog: Watchdog,
     copier: Copier,
     begin: Callable[[], None],
-) -> str | None:
+    is_held: bool,
+) -> Iterator[Loop]:
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
         job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
         cleanup.callback(job.kernels.close)
@@ -144,10 +156,9 @@ def _train(
             closing(Profiler(job.config)) as profiler,
             stopper.voting(),
         ):
-            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog, profiler)
-            interruption = loop.train(job.config.train.last_step)
-        _conclude(job.config, trainer.progress, interruption)
-    return interruption
+            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog, profiler, is_held)
+            yield loop
+        _conclude(job.config, trainer.progress, loop.interruption)
 
 
 def _introduce(job: Job, trainer: Trainer) -> None:
@@ -189,7 +200,7 @@ def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -
         set_status(config.run_dir, "stopped")
         log.info("Stopped after %s, as train.stop_after asks.", place)
     else:
-        set_status(config.run_dir, "interrupted")
+        set_status(config.run_dir, "stopped" if interruption == SCRIPT else "interrupted")
         log.info("Stopped by %s after %s. The same command goes on.", interruption, place)
 
 

@@ -1,6 +1,5 @@
 """One training step, or one evaluation, in any layout."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
@@ -17,13 +16,17 @@ from torch import Tensor
 
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state
-from megalm.family.base import Batch, Model
+from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
-from megalm.nn.init import initialize, shards
+from megalm.nn.batch import Batch
+from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
+from megalm.nn.model import Model
 from megalm.optim.schedule import learning_rate
 from megalm.optim.sharded import Optimizer
+from megalm.parallel.ddp import replicate
 from megalm.parallel.groups import seed_dropout
+from megalm.parallel.shards import shards
 from megalm.runtime.devices import current_device
 from megalm.training.graphs import Graphs
 from megalm.training.prepare import Job
@@ -36,10 +39,6 @@ class StepResult:
     lr: float
     grad_norm: float | None  # None if the update was skipped
     loss_scale: float | None
-
-    @property
-    def loss_is_finite(self) -> bool:
-        return math.isfinite(self.scores.loss)
 
 
 class Trainer:
@@ -54,7 +53,9 @@ class Trainer:
         self.graphs = Graphs(self.models[0], self._terms) if job.choice.graphs else None
         self._stream = self.graphs.own_stream if self.graphs else nullcontext
         with self._stream():
-            self.optimizer = Optimizer(self.models, job.config)
+            self.replicas = replicate(self.models, job.config.parallel.overlap)
+            precision = job.config.train.precision
+            self.optimizer = Optimizer(self.replicas, job.config.optimizer, precision)
         if job.resume_from:
             self._resume(job.resume_from)
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
@@ -66,7 +67,7 @@ class Trainer:
         # The counts are summed first, so that each micro-batch can be weighted by its targets.
         statistics = self._summed_over_replicas(BatchStatistics.of(batches, self._terms))
         # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
-        weights = (len(batches) * self._layout.data / statistics.counts.clamp(min=1)).float()
+        weights = statistics.weights(len(batches) * self._layout.data)
         self.optimizer.zero_grad()
         sums = self._forward_backward(batches, weights)
         for model in self.models if upcoming else ():
@@ -99,6 +100,13 @@ class Trainer:
             sums += self._forward_backward(batches, None)
         return self._summed_over_replicas(statistics).scores(self._of_all_ranks(sums))
 
+    def gather_weights(self) -> None:
+        """With overlap, a replica gets the updated weights only during its next forward pass."""
+        with self._stream():
+            for replica in self.replicas:
+                if replica.ddp_config.overlap_param_gather:
+                    replica.start_param_sync(force_sync=True)
+
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
         find = shards if self._groups.dp.rank() == 0 else methodcaller("unreplicated_shards")
@@ -108,13 +116,13 @@ class Trainer:
         return int(count)
 
     def _hours(self) -> Tensor:
-        """Rank 0's, as the clock may decide the rate or the run's end."""
+        """Rank 0's, as the clock may decide the learning rate or the run's end."""
         own = torch.tensor([(time.monotonic() - self._clock_zero) / 3600], dtype=torch.float64)
         dist.broadcast(shared := upload(own, current_device()), src=0)
         return shared
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
-        model = job.family.build(job.config, job.context(self._groups, chunk))
+        model = build_stage(job.config, job.context(self._groups, chunk))
         if job.init_from:
             job.init_from.load_into(model)
             initialize(model, job.config.run.seed, job.init_from.lacking.__contains__)
@@ -129,7 +137,6 @@ class Trainer:
 
     def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> Tensor:
         """This rank's sum of each term, zero off the last stage. No `weights`: forward only."""
-        replicas = self.optimizer.replicas
         for model in self.models:
             model.expect_new_weights()
             if model.training != (weights is not None):
@@ -153,8 +160,8 @@ class Trainer:
                 stages.enter_context(model.during_step(batches))
             sums = get_forward_backward_func()(
                 forward_step_func=forward,
-                data_iterator=[iter(batches) for _ in replicas],
-                model=replicas,
+                data_iterator=[iter(batches) for _ in self.replicas],
+                model=self.replicas,
                 num_microbatches=len(batches),
                 seq_length=batches[0].size,
                 micro_batch_size=1,

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 from megalm.data import demo
 from megalm.dialects.blt_model import config_of_weights
-from megalm.family.base import PaddedInputs
 from megalm.models.blt.meta_names import mappings
 from megalm.models.blt.patching.rules import ends_of
 from megalm.models.blt.samples import BltSample
+from megalm.nn.batch import PaddedInputs
 from tests.helpers import SHARED
 
 FIXTURE = SHARED / "reference/blt-tiny"

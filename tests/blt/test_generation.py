@@ -6,7 +6,7 @@ import torch
 
 import megalm
 from megalm.cli import main
-from megalm.inference.generation import Sampling, continuation, generate, prompt_ids
+from megalm.inference.generation import Sampling, generate, prompt_ids
 from megalm.models.blt.patching import entropy
 from megalm.parallel.groups import solitary
 from tests.blt.making import META_BLT, META_ENTROPY, byte_ids, counting_calls, write_metas
@@ -48,7 +48,7 @@ def test_cached_logits_are_the_uncached_ones(blt, prompt):
     expected, ends = blt.logits(ids[None])[0], blt.cutter.ends(ids)
     ends[0] = True
     assert 5 < ends.sum() < 35
-    extend = continuation(blt)
+    extend = blt.continuation()
     with torch.no_grad(), solitary(), counting_calls(blt.module.global_stack) as global_calls:
         found = torch.cat([extend(part) for part in np.split(ids, range(prompt, len(ids)))])
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)

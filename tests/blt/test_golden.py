@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import load_file
 
 import megalm
-from megalm.config import BltConfig, Layout
-from megalm.config.families import family_of
+from megalm.config import Layout
 from megalm.config.tracked import TrackedConfig
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.dialects import blt_model
 from megalm.dialects.blt_model import config_of_weights
+from megalm.family.base import family_of
 from megalm.kernels.attention import grouped_attention
 from megalm.kernels.segments import Segments
 from megalm.models.blt.batches import byte_segments, ngram_rows, sample_arrays
-from megalm.models.blt.config import NgramConfig, PatchingConfig
+from megalm.models.blt.config import BltConfig, NgramConfig, PatchingConfig
 from megalm.models.blt.meta_names import mappings
 from megalm.models.blt.patching.rules import finished_lengths, patch_ends
 from megalm.models.blt.samples import packed_sample

@@ -11,10 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import megalm
-from megalm.config.families import family_of
+from megalm.family.base import family_of
 from megalm.models.blt.meta_names import mappings
-from megalm.nn.init import initialize, shards
+from megalm.nn.init import initialize
 from megalm.parallel.groups import solitary
+from megalm.parallel.shards import shards
 from tests.blt.definition import dense_logits
 from tests.blt.making import META_BLT, byte_ids, gradients_of, inputs_of, row_of, write_metas
 from tests.models.building import built, gradients

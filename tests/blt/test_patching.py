@@ -14,7 +14,7 @@ from transformers.models.blt.modeling_blt import BltPatcher
 
 import megalm
 from megalm.cli import main
-from megalm.config import PatchingConfig
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching import scoring
 from megalm.models.blt.patching.entropy import EntropyModel
 from megalm.models.blt.patching.patcher import Patcher

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import megalm
-from megalm.config import Layout, PatchingConfig
+from megalm.config import Layout
 from megalm.data.indexed.spans import Spans
 from megalm.models.blt import samples
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching import store
 from megalm.models.blt.patching.rules import finished_lengths, patch_ends
 from megalm.models.blt.samples import MetasSamples, ScoredSamples, TrainingSamples

@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
-from megalm.family.base import PaddedInputs
 from megalm.models.blt.samples import BltSample
-from megalm.nn.init import fill, shards
+from megalm.nn.batch import PaddedInputs
+from megalm.parallel.shards import fill, shards
 from megalm.runtime.devices import current_device
 from megalm.runtime.seeds import derive_seed
 from tests.models.building import bert_rows, built, gpt_rows, mean_losses

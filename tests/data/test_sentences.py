@@ -102,7 +102,8 @@ def test_a_language_without_rules_gets_a_note():
 
 
 def test_imports_neither_torch_nor_transformers():
-    code = "import sys, megalm.data.preprocessing.sentences; assert not {'torch', 'transformers'} & {*sys.modules}"
+    code = "import sys, megalm.data.preprocessing.sentences\n"
+    code += "assert not {'torch', 'transformers'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

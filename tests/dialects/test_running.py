@@ -12,8 +12,9 @@ import torch
 
 import megalm
 from megalm.config import Layout
-from megalm.nn.init import initialize, pieces
+from megalm.nn.init import initialize
 from megalm.optim.schedule import learning_rate
+from megalm.parallel.shards import shards
 from megalm.training.prepare import prepare
 from tests.blt.making import byte_ids, texts
 from tests.blt.test_patching import write_arrow
@@ -215,7 +216,7 @@ def test_fan_in_init_and_embedding_dropout(tmp_path):
                 mean_losses(family, model.train(), rows)["next_token"] for _ in range(2)
             )
             assert (first != second) == differs
-            for matrix in (piece.data for piece in pieces(model) if piece.data.ndim == 2):
+            for matrix in (piece.data for piece in shards(model) if piece.data.ndim == 2):
                 assert (matrix.std() * matrix.shape[1] ** 0.5).item() == pytest.approx(
                     0.987, abs=0.07
                 )

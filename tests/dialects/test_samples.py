@@ -16,8 +16,9 @@ from megalm.config import Layout
 from megalm.config.files import leaves
 from megalm.dialects.loading import read_config
 from megalm.models.bert.samples import SentenceSamples
-from megalm.nn.init import initialize, pieces
+from megalm.nn.init import initialize
 from megalm.optim.schedule import learning_rate
+from megalm.parallel.shards import shards
 from megalm.plan.parameters import parameter_count
 from megalm.training import held_out
 from megalm.training.prepare import prepare
@@ -356,7 +357,7 @@ def test_budget_berts_initial_weights(tmp_path):
     )
     with built(tmp_path, shape.model_dump(), 512) as (_, model):
         initialize(model, 1)
-        found = {piece.key: piece.data for piece in pieces(model)}
+        found = {piece.key: piece.data for piece in shards(model)}
     layer = "decoder.layers.1"
     for name, key in {
         "std_word": "embedding.word_embeddings.weight",

@@ -16,7 +16,7 @@ import transformers as hf
 import megalm
 from megalm import report
 from megalm.cli import main
-from megalm.config.families import family_of
+from megalm.family.base import family_of
 from megalm.runtime.seeds import derive_seed
 from megalm.training.datasets import open_parts
 from tests.export.checking import export, refusal

@@ -4,13 +4,14 @@ import pytest
 import sentencepiece
 import transformers as hf
 
-from megalm.config import BertConfig, GptConfig
+from megalm.config.families import spec_of
 from megalm.data import demo
 from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.base import FastTokenizer
 from megalm.data.tokenizers.files import load_tokenizer, open_tokenizer
 from megalm.data.tokenizers.learning import LearningOptions, learn
-from megalm.data.tokenizers.portable import save_portable
+from megalm.models.bert.config import BertConfig
+from megalm.models.gpt.config import GptConfig
 
 BERT, GPT = BertConfig(max_positions=9999), GptConfig(max_positions=9999)
 TEXTS = [
@@ -34,7 +35,7 @@ SENTENCEPIECE = {
 
 def theirs_of(ours, shape, folder):
     folder.mkdir()
-    save_portable(ours, shape, folder)
+    spec_of(shape).framing(ours).save(folder)
     theirs = hf.AutoTokenizer.from_pretrained(folder)
     assert len(theirs) == len(ours)
     assert open_tokenizer(folder, "again").fingerprint == ours.fingerprint

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megalm.family.base import NO_TARGET
 from megalm.nn import head
+from megalm.nn.batch import NO_TARGET
 from tests.helpers import series, train, write_config
 from tests.models.building import built
 from tests.models.test_attention import LargestTensor

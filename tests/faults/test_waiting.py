@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from megalm.config.run import RunSection
+from megalm.config.training import RunSection
 from megalm.runtime import launch, meeting
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.faults.stopping import Stopper

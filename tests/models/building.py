@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from megalm.config import Layout, parse_config
-from megalm.config.families import family_of
 from megalm.data.tokenizers.files import load_tokenizer
-from megalm.family.base import StageContext
+from megalm.family.base import family_of
 from megalm.kernels.torch import TorchKernels
 from megalm.models.bert.samples import BertSample
 from megalm.models.gpt.samples import GptSample
-from megalm.nn.init import fill, shards
+from megalm.nn.context import StageContext
 from megalm.parallel.groups import process_groups, seed_dropout
+from megalm.parallel.shards import fill, shards
 from tests.helpers import PIECES, write_vocabulary
 
 

@@ -6,10 +6,10 @@ from itertools import batched
 import numpy as np
 import pytest
 
-from megalm.config import BertConfig, MaskingConfig
 from megalm.data.indexed.spans import Spans
 from megalm.data.sampling.mixture import Component, Mixture
 from megalm.data.tokenizers.files import load_tokenizer
+from megalm.models.bert.config import BertConfig, MaskingConfig
 from megalm.models.bert.masking import Masker
 from megalm.models.bert.samples import Passages, SentenceSamples
 from megalm.nn.packing import padded_size

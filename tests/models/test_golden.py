@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalm.nn.init import shards
+from megalm.parallel.shards import shards
 from tests.helpers import SHARED, needs_shared
 from tests.models.building import bert_rows, built, gpt_rows, gradients, mean_losses, renamed
 

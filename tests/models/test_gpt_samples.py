@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from megalm.data.indexed.spans import Spans
-from megalm.family.base import NO_TARGET
 from megalm.models.gpt.samples import Windows
+from megalm.nn.batch import NO_TARGET
 from tests.helpers import corpus_of
 
 # Token t of document d has the id 100 d + t. Document 3 is empty.

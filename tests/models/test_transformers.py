@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from megalm.family.base import PaddedInputs
+from megalm.nn.batch import PaddedInputs
 from tests.models.building import bert_rows, built, gpt_rows, gradients, mean_losses, renamed
 
 LAYERS, HIDDEN, HEADS, FFN, VOCAB, LENGTH = 2, 24, 6, 40, 101, 13

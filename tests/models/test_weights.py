@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
+from tokenizers import models
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalm.checkpoint.tensors import rectangles
-from megalm.config import stack as models
-from megalm.nn.init import initialize, shards
+from megalm.nn.init import initialize
+from megalm.parallel.shards import shards
 from tests.models.building import built, gpt_rows, gradients, mean_losses
 
 SHAPE = {"family": "gpt", "layers": 2, "hidden_size": 64, "heads": 4, "vocab_size": 70}

@@ -11,10 +11,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import megalm
 from megalm.checkpoint.tensors import snapshot
 from megalm.config import Layout
-from megalm.config.families import stage_of
 from megalm.data.tokenizers.files import load_tokenizer
-from megalm.family.base import StageContext
+from megalm.family.base import build_stage
 from megalm.kernels.torch import TorchKernels
+from megalm.nn.context import StageContext
 from megalm.parallel.groups import process_groups
 from megalm.plan.memory import memory_by_rank
 from megalm.runtime import cpu_shim
@@ -38,7 +38,7 @@ def held_by(config, tokenizer, ranks, rank):
         patch("megalm.models.blt.tables.current_device", lambda: meta),
     ):
         context = StageContext(groups, layout, TorchKernels(), config.train.precision)
-        model = stage_of(config, context)
+        model = build_stage(config, context)
     # A rank's shares of the n-gram tables are views of one tensor, which the last rank's pads.
     tables = [shard.parameter for shard in model.unreplicated_shards()][:1]
     assert all(parameter.is_meta for parameter in (*model.parameters(), *tables))

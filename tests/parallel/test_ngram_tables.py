@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import megalm
 from megalm.config import Layout
-from megalm.nn.init import shards
 from megalm.parallel.groups import process_groups
+from megalm.parallel.shards import shards
 from megalm.plan.memory import memory_by_rank
 from megalm.plan.parameters import parameter_count
 from megalm.runtime import launch

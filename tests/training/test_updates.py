@@ -7,8 +7,9 @@ import torch
 import megalm
 from megalm import TrainingError
 from megalm.config import Layout
-from megalm.nn.init import initialize, pieces
+from megalm.nn.init import initialize
 from megalm.optim.schedule import learning_rate
+from megalm.parallel.shards import shards
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
 from tests.helpers import extra, metrics, saved_tensors, series, train, write_config
@@ -42,7 +43,7 @@ def test_training_is_a_plain_adamw_loop_over_whole_batches(tmp_path, clip):
                 group["lr"] = learning_rate(config, update)
             adam.step()
             losses.append(loss.item())
-        expected = {f"weights.{piece.key}": piece.data for piece in pieces(model)}
+        expected = {f"weights.{piece.key}": piece.data for piece in shards(model)}
         (batch,) = next(Loader(job, 0).evaluation(job.datasets.test))
         test_loss = sum(total / batch.counts[term] for term, total in model(batch).items())
 

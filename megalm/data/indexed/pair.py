@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from megalm.errors import UserError
+from megalm.files import replacing, write_whole
 from megalm.runtime.locks import locked
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
@@ -26,7 +27,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 18
 _PARTS = ("values", "lengths", "ends", "rejects")
-_OWN_FILES = (*_PARTS, "index", "progress.json", "progress.new", "companion.*", "lock")
+_OWN_FILES = (*_PARTS, "index", "progress.*", "companion.*", "lock")
 _PROGRESS_VERSION = 1
 
 
@@ -36,8 +37,8 @@ def rejects_file(prefix: Path) -> Path:
 
 def copy_pair(source: Path, prefix: Path) -> None:
     for suffix in (".bin", ".idx"):
-        partial = shutil.copyfile(f"{source}{suffix}", Path(f"{prefix}{suffix}.partial"))
-        partial.replace(f"{prefix}{suffix}")
+        with replacing(Path(f"{prefix}{suffix}")) as partial:
+            shutil.copyfile(f"{source}{suffix}", partial)
 
 
 class PairWriter:
@@ -100,7 +101,7 @@ class PairWriter:
         """Make this a point to resume from."""
         sizes = {name: _flushed(file) for name, file in self._files.items()}
         record = {"format_version": _PROGRESS_VERSION, "sizes": sizes, "note": note}
-        self._staged("progress.new", json.dumps(record)).replace(self.folder / "progress.json")
+        write_whole(self.folder / "progress.json", json.dumps(record))
 
     def commit(self, companions: Mapping[Path, str] = {}) -> None:
         """`companions` are text files that must appear with the pair."""

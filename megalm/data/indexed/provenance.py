@@ -10,9 +10,9 @@ from itertools import groupby
 import numpy as np
 
 from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.spans import spread
 from megalm.data.tokenizers.base import ByteTokenizer, FastTokenizer, Tokenizer
 from megalm.errors import UserError
-from megalm.models.gpt.framing import spread
 
 _SAMPLED_SEQUENCES, _SAMPLED_TOKENS = 512, 256
 _FEWEST_SEQUENCES, _FEWEST_TOKENS = 20, 200  # less than this shows nothing

@@ -72,3 +72,8 @@ class Spans:
         run = self._counts.searchsorted(index, side="right") - 1
         start, end = self.edges[run].tolist()
         return start + index - int(self._counts[run]), end
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Evenly spaced numbers below `count`."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()

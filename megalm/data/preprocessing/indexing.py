@@ -24,7 +24,7 @@ from megalm.data.readers.ranges import Reading, ranges_of
 from megalm.data.readers.record import Document, ReadOptions, Reject, SentenceLines
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.progress import indexing_progress
+from megalm.progress import ProgressDisplay
 from megalm.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class _Indexer:
         workers = job.workers or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
         results = encode_batches(self.encoder, self._batches(position), workers)
         saved, documents = self.seconds, self._tally.documents
-        with closing(results), indexing_progress() as show:
+        with closing(results), closing(ProgressDisplay(1)) as display:
             for number, (batch, encoded) in enumerate(results):
                 documents += len(encoded.counts)
                 if self._write(pair, batch, encoded):
@@ -137,7 +137,8 @@ class _Indexer:
                 if number == 0 and batch.share_done:
                     on_estimate(self._tokens / batch.share_done)
                 share = max(batch.share_done, self._tokens / (job.max_tokens or np.inf))
-                show(share, documents, self._tokens)
+                counts = f"{documents:,} documents, {self._tokens:,} tokens"
+                display.show(share, f"  {share:.0%} | {counts}")
                 if self.seconds - saved >= _SECONDS_BETWEEN_SAVES:
                     self._save(pair, batch.position)
                     saved = self.seconds
@@ -170,7 +171,7 @@ class _Indexer:
                 text = record[job.key]
                 if isinstance(text, SentenceLines) and job.options.sentence_language:
                     text = _sentences(text, job.options.keep_newlines)
-                batch.pieces.setdefault(reading.position[0], len(documents))
+                batch.ranges.setdefault(reading.position[0], len(documents))
                 documents.append(text)
                 size += 16 + (len(text) if isinstance(text, str) else sum(map(len, text)))
             if size >= _BATCH_CHARACTERS:
@@ -204,7 +205,7 @@ class _Indexer:
         tally.unplaced_characters += int(encoded.unplaced.sum())
         unknown = self._job.tokenizer.count_unknown(encoded.values)
         tally.unknown_tokens = (tally.unknown_tokens or 0) + unknown
-        self._used |= {at for at, first in batch.pieces.items() if first < len(encoded.counts)}
+        self._used |= {at for at, first in batch.ranges.items() if first < len(encoded.counts)}
         self._tokens += len(encoded.values)
         return is_last
 

@@ -15,9 +15,9 @@ import numpy as np
 import sentencepiece
 import tokenizers
 
+from megalm.config.model import BYTE_TOKENIZER
 from megalm.data.tokenizers import quick_bpe, smiles
 from megalm.errors import UserError
-from megalm.models.blt.config import BYTE_TOKENIZER
 
 # Roles have their `transformers` names. These spellings apply where the files declare none.
 USUAL_SPELLINGS = {
@@ -29,7 +29,9 @@ USUAL_SPELLINGS = {
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
 }
 _USUAL_STARTS = ("<s>", "<bos>", "<|begin_of_text|>")
-GAINED = "megalm_gained_tokens"  # the setting that counts the last pieces, which BERT added
+GAINED = (
+    "megalm_gained_tokens"  # the setting that counts the last pieces, which were added for masking
+)
 _PROBE = "The Quick brown fox åt 12 Éclairs, didn't he? CC(=O)Cl"
 _GAP = re.compile(r"(?<=\w)[ \n](?=\w)")
 _LONG_TEXT = 1 << 16  # characters; `tokenizers` takes over 100 bytes of memory for each
@@ -70,8 +72,8 @@ class Tokenizer(ABC):
     def take_settings(self, settings: Mapping[str, Any]) -> None:
         self.settings |= settings
 
-    def for_bert(self) -> "Tokenizer":
-        """With the special tokens that BERT needs, if this kind can gain them."""
+    def with_mask_tokens(self) -> "Tokenizer":
+        """With the tokens that masked language modelling needs, if this kind can gain them."""
         return self
 
     def marks(self) -> dict[int, str]:
@@ -108,7 +110,7 @@ class Tokenizer(ABC):
         return 0
 
     def count_unknown(self, ids: np.ndarray) -> int:
-        unknown = self.special.get("unk")  # GPT-2 has none, and names its end token instead
+        unknown = self.special.get("unk")  # some have none, and name its end token instead
         return 0 if unknown in (None, self.special.get("eos")) else int((ids == unknown).sum())
 
     @abstractmethod
@@ -220,7 +222,7 @@ class FastTokenizer(Tokenizer):
 
     @property
     def folding(self) -> tuple[bool, bool] | None:
-        """For BERT's WordPiece, whether it folds letter case, and accents."""
+        """For WordPiece, whether it folds letter case, and accents."""
         rules = self._backend.normalizer
         if not isinstance(rules, tokenizers.normalizers.BertNormalizer):
             return None
@@ -287,7 +289,7 @@ class SentencePieceTokenizer(Tokenizer):
         own = {"eos": pieces[model.eos_id()]} if model.eos_id() >= 0 else {}
         super().__init__(name, pieces, own | dict(declared))
 
-    def for_bert(self) -> Tokenizer:
+    def with_mask_tokens(self) -> Tokenizer:
         """The new pieces follow the model's own, and no text gives them, so its data still fits."""
         if {"cls", "sep", "mask"} <= self.special.keys():
             return self

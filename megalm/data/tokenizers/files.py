@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 from megalm import hub
+from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.paths import expand_name, expand_path
 from megalm.data import demo
 from megalm.data.cache import Cache
@@ -24,7 +25,6 @@ from megalm.data.tokenizers.base import (
     Tokenizer,
 )
 from megalm.errors import UserError
-from megalm.models.blt.config import BYTE_TOKENIZER
 
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _ROLES = (*USUAL_SPELLINGS, "bos")

@@ -79,7 +79,7 @@ def _wordpiece(passages: list[str], options: LearningOptions, folder: Path) -> t
         counts.update(dict.fromkeys("".join(learner.normalize(character).split()), times))
     letters = sorted(letter for letter, _ in counts.most_common(_MOST_LETTERS))
     # The trainer numbers `##x` pieces in hash order and breaks ties by id, so two runs would learn
-    # different vocabularies. StateDictAdapter those pieces first fixes their ids. Punctuation, and a Chinese
+    # different vocabularies. Naming those pieces first fixes their ids. Punctuation, and a Chinese
     # character, is a word of its own and has none.
     words = learner.pre_tokenizer.pre_tokenize_str
     inner = [f"##{c}" for c in letters if len(words(learner.normalize(f"a{c}"))) == 1]

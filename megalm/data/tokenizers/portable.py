@@ -1,13 +1,10 @@
-"""Any of our tokenizers as one of `tokenizers`, which frames a text as training did."""
+"""Any of our tokenizers as one of `tokenizers`, which `transformers` loads."""
 
-import json
 import re
-from pathlib import Path
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from megalm.config import BertConfig, ModelConfig, StackConfig
 from megalm.data.tokenizers.base import (
     ByteTokenizer,
     SentencePieceTokenizer,
@@ -15,98 +12,18 @@ from megalm.data.tokenizers.base import (
     sentencepiece_proto,
 )
 from megalm.errors import UserError
-from megalm.models.gpt.framing import start_ids
 
-_SPACE = "▁"
+SPACE_MARK = "▁"
 _NO_LETTER = "\U0010fffd"  # for private use, and so in no vocabulary
 
 
-def portable(tokenizer: Tokenizer, config: ModelConfig) -> tokenizers.Tokenizer:
+def portable(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     """With the same ids, and no new ones."""
     if isinstance(tokenizer, ByteTokenizer):
-        backend = _of_bytes(tokenizer)
-    elif isinstance(tokenizer, SentencePieceTokenizer):
-        backend = _of_sentencepiece(tokenizer)
-    else:
-        backend = tokenizers.Tokenizer.from_str(tokenizer.serialize().decode())
-    if isinstance(config, BertConfig):
-        _frame_for_bert(backend, tokenizer, config)
-    elif tokenizer.template() != (start := start_ids(tokenizer, config), []):
-        mark = {"id": "start", "ids": start, "tokens": [tokenizer.pieces[at] for at in start]}
-        backend.post_processor = (
-            processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [mark])
-            if start
-            else processors.Sequence([])
-        )
-    return backend
-
-
-def special_ids(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, int | None]:
-    """By the roles of `transformers`."""
-    ids: dict[str, int | None] = {"bos": None, "eos": None, "pad": None} | tokenizer.special
-    if "bos_token" in tokenizer.settings:
-        ids["bos"] = tokenizer.bos
-    elif start := start_ids(tokenizer, config):
-        ids["bos"] = start[0]
-    if isinstance(config, BertConfig) and ids["pad"] is None:  # its batches must be padded
-        ids["pad"] = ids["sep"]
-    if not isinstance(config, BertConfig) and ids["bos"] is None:
-        ids["bos"] = ids["eos"]  # what precedes a document, and so starts one without a prompt
-    return ids
-
-
-def save_portable(tokenizer: Tokenizer, config: ModelConfig, folder: Path) -> None:
-    backend, ids = portable(tokenizer, config), special_ids(tokenizer, config)
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    spellings = {role: tokenizer.pieces[at] for role, at in ids.items() if at is not None}
-    has_types = isinstance(config, BertConfig) and config.token_types != 1
-    settings: dict[str, object] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        # `transformers` would add any other piece as a token, and so cut texts differently.
-        **{f"{role}_token": piece for role, piece in spellings.items() if piece in known},
-        "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    settings |= {key: value for key, value in tokenizer.settings.items() if key != "bos_token"}
-    if isinstance(config, StackConfig):
-        settings["model_max_length"] = config.max_positions
-    settings.pop("split_special_tokens", None)
-    if not (
-        tokenizer.reads_marks or isinstance(config, BertConfig)
-    ):  # whose prompts spell the mask
-        settings["split_special_tokens"] = True  # "<eos>" in a text is five characters
-    if isinstance(tokenizer, ByteTokenizer):
-        tokenizer.save(folder)
-    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
-
-
-def _frame_for_bert(
-    backend: tokenizers.Tokenizer, tokenizer: Tokenizer, config: BertConfig
-) -> None:
-    cls, sep, mask = (tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask"))
-    second = int(config.token_types != 1)  # a model without types is exported with two
-    backend.post_processor = processors.TemplateProcessing(
-        single="cls $A sep",
-        pair=f"cls $A sep $B:{second} sep:{second}",
-        special_tokens=[
-            {"id": role, "ids": [token], "tokens": [tokenizer.pieces[token]]}
-            for role, token in (("cls", cls), ("sep", sep))
-        ],
-    )
-    known = backend.get_added_tokens_decoder()
-    roles = [token for token in tokenizer.special.values() if token != mask and token not in known]
-    backend.add_special_tokens([tokenizer.pieces[token] for token in roles])
-    # Where a piece holds the space before its word, the mask stands for that space too.
-    spelling, rules = tokenizer.pieces[mask], backend.normalizer
-    marks_starts = bool(rules) and rules.normalize_str("a").startswith(_SPACE)
-    if marks_starts:
-        # Cut out before the text is normalised, the mask would make what follows a new text.
-        written = re.escape(rules.normalize_str(spelling).removeprefix(_SPACE))
-        restore = normalizers.Replace(Regex(f"{_SPACE}?{written}"), spelling)
-        backend.normalizer = normalizers.Sequence([rules, restore])
-    spaced = AddedToken(spelling, lstrip=True, normalized=marks_starts, special=True)
-    backend.add_special_tokens([spaced])
+        return _of_bytes(tokenizer)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return _of_sentencepiece(tokenizer)
+    return tokenizers.Tokenizer.from_str(tokenizer.serialize().decode())
 
 
 def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
@@ -163,14 +80,16 @@ def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer
     )
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
-    steps += [normalizers.Prepend(_SPACE)] * rules.add_dummy_prefix
+    steps += [normalizers.Prepend(SPACE_MARK)] * rules.add_dummy_prefix
     backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE), *swaps])
+    backend.normalizer = normalizers.Sequence(
+        [*steps, normalizers.Replace(" ", SPACE_MARK), *swaps]
+    )
     if cuts:
         backend.pre_tokenizer = cuts[0]
     first_space = decoders.Strip(" ", int(rules.add_dummy_prefix))
     backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), first_space]
+        [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), first_space]
     )
     backend.add_special_tokens(marks)
     return backend

@@ -9,8 +9,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.random import Generator
 
-from megalm.config import MaskingConfig
 from megalm.data.tokenizers.base import Tokenizer
+from megalm.models.bert.config import MaskingConfig
 
 _REPLACED, _KEPT = 0.1, 0.1  # of the chosen tokens; the rest become [MASK]
 _MARKER = 1 << 30  # in place of a word's size; it passes any budget

@@ -2,9 +2,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.config import BertConfig
-from megalm.family.base import NO_TARGET, Batch, StageContext
-from megalm.nn.layer import transformer_config
+from megalm.models.bert.config import BertConfig
+from megalm.nn.batch import NO_TARGET, Batch
+from megalm.nn.context import StageContext
 from megalm.nn.stack import Stack
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
@@ -12,15 +12,8 @@ _AT_ONCE = 1024  # masked tokens whose logits are held
 
 class Bert(Stack):
     def __init__(self, model_config: BertConfig, context: StageContext) -> None:
-        super().__init__(
-            model_config,
-            transformer_config(model_config, context, activation=model_config.activation),
-            context,
-            causal=False,
-            post_norm=model_config.norm_position == "post",
-            embedding_norm=model_config.has_embedding_norm,
-            token_types=model_config.token_types,
-        )
+        norm, types = model_config.has_embedding_norm, model_config.token_types
+        super().__init__(model_config, context, embedding_norm=norm, token_types=types)
         self._gelu_form = "tanh" if model_config.activation == "gelu_tanh" else "none"
         width = model_config.hidden_size
         if context.is_last:
@@ -52,7 +45,7 @@ class Bert(Stack):
         return self.losses(hidden, batch), hits
 
     def _order_logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        first_tokens = hidden.index_select(0, batch.tensor("row_starts"))[:, 0]
+        first_tokens = hidden.index_select(0, batch.tensor("sample_starts"))[:, 0]
         return self.order_head(torch.tanh(self.pooler(first_tokens))).float()
 
     def before_output_layer(self, hidden: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from megalm.config import BertConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.preprocessing import premasked
 from megalm.data.sources import check_ids
 from megalm.errors import UserError
+from megalm.models.bert.config import BertConfig
 from megalm.models.bert.samples import BertSample
 
 

@@ -13,11 +13,11 @@ from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import DTypeLike
 
-from megalm.config import BertConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.sampling.mixture import BulkSampleSet, Pick
 from megalm.errors import UserError
+from megalm.models.bert.config import BertConfig
 from megalm.models.bert.masking import Masker
 
 _LONGEST_SENTENCE = 512  # Megatron's helper passes over documents that have a longer one

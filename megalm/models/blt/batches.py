@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from megalm.data.tokenizers.base import ByteTokenizer
-from megalm.family.base import NO_TARGET
 from megalm.models.blt.config import HASH_PRIMES, BltConfig, NgramConfig
 from megalm.models.blt.samples import BltSample
+from megalm.nn.batch import NO_TARGET
 from megalm.nn.packing import pack, with_padding
 
 

@@ -1,14 +1,14 @@
+# mypy: disable-error-code="misc"
 """The `model` section of a Byte Latent Transformer."""
 
-from typing import Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from megalm.config.model import ModelConfig, check_multiple, check_rope
-from megalm.config.section import Section
+from megalm.config.layer import LayerConfig, check_multiple
+from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER, ModelConfig
+from megalm.config.section import KEPT, RECIPE, RESULT, Section
 
-BYTE_TOKENIZER, BYTE_IDS = "bytes", 260
-ENTROPY_CONTEXT = 8192  # tokens of a document that an entropy model reads at a time
 HASH_PRIMES = (
     1000000007,
     5915587277,
@@ -30,17 +30,18 @@ class PatchingConfig(Section):
     """The rule that cuts a document into patches."""
 
     mode: Literal["entropy", "space", "static"] = "entropy"
-    """`entropy`, `space` or `static`; see [the rules](blt.md#patch-rules)."""
+    """[The rule](blt.md#patch-rules) that ends a patch: high `entropy`, a `space`, or a `static`
+    number of bytes."""
     threshold: float | None = None
-    """In nats. Default: the data's."""
+    """The entropy above which a new patch starts, in nats. Default: the data's."""
     monotonic: bool = False
-    """Compare the entropy's rise with the threshold."""
+    """Compares the threshold with the entropy's rise since the last byte, not with the entropy."""
     min_rise: float | None = None
-    """The entropy must also rise by more than this."""
+    """A new patch also needs the entropy to rise by more than this, in nats."""
     size: PositiveInt | None = None
-    """Of static patches. Default: 4."""
+    """The length of a static patch, in bytes. Default: 4."""
     max_length: PositiveInt | None = None
-    """The most bytes in a patch."""
+    """Cuts each patch that is longer than this, in bytes."""
 
     @model_validator(mode="after")
     def _keys_belong_to_the_mode(self) -> Self:
@@ -73,106 +74,92 @@ class PatchingConfig(Section):
         return text + (f", at most {self.max_length} bytes" if self.max_length else "")
 
 
-class GatedStack(ModelConfig):
-    """Layers of RMSNorm, RoPE and SwiGLU, without biases."""
-
-    kv_heads: PositiveInt | None = None
-    """Of the global stack. Default: `model.heads`."""
-
-    @property
-    def key_value_heads(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def is_gated(self) -> bool:
-        return True
+class GatedStack(LayerConfig):
+    rope_interleaved = True
+    activation: ClassVar = "swiglu"
+    norm: ClassVar = "rmsnorm"
+    norm_position: ClassVar = "pre"
+    bias: ClassVar = False
+    positions: ClassVar = "rope"
 
 
 class LocalConfig(Section):
     hidden_size: PositiveInt = 512
-    """Of the encoder and the decoder."""
+    """The width of the local encoder and decoder, in channels."""
     heads: PositiveInt = 8
-    """Of the encoder's attention."""
+    """The number of the local encoder's attention heads."""
     decoder_heads: PositiveInt | None = None
-    """Of the decoder's attention. Default: `model.local.heads`."""
+    """The number of the local decoder's attention heads. Default: `model.local.heads`."""
     kv_heads: PositiveInt | None = None
-    """Fewer gives grouped-query attention. Default: each stack's heads."""
+    """The number of key and value heads in both local stacks. Default: each stack's heads."""
     ffn_size: PositiveInt | None = None
-    """Of the encoder and the decoder. Default: as `model.ffn_size`, from its own width."""
+    """The inner width of their MLPs, in channels. Default: 8/3 x their width, rounded alike."""
     encoder_layers: PositiveInt = 1
-    """Before the patches are pooled."""
+    """The number of layers over bytes before they are pooled into patches."""
     decoder_layers: PositiveInt = 6
-    """After the global stack."""
+    """The number of layers over bytes after the global stack."""
     window: PositiveInt | None = 512
-    """Each byte sees this many, its own included; `null` for its whole document."""
+    """The local sliding window, in bytes, a byte itself included; `null` for its whole document."""
 
 
 class CrossConfig(Section):
     heads: PositiveInt | None = None
-    """Of the attention between bytes and patches. Default: `model.local.heads`."""
+    """The number of cross-attention heads between bytes and patches. Default: the encoder's."""
     slots: PositiveInt = 2
-    """Vectors of the local width that stand for one patch."""
+    """The number of vectors of the local width that stand for one patch; the paper's k."""
     every_encoder_layer: bool = False
-    """Patches read their bytes after each encoder layer, or only after the last."""
+    """Whether patches attend to their bytes after each encoder layer, or only after the last."""
     every_decoder_layer: bool = True
-    """Bytes read a patch before each decoder layer, or only before the first."""
+    """Whether bytes attend to a patch before each decoder layer, or only before the first."""
 
 
 class NgramConfig(Section):
     sizes: tuple[PositiveInt, ...] = (3, 4, 5, 6, 7, 8)
-    """A hashed embedding table for each; `[]` for none."""
+    """The lengths, in bytes, of the n-grams that get a hashed embedding table; `[]` for none."""
     rows: PositiveInt = 50_002
-    """Of each table."""
+    """The number of embeddings in each table."""
     functions: int = Field(default=1, ge=1, le=len(HASH_PRIMES))
-    """Hash functions, each with tables of its own; at most 11."""
+    """The number of hash functions, each with tables of its own; at most 11."""
 
     @property
     def tables(self) -> int:
         return len(self.sizes) * self.functions
 
 
-class BltConfig(GatedStack):
+class BltConfig(GatedStack, ModelConfig):
     """The keys that it shares with the other families describe the global stack."""
 
     required_tokenizer = BYTE_TOKENIZER
     seq_unit = "patches"
     decays_all = True
+    unrecorded: ClassVar = {"packing": "meta"}
+    window: ClassVar = None
 
-    family: Literal["blt"] = "blt"
+    family: str = "blt"
+    rope_base: PositiveFloat = 500_000.0
     local: LocalConfig = LocalConfig()
     cross: CrossConfig = CrossConfig()
     ngrams: NgramConfig = NgramConfig()
-    patching: PatchingConfig = PatchingConfig()
-    row_bytes: PositiveInt | None = None
-    """The most bytes in a row. Default: 6 x `data.seq_length`; static: the patch size x."""
-    packing: Literal["carry", "meta"] = "carry"
-    """`carry` puts what does not fit [a row](blt.md#rows) into the next; `meta` drops it, as Meta's
-    trainer does. A resumed run keeps its own."""
-    rope_base: PositiveFloat = 500_000.0
-    """The base of the rotary wavelengths."""
-    isolate_documents: bool = True
-    """The global stack attends only within a document. The local stacks always do."""
-    init_scaling: Literal["layer", "stack", "width", "none"] = "layer"
+    patching: Annotated[PatchingConfig, RESULT] = PatchingConfig()  # the data's identity has it
+    row_bytes: Annotated[PositiveInt | None, RECIPE] = None
+    """The most bytes in a sample. Default: 6 x `data.seq_length`; static: the patch size x."""
+    packing: Annotated[Literal["carry", "meta"], RECIPE, KEPT] = "carry"
+    """`carry` puts the bytes that do not fit [a sample](blt.md#samples) into the next; `meta` drops
+    them, as Meta's trainer does. A resumed run keeps its own choice."""
+    isolate_documents: Annotated[bool, RECIPE] = True
+    """Whether the global stack attends only within a document. The local stacks always do."""
+    init_scaling: Annotated[Literal["layer", "stack", "width", "none"], RECIPE] = "layer"
     """Matrices start normal with deviation 1/sqrt(inputs), cut at 3. Within the stacks that is
     divided by sqrt(2 x the layer's number) (`layer`), sqrt(2 x (layers + 1)) (`stack`), width /
     4096 (`width`) or 1 (`none`)."""
-    global_init_std: PositiveFloat | None = None
-    """One deviation for all matrices of the global stack."""
+    global_init_std: Annotated[PositiveFloat | None, RECIPE] = None
+    """One standard deviation for all initial matrices of the global stack, in place of that."""
 
     @model_validator(mode="after")
-    def _heads_are_consistent(self) -> Self:
-        local = self.local
-        check_multiple("heads", self.heads, "kv_heads", self.key_value_heads)
-        check_rope("hidden_size", "heads", self.head_size)
-        for key, heads in (
-            ("local.heads", local.heads),
-            ("local.decoder_heads", local.decoder_heads),
-        ):
-            if heads:
-                check_multiple("local.hidden_size", local.hidden_size, key, heads)
-                check_multiple(key, heads, "local.kv_heads", local.kv_heads or heads)
-                check_rope("local.hidden_size", key, local.hidden_size // heads)
-        check_multiple("local.hidden_size", local.hidden_size, "cross.heads", self.cross_heads)
+    def _local_heads_are_consistent(self) -> Self:
+        self.encoder.check_heads("local.hidden_size", "local.heads", "local.kv_heads")
+        self.decoder.check_heads("local.hidden_size", "local.decoder_heads", "local.kv_heads")
+        check_multiple("local.hidden_size", self.local.hidden_size, "cross.heads", self.cross_heads)
         return self
 
     @property
@@ -210,12 +197,7 @@ class BltConfig(GatedStack):
         """Slots that are as wide as the global stack enter it as they are."""
         return 0 if self.slot_width == self.hidden_size else self.slot_width * self.hidden_size
 
-    @property
-    def saved_packing(self) -> str:
-        """Of a checkpoint. One that names none is from when Meta's was the only one."""
-        return self.packing if "packing" in self.model_fields_set else "meta"
-
-    def most_row_bytes(self, seq_length: int) -> int:
+    def most_tokens(self, seq_length: int) -> int:
         size = self.patching.static_size if self.patching.mode == "static" else _ROOM_PER_PATCH
         return self.row_bytes or size * seq_length
 
@@ -224,10 +206,9 @@ class BltConfig(GatedStack):
         if self.encoder.key_value_heads == self.decoder.key_value_heads:
             local["kv_heads"] = self.encoder.key_value_heads
         return super().derived_defaults(seq_length, start) | {
-            "kv_heads": self.key_value_heads,
-            "local": self.local.model_copy(update=local),
-            "cross": self.cross.model_copy(update={"heads": self.cross_heads}),
-            "row_bytes": self.most_row_bytes(seq_length),
+            "local": self.local.changed(**local),
+            "cross": self.cross.changed(heads=self.cross_heads),
+            "row_bytes": self.most_tokens(seq_length),
         }
 
     def matrix_widths(self, tensor: int) -> dict[str, int]:
@@ -239,7 +220,6 @@ class BltConfig(GatedStack):
 
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {
-            "kv_heads": self.key_value_heads,
             "local.heads": self.encoder.heads,
             "local.decoder_heads": self.decoder.heads,
             "local.kv_heads": self.encoder.key_value_heads,
@@ -272,20 +252,15 @@ class BltConfig(GatedStack):
         )
 
     def shallow(self) -> Self:
-        changes = {
-            "local": self.local.model_copy(update={"encoder_layers": 1, "decoder_layers": 1}),
-            "ngrams": self.ngrams.model_copy(update={"rows": min(self.ngrams.rows, 1009)}),
-        }
-        return super().shallow().model_copy(update=changes)
+        local = self.local.changed(encoder_layers=1, decoder_layers=1)
+        ngrams = self.ngrams.changed(rows=min(self.ngrams.rows, 1009))
+        return super().shallow().changed(local=local, ngrams=ngrams)
 
     def min_seq_length(self) -> int:
         return 2
 
     def _local_stack(self, layers: int, heads: int) -> GatedStack:
-        return GatedStack(
-            layers=layers,
-            heads=heads,
-            **self.local.model_dump(include={"hidden_size", "kv_heads", "ffn_size"}),
-            **self.model_dump(include={"family", "dropout", "attention_dropout", "norm_eps"}),
-            **self.model_dump(include={"ffn_scale", "ffn_multiple"}),
-        )
+        """It has the global stack's layer options, but for those that `local` sets."""
+        values = {key: getattr(self, key) for key in GatedStack.model_fields}
+        values |= self.local.model_dump(include=set(values))
+        return GatedStack.model_construct(None, **values | {"layers": layers, "heads": heads})

@@ -11,7 +11,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megalm.family.base import StageContext
+from megalm.nn.context import StageContext
 from megalm.nn.layer import dropout
 
 # Queries [n, heads, channels], memory [m, heads, key or value, channels], each byte's patch, slots.

@@ -3,44 +3,56 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megalm.config import BltConfig, RunConfig
+from megalm import history
+from megalm.config import RunConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
-from megalm.data.preprocessing.encoding import IndexOptions
 from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
 from megalm.errors import UserError
-from megalm.family.base import Batch, Family, StageContext
+from megalm.family.base import Family
 from megalm.models.blt.batches import byte_segments, patch_segments, sample_arrays
+from megalm.models.blt.config import BltConfig
 from megalm.models.blt.model import Blt
-from megalm.models.blt.patching.patcher import FOLDER, Patcher, folder_beside
+from megalm.models.blt.patching.arrow import keep_entropies
+from megalm.models.blt.patching.patcher import Patcher, folder_beside
 from megalm.models.blt.patching.store import open_patches
 from megalm.models.blt.pipeline import sent_rows
 from megalm.models.blt.samples import BltSample, MetasSamples, ScoredSamples, TrainingSamples
+from megalm.nn.batch import Batch
+from megalm.nn.context import StageContext
 from megalm.nn.flops import attention_flops, matrix_flops, stack_flops
+from megalm.nn.loss import LossTerm
 from megalm.nn.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)
 
 
-class BltFamily(Family[BltSample]):
-    terms = ("next_byte",)
-    index_options = IndexOptions()
+class BltFamily(Family[BltConfig, BltSample]):
+    terms = (LossTerm("next_byte"),)
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
-        assert isinstance(config.model, BltConfig) and config.model.row_bytes
-        self._config, self._model_config = config, config.model
-        self._longest = config.model.row_bytes, config.data.seq_length
+        super().__init__(config, tokenizer)
+        self._longest = config.model.most_tokens(config.data.seq_length), config.data.seq_length
+        self.after_indexing = keep_entropies
         self._patches: dict[Corpus, Corpus] = {}
-        self._patcher = Patcher(config.model.patching)
+        self._patcher = Patcher(self.model_config.patching)
 
     @staticmethod
-    def build_model(config: RunConfig, context: StageContext) -> Blt:
-        assert isinstance(config.model, BltConfig)
-        return Blt(config.model, config.data.seq_length, context)
+    def for_resumed_run(config: BltConfig, checkpoint: Path) -> BltConfig:
+        """It keeps a threshold that it took from data that is now cut anew."""
+        rule, saved = config.patching, Patcher.read(checkpoint / history.PATCHER)
+        if not saved or rule.threshold is not None or {rule.mode, saved.rule.mode} != {"entropy"}:
+            return config
+        longest = rule.max_length or saved.rule.max_length
+        return config.changed(patching=saved.rule.changed(max_length=longest))
+
+    @staticmethod
+    def build_model(config: BltConfig, seq_length: int, context: StageContext) -> Blt:
+        return Blt(config, seq_length, context)
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
-        rule, patchers = self._model_config.patching, []
+        rule, patchers = self.model_config.patching, []
         for corpus in corpora:
             self._patches[corpus], patcher = open_patches(corpus, rule)
             patchers.append(patcher)
@@ -61,55 +73,46 @@ class BltFamily(Family[BltSample]):
         return {"patches": self._patcher.identity}
 
     def save_preparation(self, folder: Path) -> None:
-        self._patcher.copy_model(folder / FOLDER)
-        self._patcher.write_record(folder / FOLDER)
+        self._patcher.copy_model(folder / history.PATCHER)
+        self._patcher.write_record(folder / history.PATCHER)
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> SampleSet[BltSample]:
         most_bytes, length = self._longest
         part = corpus, self._patches[corpus], documents, length, most_bytes
         if not training:
             return ScoredSamples(*part)
-        return (
-            MetasSamples(*part) if self._model_config.packing == "meta" else TrainingSamples(*part)
-        )
+        return (MetasSamples if self.model_config.packing == "meta" else TrainingSamples)(*part)
 
     def collate(self, micro_batches: Sequence[Sequence[BltSample]]) -> list[Batch]:
         """Each has the size that its own rows need. Only what stages send is of one size."""
-        tensor = self._config.parallel.tensor
+        tensor = self.config.parallel.tensor
         sizes = [
             (
                 padded_size(sum(len(sample.ids) for sample in samples), tensor),
-                fitted_size(1 + sum(int(sample.ends.sum()) for sample in samples), self._config),
+                fitted_size(1 + sum(int(sample.ends.sum()) for sample in samples), self.config),
             )
             for samples in micro_batches
         ]
-        sent = max(sent_rows(self._model_config, *size, tensor) for size in sizes)
+        sent = max(sent_rows(self.model_config, *size, tensor) for size in sizes)
         return [self._batch(*pair, sent) for pair in zip(micro_batches, sizes, strict=True)]
 
     def _batch(self, samples: Sequence[BltSample], sizes: tuple[int, int], sent: int) -> Batch:
         tokens = sum(len(sample.ids) for sample in samples)
         return Batch(
-            arrays=sample_arrays(samples, self._model_config, sizes, self._longest),
+            arrays=sample_arrays(samples, self.model_config, sizes, self._longest),
             size=sent,
             counts={"next_byte": tokens},
             tokens=tokens,
             flops=self._flops(samples),
-            target_bytes=sum(
-                int((sample.targets != ByteTokenizer.BOS).sum()) for sample in samples
-            ),
+            target_bytes=sum(int((one.targets != ByteTokenizer.BOS).sum()) for one in samples),
             dropped_tokens=sum(sample.dropped for sample in samples),
             inner_size=sizes[1],
         )
 
     def _flops(self, samples: Sequence[BltSample]) -> float:
-        config = self._model_config
+        config = self.model_config
         in_bytes = [length for sample in samples for length in byte_segments(sample)]
-        in_patches = [
-            n for sample in samples for n in patch_segments(sample, config.isolate_documents)
-        ]
+        in_patches = [n for one in samples for n in patch_segments(one, config.isolate_documents)]
         around = sum(config.multiplications_around(sum(in_bytes), sum(in_patches)))
-        local = (
-            attention_flops(stack, in_bytes, causal=True, window=config.local.window)
-            for stack in (config.encoder, config.decoder)
-        )
-        return matrix_flops(around, 1) + sum(local) + stack_flops(config, in_patches, causal=True)
+        local = (attention_flops(stack, in_bytes) for stack in (config.encoder, config.decoder))
+        return matrix_flops(around, 1) + sum(local) + stack_flops(config, in_patches)

@@ -1,12 +1,24 @@
-"""Our tensors in `transformers`' Blt, which are Meta's renamed."""
+"""`transformers`' Blt, and the entropy model inside it. Its tensors are Meta's, renamed."""
 
 import re
 from functools import partial
 from operator import itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from megalm.config import BltConfig, GptConfig
-from megalm.family.adapter import StateDictAdapter, TensorMapping
+from megalm.config.model import BYTE_IDS
+from megalm.config.tracked import TrackedConfig
+from megalm.dialects import blt_model
+from megalm.family.adapter import WORDS, Mappings, StateDictAdapter, TensorMapping, twice
+from megalm.family.hf_class import HfClass, Keys, Needs, Settings, stack_keys
 from megalm.models.blt import meta_names
+from megalm.models.blt.config import BltConfig, GatedStack, PatchingConfig
+from megalm.models.blt.patching.patcher import MODEL_FOLDER
+from megalm.models.gpt.config import GptConfig
+from megalm.models.gpt.hf.decoder import Decoder
+from megalm.models.gpt.hf.llama import GATED, SILU, gated_settings, read_gated
+
+if TYPE_CHECKING:
+    from megalm.export.bundle import Bundle
 
 PATCHER = "model.patcher."
 _TABLES = "model.encoder_hash_tok_embedding.weight"
@@ -26,29 +38,183 @@ _RENAMINGS = {
 }
 
 
-def adapter(config: BltConfig) -> StateDictAdapter:
-    """The n-gram tables lie there end to end, in one tensor."""
-    mappings = _renamed(meta_names.mappings(config), "model.")
-    rows, tables = config.ngrams.rows, config.ngrams.tables
-    stacked = {_TABLES: (tables * rows, config.local.hidden_size)}
-    for n in range(tables):
-        mappings[f"ngrams.{n}.weight"] = TensorMapping(
-            stacked, itemgetter(slice(n * rows, (n + 1) * rows))
+class HfBlt(HfClass[BltConfig]):
+    name, model_type = "Blt", "blt"
+    fixed: ClassVar[Settings] = GATED | {"bias": False}
+    handled = ("kv_heads", "rope_base")
+    alternative = " `megalm export --format meta` may serve."
+    optional_parts, carried = ("patcher",), (PATCHER,)
+    keys: ClassVar[Keys] = {"vocab_size": ("vocab_size", BYTE_IDS)}
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        encoder, decoder = file.under("encoder_config"), file.under("decoder_config")
+        middle, settings = file.under("global_config"), file.result.native
+        for ours, (theirs, default) in stack_keys(25, 2048, 16, 5632).items():
+            middle.map(f"model.{ours}", theirs, default)
+        eps = middle.map("model.norm_eps", "rms_norm_eps", 1e-5)
+        read_gated(middle, 500_000.0)
+        width = encoder.map("model.local.hidden_size", "hidden_size", 1024)
+        heads = encoder.map("model.local.heads", "num_attention_heads", 16)
+        ffn = encoder.map("model.local.ffn_size", "intermediate_size", int(8 * width / 3))
+        encoder.map("model.local.encoder_layers", "num_hidden_layers", 1)
+        encoder.map("model.row_bytes", "max_position_embeddings", 24_576)
+        decoder.map("model.local.decoder_layers", "num_hidden_layers", 9)
+        decoder.map("model.cross.every_decoder_layer", "cross_attn_all_layers", True)
+        file.map("model.cross.slots", "cross_attn_k", 2)
+        file.map("model.ngrams.rows", "encoder_hash_byte_group_vocab", 500_002)
+        file.map("model.ngrams.functions", "encoder_hash_byte_group_nb_functions", 1)
+        settings["model.ngrams.sizes"] = file.get("encoder_hash_byte_group_size") or [*range(3, 9)]
+        settings["model.local.window"] = file.peek("local_attention_window_len", 512)
+        blt_model.patching(file, "patching_")
+        encoder.only(cross_attn_all_layers=False)
+        decoder.choose("hidden_size", {width: None}, 1024)
+        decoder.choose("num_attention_heads", {heads: None}, 16)
+        decoder.choose("intermediate_size", {ffn: None}, 2816)
+        for side in (encoder, decoder):
+            side.only(hidden_act=SILU, num_key_value_heads=heads)
+            side.choose("rms_norm_eps", {eps: None}, 1e-5)
+            base = side.get("rope_theta", 500_000.0)
+            side.choose("rope_parameters.rope_theta", {settings["model.rope_base"]: None}, base)
+
+    def write(self, config: BltConfig, seq_length: int) -> Settings:
+        def local(stack: GatedStack, all_layers: bool) -> Settings:
+            return gated_settings(stack, config.row_bytes) | {
+                "vocab_size": config.vocab_size,
+                "hidden_size_global": config.hidden_size,
+                "cross_attn_k": config.cross.slots,
+                "cross_attn_all_layers": all_layers,
+            }
+
+        return super().write(config, seq_length) | {
+            "max_position_embeddings": seq_length,
+            "cross_attn_k": config.cross.slots,
+            "local_attention_window_len": config.local.window,
+            "encoder_hash_byte_group_size": config.ngrams.sizes,
+            "encoder_hash_byte_group_vocab": config.ngrams.rows,
+            "encoder_hash_byte_group_nb_functions": config.ngrams.functions,
+            "encoder_config": local(config.encoder, all_layers=False),
+            "global_config": gated_settings(config, seq_length),
+            "decoder_config": local(config.decoder, config.cross.every_decoder_layer),
+            "patch_in_forward": False,
+            "tie_word_embeddings": False,
+            "use_cache": False,  # its cache patches each new byte alone
+        }
+
+    def needs(self, config: BltConfig, seq_length: int) -> Needs:
+        heads = config.local.heads
+        return super().needs(config, seq_length) | {
+            "local.decoder_heads": (config.decoder.heads, heads),
+            "local.kv_heads": (config.encoder.key_value_heads, heads),
+            "cross.heads": (config.cross_heads, heads),
+            "cross.every_encoder_layer": (config.encoder_crosses > 1, False),
+            "ngrams.sizes": (config.ngrams.sizes, config.ngrams.sizes or "at least one"),
+        }
+
+    def adapter(self, config: BltConfig) -> StateDictAdapter:
+        """The n-gram tables lie there end to end, in one tensor."""
+        mappings = _renamed(meta_names.mappings(config), "model.")
+        rows, tables = config.ngrams.rows, config.ngrams.tables
+        stacked = {_TABLES: (tables * rows, config.local.hidden_size)}
+        for n in range(tables):
+            own = itemgetter(slice(n * rows, (n + 1) * rows))
+            mappings[f"ngrams.{n}.weight"] = TensorMapping(stacked, own)
+        return StateDictAdapter(mappings)
+
+    def complete(self, bundle: "Bundle", loaded: Any) -> None:
+        rule, differences = loaded.patcher.rule, bundle.differences
+        bundle.settings.update(patching_settings(rule))
+        differences.append(
+            "`transformers`' Blt attends across an end token, so give it one document at a time."
         )
-    return StateDictAdapter(mappings)
+        if window := loaded.config.model.local.window:
+            differences.append(
+                f"The local layers attend to a sliding window of {window} bytes. `transformers`' "
+                "Blt has none, except in releases that read `local_attention_window_len`, such as "
+                "5.27. In the others, the logits of a longer text differ."
+            )
+        if rule.mode != "entropy":
+            lack = f"`transformers`' Blt cannot patch by this rule ({rule})."
+        elif loaded.patcher.model_folder is None:
+            lack = "The entropy model is not included."
+        elif (
+            rule.monotonic or rule.min_rise is not None or not _embed(loaded.entropy_model, bundle)
+        ):
+            bundle.subfolders[MODEL_FOLDER] = loaded.entropy_model.save
+            lack = (
+                f"`transformers`' Blt cannot run this entropy model and rule ({rule}); megalm can, "
+                f"from `{MODEL_FOLDER}/`."
+            )
+        else:
+            return
+        differences.append(
+            f"{lack} Pass `patch_lengths` to it: without them, as in `generate` and the pipelines, "
+            "it makes each byte a patch, and the results are poor."
+        )
 
 
-def patcher_adapter(config: GptConfig) -> StateDictAdapter:
-    """Of the entropy model inside it, whose head is never tied."""
-    mappings = _renamed(meta_names.mappings(config), PATCHER)
-    if config.tie_embeddings:
-        ((name, size),) = mappings[key := "embedding.word_embeddings.weight"].shapes.items()
-        both = dict.fromkeys((name, f"{PATCHER}lm_head.weight"), size)
-        mappings[key] = TensorMapping(both, lambda first, _: first, lambda ours: [ours, ours])
-    return StateDictAdapter(mappings)
+class HfPatcher(Decoder):
+    """The entropy model, as both Meta's code and `transformers` have it."""
+
+    model_type = "blt_patcher"
+    fixed: ClassVar[Settings] = GATED | {"bias": False}
+    handled = ("kv_heads", "rope_base", "window")
+    keys: ClassVar[Keys] = {
+        **stack_keys(14, 768, 12, 2048),
+        "vocab_size": ("vocab_size", BYTE_IDS),
+        "max_positions": ("max_position_embeddings", 8192),
+        "norm_eps": ("rms_norm_eps", 1e-5),
+        "tie_embeddings": ("tie_word_embeddings", False),
+    }
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        read_gated(file, 10_000.0)
+        file.set({"model.window": file.peek("sliding_window", 512)})
+
+    def write(self, config: GptConfig, seq_length: int) -> Settings:
+        own = {"vocab_size": config.vocab_size, "sliding_window": config.window}
+        return gated_settings(config, seq_length) | own
+
+    def adapter(self, config: GptConfig) -> StateDictAdapter:
+        """Its head is never tied there."""
+        mappings = _renamed(meta_names.mappings(config), PATCHER)
+        if config.tie_embeddings:
+            ((name, size),) = mappings[WORDS].shapes.items()
+            mappings[WORDS] = twice((name, f"{PATCHER}lm_head.weight"), *size)
+        return StateDictAdapter(mappings)
 
 
-def _renamed(mappings: dict[str, TensorMapping], prefix: str) -> dict[str, TensorMapping]:
+def patching_settings(rule: PatchingConfig) -> Settings:
+    """Under the names that Meta's code has for them. `transformers` knows only some."""
+    return {
+        "patching_mode": rule.mode,
+        "patch_size": rule.static_size,
+        "patching_threshold": rule.threshold,
+        "patching_threshold_add": rule.min_rise,
+        "monotonicity": rule.monotonic,
+        "max_patch_length": rule.max_length,
+    }
+
+
+def _embed(judge: Any, bundle: "Bundle") -> bool:
+    """Puts an `EntropyModel` inside the Blt, which then patches by itself, if it can be."""
+    config, patcher = judge.weights.config.model, HfPatcher()
+    if patcher.unmet(config, judge.context):
+        return False
+    bundle.settings.update(
+        patch_in_forward=True, patcher_config=patcher.write(config, judge.context)
+    )
+    bundle.contents.append((judge.weights, patcher.adapter(config)))
+    bundle.checks.append(lambda _, theirs: judge.compare(theirs.model.patcher))
+    bundle.differences.append(
+        f"The entropy model is included. In training it read {judge.context:,} bytes at a time; "
+        "`transformers` gives it the whole text, and may lack its sliding window too."
+    )
+    return True
+
+
+def _renamed(mappings: Mappings, prefix: str) -> Mappings:
     return {key: mapping.renamed(partial(_their_name, prefix)) for key, mapping in mappings.items()}
 
 

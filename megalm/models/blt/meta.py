@@ -2,26 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.checkpoint.weights import Weights
-from megalm.config import BltConfig, GptConfig, ModelConfig
-from megalm.config.model import rounded_up
+from megalm.checkpoint.tensor_files import read_tensors
+from megalm.checkpoint.weights import TensorFiles, Weights, tensor_maker
+from megalm.config.layer import LayerConfig, rounded_up
+from megalm.config.model import BYTE_IDS, ENTROPY_CONTEXT
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.dialects.blt_model import config_of_weights
-from megalm.dialects.hf_writing import patching_settings, unlike_metas_entropy_model
 from megalm.errors import UserError
 from megalm.export.bundle import Bundle
+from megalm.export.verifying import verify
 from megalm.family.adapter import Shapes, StateDictAdapter, TensorMapping
-from megalm.models.blt.config import BYTE_IDS, ENTROPY_CONTEXT
+from megalm.inference.model import LoadedModel
+from megalm.models.blt.config import BltConfig
+from megalm.models.blt.hf import HfPatcher, patching_settings
+from megalm.models.blt.loaded import LoadedBlt
 from megalm.models.blt.meta_names import mappings
 from megalm.models.blt.patching.entropy import context_of
-from megalm.models.blt.patching.online import OnlinePatcher
 from megalm.models.blt.patching.patcher import MODEL_FOLDER
+from megalm.models.gpt.config import GptConfig
+from megalm.models.gpt.hf.llama import GATED
 
+_OPTIONS = (*GATED, "bias", "kv_heads", "rope_base", "window", "dropout", "attention_dropout")
 _ALWAYS = {
     "use_rope": True,
     "cross_attn_encoder": True,
@@ -32,28 +39,34 @@ _ALWAYS = {
 }
 
 
-def bundle_of(weights: Weights, cutter: OnlinePatcher | None) -> Bundle:
-    config = weights.config.model
-    if isinstance(config, GptConfig) and isinstance(weights.tokenizer(), ByteTokenizer):
+def read(folder: Path, raw: Any, origin: str) -> TensorFiles:
+    config, theirs = config_of_weights(raw, origin), read_tensors(folder)
+    if getattr(config.model, "tie_embeddings", False):
+        theirs.pop("output.weight", None)
+    return TensorFiles(folder, config, tensor_maker(mappings(config.model), theirs, folder))
+
+
+def bundle_of(loaded: LoadedModel) -> Bundle:
+    weights, config = loaded.weights, loaded.config.model
+    if isinstance(config, GptConfig) and isinstance(loaded.tokenizer, ByteTokenizer):
         return _entropy_model(weights, config)
-    if not isinstance(config, BltConfig):
+    if not (isinstance(loaded, LoadedBlt) and isinstance(config, BltConfig)):
         raise UserError("Meta's format holds only a BLT, or a GPT over bytes as its entropy model.")
-    assert cutter is not None
-    patching = {k: v for k, v in patching_settings(cutter.patcher.rule).items() if v is not None}
+    patching = {k: v for k, v in patching_settings(loaded.patcher.rule).items() if v is not None}
     arguments = _byte_latent(config, weights.config.data.seq_length) | patching
     bundle = _bundle(weights, arguments, [config, config.encoder])
-    if cutter.patcher.rule.mode == "entropy" and cutter.patcher.model_folder is None:
+    if loaded.patcher.rule.mode == "entropy" and loaded.patcher.model_folder is None:
         bundle.differences.append("The entropy model is not included.")
-    elif judge := cutter.entropy_model:
-        inner = bundle_of(judge.weights, None)
+    elif judge := loaded.entropy_model:
+        inner = bundle_of(own := LoadedModel(judge.weights))
         bundle.subfolders[MODEL_FOLDER] = inner.write
+        bundle.checks.append(lambda folder, _: verify(own, folder / MODEL_FOLDER, False))
         bundle.differences.extend(f"In `{MODEL_FOLDER}/`: {line}" for line in inner.differences)
     return bundle
 
 
 def _byte_latent(config: BltConfig, patches: int) -> dict[str, Any]:
     local = config.local
-    assert config.vocab_size
     return _ALWAYS | {
         "n_layers_global": config.layers,
         "dim_global": config.hidden_size,
@@ -76,7 +89,7 @@ def _byte_latent(config: BltConfig, patches: int) -> dict[str, Any]:
         "encoder_hash_byte_group_nb_functions": config.ngrams.functions,
         "attn_bias_type": "block_causal" if config.isolate_documents else "causal",
         "vocab_size": BYTE_IDS,
-        "pm_size": config.vocab_size - BYTE_IDS,
+        "pm_size": config.vocabulary - BYTE_IDS,
         "max_seqlen": patches,
         "max_length": patches,
         "max_encoder_seq_length": config.row_bytes,
@@ -85,7 +98,7 @@ def _byte_latent(config: BltConfig, patches: int) -> dict[str, Any]:
 
 
 def _entropy_model(weights: Weights, config: GptConfig) -> Bundle:
-    if unlike := unlike_metas_entropy_model(config):
+    if unlike := "; ".join(HfPatcher().unmet(config, ENTROPY_CONTEXT).values()):
         raise UserError(f"Meta's code cannot express this entropy model: {unlike}.")
     context = context_of(weights.config)
     arguments = {
@@ -109,9 +122,11 @@ def _entropy_model(weights: Weights, config: GptConfig) -> Bundle:
     return bundle
 
 
-def _bundle(weights: Weights, arguments: dict[str, Any], stacks: Sequence[ModelConfig]) -> Bundle:
+def _bundle(weights: Weights, arguments: dict[str, Any], stacks: Sequence[LayerConfig]) -> Bundle:
     """One rule there gives all FFN sizes. Where none gives ours, zeros widen them to its sizes."""
     config = weights.config.model
+    for stack in stacks:
+        stack.require(_OPTIONS, "Meta's code")
     arguments |= {"norm_eps": config.norm_eps, "eos_id": ByteTokenizer.EOS, **_ffn_rule(stacks)}
     ours, theirs = mappings(config), mappings(config_of_weights({"args": arguments}, "args").model)
     adapter = StateDictAdapter({key: _widened(ours[key], theirs[key].shapes) for key in ours})
@@ -123,7 +138,7 @@ def _bundle(weights: Weights, arguments: dict[str, Any], stacks: Sequence[ModelC
     return bundle
 
 
-def _ffn_rule(stacks: Sequence[ModelConfig]) -> dict[str, Any]:
+def _ffn_rule(stacks: Sequence[LayerConfig]) -> dict[str, Any]:
     usual = [8 * stack.hidden_size // 3 for stack in stacks]
     widths, scale = [stack.ffn_width for stack in stacks], stacks[0].ffn_scale
     common = math.gcd(*widths)

@@ -1,27 +1,31 @@
 """Our tensors as Meta's BLT code names them, for a BLT and for its entropy model."""
 
-from torch import Tensor
+from __future__ import annotations
 
-from megalm.config import BltConfig, GptConfig, ModelConfig
-from megalm.family.adapter import TensorMapping, layer, linear, same, without_biases
+from typing import TYPE_CHECKING
+
+from megalm.config import ModelConfig
+from megalm.family.adapter import Mappings, TensorMapping, layer, linear, same
+from megalm.models.blt.config import BltConfig
+from megalm.models.gpt.config import GptConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LAYER = (
-    "attention_norm",
+    *("attention_norm", "ffn_norm"),
     *(f"attention.w{x}" for x in "qkvo"),
-    "ffn_norm",
     *(f"feed_forward.w{x}" for x in "132"),
 )
 
 
-def mappings(config: ModelConfig) -> dict[str, TensorMapping]:
-    """By our checkpoint keys."""
+def mappings(config: ModelConfig) -> Mappings:
     assert isinstance(config, BltConfig | GptConfig)
-    return without_biases(_blt(config) if isinstance(config, BltConfig) else _entropy_model(config))
+    return _blt(config) if isinstance(config, BltConfig) else _entropy_model(config)
 
 
-def _blt(config: BltConfig) -> dict[str, TensorMapping]:
-    assert config.vocab_size
-    vocabulary, width, wide = config.vocab_size, config.local.hidden_size, config.hidden_size
+def _blt(config: BltConfig) -> Mappings:
+    vocabulary, width, wide = config.vocabulary, config.local.hidden_size, config.hidden_size
     slots = config.slot_width
     table = {
         **_weight("embedding", "local_encoder.tok_embeddings", vocabulary, width),
@@ -51,9 +55,8 @@ def _blt(config: BltConfig) -> dict[str, TensorMapping]:
     return table
 
 
-def _entropy_model(config: GptConfig) -> dict[str, TensorMapping]:
-    assert config.vocab_size
-    size = config.vocab_size, config.hidden_size
+def _entropy_model(config: GptConfig) -> Mappings:
+    size = config.vocabulary, config.hidden_size
     table = _weight("embedding.word_embeddings", "tok_embeddings", *size)
     table |= _weight("decoder.final_layernorm", "norm", config.hidden_size)
     if not config.tie_embeddings:
@@ -66,7 +69,7 @@ def _entropy_model(config: GptConfig) -> dict[str, TensorMapping]:
 
 
 def _with_rope_in_halves(qkv: TensorMapping, channels: int) -> TensorMapping:
-    """Meta turns neighbouring channels together, and our GPT a channel from each half."""
+    """Meta rotates neighbouring channels together, and our GPT a channel from each half."""
 
     def reordered(rows: Tensor, *pairs: int) -> Tensor:
         return rows.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
@@ -81,15 +84,15 @@ def _with_rope_in_halves(qkv: TensorMapping, channels: int) -> TensorMapping:
     return TensorMapping(qkv.shapes, join, split)
 
 
-def _cross(ours: str, theirs: str, width: int, heads: int) -> dict[str, TensorMapping]:
+def _cross(ours: str, theirs: str, width: int, heads: int) -> Mappings:
     return {
         **_weight(f"{ours}.norm_q", f"{theirs}.cross_attn_norm_q", width),
         **_weight(f"{ours}.norm_kv", f"{theirs}.cross_attn_norm_kv", width),
         **_weight(f"{ours}.linear_q", f"{theirs}.wq", width, width),
-        **linear(f"{ours}.linear_kv", {f"{theirs}.w{x}": width for x in "kv"}, width, heads),
+        **linear(f"{ours}.linear_kv", {f"{theirs}.w{x}": width for x in "kv"}, width, heads, False),
         **_weight(f"{ours}.linear_proj", f"{theirs}.wo", width, width),
     }
 
 
-def _weight(ours: str, theirs: str, *shape: int) -> dict[str, TensorMapping]:
+def _weight(ours: str, theirs: str, *shape: int) -> Mappings:
     return {f"{ours}.weight": same(f"{theirs}.weight", *shape)}

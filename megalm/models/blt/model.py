@@ -14,16 +14,14 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from megalm.family.base import NO_TARGET, Batch, Model, PaddedInputs, Shard, StageContext
+from megalm.config.layer import LayerConfig
 from megalm.kernels.segments import Segments
 from megalm.models.blt import pipeline
 from megalm.models.blt.batches import sample_arrays
-from megalm.models.blt.config import BltConfig, GatedStack
+from megalm.models.blt.config import BltConfig
 from megalm.models.blt.cross import (
     Core,
     CrossAttention,
@@ -33,8 +31,12 @@ from megalm.models.blt.cross import (
 )
 from megalm.models.blt.samples import BltSample
 from megalm.models.blt.tables import NgramTables
-from megalm.nn.layer import dropout, transformer_block, transformer_config
+from megalm.nn.batch import NO_TARGET, Batch, PaddedInputs
+from megalm.nn.context import StageContext
+from megalm.nn.layer import dropout, rotary_embedding, transformer_block, transformer_config
+from megalm.nn.model import Model
 from megalm.nn.packing import padded_size
+from megalm.parallel.shards import Shard
 
 
 class Blt(Model):
@@ -44,89 +46,75 @@ class Blt(Model):
     initial_cutoff = 3.0
     share_embeddings_and_output_weights = False
 
-    def __init__(self, model_config: BltConfig, row_patches: int, context: StageContext) -> None:
-        assert model_config.vocab_size and model_config.row_bytes, "the config must be resolved"
-        # Each local layer is a block of its own, as cross-attentions come between them.
-        local = context.without_pipeline(layers=1)
-        encoder, decoder = (
-            _stack_config(stack.model_copy(update={"layers": 1}), local, model_config.local.window)
-            for stack in (model_config.encoder, model_config.decoder)
-        )
-        super().__init__(_stack_config(model_config, context, None), context.groups)
-        self.model_config, self.vocab_size = model_config, model_config.vocab_size
+    def __init__(self, model_config: BltConfig, seq_length: int, context: StageContext) -> None:
+        super().__init__(transformer_config(model_config, context), context.groups)
+        self.model_config, self.vocab_size = model_config, model_config.vocabulary
         self.pre_process, self.post_process, self.vp_stage = (
             context.is_first,
             context.is_last,
             context.chunk,
         )
-        self._longest_bytes, self._longest_patches = model_config.row_bytes, row_patches
+        self._longest = model_config.most_tokens(seq_length), seq_length  # in bytes, in patches
         self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
-        self._ropes = torch.nn.ModuleDict(
-            {
-                str(size): RotaryEmbedding(
-                    size, 1.0, True, rotary_base=model_config.rope_base, cp_group=self.cp_group
-                )
-                for size in model_config.head_sizes
-            }
-        )
+        stacks = model_config.encoder, model_config, model_config.decoder
+        ropes = {str(stack.head_size): rotary_embedding(stack, context) for stack in stacks}
+        self._ropes = torch.nn.ModuleDict(ropes)
         self.tables = None
         if (
             model_config.ngrams.tables and not context.chunk
         ):  # every rank has a share, with its first stage
             self.tables = NgramTables(model_config.ngrams, model_config.local.hidden_size, context)
+        # Each local layer is a block of its own, as cross-attentions come between them.
+        local = context.without_pipeline(layers=1)
         if context.is_first:
-            self._build_encoder(encoder, local)
+            self._build_encoder(model_config.encoder.changed(layers=1), local)
         self.global_stack = transformer_block(
-            self.config, context, longest=row_patches, causal=True, bare=True
+            model_config, self.config, context, seq_length, bare=True
         )
         if context.is_last:
-            self._build_decoder(decoder, local)
+            self._build_decoder(model_config.decoder.changed(layers=1), local)
 
-    def _build_encoder(self, config: TransformerConfig, context: StageContext) -> None:
-        model_config, width = self.model_config, config.hidden_size
+    def _build_encoder(self, layer: LayerConfig, context: StageContext) -> None:
+        model_config, width = self.model_config, layer.hidden_size
         self.embedding = self._replicated(torch.nn.Embedding(self.vocab_size, width))
         self.encoder_blocks = [
-            self._block(f"encoder_{n}", config, context) for n in range(model_config.encoder.layers)
+            self._block(f"encoder_{n}", layer, context) for n in range(model_config.encoder.layers)
         ]
         self.pool_projection = self._linear(width, model_config.slot_width)
         self.encoder_crosses = [
-            self._cross(f"encoder_cross_{n}", config, context, slots_read_bytes)
+            self._cross(f"encoder_cross_{n}", layer, context, slots_read_bytes)
             for n in range(model_config.encoder_crosses)
         ]
         self.global_projection: torch.nn.Module = torch.nn.Identity()
         if model_config.global_projection_weights:
             self.global_projection = self._linear(model_config.slot_width, model_config.hidden_size)
 
-    def _build_decoder(self, config: TransformerConfig, context: StageContext) -> None:
-        model_config, width = self.model_config, config.hidden_size
+    def _build_decoder(self, layer: LayerConfig, context: StageContext) -> None:
+        model_config, width = self.model_config, layer.hidden_size
         self.slot_projection = self._linear(model_config.hidden_size, model_config.slot_width)
         self.decoder_crosses: list[CrossAttention] = []
         self.decoder_blocks: list[TransformerBlock] = []
         for n in range(model_config.decoder.layers):
             if n < model_config.decoder_crosses:
-                cross = self._cross(f"decoder_cross_{n}", config, context, bytes_read_slots)
+                cross = self._cross(f"decoder_cross_{n}", layer, context, bytes_read_slots)
                 self.decoder_crosses.append(cross)
-            self.decoder_blocks.append(self._block(f"decoder_{n}", config, context))
+            self.decoder_blocks.append(block := self._block(f"decoder_{n}", layer, context))
         norm = context.kernels.specs.layer_norm(rms_norm=True)
-        self.final_norm = norm(config=config, hidden_size=width, eps=model_config.norm_eps)
+        self.final_norm = norm(config=block.config, hidden_size=width, eps=layer.norm_eps)
         self.output_layer = self._linear(width, self.vocab_size)
 
-    def _block(
-        self, name: str, config: TransformerConfig, context: StageContext
-    ) -> TransformerBlock:
-        block = transformer_block(
-            config, context, longest=self._longest_bytes, causal=True, bare=True
-        )
+    def _block(self, name: str, layer: LayerConfig, context: StageContext) -> TransformerBlock:
+        config = transformer_config(layer, context)
+        block = transformer_block(layer, config, context, self._longest[0], bare=True)
         self.add_module(name, block)
         return block
 
     def _cross(
-        self, name: str, config: TransformerConfig, context: StageContext, core: Core
+        self, name: str, layer: LayerConfig, context: StageContext, core: Core
     ) -> CrossAttention:
-        cross = CrossAttention(
-            config, context, self.model_config.cross_heads, self.model_config.cross.slots, core
-        )
+        heads, slots = self.model_config.cross_heads, self.model_config.cross.slots
+        cross = CrossAttention(transformer_config(layer, context), context, heads, slots, core)
         self.add_module(name, cross)
         return cross
 
@@ -176,7 +164,7 @@ class Blt(Model):
         self._received = received[0]
 
     def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
-        output = self._run(batch, self._longest_bytes, self._longest_patches)
+        output = self._run(batch, *self._longest)
         if not self.post_process:
             return output
         targets = self._own(batch.tensor("targets"))
@@ -275,17 +263,3 @@ class Blt(Model):
 
     def _own(self, whole: Tensor) -> Tensor:
         return self._tensor_share(whole) if self.config.sequence_parallel else whole
-
-
-def _stack_config(
-    stack: GatedStack, context: StageContext, window: int | None
-) -> TransformerConfig:
-    return transformer_config(
-        stack,
-        context,
-        activation="swiglu",
-        bias=False,
-        rms_norm=True,
-        rope="interleaved",
-        window=window,
-    )

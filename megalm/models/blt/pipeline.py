@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.config import BltConfig
+from megalm.models.blt.config import BltConfig
 
 
 def sent_rows(config: BltConfig, byte_size: int, patch_size: int, tensor: int) -> int:

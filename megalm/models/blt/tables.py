@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.family.base import Batch, Shard, StageContext
 from megalm.kernels.recording import on_host
 from megalm.models.blt.config import NgramConfig
 from megalm.models.blt.loans import Loans, Plan
+from megalm.nn.batch import Batch
+from megalm.nn.context import StageContext
+from megalm.parallel.shards import Shard
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 
 Lookups = Callable[[Sequence[Batch]], list[Tensor]]  # this rank's rows, [tokens, tables], of each
@@ -42,7 +44,8 @@ class NgramTables:
             for table, rows in enumerate(self._weight.split(self._share)[: self._tables]):
                 own = torch.nn.Parameter(rows[:held], requires_grad=False)
                 key, whole = f"ngrams.{table}.weight", (ngrams.rows, width)
-                self.shards.append(Shard(key, whole, (first, 0), own, slice(0, held), False))
+                shard = Shard(key, whole, (first, 0), own, slice(0, held), False, "embedding")
+                self.shards.append(shard)
 
     def look_ahead(self, batches: Sequence[Batch], lookups: Lookups) -> None:
         if self._loans:

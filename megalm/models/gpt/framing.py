@@ -4,29 +4,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from megalm.config import GptConfig, ModelConfig
+from megalm.config import ModelConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import Sidecar
-from megalm.data.indexed.spans import Spans
+from megalm.data.indexed.spans import Spans, spread
+from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
+from megalm.errors import UserError
+from megalm.models.gpt.config import GptConfig
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 256, 2048
 _SCAN_TOKENS = 1 << 24
-
-
-def start_ids(tokenizer: Tokenizer, config: ModelConfig) -> list[int]:
-    """What precedes each document that a GPT or BLT reads."""
-    if tokenizer.document_start is not None:
-        return [tokenizer.document_start]
-    kind = config.rows.start if isinstance(config, GptConfig) else None
-    if kind == "bos" and tokenizer.bos is not None:
-        return [tokenizer.bos]
-    return tokenizer.template()[0] if kind == "tokenizer" else []
-
-
-def spread(count: int, most: int) -> list[int]:
-    """Evenly spaced numbers below `count`."""
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()
 
 
 class Framed:
@@ -102,3 +90,28 @@ def _is_packed(corpus: Corpus, end: int | None) -> bool:
             within += end in corpus.read(first, min(last, first + _SAMPLED_TOKENS))[1:-1]
             ended += end in corpus.read(last - 1, last)
     return 4 * within > len(sampled) > 2 * ended
+
+
+def start_kind(
+    config: GptConfig, tokenizer: Tokenizer, sources: Sources, learnt: ModelConfig | None
+) -> str:
+    """A new run's `model.rows.start`. `learnt` is the model that it starts from."""
+    stored, (before, after) = sources.stored_start(tokenizer), tokenizer.template()
+    kind: str | None = config.rows.start
+    firsts = {"tokenizer": before[:1], "bos": [tokenizer.bos]}
+    if kind is None:
+        # BERT's marks around a text are no start token of a GPT's.
+        usual = "tokenizer" if before and (not after or before == [tokenizer.bos]) else "none"
+        if isinstance(learnt, GptConfig):
+            usual = {"tokenizer": usual, "bos": "bos"}.get(learnt.rows.start or "", "none")
+        elif not sources.has_raw_text:
+            usual = "none"
+        kind = stored or usual
+    elif stored and firsts.get(kind) != firsts[stored]:
+        raise UserError(
+            f"model.rows.start is {kind}, and the documents of the data begin with a start "
+            f"token. Leave it out, or set it to {stored}."
+        )
+    if kind == "bos" and tokenizer.bos is None:
+        raise UserError(f"model.rows.start: the tokenizer {tokenizer.name} has no bos token.")
+    return kind

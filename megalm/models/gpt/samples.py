@@ -7,8 +7,8 @@ import numpy as np
 
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
-from megalm.family.base import NO_TARGET
 from megalm.models.gpt.framing import Framed
+from megalm.nn.batch import NO_TARGET
 
 
 @dataclass(frozen=True)

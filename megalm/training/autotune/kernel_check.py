@@ -20,21 +20,22 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megalm.config import RunConfig
-from megalm.config.families import family_of
-from megalm.config.run import Precision
-from megalm.family.base import Batch, Model
+from megalm.config.training import Precision
+from megalm.family.base import build_stage, family_of
 from megalm.kernels.base import Kernels
 from megalm.kernels.recording import on_host
-from megalm.kernels.segments import upload
 from megalm.kernels.torch import TorchKernels
-from megalm.nn.init import shards
+from megalm.nn.batch import Batch
+from megalm.nn.loss import BatchStatistics
+from megalm.nn.model import Model
 from megalm.parallel.groups import mute_twin, seed_dropout, solitary_groups
+from megalm.parallel.shards import shards
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 from megalm.runtime.seeds import derive_seed
 from megalm.training.graphs import Graphs, whole_pass
 from megalm.training.prepare import Job
 
-# On a tensor's error over its norm. docs/checks.md has the errors of sound kernels.
+# On a tensor's error over its norm. docs/checks.md has the errors of correct kernels.
 BOUNDS: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.1, "bf16": 0.2, "fp8": 0.5}
 _LOSS_SHARE = 0.1  # of that bound, for a loss
 _LOSS_SCALE = 1024.0  # against fp16's underflow
@@ -59,14 +60,12 @@ class KernelCheck:
         self._job, self._groups = job, copy(groups)
         self._groups.intra_dist_opt = solitary_groups().intra_dist_opt
         config = job.config
-        parallel = config.parallel.model_copy(update={"pipeline": 1})
-        changes = {"model": config.model.shallow(), "parallel": parallel}
-        self._config = config.model_copy(update=changes)
+        parallel = config.parallel.changed(pipeline=1)
+        self._config = config.changed(model=config.model.shallow(), parallel=parallel)
         self._family = family_of(self._config, job.tokenizer)
-        self._rows = self._micro_batch(0)
-        (self._batch,) = self._family.collate([self._rows])
-        counts = torch.tensor([self._batch.counts[term] for term in self._family.terms])
-        self._weights = upload(_LOSS_SCALE / counts.clamp(min=1), current_device())
+        self._samples = self._micro_batch(0)
+        (self._batch,) = self._family.collate([self._samples])
+        self._weights = BatchStatistics.of([self._batch], self._family.terms).weights(_LOSS_SCALE)
 
     def rehearse(self, kernels: Kernels) -> None:
         """Without the other tensor ranks, which would wait for ever for one that has crashed."""
@@ -92,9 +91,9 @@ class KernelCheck:
         """The plain path's results in fp32. A CPU sums the 16-bit gradients of norms and embeddings
         in 16 bits, so there a tensor may also match the plain path in the run's own precision."""
         plain, config = TorchKernels(use_apex=False), _without_dropout(self._config)
-        parts = batched(self._rows, -(-len(self._rows) // _REFERENCE_PARTS))
-        unfixed = config.parallel.model_copy(update={"overlap": False})  # or each is filled up
-        family = family_of(config.model_copy(update={"parallel": unfixed}), self._job.tokenizer)
+        parts = batched(self._samples, -(-len(self._samples) // _REFERENCE_PARTS))
+        unfixed = config.parallel.changed(overlap=False)  # or each is filled up
+        family = family_of(config.changed(parallel=unfixed), self._job.tokenizer)
         batches = family.collate(list(parts))
         exact = self._step(self._built(plain, config.with_train(precision="fp32")), batches)
         if current_device().type == "cuda" or config.train.precision == "fp32":
@@ -103,7 +102,7 @@ class KernelCheck:
 
     def check_graphs(self, kernels: Kernels) -> float:
         """A replay against the same step unrecorded, with dropout, and on other weights, seeds and
-        rows than it was recorded with. Returns the seconds that a replay takes."""
+        samples than it was recorded with. Returns the seconds that a replay takes."""
         model = self._built(kernels, self._config)
         for layer in model.modules():
             if isinstance(layer, TransformerLayer):
@@ -135,9 +134,9 @@ class KernelCheck:
         return mixture.sample_many([mixture.draw(number * size + at) for at in range(size)])
 
     def _other_batch(self) -> Batch:
-        """Of the first one's shape, and with other rows if some come soon."""
-        choices = chain(map(self._micro_batch, range(1, _SEARCHED_BATCHES)), [self._rows[::-1]])
-        batches = (self._family.collate([rows])[0] for rows in choices)
+        """Of the first one's shape, and with other samples if some come soon."""
+        choices = chain(map(self._micro_batch, range(1, _SEARCHED_BATCHES)), [self._samples[::-1]])
+        batches = (self._family.collate([samples])[0] for samples in choices)
         return next((one for one in batches if one.shape == self._batch.shape), self._batch)
 
     def _built(
@@ -147,7 +146,7 @@ class KernelCheck:
         context = self._job.context(groups or self._groups).without_pipeline(config.model.layers)
         context = replace(context, kernels=kernels, precision=config.train.precision)
         seed_dropout(self._groups, 0, 0)  # Transformer Engine's layers look it up
-        model = self._family.build(config, replace(context, layout=replace(context.layout, data=1)))
+        model = build_stage(config, replace(context, layout=replace(context.layout, data=1)))
         for parameter in model.parameters():
             parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.grad_added_to_main_grad = False
@@ -161,10 +160,10 @@ class KernelCheck:
         for shard in shards(model):
             generator.manual_seed(derive_seed(seed, shard.key, *shard.offset))
             values = torch.randn(shard.data.shape, generator=generator, device=generator.device)
-            if len(shard.whole_shape) > 1:
-                values *= shard.whole_shape[1] ** -0.5
+            if shard.role in ("norm", "bias"):
+                values = 0.1 * values + (shard.role == "norm")
             else:
-                values = 0.1 * values + (not shard.key.endswith("bias"))
+                values *= shard.whole_shape[1] ** -0.5
             shard.data.copy_(values.to(DTYPES[self._config.train.precision]))
 
     def _step(
@@ -222,7 +221,7 @@ def _without_dropout(config: RunConfig) -> RunConfig:
     rates = {"dropout": _SLIGHT if config.model.dropout else 0.0, "attention_dropout": 0.0}
     if getattr(config.model, "embedding_dropout", None):
         rates["embedding_dropout"] = 0.0
-    return config.model_copy(update={"model": config.model.model_copy(update=rates)})
+    return config.changed(model=config.model.changed(**rates))
 
 
 def _add_as_ddp_does(parameter: Any) -> None:

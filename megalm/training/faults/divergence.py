@@ -5,7 +5,8 @@ import math
 from collections import Counter, deque
 
 from megalm.checkpoint.folder import Progress
-from megalm.config.run import EvalConfig, RunConfig
+from megalm.config.run import RunConfig
+from megalm.config.training import EvalConfig
 from megalm.errors import TrainingError
 from megalm.optim.schedule import learning_rate
 from megalm.training.trainer import StepResult
@@ -28,17 +29,17 @@ class Divergence:
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._ceiling: float | None = None
 
-    def is_sound(self, loss: float) -> bool:
-        """At first, under twice the loss of a uniform guess or of this start's first step."""
+    def is_spike(self, loss: float) -> bool:
+        """At first, from twice the loss of a uniform guess or of this job's first step."""
         if self._ceiling is None and math.isfinite(loss):
             self._ceiling = 2 * max(self._guess, loss)
-        return loss < (self._ceiling or 0)
+        return not loss < (self._ceiling or 0)
 
     def check(self, result: StepResult) -> None:
         symptoms = {
-            _NO_LOSS: not result.loss_is_finite,
+            _NO_LOSS: not math.isfinite(result.scores.loss),
             _NO_GRADIENT: result.grad_norm is None,
-            _HIGH_LOSS: not self.is_sound(result.scores.loss),
+            _HIGH_LOSS: self.is_spike(result.scores.loss),
         }
         for symptom, patience in _PATIENCE.items():
             self._streaks[symptom] = self._streaks[symptom] + 1 if symptoms[symptom] else 0
@@ -51,8 +52,8 @@ class Divergence:
             self._ceiling = min(ceiling, self._ceiling or math.inf)
 
     def check_last(self, step: int, loss: float) -> None:
-        """Of the last weights, on rows that earlier weights scored soundly."""
-        if not self.is_sound(loss):
+        """Of the last weights, on samples that earlier weights scored without a spike."""
+        if self.is_spike(loss):
             state = f"{loss:.4g}, far too high" if math.isfinite(loss) else "not finite"
             raise _diverged(f"The last loss is {state}", step)
         if (skipped := self._streaks[_NO_GRADIENT]) > 2:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
-from megalm.config.run import RunSection
+from megalm.config.training import RunSection
 from megalm.parallel.groups import host_group
 from megalm.runtime import launch
 from megalm.runtime.children import exit_with_parent
@@ -31,7 +31,7 @@ class Stopper:
         self._reason: str | None = None
         self._deadline, self._longest_step = math.inf, 0.0
         self._asked: float | None = None
-        self._voters: dist.ProcessGroup | None = None
+        self.voters: dist.ProcessGroup | None = None
         self._vote: tuple[torch.Tensor, dist.Work] | None = None  # under way
         if launch.rank() == 0 and (seconds := _seconds_left(settings)) < math.inf:
             margin = min(seconds / 10, _USUAL_MARGIN)
@@ -51,11 +51,11 @@ class Stopper:
     @contextmanager
     def voting(self) -> Iterator[None]:
         """Around the calls of `reason`, once the ranks have joined."""
-        self._voters = host_group()
+        self.voters = host_group()
         yield
-        if self._voters is not None:
+        if self.voters is not None:
             self._count_votes()
-            dist.destroy_process_group(self._voters)
+            dist.destroy_process_group(self.voters)
 
     def reason(self, save_seconds: float) -> str | None:
         """The same on all ranks. Collective, and called once in each step.
@@ -64,21 +64,21 @@ class Stopper:
         """
         now = time.monotonic()
         self._longest_step, self._asked = max(self._longest_step, now - (self._asked or now)), now
-        steps_to_stop = 1 if self._voters is None else 2
+        steps_to_stop = 1 if self.voters is None else 2
         # One save may have to end before the last one starts.
         if now + steps_to_stop * self._longest_step + 2 * save_seconds >= self._deadline:
             self._reason = self._reason or TIME_LIMIT
-        if self._voters is None:
+        if self.voters is None:
             return self._reason
         agreed = self._count_votes()
         vote = torch.tensor(_REASONS.index(self._reason))
-        self._vote = vote, dist.all_reduce(vote, dist.ReduceOp.MAX, self._voters, async_op=True)
+        self._vote = vote, dist.all_reduce(vote, dist.ReduceOp.MAX, self.voters, async_op=True)
         return agreed
 
     def last_reason(self) -> str | None:
         """After the job's last step, what was heard until now. Collective."""
         self.reason(0)
-        return self._reason if self._voters is None else self._count_votes()
+        return self._reason if self.voters is None else self._count_votes()
 
     def _count_votes(self) -> str | None:
         if self._vote is None:

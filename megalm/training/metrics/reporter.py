@@ -1,7 +1,6 @@
 """From step results to metrics, for the sinks and the display."""
 
 import logging
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +9,9 @@ import torch
 
 from megalm.config import RunConfig
 from megalm.nn.loss import Scores
+from megalm.progress import ProgressDisplay
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
-from megalm.training.display import Bar, Display, Lines
 from megalm.training.loader import worker_count
 from megalm.training.metrics.sinks import Metrics, Sink, local_sinks
 from megalm.training.trainer import StepResult
@@ -31,10 +30,7 @@ class Reporter:
         leads = launch.rank() == 0
         self._sinks = local_sinks(config, resumed_step) if leads else []
         self._remote = remote
-        self._has_bar = leads and sys.stdout.isatty()
-        self._display: Display = (
-            Bar(config.train.steps, resumed_step) if self._has_bar else Lines(config.train.steps)
-        )
+        self._display = ProgressDisplay(config.train.steps, leads)
         self._start_interval(time.perf_counter())
 
     def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
@@ -45,35 +41,38 @@ class Reporter:
             yield batches
             asked = time.perf_counter()
 
-    def step(self, result: StepResult) -> None:
-        step = result.progress.step
+    def step(self, result: StepResult, is_wanted: bool) -> Metrics:
+        """The step's metrics, if they are due or wanted."""
+        step, is_live = result.progress.step, self._display.is_live
         self._interval.append(result)
         is_due = step == 1 or step % self._every == 0 or result.progress.completes(self._train)
-        if not is_due and not self._has_bar:
-            return
-        now = time.perf_counter()
-        seconds = now - self._started
+        if not (is_due or is_live or is_wanted):
+            return {}
+        seconds = (now := time.perf_counter()) - self._started
         metrics = self._metrics(result, seconds)
         left = (self._train.most_steps - step) * seconds / len(self._interval)
         if self._train.hours:
             left = min(left, 3600 * max(self._train.hours - result.progress.hours, 0))
-        self._display.show(step, metrics, left)
+        if is_due or is_live:
+            self._display.show(step, self._line(result, metrics), left)
         if is_due:
-            self._write(step, metrics)
+            self.write(step, metrics)
             self._start_interval(now)
+        return metrics
 
-    def evaluation(self, step: int, parts: dict[str, Scores]) -> None:
+    def evaluation(self, step: int, parts: dict[str, Scores]) -> Metrics:
         """The parts are `eval`, and at the end also `test`."""
         metrics: Metrics = {}
         for part, scores in parts.items():
             metrics |= {f"{part}_{name}": value for name, value in scores.metrics().items()}
-        self._write(step, metrics)
+        self.write(step, metrics)
         summary = (f"{part} {scores}" for part, scores in parts.items())
         log.info("step %d/%s | %s", step, self._train.steps or "?", " | ".join(summary))
+        return metrics
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        """Evaluating and saving do not count against the training speed. All else does."""
+        """Evaluating, saving and a user's code do not count against the training speed."""
         wait_for_device()  # for the step's update
         stopped = time.perf_counter()
         yield
@@ -83,6 +82,17 @@ class Reporter:
         self._display.close()
         for sink in self._sinks:
             sink.close()
+
+    def _line(self, result: StepResult, metrics: Metrics) -> str:
+        norm, mfu = result.grad_norm, metrics.get("mfu")
+        update = "update skipped" if norm is None else f"grad norm {norm:.3g}"
+        fields = [
+            *(f"step {result.progress.step}/{self._train.steps or '?'}", str(result.scores)),
+            *(() if self._display.is_live else (f"lr {result.lr:.2e}", update)),  # for room
+            f"{metrics['tokens_per_s']:,.0f} tokens/s",
+            "MFU n/a" if mfu is None else f"MFU {mfu:.1%}",
+        ]
+        return " | ".join(fields)
 
     def _start_interval(self, now: float) -> None:
         self._interval: list[StepResult] = []
@@ -112,6 +122,6 @@ class Reporter:
             metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics
 
-    def _write(self, step: int, metrics: Metrics) -> None:
+    def write(self, step: int, metrics: Metrics) -> None:
         for sink in (*self._sinks, *self._remote):
             sink.write(step, metrics)

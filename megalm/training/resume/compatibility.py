@@ -1,44 +1,23 @@
 """Whether a checkpoint belongs to the run that would start from it."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import NoTokenizer, Weights
-from megalm.config import BltConfig, RunConfig
+from megalm.config import RunConfig
 from megalm.config.data import parse_split
 from megalm.config.files import leaves
+from megalm.config.section import ARCHITECTURE, ONE_START, RECIPE, RESULT, SAMPLE_ORDER, Effect
 from megalm.data.locating import named_sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.optim.schedule import learning_rate
-from megalm.training.datasets import Datasets, is_same_data
+from megalm.training.datasets import Datasets, brief, is_same_data
 from megalm.urls import has_lost_secrets
 
 log = logging.getLogger(__name__)
 
-_REGULARISATION = ("model.dropout", "model.embedding_dropout", "model.attention_dropout")
-_SAMPLE_ORDER = ("run.seed", "data.seq_length", "data.split", "data.split_order")
-# These shape the start or the samples, but not what the weights compute.
-_RECIPE = (
-    *_REGULARISATION,
-    "model.ffn_scale",
-    "model.ffn_multiple",
-    "model.vocab_multiple",
-    "model.gather_sentences",
-    "model.longest_sentence",
-    "model.rows",
-    "model.init",
-    "model.scale_residual_init",
-    "model.masking",
-    "model.short_rows",
-    "model.isolate_documents",
-    "model.global_init_std",
-    "model.patching",
-    "model.row_bytes",
-    "model.packing",
-)
 _OTHERS_CHECKPOINTS = (
     "checkpoints/*.ckpt",  # Lightning
     "checkpoints/*/*.ckpt",
@@ -47,15 +26,6 @@ _OTHERS_CHECKPOINTS = (
     "*/*/*_model_states.pt",  # DeepSpeed
     "[0-9]*/*.distcp",  # Meta
     "checkpoints/[0-9]*/*.distcp",
-)
-_FOR_ONE_START = ("train.stop_after", "train.rewind_to", "train.accept_changes")
-# The sources' names may change, as `check_data` compares their content.
-_NOT_THE_RESULT = (
-    *_FOR_ONE_START,
-    *("run.dir", "run.time", "run.exit", "tokenizer.", "parallel.", "checkpoint.", "eval."),
-    *("log.", "export.", "data.blend", "data.validation", "data.test", "data.cache_dir"),
-    *("data.workers", "train.kernels", "train.compile", "train.cuda_graphs", "train.recompute"),
-    *("train.micro_batch_size", "train.fit_micro_batch"),
 )
 
 
@@ -82,7 +52,7 @@ def check_whole_urls(config: RunConfig) -> None:
 
 def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets) -> None:
     """Of a job that has no step left to take: that the saved run is the one it describes."""
-    changes = _changes(saved, config, lambda key: not key.startswith(_NOT_THE_RESULT))
+    changes = _changes(saved, config, ARCHITECTURE, RECIPE, SAMPLE_ORDER, RESULT)
     if not is_same_data(saved.data, datasets.identity):
         changes.append("data.blend gave other training data")
     if saved.held_out and saved.held_out != datasets.held_out:
@@ -96,17 +66,10 @@ def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
-    def is_models(key: str) -> bool:
-        # `check_data` compares the patch rule that results.
-        return key.startswith("model.") and not key.startswith(
-            ("model.patching.", *_REGULARISATION)
-        )
-
-    config = _with_saved_packing(saved, config)
     changes = {
-        "model": _changes(saved, config, is_models),
+        "model": _changes(saved, config, ARCHITECTURE, RECIPE),
         "tokenizer": _tokenizer_change(saved, tokenizer),
-        "data": _changes(saved, config, _SAMPLE_ORDER.__contains__),
+        "data": _changes(saved, config, SAMPLE_ORDER),
     }
     accepted = config.train.accept_changes
     if refused := {kind: own for kind, own in changes.items() if own and kind not in accepted}:
@@ -121,47 +84,22 @@ def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -
 
 def describe_changes(saved: Checkpoint, config: RunConfig) -> list[str]:
     """Of a run that may resume."""
-    changes = _changes(saved, config, lambda key: key not in _FOR_ONE_START)
+    changes = _changes(saved, config, *set(Effect) - {ONE_START})
     at = saved.progress.updates, saved.progress.hours
     old, new = learning_rate(saved.config, *at), learning_rate(config, *at)
-    return changes + [f"the rate jumps from {old:.3g} to {new:.3g}"] * (old != new)
-
-
-def with_saved_patching(saved: Checkpoint, config: RunConfig) -> RunConfig:
-    """A run keeps its packing, and a threshold that it took from data that is now cut anew."""
-    config = _with_saved_packing(saved, config)
-    model, patcher = config.model, saved.patcher()
-    if not isinstance(model, BltConfig) or patcher is None or model.patching.threshold is not None:
-        return config
-    if (model.patching.mode, patcher.rule.mode) != ("entropy", "entropy"):
-        return config
-    longest = model.patching.max_length or patcher.rule.max_length
-    rule = patcher.rule.model_copy(update={"max_length": longest})
-    return config.model_copy(update={"model": model.model_copy(update={"patching": rule})})
-
-
-def with_saved_reading(saved: Checkpoint, config: RunConfig) -> RunConfig:
-    """A resumed run reads its raw text as before, unless it is told otherwise."""
-    unset = {"language", "text_unit"} - config.data.model_fields_set
-    kept = {name: getattr(saved.config.data, name) for name in unset}
-    return config.model_copy(update={"data": config.data.model_copy(update=kept)})
+    return changes + [f"the learning rate jumps from {old:.3g} to {new:.3g}"] * (old != new)
 
 
 def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
     if not is_same_data(saved.data, identity):
-        change = f"the training data of data.blend was {saved.data} and is now {identity}"
+        now = brief(identity)
+        change = f"the training data of data.blend was {brief(saved.data)} and is now {now}"
         raise _refusal(saved, {"data": [change]})
 
 
 def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> None:
-    def is_fixed(key: str) -> bool:
-        if key == "model.max_positions":
-            return config.model.has_position_table
-        if key == "model.rope_base":
-            return not config.model.has_position_table
-        return key.startswith("model.") and not key.startswith(_RECIPE)
-
-    changes = _changes(saved, config, is_fixed)
+    unused = "model.rope_base" if config.model.positions == "learned" else "model.max_positions"
+    changes = [c for c in _changes(saved, config, ARCHITECTURE) if not c.startswith(unused)]
     try:
         changes += _tokenizer_change(saved, tokenizer)
     except NoTokenizer:
@@ -174,14 +112,6 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
         )
 
 
-def _with_saved_packing(saved: Checkpoint, config: RunConfig) -> RunConfig:
-    old, new = saved.config.model, config.model
-    if not (isinstance(old, BltConfig) and isinstance(new, BltConfig)):
-        return config
-    kept = {} if "packing" in new.model_fields_set else {"packing": old.saved_packing}
-    return config.model_copy(update={"model": new.model_copy(update=kept)})
-
-
 def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
     listed = "; ".join(change for own in changes.values() for change in own)
     places = "run.dir and checkpoint.copy_to" if saved.config.checkpoint.copy_to else "run.dir"
@@ -191,13 +121,13 @@ def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
     )
 
 
-def _changes(saved: Weights, config: RunConfig, counts: Callable[[str], bool]) -> list[str]:
+def _changes(saved: Weights, config: RunConfig, *effects: Effect) -> list[str]:
+    """Of the keys that have one of these marks."""
     old, new = _flat(saved.config), _flat(config)
-    if isinstance(saved.config.model, BltConfig):
-        old["model.packing"] = saved.config.model.saved_packing
-    keys = ["model.family"] if old["model.family"] != new["model.family"] else new
-    changed = (key for key in keys if counts(key) and old.get(key) != new[key])
-    return [f"{key} was {old.get(key)} and is now {new[key]}" for key in changed]
+    keys = [key for key, effect in config.effects() if effect in effects]
+    if old["model.family"] != new["model.family"]:
+        keys = [key for key in keys if key == "model.family"]
+    return [f"{k} was {old.get(k)} and is now {new[k]}" for k in keys if old.get(k) != new[k]]
 
 
 def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:

@@ -18,8 +18,8 @@ from megalm.checkpoint.folder import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
 from megalm.config.paths import expand_path
 from megalm.errors import UserError
-from megalm.history import CONFIG, METRICS, STARTS, STATUS
-from megalm.models.blt.patching.patcher import FOLDER as PATCHER
+from megalm.files import write_whole
+from megalm.history import CONFIG, METRICS, PATCHER, STARTS, STATUS
 from megalm.runtime import launch
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import device_name
@@ -43,8 +43,8 @@ def claimed(run: Path, coordinator: Coordinator) -> Iterator[None]:
             (run / _LOCK).exists() and (run / _LOCK).read_text() == holder
         ):
             raise UserError(
-                f"Rank {coordinator.rank} does not see rank 0's files in {run}. All nodes must share "
-                "run.dir."
+                f"Rank {coordinator.rank} does not see rank 0's files in {run}. All nodes must "
+                "share run.dir."
             )
 
     with ExitStack() as held:
@@ -107,7 +107,7 @@ def is_finished(run: Path) -> bool:
 def set_status(run: Path, status: Status) -> None:
     if launch.rank() == 0:
         with writing(run):
-            (run / STATUS).write_text(f"{status}\n")
+            write_whole(run / STATUS, f"{status}\n")
 
 
 @contextmanager
@@ -166,6 +166,4 @@ def _write_config(config: RunConfig, file: Path) -> None:
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
     body = dump_config(config)
     text = f"{_HEADING} (run folder format {FORMAT_VERSION}, sum {_sum(body.encode())})\n{body}"
-    # The next start may be given this file, so a kill must not leave half of it.
-    (partial := file.with_suffix(".partial")).write_text(text, encoding="utf-8")
-    partial.replace(file)
+    write_whole(file, text)

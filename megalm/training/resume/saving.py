@@ -44,7 +44,7 @@ class Saver:
         self._group = host_group()
         self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
         self._thread: threading.Thread | None = None
-        self._is_sound: Future[bool] = Future()
+        self._verdict: Future[bool] = Future()
         self._failures: list[str] = []
         self._longest_seconds = 0.0
 
@@ -57,8 +57,8 @@ class Saver:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         """A failing run still finishes its last good save, unless that needs a rank's verdict."""
-        can_finish = self._is_sound.done() and isinstance(error, TrainingError)
-        self.judge(is_sound=False)
+        can_finish = self._verdict.done() and isinstance(error, TrainingError)
+        self.judge(is_good=False)
         if self._thread and (
             can_finish or (self._coordinator.size == 1 and isinstance(error, Exception))
         ):
@@ -81,17 +81,17 @@ class Saver:
             validation_loss,
             job.datasets.held_out,
         )
-        self._is_sound = Future()
+        self._verdict = Future()
         state = snapshot(trainer.models, optimizer.slices())
         self._thread = threading.Thread(target=self._save, args=(checkpoint, state), daemon=True)
         self._thread.start()
 
-    def judge(self, is_sound: bool) -> bool:
-        """Say whether the weights being saved gave a sound loss. Returns if that drops a save."""
-        if self._thread is None or self._is_sound.done():
+    def judge(self, is_good: bool) -> bool:
+        """Say whether the weights being saved gave no loss spike. Returns if that drops a save."""
+        if self._thread is None or self._verdict.done():
             return False
-        self._is_sound.set_result(is_sound)
-        return not is_sound
+        self._verdict.set_result(is_good)
+        return not is_good
 
     def finish(self) -> None:
         self._wait(1)
@@ -134,9 +134,9 @@ class Saver:
         write_snapshot(state, checkpoint.tensors, coordinator, self._group)
         state.clear()
         checksums.seal(checkpoint.folder, coordinator)
-        if is_sound := all(coordinator.gather(self._is_sound.result())):
+        if is_good := all(coordinator.gather(self._verdict.result())):
             coordinator.lead(lambda: publish(checkpoint.folder, final))
-        return is_sound
+        return is_good
 
     def _retire(self) -> None:
         try:

@@ -16,7 +16,7 @@ from megalm.checkpoint.folder import (
 )
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.config import RunConfig
-from megalm.config.run import TrainConfig
+from megalm.config.training import TrainConfig
 from megalm.errors import UserError
 from megalm.history import METRICS
 from megalm.runtime.coordinator import Coordinator

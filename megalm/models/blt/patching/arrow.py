@@ -1,16 +1,19 @@
 """The entropies that Meta's BLT tools store in Arrow files, beside the texts."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from megalm.config import PatchingConfig
+from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.readers.columnar import arrow_batches
 from megalm.data.readers.columns import candidates
 from megalm.data.readers.files import InputFile
 from megalm.data.readers.formats import decompressed, named_format
 from megalm.errors import UserError
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching.patcher import Patcher
 from megalm.models.blt.patching.store import write_entropies
 
@@ -52,3 +55,9 @@ def _entropies(file: InputFile) -> Iterator[np.ndarray]:
         for cell in (cell for batch in batches for cell in batch.column(column)):
             values = getattr(cell, "values", None)
             yield np.array([]) if values is None else values.to_numpy(zero_copy_only=False)
+
+
+def keep_entropies(files: Sequence[InputFile], prefix: Path) -> None:
+    """Beside the bytes that were just indexed from these files."""
+    with TemporaryDirectory() as scratch:
+        copy_entropies(files, Corpus(files[0].name, prefix, Cache(Path(scratch))))

@@ -3,12 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from megalm import history
 from megalm.commands import arguments, reading
-from megalm.config import PatchingConfig
 from megalm.data.locating import indexed_prefix
 from megalm.data.readers.files import list_files
 from megalm.errors import UserError
-from megalm.models.blt.patching.patcher import FOLDER, Patcher, folder_beside
+from megalm.models.blt.config import PatchingConfig
+from megalm.models.blt.patching.patcher import Patcher, folder_beside
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
@@ -120,7 +121,7 @@ def _show(args: Namespace) -> None:
 
 def _recorded(path: Path) -> Patcher:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    patcher = Patcher.read(path / FOLDER) or Patcher.read(folder_beside(prefix))
+    patcher = Patcher.read(path / history.PATCHER) or Patcher.read(folder_beside(prefix))
     if patcher is None:
         raise UserError(f"--input {path} is neither the prefix of patched data nor a BLT run.")
     return patcher

@@ -9,32 +9,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic_core import to_json
 from torch import Tensor
 
 from megalm.checkpoint.weights import find_weights, save_tensor_files
-from megalm.config import GptConfig, RunConfig
-from megalm.config.run import Precision
+from megalm.config import RunConfig
+from megalm.config.model import ENTROPY_CONTEXT
+from megalm.config.training import Precision
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
+from megalm.export.verifying import require_close
+from megalm.inference.model import LoadedModel
 from megalm.inference.whole import fast_model, whole_model
 from megalm.kernels.segments import KeyValueCache, Segments, upload
-from megalm.models.blt.config import ENTROPY_CONTEXT
+from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.model import Gpt
-from megalm.nn.init import shards
 from megalm.nn.packing import pack, padded_size, segments_and_positions
 from megalm.parallel.groups import solitary
+from megalm.parallel.shards import shards
 from megalm.runtime.devices import DTYPES, current_device
 
-_SHAPING = {
-    "heads",
-    "kv_heads",
-    "activation",
-    "norm",
-    "norm_eps",
-    "positions",
-    "rope_base",
-    "window",
-}
+# In the order that stored fingerprints have them.
+_SHAPING = "heads norm_eps activation norm positions rope_base kv_heads window"
 
 
 def context_of(config: RunConfig) -> int:
@@ -50,22 +46,23 @@ class EntropyModel:
 
     def __init__(self, path: Path) -> None:
         weights = find_weights(path)
-        config, model_config, tokenizer = weights.config, weights.config.model, weights.tokenizer()
-        if not isinstance(model_config, GptConfig) or not isinstance(tokenizer, ByteTokenizer):
+        config, tokenizer = weights.config.model, weights.tokenizer()
+        if not isinstance(config, GptConfig) or not isinstance(tokenizer, ByteTokenizer):
             raise UserError(
-                f"{path} is a {model_config.family} model with the tokenizer {tokenizer.name}. An entropy "
+                f"{path} is a {config.family} model with the tokenizer {tokenizer.name}. An entropy "
                 "model is a gpt with tokenizer.name=bytes, as in the entropy-*.yaml examples."
             )
         model = whole_model(weights)
         assert isinstance(model, Gpt)
-        self.weights, self._model, self._model_config = weights, model, model_config
-        self.context = context_of(config)
+        self.weights, self._model, self._model_config = weights, model, config
+        self.context = context_of(weights.config)
         self._precision: Precision = "fp32"
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for the same model, whichever files it came from."""
-        digest = hashlib.sha256(self._model_config.model_dump_json(include=_SHAPING).encode())
+        config = self._model_config
+        digest = hashlib.sha256(to_json({key: getattr(config, key) for key in _SHAPING.split()}))
         digest.update(str(self.context).encode())
         for _, tensor in sorted(self._tensors().items()):
             digest.update(tensor.numpy().data)
@@ -73,6 +70,13 @@ class EntropyModel:
 
     def save(self, folder: Path) -> None:
         save_tensor_files(self.weights.config, self._tensors(), folder)
+
+    def compare(self, patcher: Any) -> None:
+        """With the copy that `transformers` has loaded."""
+        loaded = LoadedModel(self.weights)
+        ids = loaded.probe(min(self._model_config.window or 48, self.context))["input_ids"][:1]
+        ids = ids.clamp(min=ByteTokenizer.FIRST_BYTE)
+        require_close(patcher(ids)[2], loaded.logits(ids), "entropy model's logits")
 
     def lower_precision(self, precision: Precision) -> None:
         """After `fingerprint` and `save`, which need the exact weights."""

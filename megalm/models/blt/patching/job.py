@@ -15,8 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from megalm.config import PatchingConfig
-from megalm.config.run import Precision
+from megalm.config.training import Precision
 from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.pair import copy_pair, rejects_file
@@ -29,6 +28,7 @@ from megalm.data.readers.record import ReadOptions
 from megalm.data.sources import check_ids
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching import store
 from megalm.models.blt.patching.arrow import copy_entropies
 from megalm.models.blt.patching.entropy import EntropyModel
@@ -236,7 +236,7 @@ def _cut(job: PatchJob, corpus: Corpus) -> None:
     stored, rule = store.stored_patcher(corpus), job.rule
     assert stored is not None
     if job.patch_size is not None:
-        rule = rule.model_copy(update={"threshold": find_threshold(corpus, rule, job.patch_size)})
+        rule = rule.changed(threshold=find_threshold(corpus, rule, job.patch_size))
     patcher = replace(stored, rule=rule)
     if patcher != stored or not store.has_patches(corpus, stored):
         store.store_patches(corpus, patcher)

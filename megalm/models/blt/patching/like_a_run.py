@@ -5,10 +5,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from megalm.config import PatchingConfig
 from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.pair import copy_pair
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching import store
 from megalm.models.blt.patching.job import batch_tokens
 from megalm.models.blt.patching.online import OnlinePatcher

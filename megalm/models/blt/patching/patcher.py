@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from megalm import hub
-from megalm.config import PatchingConfig
-from megalm.config.run import Precision
+from megalm.config.training import Precision
 from megalm.errors import UserError
+from megalm.files import write_whole
+from megalm.models.blt.config import PatchingConfig
 from megalm.urls import tree_without_secrets
 
 FORMAT_VERSION = 1
-FOLDER = "patcher"  # in a run or a checkpoint
 MODEL_FOLDER = "entropy_model"
 RECORD = "patcher.json"
 _OWN_WEIGHTS = "model.safetensors"
@@ -80,9 +80,7 @@ class Patcher:
 
     def write_record(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        partial = folder / f"{RECORD}.partial"
-        partial.write_text(self.record())
-        partial.replace(folder / RECORD)
+        write_whole(folder / RECORD, self.record())
 
     def copy_model(self, folder: Path) -> None:
         """In place of the copy that the folder's record speaks of, and of nothing else."""

@@ -4,8 +4,8 @@ import string
 
 import numpy as np
 
-from megalm.config import PatchingConfig
 from megalm.data.tokenizers.base import ByteTokenizer
+from megalm.models.blt.config import PatchingConfig
 
 _WORD_BYTES = [*(string.ascii_letters + string.digits).encode(), *range(0x80, 0xC0)]
 _WORD_IDS = np.array(_WORD_BYTES) + ByteTokenizer.FIRST_BYTE

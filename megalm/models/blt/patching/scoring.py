@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -12,13 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from megalm.data.indexed.corpus import Corpus
+from megalm.files import replacing
 from megalm.models.blt.patching.entropy import EntropyModel
+from megalm.progress import ProgressDisplay
+from megalm.runtime import launch
 
 log = logging.getLogger(__name__)
 
 _LEAST_PART_TOKENS = 1 << 16
 _MOST_PARTS = 1 << 14
-_SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -61,21 +64,18 @@ class Scoring:
     def run(self, batch_tokens: int) -> None:
         own = self._own
         log.info("Scoring %d of the %d parts of %s", len(own), len(self), self._corpus.name)
-        started = logged = time.monotonic()
-        tokens = 0
-        for done, part in enumerate(own, start=1):
-            first, last = self._parts[part]
-            ids = self._corpus.read(self._edges[first], self._edges[last])
-            if done == 1:
-                self._model.speed_up(ids, self._chunks[first:last], batch_tokens)
-            entropies = self._model.of_chunks(ids, self._chunks[first:last], batch_tokens)
-            partial = self._file(part).with_suffix(f".{os.getpid()}.partial")
-            partial.write_bytes(entropies.tobytes())
-            partial.replace(self._file(part))
-            tokens, now = tokens + len(ids), time.monotonic()
-            if now - logged > _SECONDS_BETWEEN_LINES or done == len(own):
-                log.info("  %d/%d | %s bytes/s", done, len(own), f"{tokens / (now - started):,.0f}")
-                logged = now
+        started, tokens = time.monotonic(), 0
+        with closing(ProgressDisplay(len(own), launch.rank() == 0)) as display:
+            for done, part in enumerate(own, start=1):
+                first, last = self._parts[part]
+                ids = self._corpus.read(self._edges[first], self._edges[last])
+                if done == 1:
+                    self._model.speed_up(ids, self._chunks[first:last], batch_tokens)
+                entropies = self._model.of_chunks(ids, self._chunks[first:last], batch_tokens)
+                with replacing(self._file(part), f".{os.getpid()}.partial") as partial:
+                    partial.write_bytes(entropies.tobytes())
+                speed = (tokens := tokens + len(ids)) / (time.monotonic() - started)
+                display.show(done, f"  {done}/{len(own)} | {speed:,.0f} bytes/s")
 
     def results(self) -> Iterator[np.ndarray]:
         return (np.fromfile(self._file(part), np.float16) for part in range(len(self)))
@@ -83,7 +83,7 @@ class Scoring:
     def remove_parts(self) -> None:
         """Also those that killed workers left unfinished."""
         for file in self._folder.iterdir():
-            if re.fullmatch(r"\d{5}\.(float16|\d+\.partial)", file.name):
+            if re.fullmatch(r"\d{5}\.(float16|(float16\.)?\d+\.partial)", file.name):
                 file.unlink(missing_ok=True)
 
     def _file(self, part: int) -> Path:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from megalm.config import PatchingConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.pair import PairReader, PairWriter, copy_pair
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching.patcher import RECORD, Patcher, folder_beside
 from megalm.models.blt.patching.rules import finished_lengths, patch_ends
 
@@ -153,7 +153,7 @@ def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> Pat
             f"{name} has entropies, but no threshold. Set model.patching.threshold, or let "
             "`megalm patch --patch-size` find one."
         )
-    return stored.model_copy(update={"max_length": wanted.max_length or stored.max_length})
+    return stored.changed(max_length=wanted.max_length or stored.max_length)
 
 
 def _write_patches(

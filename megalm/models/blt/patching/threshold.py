@@ -1,8 +1,8 @@
 """Finding the threshold that gives a wanted mean patch size."""
 
-from megalm.config import PatchingConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.errors import UserError
+from megalm.models.blt.config import PatchingConfig
 from megalm.models.blt.patching.store import blocks
 
 _SAMPLE_BLOCKS = 16  # of about a million bytes
@@ -17,7 +17,7 @@ def find_threshold(corpus: Corpus, rule: PatchingConfig, patch_size: float) -> f
     tokens = sum(len(block.ids) for block in sample)
 
     def size_at(threshold: float) -> float:
-        tried = rule.model_copy(update={"threshold": threshold})
+        tried = rule.changed(threshold=threshold)
         return tokens / sum(len(block.patch_lengths(tried)) for block in sample)
 
     low, high = -_BEYOND_ANY_ENTROPY, _BEYOND_ANY_ENTROPY

@@ -1,8 +1,7 @@
-"""BERT's guesses for the masks in a text."""
+"""A masked language model's guesses for the masks in a text."""
 
 from dataclasses import dataclass
 
-from megalm.data.tokenizers.portable import portable
 from megalm.errors import UserError
 from megalm.inference.model import LoadedModel
 
@@ -18,12 +17,14 @@ class Filled:
 def fill_masks(loaded: LoadedModel, prompt: str, count: int) -> Filled:
     """Each mask is guessed with the others still in place."""
     tokenizer = loaded.tokenizer
-    backend, mask = portable(tokenizer, loaded.config.model), tokenizer.special["mask"]
+    backend, mask = loaded.framing.backend(), tokenizer.special["mask"]
     for spelling in _USUAL_MASKS:
         prompt = prompt.replace(spelling, tokenizer.pieces[mask])
     ids = backend.encode(prompt).ids
     if not (places := [at for at, token in enumerate(ids) if token == mask]):
-        raise UserError("A BERT fills masks, and the prompt has none. Write [MASK] for each gap.")
+        raise UserError(
+            "This model fills masks, and the prompt has none. Write [MASK] for each gap."
+        )
     probabilities = loaded.logits([ids])[0, places].softmax(dim=-1)[:, : len(tokenizer)]
     best, guesses = probabilities.topk(min(count, len(tokenizer))), []
     for at, tokens, values in zip(places, best.indices.tolist(), best.values.tolist(), strict=True):
@@ -34,4 +35,4 @@ def fill_masks(loaded: LoadedModel, prompt: str, count: int) -> Filled:
 
 
 def listed(guesses: list[tuple[str, float]]) -> str:
-    return ", ".join(f"{piece} ({chance:.0%})" for piece, chance in guesses)
+    return ", ".join(f"{piece} ({share:.0%})" for piece, share in guesses)

@@ -1,0 +1,82 @@
+"""The `optimizer` and `schedule` sections."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megalm.config.section import BelowOne, Section, Share
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 6e-4
+    """AdamW's peak learning rate."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """The decay rates of AdamW's first and second moment."""
+    eps: PositiveFloat = 1e-8
+    """The epsilon that AdamW adds to the root of its second moment."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Each update shrinks the weights by this x the learning rate."""
+    decay_all: bool | None = None
+    """Whether weight decay also applies to biases and norms. Default: false; BLT: true."""
+    decay_ignores_peak: bool = False
+    """Multiplies the weight decay by learning rate / peak instead, as Composer's optimizer does."""
+    clip: NonNegativeFloat = 1.0
+    """Gradient clipping: the largest global norm that a gradient keeps; 0 for no limit."""
+    initial_loss_scale: float = Field(default=2.0**16, ge=1)
+    """The factor on the loss at the start of an fp16 run. It halves at each overflow."""
+    loss_scale_window: PositiveInt = 1000
+    """Steps without an overflow after which the loss scale doubles."""
+
+
+class ScheduleConfig(Section):
+    kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
+    """How the learning rate falls after the warm-up: `cosine`, `linear`, `constant`, `wsd` (stable,
+    then linear), `wsd_inverse` (Meta's: its inverse grows linearly, and stops short of the
+    floor), or `inverse_power` (of the step)."""
+    hours: PositiveFloat | None = None
+    """Makes the schedule follow the clock, and span so many hours. If it equals `train.hours`, an
+    override of that moves both."""
+    warmup_steps: NonNegativeInt = 100
+    """Steps over which the learning rate rises linearly from 0 to its peak."""
+    warmup_share: Share | None = None
+    """The warm-up as a share of the schedule, in place of `schedule.warmup_steps`."""
+    warmup_from_zero: bool = True
+    """Whether the first update has a learning rate of 0. If not, update *k*, counted from 0, has
+    (*k* + 1) / (warm-up + 1) of the peak."""
+    final_ratio: Share = 0.1
+    """The learning rate at the end, as a share of the peak."""
+    final_lr: NonNegativeFloat | None = None
+    """The learning rate at the end, in place of `schedule.final_ratio`."""
+    floor_steps: NonNegativeInt = 0
+    """Steps at the end of the run that stay at the final learning rate."""
+    floor_share: Share | None = None
+    """Those steps as a share of the run, in place of `schedule.floor_steps`."""
+    decay_share: float = Field(default=0.1, gt=0, le=1)
+    """For the `wsd` kinds, the share of the steps in which the learning rate decays."""
+    cycle_share: PositiveFloat = 1.0
+    """For `cosine` and `wsd_inverse`, the length of one cycle as a share of the run."""
+    power: PositiveFloat | None = None
+    """The exponent of the step under `inverse_power`, or of the progress under `cosine`. Default:
+    0.5; `cosine`: 1."""
+
+    @model_validator(mode="after")
+    def _keys_belong_to_the_kind(self) -> Self:
+        if self.power and self.kind not in ("cosine", "inverse_power"):
+            raise ValueError(f"schedule.power does not apply to the kind {self.kind}")
+        if self.cycle_share != 1 and self.kind not in ("cosine", "wsd_inverse"):
+            raise ValueError(f"schedule.cycle_share does not apply to the kind {self.kind}")
+        has_floor = self.floor_steps or self.floor_share
+        counts_steps = has_floor or not self.warmup_from_zero or "wsd" in self.kind
+        if self.hours and (counts_steps or self.warmup_share is None):
+            raise ValueError(
+                "with schedule.hours nothing is counted in steps: set schedule.warmup_share, and "
+                "use no floor_steps, floor_share, warmup_from_zero=false or wsd kind"
+            )
+        return self

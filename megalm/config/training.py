@@ -1,0 +1,177 @@
+"""The sections that say how long a run trains, on what ranks, and what it saves and reports."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from megalm.config.section import EXECUTION, ONE_START, SAMPLE_ORDER, Section
+
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+RUN_LENGTHS = ("steps", "epochs", "hours")
+
+
+def _step_range(value: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"[\[(]?(\d+)(?:\s*(?:[-,]|\.\.)\s*(\d+))?[\])]?", str(value))
+    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise ValueError(f"expected the first and last step, as in 1001-1200; got {value!r}")
+    return int(found[1]), int(found[2] or found[1])
+
+
+StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
+
+
+class RunSection(Section):
+    dir: Annotated[str, EXECUTION]
+    """The [run folder](training.md#the-run-folder), which takes the checkpoints and the metrics.
+    Default: `runs/` and the file's name."""
+    seed: Annotated[NonNegativeInt, SAMPLE_ORDER] = 1
+    """The seed of the initial weights, the sample order, masks, dropout and a random split."""
+    timeout_minutes: Annotated[PositiveFloat | None, EXECUTION] = 10.0
+    """Minutes after which a [dead or stuck rank](cluster.md#faults) ends the job; `null`: never."""
+    time_limit_minutes: Annotated[PositiveFloat | None, EXECUTION] = None
+    """Minutes that the job may take. It saves and exits with status 0 in time. Default: Slurm's."""
+    exit_margin_minutes: Annotated[NonNegativeFloat | None, EXECUTION] = None
+    """Minutes before the time limit at which the job saves and exits. Default: a tenth of the
+    job's time, at most 5."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """The run's length in optimizer steps, which the learning-rate schedule spans. Of steps, epochs
+    and hours, the first that is reached ends the run. An override of the steps replaces the
+    file's epochs, and the reverse. Default: 1000, without the next two."""
+    epochs: PositiveFloat | None = None
+    """The run's length in epochs over the training data; for pre-masked data, in shards."""
+    hours: PositiveFloat | None = None
+    """The run's length in hours of training, summed over all of its jobs."""
+    stop_after: Annotated[PositiveInt | None, ONE_START] = None
+    """Saves and exits with status 0 after this step. The schedule stays that of the whole run."""
+    global_batch_size: PositiveInt = 256
+    """The number of samples in one optimizer step, over all ranks."""
+    micro_batch_size: Annotated[PositiveInt, EXECUTION] = 16
+    """The number of samples in one forward pass on one replica. Gradient accumulation makes up the
+    global batch, so this changes memory and speed, and not the gradient."""
+    fit_micro_batch: Annotated[bool, EXECUTION] = False
+    """Lowers the micro-batch size until it divides each replica's share of the global batch."""
+    precision: Precision = "bf16"
+    """The arithmetic: `fp32`, or mixed precision in `bf16`, `fp16` or [`fp8`](kernels.md#fp8).
+    Gradient sums, master weights and AdamW's moments are always fp32."""
+    kernels: Annotated[Literal["auto", "te", "torch"], EXECUTION] = "auto"
+    """The [kernel set](kernels.md): Transformer Engine (`te`), `torch`, or the fastest (`auto`)."""
+    compile: Annotated[bool | None, EXECUTION] = None
+    """Whether the layers use `torch.compile`. Default: true on a GPU."""
+    cuda_graphs: Annotated[bool | None, EXECUTION] = None
+    """Whether each micro-batch is replayed as a [CUDA graph](kernels.md#cuda-graphs). Default: true
+    where the run can have them."""
+    recompute: Annotated[Literal["none", "selective", "full"], EXECUTION] = "none"
+    """Activation checkpointing, which trades time for memory. The backward pass computes again the
+    attention core (`selective`), each whole layer (`full`), or nothing (`none`)."""
+    init_from: str | None = None
+    """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
+    name](hugging-face.md#importing), or [Meta's files](blt.md#metas-files)."""
+    rewind_to: Annotated[PositiveInt | None, ONE_START] = None
+    """[Goes back](cluster.md#after-a-loss-spike), once, to the last checkpoint up to this step."""
+    skip_steps: StepRange | None = None
+    """Skips the samples of these steps, given as first and last, as in `1101-1300`."""
+    accept_changes: Annotated[tuple[Literal["model", "tokenizer", "data"], ...], ONE_START] = ()
+    """Lets a run [resume](cluster.md#resuming) despite a changed `model`, `tokenizer` or `data`."""
+
+    @field_validator("accept_changes", mode="before")
+    @classmethod
+    def _is_a_list(cls, value: Any) -> Any:
+        return re.findall(r"\w+", value.lower()) if isinstance(value, str) else value or ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_length(cls, values: Any) -> Any:
+        if isinstance(values, dict) and all(values.get(k) is None for k in RUN_LENGTHS):
+            return values | {"steps": 1000}
+        return values
+
+    @property
+    def most_steps(self) -> int:
+        """Once the data is known, only a run that the clock alone ends has no `steps`."""
+        return self.steps or 1 << 62
+
+    @property
+    def last_step(self) -> int:
+        """Of this start."""
+        return min(self.stop_after or self.most_steps, self.most_steps)
+
+    def samples_skipped_at(self, step: int) -> int:
+        first, last = self.skip_steps or (0, 0)
+        return (last - first + 1) * self.global_batch_size if step == first else 0
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    """Tensor parallelism: the number of ranks that split each layer's matrices. It must divide the
+    heads, the key-value heads and the FFN size."""
+    pipeline: PositiveInt = 1
+    """Pipeline parallelism: the number of ranks that the layers are divided over."""
+    sequence: bool = False
+    """Sequence parallelism: the tensor ranks also split the tokens in norms and dropout."""
+    interleave: PositiveInt = 1
+    """The number of stages on each pipeline rank, which Megatron calls virtual pipeline stages."""
+    stage_layers: tuple[NonNegativeInt, ...] | None = None
+    """The number of layers in each of the pipeline x interleave stages, in forward order. Default:
+    balanced by cost."""
+    overlap: bool = True
+    """Overlaps compute with gradient reduction, weight gathering, interleaved transfers and, where
+    it can, the [tensor ranks' collectives](kernels.md#tensor-parallelism)."""
+
+    @property
+    def replica_ranks(self) -> int:
+        """The ranks that hold one copy of the model."""
+        return self.tensor * self.pipeline
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 500
+    """Steps between checkpoints. The last step is always saved."""
+    keep: PositiveInt | None = 3
+    """The number of the latest checkpoints that are kept; `null` keeps all."""
+    keep_every: PositiveInt | None = None
+    """Also keeps the first checkpoint at or after each multiple of so many steps."""
+    keep_best: bool = True
+    """Also keeps the checkpoint with the lowest validation loss, of those at an evaluation."""
+    copy_to: str | None = None
+    """An fsspec URL that [checkpoints are copied to](cluster.md#checkpoints), and resumed from."""
+
+
+class EvalConfig(Section):
+    every: PositiveInt = 500
+    """Steps between evaluations. The last step is always evaluated, on the test data too."""
+    batches: PositiveInt | None = 20
+    """The most global batches that an evaluation scores; `null` scores all of the data."""
+    abort_above: PositiveFloat | None = None
+    """A validation loss above this, in nats, saves the run and ends it with an error."""
+    abort_after_hours: NonNegativeFloat = 0.0
+    """Hours of training before `eval.abort_above` applies."""
+
+
+class LogConfig(Section):
+    every: PositiveInt = 10
+    """Steps between lines of the log and of `metrics.jsonl`. The first and last always have one."""
+    tensorboard: bool = False
+    """Also writes the metrics to `tensorboard/` in the run folder; needs `megalm[tensorboard]`."""
+    wandb_project: str | None = None
+    """Also sends the metrics to this Weights & Biases project; needs `megalm[wandb]`."""
+    peak_tflops: PositiveFloat | None = None
+    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU. Default: known for A100, H100, H200."""
+    profile_steps: StepRange | None = None
+    """[Profiles](kernels.md#profiling) these steps, given as first and last, as in `20-22`."""
+
+
+class ExportConfig(Section):
+    at_end: bool = False
+    """[Exports](hugging-face.md#exporting) the finished model to `export/` in the run folder."""

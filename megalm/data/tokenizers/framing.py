@@ -1,0 +1,82 @@
+"""The special tokens around a text as training saw it, and a tokenizer that adds the same."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import tokenizers
+from tokenizers import processors
+
+from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
+from megalm.data.tokenizers.portable import portable
+
+
+class Framing:
+    """For a causal model: `start` precedes each text."""
+
+    has_token_types = False
+    prompts_spell_marks = False
+
+    def __init__(self, tokenizer: Tokenizer, start: list[int], max_length: int | None) -> None:
+        self.tokenizer, self._max_length = tokenizer, max_length
+        self.start = start if tokenizer.document_start is None else [tokenizer.document_start]
+
+    def backend(self) -> tokenizers.Tokenizer:
+        backend, start = portable(self.tokenizer), self.start
+        if self.tokenizer.template() != (start, []):
+            mark = {
+                "id": "start",
+                "ids": start,
+                "tokens": [self.tokenizer.pieces[t] for t in start],
+            }
+            backend.post_processor = (
+                processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [mark])
+                if start
+                else processors.Sequence([])
+            )
+        return backend
+
+    def special_ids(self) -> dict[str, int | None]:
+        """By the roles of `transformers`."""
+        ids: dict[str, int | None] = {"eos": None, "pad": None} | self.tokenizer.special
+        # The end token precedes a document too, and so starts one without a prompt.
+        usual = self.start[0] if self.start else ids["eos"]
+        return ids | {
+            "bos": self.tokenizer.bos if "bos_token" in self.tokenizer.settings else usual
+        }
+
+    def trained_ids(self, texts: list[str]) -> dict[str, list[int]]:
+        pairs = zip(texts, self.tokenizer.encode(texts), strict=True)
+        return {text: [*self.start, *ids] for text, ids in pairs}
+
+    def differences(self) -> Iterator[str]:
+        """From the tokenizer that the run was given."""
+        before, after = self.tokenizer.template()
+        theirs = "The one that it was made from does."
+        if before and not self.start:
+            yield f"The tokenizer adds no start token to a text, as training did not. {theirs}"
+        if after:
+            yield f"The tokenizer adds no end token, so that a text can be continued. {theirs}"
+
+    def save(self, folder: Path) -> None:
+        tokenizer, backend, ids = self.tokenizer, self.backend(), self.special_ids()
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        spellings = {role: tokenizer.pieces[at] for role, at in ids.items() if at is not None}
+        types = ["token_type_ids"] * self.has_token_types
+        settings: dict[str, object] = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            # `transformers` would add any other piece as a token, and so cut texts differently.
+            **{f"{role}_token": piece for role, piece in spellings.items() if piece in known},
+            "model_input_names": ["input_ids", *types, "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        settings |= {key: value for key, value in tokenizer.settings.items() if key != "bos_token"}
+        if self._max_length:
+            settings["model_max_length"] = self._max_length
+        settings.pop("split_special_tokens", None)
+        if not (tokenizer.reads_marks or self.prompts_spell_marks):
+            settings["split_special_tokens"] = True  # "<eos>" in a text is five characters
+        if isinstance(tokenizer, ByteTokenizer):
+            tokenizer.save(folder)
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))

@@ -1,0 +1,99 @@
+"""One model class of `transformers`: its settings both ways, its tensors, and its limits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from megalm.config import ModelConfig
+from megalm.config.layer import LayerConfig
+from megalm.config.tracked import TrackedConfig
+from megalm.family.adapter import StateDictAdapter
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megalm.export.bundle import Bundle
+
+Settings = dict[str, Any]
+Keys = Mapping[str, tuple[str, Any]]  # for each of our keys, theirs and its default
+Needs = dict[str, tuple[object, object]]  # for each key, its value and the only one that will do
+
+GELUS = dict.fromkeys(("gelu", "gelu_python"), "gelu") | dict.fromkeys(
+    ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
+)
+GELU_NAMES = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
+
+
+class HfClass[C: ModelConfig](ABC):
+    """Any layer option that it does not name must be at its default, or the export is refused."""
+
+    name: str
+    model_type: str
+    keys: ClassVar[Keys]  # read and written as they are
+    fixed: ClassVar[Settings] = {}  # the layer options that it always has
+    handled: ClassVar[tuple[str, ...]] = ()  # the layer options that its methods see to
+    told_apart_by: ClassVar[str] = ""  # the option that sets it apart within its family
+    alternative: ClassVar[str] = ""  # advice for a model that it cannot express
+
+    tied: ClassVar[tuple[str, ...]] = ("lm_head.weight",)  # absent if tied; the weight comes first
+    head: ClassVar[str] = "lm_head."  # the start of its language head's names
+    optional_parts: ClassVar[tuple[str, ...]] = ()  # of its base model
+    carried: ClassVar[tuple[str, ...]] = ()  # the start of the names of another model inside it
+
+    def read(self, file: TrackedConfig) -> None:
+        """What only the weights can tell, such as which heads there are, is left out."""
+        for ours, (theirs, default) in self.keys.items():
+            file.map(f"model.{ours}", theirs, default)
+
+    def inherited(self, raw: Settings) -> Settings:
+        """Further keys for a run that starts from such a model."""
+        return {}
+
+    def write(self, config: C, seq_length: int) -> Settings:
+        """Of a resolved config. The special tokens' ids are left to the caller."""
+        own = {theirs: getattr(config, ours) for ours, (theirs, _) in self.keys.items()}
+        return {"model_type": self.model_type, **own}
+
+    def architecture(self, config: C) -> str:
+        return f"{self.name}ForCausalLM"
+
+    def needs(self, config: C, seq_length: int) -> Needs:
+        options = config.options()
+        if (config.window or 0) >= (config.max_seq_length() or seq_length):
+            options["window"] = None  # no sequence reaches it
+        return {
+            key: (value, self.fixed.get(key, LayerConfig.model_fields[key].default))
+            for key, value in options.items()
+            if key not in (*self.keys, *self.handled, "dropout", "attention_dropout")
+        }
+
+    def unmet(self, config: C, seq_length: int) -> dict[str, str]:
+        return {
+            key: f"model.{key} is {value}, and it needs {needed}".lower()
+            for key, (value, needed) in self.needs(config, seq_length).items()
+            if value != needed
+        }
+
+    @abstractmethod
+    def adapter(self, config: C) -> StateDictAdapter: ...
+
+    def modernised(self, tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+        """Under the names that it has today."""
+        return tensors
+
+    def with_optional_parts(self, config: C, names: Collection[str], like: C | None) -> C:
+        """Those that its tensors have, or that the model `like` has or goes without."""
+        return config
+
+    def complete(self, bundle: "Bundle", loaded: Any) -> None:  # noqa: B027
+        """Adds what else an export holds, and how `transformers` differs from the `LoadedModel`."""
+
+
+def stack_keys(layers: int, width: int, heads: int, ffn: int) -> Keys:
+    """The arguments are a class's defaults."""
+    return {
+        "layers": ("num_hidden_layers", layers),
+        "hidden_size": ("hidden_size", width),
+        "heads": ("num_attention_heads", heads),
+        "ffn_size": ("intermediate_size", ffn),
+    }

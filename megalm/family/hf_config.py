@@ -1,0 +1,59 @@
+"""The `config.json` of a `transformers` model, as our `model` section."""
+
+from typing import Any
+
+from megalm.config import RunConfig, parse_config
+from megalm.config.families import families
+from megalm.config.files import nested
+from megalm.config.tracked import TrackedConfig
+from megalm.errors import UserError
+from megalm.family.hf_class import HfClass, Settings
+
+_LONGEST_SAMPLE = 2048  # that `megalm eval` gives a model whose config names no data
+
+
+def is_transformers(raw: Any) -> bool:
+    return isinstance(raw, dict) and "model_type" in raw and "args" not in raw
+
+
+def class_of(raw: Settings, origin: str) -> tuple[str, HfClass[Any]]:
+    """With its family's name."""
+    rows = reversed(families().items())  # so that the first one to name a class has it
+    known = {own.model_type: (name, own) for name, spec in rows for own in spec.hf_classes}
+    if (kind := str(raw["model_type"])) not in known:
+        raise UserError(f"{origin} is of a {kind} model. megalm reads {', '.join(sorted(known))}.")
+    return known[kind]
+
+
+def model_settings(raw: Settings, origin: str) -> Settings:
+    """By dotted key."""
+    family, hf_class = class_of(raw, origin)
+    if raw.get("quantization_config"):
+        raise UserError(
+            f"{origin} is of a quantized model (quantization_config). megalm reads plain weights: "
+            "name the model that it was made from."
+        )
+    return read_settings(family, hf_class, TrackedConfig(raw), origin)
+
+
+def read_settings(
+    family: str, hf_class: HfClass[Any], file: TrackedConfig, origin: str
+) -> Settings:
+    offered = families()[family].config_class.model_fields
+    file.set({"model.family": family})
+    file.set({f"model.{key}": value for key, value in hf_class.fixed.items() if key in offered})
+    hf_class.read(file)
+    return file.result.settings(origin)
+
+
+def config_of_folder(raw: Settings, origin: str, tokenizer: str) -> RunConfig:
+    settings = model_settings(raw, origin)
+    required = families()[settings["model.family"]].config_class.required_tokenizer
+    length = min(settings.get("model.max_positions", 0), _LONGEST_SAMPLE)
+    length = length or raw.get("max_position_embeddings", 4096)
+    return imported_config(settings, origin, required or tokenizer, length)
+
+
+def imported_config(settings: Settings, origin: str, tokenizer: str, length: int) -> RunConfig:
+    around = {"run.dir": "runs/imported", "tokenizer.name": tokenizer, "data.seq_length": length}
+    return parse_config(nested(settings | around), origin).resolved(settings["model.vocab_size"])

@@ -1,0 +1,92 @@
+"""What is known of a family without torch: its config, its sizes, and its Hugging Face classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from megalm.config import ModelConfig
+from megalm.config.layer import Count
+from megalm.config.stack import StackConfig
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.framing import Framing
+from megalm.errors import UserError
+from megalm.family.hf_class import HfClass
+
+if TYPE_CHECKING:
+    from megalm.plan.memory import Activations
+
+
+class Parts(NamedTuple):
+    """The parameters beside the layers."""
+
+    first: Count  # on the first stage
+    last: Count
+    tied: Count = Count()  # the last stage's copy of the first one's embeddings
+
+
+class Spec[C: ModelConfig](ABC):
+    """A row of the table in `config/families.py`. It names the classes that import torch."""
+
+    config_class: ClassVar[type[ModelConfig]]
+    family: ClassVar[str]  # its `Family`, as `module:name`
+    loaded_model: ClassVar[str] = "megalm.inference.model:LoadedModel"
+    hf_classes: ClassVar[Sequence[HfClass[Any]]] = ()
+    eval_keys: ClassVar[tuple[str, ...]] = ()  # of `model`, which `megalm eval` may override
+
+    def __init__(self, config: C) -> None:
+        self.config = config
+
+    @abstractmethod
+    def parameters(self, vocabulary: int) -> Parts: ...
+
+    def unreplicated_parameters(self, ranks: int) -> int:
+        """One rank's share of those that are divided among all of them."""
+        return 0
+
+    def first_stage_activations(self, sizes: "Activations", in_flight: float) -> float:
+        """In bytes, beside those of its layers."""
+        return 0
+
+    @abstractmethod
+    def last_stage_activations(self, sizes: "Activations") -> float: ...
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """With the special tokens that the model needs."""
+        return tokenizer
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return Framing(tokenizer, [], self.config.max_seq_length())
+
+    def for_eval(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Overrides of `eval_keys`, with those that follow from them."""
+        return changes
+
+    def hf_class(self, seq_length: int) -> HfClass[C]:
+        """The one that expresses this model. The config need not be resolved."""
+        if not self.hf_classes:
+            raise UserError(f"transformers has no class for a {self.config.family} model.")
+        unmet = {own: own.unmet(self.config, seq_length) for own in self.hf_classes}
+        best = min(unmet, key=lambda own: (own.told_apart_by in unmet[own], len(unmet[own])))
+        if unmet[best]:
+            raise UserError(
+                f"transformers' {best.name} cannot express this model: "
+                f"{'; '.join(unmet[best].values())}.{best.alternative}"
+            )
+        return best
+
+
+class StackSpec[C: StackConfig](Spec[C]):
+    @property
+    def scored_share(self) -> float:
+        """Of the tokens."""
+        return 1.0
+
+    def parameters(self, vocabulary: int) -> Parts:
+        config, tied = self.config, self.config.tie_embeddings
+        words = Count(vocabulary * config.hidden_size)
+        positions = (config.positions == "learned") * (config.max_positions or 0)
+        last = config.norm_parameters * (config.norm_position == "pre") + words * (not tied)
+        return Parts(words + Count(0, positions * config.hidden_size), last, words * tied)
+
+    def last_stage_activations(self, sizes: "Activations") -> float:
+        return sizes.head(self.scored_share)

@@ -1,0 +1,87 @@
+# mypy: disable-error-code="misc"
+"""The `model` section of a BERT."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from megalm.config.layer import Dropout
+from megalm.config.section import RECIPE, Section, Share
+from megalm.config.stack import StackConfig
+
+
+class MaskingConfig(Section):
+    unit: Literal["token", "word", "ngram"] = "word"
+    """What masked language modelling (MLM) hides at a time: a `token`, a whole `word`, or an
+    `ngram` of words."""
+    rate: float = Field(default=0.15, gt=0, le=1)
+    """The share of a sample's tokens that are masked and predicted."""
+    max_words: PositiveInt = 3
+    """The longest span under `ngram`, in words."""
+    most: PositiveInt | None = None
+    """The most tokens that are masked in one sample."""
+    within_room: bool = False
+    """Also masks no more than the rate x the text tokens that the sample was trimmed to, rounded
+    down, as NeMo does."""
+
+
+class BertConfig(StackConfig):
+    causal = False
+    kv_heads: ClassVar = None
+    norm: ClassVar = "layernorm"
+    bias: ClassVar = True
+    positions: ClassVar = "learned"
+    rope_base: ClassVar = 10_000.0
+    window: ClassVar = None
+
+    family: str = "bert"
+    dropout: Dropout = 0.1
+    attention_dropout: Dropout = 0.1
+    activation: Literal["gelu", "gelu_tanh"] = "gelu"
+    embedding_norm: bool | None = None
+    """Whether a norm follows the embeddings, before their dropout. Default: true if
+    `model.norm_position` is `post`."""
+    token_types: NonNegativeInt = 2
+    """The number of token types, or segment embeddings; 0 for none."""
+    output_bias: bool = True
+    """Whether the vocabulary logits have a bias."""
+    sentence_order: bool = True
+    """Adds sentence-order prediction (SOP): a head that tells whether the sample's two halves were
+    swapped. It takes the place of next-sentence prediction."""
+    gather_sentences: Annotated[bool, RECIPE] = False
+    """Builds samples from whole sentences even without that head."""
+    longest_sentence: Annotated[PositiveInt | None, RECIPE] = None
+    """Skips each document that has a sentence of more tokens than this."""
+    short_rows: Annotated[Share, RECIPE] = 0.0
+    """The share of the samples of sentences that get a random shorter length, rounded to 1/n."""
+    masking: Annotated[MaskingConfig, RECIPE] = MaskingConfig()
+
+    @model_validator(mode="after")
+    def _pairs_are_consistent(self) -> Self:
+        if self.sentence_order and self.token_types < 2:
+            raise ValueError(
+                "the sentence-order head needs model.token_types of 2 or more; "
+                "raise it, or set model.sentence_order=false"
+            )
+        for key in ("short_rows", "longest_sentence"):
+            if getattr(self, key) and not self.gathers_sentences:
+                raise ValueError(
+                    f"model.{key} is for samples of sentences, which need model.sentence_order or "
+                    "model.gather_sentences"
+                )
+        return self
+
+    @property
+    def gathers_sentences(self) -> bool:
+        return self.sentence_order or self.gather_sentences
+
+    @property
+    def has_embedding_norm(self) -> bool:
+        return self.norm_position == "post" if self.embedding_norm is None else self.embedding_norm
+
+    def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
+        own = {"embedding_norm": self.has_embedding_norm}
+        return super().derived_defaults(seq_length, start) | own
+
+    def min_seq_length(self) -> int:
+        return 5 if self.gathers_sentences else 3

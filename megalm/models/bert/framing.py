@@ -1,0 +1,67 @@
+"""`[CLS] text [SEP]`, and a mask token that a prompt can spell."""
+
+import re
+from collections.abc import Iterator
+
+import tokenizers
+from tokenizers import AddedToken, Regex, normalizers, processors
+
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.framing import Framing
+from megalm.data.tokenizers.portable import SPACE_MARK, portable
+from megalm.models.bert.config import BertConfig
+
+
+class BertFraming(Framing):
+    prompts_spell_marks = True
+
+    def __init__(self, tokenizer: Tokenizer, config: BertConfig) -> None:
+        super().__init__(tokenizer, [], config.max_positions)
+        self.has_token_types = config.token_types != 1  # one without any is exported with two
+        self._roles = [tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask")]
+
+    def backend(self) -> tokenizers.Tokenizer:
+        tokenizer, (cls, sep, mask) = self.tokenizer, self._roles
+        backend, second = portable(tokenizer), int(self.has_token_types)
+        backend.post_processor = processors.TemplateProcessing(
+            single="cls $A sep",
+            pair=f"cls $A sep $B:{second} sep:{second}",
+            special_tokens=[
+                {"id": role, "ids": [token], "tokens": [tokenizer.pieces[token]]}
+                for role, token in (("cls", cls), ("sep", sep))
+            ],
+        )
+        known = backend.get_added_tokens_decoder()
+        roles = [
+            token for token in tokenizer.special.values() if token != mask and token not in known
+        ]
+        backend.add_special_tokens([tokenizer.pieces[token] for token in roles])
+        # Where a piece holds the space before its word, the mask stands for that space too.
+        spelling, rules = tokenizer.pieces[mask], backend.normalizer
+        marks_starts = bool(rules) and rules.normalize_str("a").startswith(SPACE_MARK)
+        if marks_starts:
+            # Cut out before the text is normalised, the mask would make what follows a new text.
+            written = re.escape(rules.normalize_str(spelling).removeprefix(SPACE_MARK))
+            restore = normalizers.Replace(Regex(f"{SPACE_MARK}?{written}"), spelling)
+            backend.normalizer = normalizers.Sequence([rules, restore])
+        spaced = AddedToken(spelling, lstrip=True, normalized=marks_starts, special=True)
+        backend.add_special_tokens([spaced])
+        return backend
+
+    def special_ids(self) -> dict[str, int | None]:
+        """Its batches must be padded."""
+        bos = self.tokenizer.bos if "bos_token" in self.tokenizer.settings else None
+        return {"bos": bos, "eos": None, "pad": self._roles[1]} | self.tokenizer.special
+
+    def trained_ids(self, texts: list[str]) -> dict[str, list[int]]:
+        tokenizer, (cls, sep, mask), marks = self.tokenizer, self._roles, self.tokenizer.marks()
+        # Training puts these in by their ids. A prompt has to spell them.
+        spelt = [mask, *(token for token in tokenizer.special.values() if token not in marks)]
+        spelt += [] if tokenizer.reads_marks else marks
+        written = {tokenizer.pieces[token]: [cls, token, sep] for token in spelt}
+        texts = [text for text in texts if not any(spelling in text for spelling in written)]
+        pairs = zip(texts, tokenizer.encode(texts), strict=True)
+        return {text: [cls, *ids, sep] for text, ids in pairs} | written
+
+    def differences(self) -> Iterator[str]:
+        return iter(())

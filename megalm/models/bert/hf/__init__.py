@@ -1,0 +1,1 @@
+"""A file for each of `transformers`' classes that a BERT can be."""

@@ -1,0 +1,106 @@
+"""`transformers`' Bert: the original, with a norm after each residual sum."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, ClassVar
+
+from megalm.config.tracked import TrackedConfig
+from megalm.family.adapter import StateDictAdapter, layer, linear, norm, same, twice, with_zeros_for
+from megalm.family.hf_class import GELU_NAMES, GELUS, HfClass, Keys, Needs, Settings, stack_keys
+from megalm.models.bert.config import BertConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ADDED_TOKEN_TYPES = 2  # of zeros, for a model without any, so that it can be fine-tuned on pairs
+_MATRICES = (
+    *(f"attention.self.{x}" for x in ("query", "key", "value")),
+    *("attention.output.dense", "intermediate.dense", "output.dense"),
+)
+_BIASES = ("cls.predictions.decoder.bias", "cls.predictions.bias")
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class HfBert(HfClass[BertConfig]):
+    name, model_type = "Bert", "bert"
+    fixed: ClassVar[Settings] = {"norm_position": "post"}
+    handled, told_apart_by = ("activation",), "norm_position"
+    tied, head = ("cls.predictions.decoder.weight", _BIASES[0]), "cls.predictions."
+    optional_parts = ("pooler",)
+    layer_norms = ("attention.output.LayerNorm", "output.LayerNorm")
+    outer_norm = ("embedding_norm", "bert.embeddings.LayerNorm")  # ours and theirs
+    keys: ClassVar[Keys] = {
+        **stack_keys(12, 768, 12, 3072),
+        "vocab_size": ("vocab_size", 30_522),
+        "max_positions": ("max_position_embeddings", 512),
+        "norm_eps": ("layer_norm_eps", 1e-12),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "dropout": ("hidden_dropout_prob", 0.1),
+        "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+    }
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        if file.map("model.token_types", "type_vocab_size", 2) < 2:
+            file.set({"model.sentence_order": False})
+        file.set({"model.activation": file.choose("hidden_act", GELUS, "gelu")})
+        file.only(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
+
+    def inherited(self, raw: Settings) -> Settings:
+        has_order = "PreTraining" in str(raw.get("architectures"))
+        return {} if has_order else {"model.sentence_order": False}
+
+    def write(self, config: BertConfig, seq_length: int) -> Settings:
+        return super().write(config, seq_length) | {
+            "hidden_act": GELU_NAMES[config.activation],
+            "type_vocab_size": config.token_types or _ADDED_TOKEN_TYPES,
+        }
+
+    def architecture(self, config: BertConfig) -> str:
+        return self.name + ("ForPreTraining" if config.sentence_order else "ForMaskedLM")
+
+    def needs(self, config: BertConfig, seq_length: int) -> Needs:
+        own = config.has_embedding_norm, self.outer_norm[0] == "embedding_norm"
+        return super().needs(config, seq_length) | {"embedding_norm": own}
+
+    def adapter(self, config: BertConfig) -> StateDictAdapter:
+        width, vocabulary = config.hidden_size, config.vocabulary
+        mappings = {
+            f"embedding.{ours}_embeddings.weight": same(
+                f"bert.embeddings.{theirs}_embeddings.weight", rows, width
+            )
+            for ours, theirs, rows in (
+                ("word", "word", vocabulary),
+                ("position", "position", config.max_positions or 0),
+                ("tokentype", "token_type", config.token_types or _ADDED_TOKEN_TYPES),
+            )
+        }
+        modules = (*self.layer_norms, *_MATRICES)
+        for n in range(config.layers):
+            mappings |= layer(f"decoder.layers.{n}", f"bert.encoder.layer.{n}", modules, config)
+        mappings |= norm(*self.outer_norm, config)
+        if config.sentence_order:
+            mappings |= linear("pooler", {"bert.pooler.dense": width}, width)
+            mappings |= linear("order_head", {"cls.seq_relationship": 2}, width)
+        mappings |= linear("head_dense", {"cls.predictions.transform.dense": width}, width)
+        mappings |= norm("head_norm", "cls.predictions.transform.LayerNorm", config)
+        mappings["output_layer.bias"] = same(_BIASES[1], vocabulary)
+        if not config.tie_embeddings:  # which there also unties the two names of the bias
+            mappings["output_layer.weight"] = same(self.tied[0], vocabulary, width)
+            mappings["output_layer.bias"] = twice(_BIASES, vocabulary)
+        lacking = ["embedding.tokentype_embeddings.weight"] * (not config.token_types)
+        return with_zeros_for(lacking + ["output_layer.bias"] * (not config.output_bias), mappings)
+
+    def modernised(self, tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+        for old, new in _OLD_NAMES.items():
+            tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+        used = next((name for name in _BIASES if name in tensors), None)
+        return tensors | (dict.fromkeys(_BIASES, tensors[used]) if used else {})
+
+    def with_optional_parts(
+        self, config: BertConfig, names: Collection[str], like: BertConfig | None
+    ) -> BertConfig:
+        if like is None:
+            has_order = config.sentence_order and "cls.seq_relationship.weight" in names
+            return config.changed(sentence_order=has_order)
+        config = config if like.token_types else config.changed(token_types=0)
+        return config.changed(sentence_order=like.sentence_order, output_bias=like.output_bias)

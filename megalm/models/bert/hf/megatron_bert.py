@@ -1,0 +1,18 @@
+"""`transformers`' MegatronBert: a norm before each branch, and a final one."""
+
+from typing import ClassVar
+
+from megalm.family.hf_class import Keys, Settings, stack_keys
+from megalm.models.bert.hf.bert import HfBert
+
+
+class MegatronBert(HfBert):
+    name, model_type = "MegatronBert", "megatron-bert"
+    fixed: ClassVar[Settings] = {"norm_position": "pre"}
+    layer_norms = ("attention.ln", "ln")
+    outer_norm = ("decoder.final_layernorm", "bert.encoder.ln")
+    keys: ClassVar[Keys] = {
+        **HfBert.keys,
+        **stack_keys(24, 1024, 16, 4096),
+        "vocab_size": ("vocab_size", 29_056),
+    }

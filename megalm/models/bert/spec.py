@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from megalm.config.layer import Count
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.framing import Framing
+from megalm.errors import UserError
+from megalm.family.hf_class import HfClass
+from megalm.family.spec import Parts, StackSpec
+from megalm.models.bert.config import BertConfig
+from megalm.models.bert.framing import BertFraming
+from megalm.models.bert.hf.bert import HfBert
+from megalm.models.bert.hf.megatron_bert import MegatronBert
+
+
+class BertSpec(StackSpec[BertConfig]):
+    config_class = BertConfig
+    family = "megalm.models.bert.family:BertFamily"
+    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (HfBert(), MegatronBert())
+    eval_keys = ("sentence_order", "masking.unit", "masking.rate")
+
+    @property
+    def scored_share(self) -> float:
+        return self.config.masking.rate
+
+    def parameters(self, vocabulary: int) -> Parts:
+        config, width = self.config, self.config.hidden_size
+        first, last, tied = super().parameters(vocabulary)
+        norm, dense = config.norm_parameters, Count(0, width * width + width)
+        first += Count(0, config.token_types * width) + norm * config.has_embedding_norm
+        last += dense + norm + Count(config.output_bias * vocabulary)
+        return Parts(first, last + (dense + Count(0, 2 * width + 2)) * config.sentence_order, tied)
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        tokenizer = tokenizer.with_mask_tokens()
+        for role in ("cls", "sep", "mask"):
+            tokenizer.require(role, "BERT")
+        return tokenizer
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return BertFraming(tokenizer, self.config)
+
+    def for_eval(self, changes: dict[str, Any]) -> dict[str, Any]:
+        if "sentence_order" not in changes:
+            return changes
+        if changes["sentence_order"]:
+            raise UserError("megalm eval cannot change model.sentence_order, except to false.")
+        return changes | {"short_rows": 0, "longest_sentence": None, "gather_sentences": False}

@@ -1,0 +1,117 @@
+"""A saved BLT, with the patcher that new text needs."""
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalm import history, hub
+from megalm.checkpoint import hf_tensors
+from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.tensor_files import read_tensors
+from megalm.checkpoint.weights import Weights, save_tensor_files, tensor_maker
+from megalm.config import ModelConfig
+from megalm.config.model import BYTE_TOKENIZER
+from megalm.config.tracked import TrackedConfig
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.tokenizers.base import ByteTokenizer
+from megalm.errors import UserError
+from megalm.family.hf_config import imported_config, read_settings
+from megalm.inference.model import Extend, LoadedModel, integers
+from megalm.models.blt.config import BltConfig
+from megalm.models.blt.continuation import BltContinuation
+from megalm.models.blt.hf import PATCHER, HfBlt, HfPatcher
+from megalm.models.blt.model import Blt
+from megalm.models.blt.patching.entropy import EntropyModel
+from megalm.models.blt.patching.like_a_run import with_entropies
+from megalm.models.blt.patching.online import GrowingPatches, OnlinePatcher
+from megalm.models.blt.patching.patcher import MODEL_FOLDER, Patcher
+from megalm.models.blt.patching.rules import ends_of
+from megalm.models.gpt.config import GptConfig
+
+
+class LoadedBlt(LoadedModel):
+    def __init__(self, weights: Weights, name: str = "", entropy_model: Path | None = None) -> None:
+        super().__init__(weights)
+        model = cast(BltConfig, weights.config.model)
+        self._window, patcher = model.local.window, Patcher(model.patching)
+        if isinstance(weights, Checkpoint):
+            patcher = Patcher.read(weights.folder / history.PATCHER) or patcher
+        if entropy_model and patcher.rule.mode != "entropy":
+            super().__init__(weights, name, entropy_model)  # which refuses it
+        folder = entropy_model or patcher.model_folder or self._exported_entropy_model()
+        self.patcher = replace(patcher, model_folder=folder and folder.absolute())
+        self.online = OnlinePatcher(self.patcher, name)
+
+    @property
+    def entropy_model(self) -> EntropyModel | None:
+        return self.online.entropy_model
+
+    def continuation(self) -> Extend:
+        assert isinstance(self.module, Blt)
+        patches, state = GrowingPatches(self.online), BltContinuation(self.module)
+        return lambda ids: state.extend(ids, patches.extend(ids))
+
+    def scoring_config(self) -> ModelConfig:
+        return self.config.model.changed(patching=self.patcher.rule)
+
+    def for_scoring(self, corpus: Corpus) -> Corpus:
+        return with_entropies(corpus, self.online)
+
+    def probe(self, length: int) -> dict[str, Tensor]:
+        """Within one document and one sliding window, as `transformers` may have neither."""
+        inputs = super().probe(length := min(self._window or length, length))
+        inputs["input_ids"].clamp_(min=ByteTokenizer.FIRST_BYTE)
+        ends = np.union1d(np.cumsum([1, *[3, 1, 5] * length]).clip(max=length + 1), [0])
+        return inputs | {"patch_lengths": torch.from_numpy(np.diff(ends)).expand(3, -1)}
+
+    def _patch_ends(self, ids: Tensor, real: Tensor, patch_lengths: Any) -> Tensor | None:
+        rows = [row[kept].numpy() for row, kept in zip(ids.cpu(), real.cpu(), strict=True)]
+        if patch_lengths is None:
+            ends = [self.online.ends(row) for row in rows if len(row)]
+        else:
+            lengths = integers(patch_lengths, "patch_lengths", "patches").cpu().numpy()
+            if len(lengths) != len(rows):
+                raise UserError(
+                    f"patch_lengths has {len(lengths)} rows; input_ids has {len(rows)}."
+                )
+            ends = [_given_ends(lengths[n], len(row), n) for n, row in enumerate(rows) if len(row)]
+        for row in ends:
+            row[0] = True  # as in training, where the first token must have a patch to read
+        result = torch.zeros_like(real)
+        result[real] = torch.from_numpy(np.concatenate(ends)).to(real.device)
+        return result
+
+    def _exported_entropy_model(self) -> Path | None:
+        """In a folder of its own, or else among the tensors of `transformers`' Blt."""
+        folder, weights = self.weights.folder, self.weights
+        if isinstance(weights, Checkpoint):
+            return None
+        if (folder / MODEL_FOLDER).is_dir():
+            return folder / MODEL_FOLDER
+        stored = hf_tensors.modernised(read_tensors(folder), HfBlt(), weights.config.model)
+        if not (inner := {name: x for name, x in stored.items() if name.startswith(PATCHER)}):
+            return None
+        file = TrackedConfig(weights.hf_settings or {}).under("patcher_config")
+        settings = read_settings("gpt", HfPatcher(), file, origin := str(folder / hub.CONFIG))
+        own = imported_config(settings, origin, BYTE_TOKENIZER, settings["model.max_positions"])
+        mappings = HfPatcher().adapter(cast(GptConfig, own.model)).mappings
+        make, self._unpacked = tensor_maker(mappings, inner, folder), TemporaryDirectory()
+        save_tensor_files(own, {key: make(key) for key in mappings}, Path(self._unpacked.name))
+        return Path(self._unpacked.name)
+
+
+def _given_ends(lengths: np.ndarray, tokens: int, row: int) -> np.ndarray:
+    lengths = np.trim_zeros(lengths, "b")
+    if not len(lengths) or lengths[0] != 1 or lengths.min() < 1:
+        raise UserError(
+            f"Row {row} of patch_lengths must begin with 1, as the first token is a patch of its "
+            "own, and have no empty patch before its end."
+        )
+    if lengths.sum() < tokens:
+        raise UserError(f"Row {row} of patch_lengths covers {lengths.sum()} of {tokens} tokens.")
+    return ends_of(lengths, tokens)

@@ -1,0 +1,62 @@
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from megalm.config.layer import Count
+from megalm.config.model import FP32
+from megalm.family.hf_class import HfClass
+from megalm.family.spec import Parts, Spec
+from megalm.models.blt.config import BltConfig
+from megalm.models.blt.hf import HfBlt
+from megalm.plan.memory import Activations
+
+_DISTINCT_NGRAMS = 1 / 3  # of the lookups in four samples of English
+
+
+class BltSpec(Spec[BltConfig]):
+    config_class = BltConfig
+    family = "megalm.models.blt.family:BltFamily"
+    loaded_model = "megalm.models.blt.loaded:LoadedBlt"
+    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (HfBlt(),)
+
+    def parameters(self, vocabulary: int) -> Parts:
+        config, width = self.config, self.config.local.hidden_size
+        cross = Count(4 * width * width, 2 * width)
+        encoder, decoder = (s.layer_parameters * s.layers for s in (config.encoder, config.decoder))
+        before = (vocabulary + config.slot_width) * width + config.global_projection_weights
+        after = config.hidden_size * config.slot_width + width + vocabulary * width
+        return Parts(
+            first=encoder + cross * config.encoder_crosses + Count(0, before),
+            last=decoder + cross * config.decoder_crosses + Count(0, after),
+        )
+
+    def unreplicated_parameters(self, ranks: int) -> int:
+        ngrams = self.config.ngrams
+        return ngrams.tables * -(-ngrams.rows // ranks) * self.config.local.hidden_size
+
+    def first_stage_activations(self, sizes: Activations, in_flight: float) -> float:
+        config, layout, ngrams = self.config, sizes.layout, self.config.ngrams
+        bytes_, cross, core = self._around_patches(sizes)
+        kept = config.encoder_crosses * cross + sizes.size(
+            sizes.positions, 2 * config.slot_width, 0
+        )
+        total = sizes.stack(config.encoder, bytes_, in_flight) + in_flight * kept
+        if layout.world_size > 1:  # borrowed rows of the tables, and their gradient
+            lookups = bytes_ / layout.tensor * (layout.micro_batches if layout.pipeline > 1 else 1)
+            rows = ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / ngrams.rows)
+            total += ngrams.tables * rows * config.local.hidden_size * (sizes.value + FP32)
+        return total + core * (layout.pipeline > 1)
+
+    def last_stage_activations(self, sizes: Activations) -> float:
+        config, (bytes_, cross, core) = self.config, self._around_patches(sizes)
+        logits = bytes_ * config.vocabulary * (sizes.value + FP32)
+        blocks = sizes.stack(config.decoder, bytes_, 1)
+        return blocks + config.decoder_crosses * cross + core + logits
+
+    def _around_patches(self, sizes: Activations) -> tuple[int, float, float]:
+        """A micro-batch's bytes; what a cross-attention keeps; and what one at a time holds in
+        fp32: gathered keys and values, and a gradient."""
+        config, width = self.config, self.config.local.hidden_size
+        bytes_ = sizes.samples * (config.row_bytes or 0)
+        cross = sizes.size(bytes_ + sizes.positions * config.cross.slots, 2 * width, 2 * width)
+        return bytes_, cross, 3 * FP32 * bytes_ * config.slot_width / sizes.layout.tensor

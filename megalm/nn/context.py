@@ -1,0 +1,39 @@
+"""Where and how one pipeline stage of a model is built."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from megalm.config import Layout
+from megalm.config.training import Precision
+from megalm.kernels.base import Kernels
+
+
+@dataclass(frozen=True)
+class StageContext:
+    groups: ProcessGroupCollection
+    layout: Layout
+    kernels: Kernels
+    precision: Precision
+    chunk: int | None = None  # which of this rank's interleaved stages
+    activation_checkpointing: str = "none"
+    overlap: bool = False
+
+    @property
+    def stage(self) -> int:
+        pipeline = self.layout.pipeline
+        return (self.chunk or 0) * pipeline + self.groups.pp.rank() if pipeline > 1 else 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == len(self.layout.stage_layers) - 1
+
+    def without_pipeline(self, layers: int) -> Self:
+        """For a stack that lies whole on this stage."""
+        layout = replace(self.layout, stage_layers=(layers,), pipeline=1)
+        return replace(self, layout=layout, chunk=None)

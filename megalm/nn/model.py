@@ -1,0 +1,69 @@
+"""What the trainer needs from one pipeline stage of a model."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from torch import Tensor
+
+from megalm.nn.batch import Batch, PaddedInputs
+from megalm.nn.fused_layer import FusedLayer
+from megalm.parallel.shards import Shard
+
+
+class Model(LanguageModule):
+    """One stage of a model. Its `sharded_state_dict` names tensors alike for both kernel sets."""
+
+    vocab_size: int  # rows beyond it are padding, and are neither scored nor stored
+    token_types = 0  # that its inputs may have
+    initial_cutoff: float | None = None  # of the initial normal draws, in standard deviations
+
+    @abstractmethod
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        """Megatron's schedules hand over what the stage before sent."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor | dict[str, Tensor]:
+        """What the next stage needs; on the last, the summed loss of each term.
+
+        CUDA graphs replay it, so on the host it may depend only on the shapes of the arrays.
+        """
+
+    def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """For a whole model: the summed losses, and of some terms the targets that were hit."""
+        return self(batch), {}
+
+    @abstractmethod
+    def logits(self, inputs: PaddedInputs) -> Tensor:
+        """For a whole model: [real tokens, vocabulary]."""
+
+    @abstractmethod
+    def initial_std(self, shard: Shard) -> float:
+        """The standard deviation of a matrix at the start."""
+
+    def initial_bound(self, shard: Shard) -> float | None:
+        """For a matrix or bias that starts uniform instead, its largest size."""
+        return None
+
+    def unreplicated_shards(self) -> Sequence[Shard]:
+        """Weights that no other rank holds. They are fp32, and no parameters of this module."""
+        return ()
+
+    def during_step(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
+        """Entered on every rank around a step's passes, to give those weights their gradients."""
+        return nullcontext()
+
+    def look_ahead(self, batches: Sequence[Batch]) -> None:
+        """Called on every rank with the next step's batches, before this step waits for the device.
+        What it has the device work out is then on the host in time."""
+
+    @cached_property
+    def fp8_layers(self) -> list[FusedLayer]:
+        return [layer for layer in self.modules() if isinstance(layer, FusedLayer) and layer.in_fp8]
+
+    def expect_new_weights(self, are_new: bool = True) -> None:
+        """Whether those layers convert their weights in their next forward pass."""
+        for layer in self.fp8_layers:
+            layer.has_new_weights = are_new
