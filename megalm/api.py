@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megalm.config import Layout, RunConfig
-from megalm.config.families import spec_of
+from megalm.config import Layout, RunConfig, spec_of
 from megalm.data.locating import check_sources
 from megalm.dialects.loading import read_config
 from megalm.runtime import launch

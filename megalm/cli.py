@@ -13,7 +13,7 @@ _COMMANDS = {
     "train": "Train a model, or resume the run in run.dir.",
     "check": "Show a config's parameters, learning rates and memory.",
     "convert": "Print any config as native YAML.",
-    "demo": "Train a small BERT on built-in text, and fill some masks.",
+    "demo": "Train a small model on built-in text, and fill some masks.",
     "examples": "Copy the example configs and job scripts into a folder.",
     "doctor": "Report the GPUs and libraries, and try a step and a collective.",
     "tokenizer": "Learn a tokenizer from raw text.",

@@ -165,6 +165,6 @@ def _step(coordinator: Coordinator) -> list[Finding]:
     if "cuDNN attention" in job.kernels.describe():
         attention = "cuDNN, through Transformer Engine"
     elif flash_takes(DTYPES[job.config.train.precision], _CHANNELS):
-        attention = "torch's: cuDNN for full rows, FlashAttention for others"
+        attention = "torch's: cuDNN for full sequences, FlashAttention for others"
     detail = f"loss {before:.2f}, then {after:.2f}, in {precision} on {job.kernels.describe()}"
     return [Finding("ok", "Attention", attention), Finding("ok", "Training step", detail)]

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
-from megalm.config import RunConfig, parse_config
-from megalm.config.families import spec_of
+from megalm.config import RunConfig, parse_config, spec_of
 from megalm.config.files import leaves, merge, parse_overrides
 from megalm.config.training import ParallelConfig, Precision
 from megalm.data.indexed.provenance import TokenizerCheck
@@ -28,8 +27,7 @@ from megalm.family.base import family_of
 from megalm.inference.model import LoadedModel
 from megalm.inference.scoring import Assessment, assess, batch_of
 from megalm.inference.whole import fast_model
-from megalm.nn.batch import Batch
-from megalm.nn.model import Model
+from megalm.nn import Batch, Model
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import has_bf16
 from megalm.training.datasets import open_parts

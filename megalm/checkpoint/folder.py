@@ -23,7 +23,7 @@ from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
 from megalm.files import flush
-from megalm.nn.model import Model
+from megalm.nn import Model
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm.config import ModelConfig
-from megalm.config.stack import StackConfig
+from megalm.config import ModelConfig, StackConfig
 from megalm.errors import UserError
 from megalm.family.adapter import WORDS, StateDictAdapter
 from megalm.family.hf_class import HfClass

@@ -39,7 +39,7 @@ from torch.distributed.checkpoint import (
 )
 
 from megalm.errors import UserError
-from megalm.nn.model import Model
+from megalm.nn import Model
 from megalm.parallel.groups import solitary
 from megalm.parallel.shards import Shard, shards
 from megalm.runtime.coordinator import Coordinator

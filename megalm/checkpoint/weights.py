@@ -22,7 +22,7 @@ from megalm.data.tokenizers.files import has_tokenizer, open_tokenizer
 from megalm.errors import UserError
 from megalm.family.adapter import Mappings, StateDictAdapter
 from megalm.family.hf_config import class_of, config_of_folder, is_transformers
-from megalm.nn.model import Model
+from megalm.nn import Model
 from megalm.parallel.shards import fill
 from megalm.runtime.coordinator import ALONE, Coordinator
 

@@ -12,8 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from megalm.commands import arguments
-from megalm.config import Layout, RunConfig
-from megalm.config.families import spec_of
+from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.paths import expand_path
 from megalm.config.training import RUN_LENGTHS
 from megalm.data.locating import NO_DATA, check_source, named_sources
@@ -68,7 +67,10 @@ def run(args: Namespace) -> None:
         "steps": None if train.epochs or train.hours else train.steps,
         "global_batch_size": config.train.global_batch_size,
         "micro_batch_size": config.train.micro_batch_size,
-        "lr": {str(update): _rate(config, update) for update in args.lr_at or _landmarks(config)},
+        "lr": {
+            str(update): _learning_rate(config, update)
+            for update in args.lr_at or _landmarks(config)
+        },
         "notes": notes + misfits(config) + report.notes(),
     }
     if args.json:
@@ -77,7 +79,7 @@ def run(args: Namespace) -> None:
         print(*_lines(plan, config, layout, memory), sep="\n")
 
 
-def _rate(config: RunConfig, update: int) -> float | None:
+def _learning_rate(config: RunConfig, update: int) -> float | None:
     """None where it depends on the data or the clock."""
     schedule = config.schedule
     if schedule.hours:
@@ -99,7 +101,7 @@ def _landmarks(config: RunConfig) -> list[int]:
     return sorted({0, min(warmup, steps - 1), steps // 4, steps // 2, 3 * steps // 4, steps - 1})
 
 
-def _rates(plan: dict[str, Any], config: RunConfig) -> str:
+def _learning_rates(plan: dict[str, Any], config: RunConfig) -> str:
     if hours := config.schedule.hours:
         times = sorted({0, warmup_length(config), hours / 2, hours})
         return "by hour: " + ", ".join(f"{learning_rate(config, 0, t):.3g} at {t:g}" for t in times)
@@ -162,7 +164,7 @@ def _lines(
         f"Step: {train.global_batch_size:,} samples, or up to {per_step:,} {unit}; "
         f"{layout.micro_batches:,} micro-batch(es) of {train.micro_batch_size} on each rank",
         f"Run: {' or '.join(limits)}{total}",
-        f"Learning rate, {_rates(plan, config)}",
+        f"Learning rate, {_learning_rates(plan, config)}",
         f"Layout: {layout}",
     ]
     if memory:

@@ -8,7 +8,7 @@ from pathlib import Path
 from megalm.commands import arguments
 from megalm.errors import UserError
 
-_PATTERNS = ("pretrain_*.py", "configs/*.yaml", "slurm/*.sbatch")
+_PATTERNS = ("pretrain_*.py", "own_*.py", "configs/*.yaml", "slurm/*.sbatch")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,13 +5,14 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from megalm.commands import arguments, megatron_flags, reading
+from megalm.commands import arguments, reading
 from megalm.config.data import language_code
 from megalm.config.paths import expand_name
 from megalm.data.preprocessing.encoding import IndexOptions
 from megalm.data.preprocessing.indexing import IndexJob, warn_of_losses, write_index
 from megalm.data.preprocessing.overwriting import check_replaceable, origin_of
 from megalm.data.readers.files import is_url, list_files
+from megalm.dialects import megatron_tokenizer
 from megalm.errors import UserError
 from megalm.runtime.logs import print_log
 
@@ -28,13 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     part = parser.add_mutually_exclusive_group().add_argument
     part("--shard", type=arguments.shard, metavar="I/N", help="only share I of N, counted from 0")
     part("--max-tokens", type=arguments.count, metavar="N", help="stop there; as in 3e9 or 3B")
-    megatron_flags.add_arguments(parser)
+    megatron_tokenizer.add_arguments(parser)
     reading.add_arguments(parser, several_keys=True)
 
 
 def run(args: Namespace) -> None:
     print_log()
-    megatron_flags.check(args)
+    megatron_tokenizer.check(args)
     if is_url(args.output_prefix):
         raise UserError(f"--output-prefix must be on a disk; got {args.output_prefix}.")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
@@ -42,7 +43,7 @@ def run(args: Namespace) -> None:
     job = IndexJob(
         name=" ".join(args.input) if len(args.input) < 4 else "The input",
         files=list_files(args.input, "--input"),
-        tokenizer=megatron_flags.tokenizer(args),
+        tokenizer=megatron_tokenizer.tokenizer(args),
         options=IndexOptions(
             sentence_language=args.lang if args.split_sentences else None,
             keep_newlines=args.keep_newlines and args.split_sentences,

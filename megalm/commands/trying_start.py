@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from megalm import hub
-from megalm.config import RunConfig
-from megalm.config.families import spec_of
+from megalm.config import RunConfig, spec_of
 from megalm.config.paths import expand_path
 from megalm.data.locating import indexed_prefix, location, named_sources
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked

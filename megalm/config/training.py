@@ -77,7 +77,7 @@ class TrainConfig(Section):
     attention core (`selective`), each whole layer (`full`), or nothing (`none`)."""
     init_from: str | None = None
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
-    name](hugging-face.md#importing), or [Meta's files](blt.md#metas-files)."""
+    name](hugging-face.md#importing), or the files of Meta's code for byte models."""
     rewind_to: Annotated[PositiveInt | None, ONE_START] = None
     """[Goes back](cluster.md#after-a-loss-spike), once, to the last checkpoint up to this step."""
     skip_steps: StepRange | None = None

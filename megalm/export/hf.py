@@ -8,7 +8,7 @@ from typing import Any
 
 from megalm import hub
 from megalm.checkpoint.weights import TensorFiles, Weights
-from megalm.config.families import spec_of
+from megalm.config import spec_of
 from megalm.data.tokenizers.files import has_tokenizer
 from megalm.export.bundle import Bundle
 from megalm.inference.model import LoadedModel

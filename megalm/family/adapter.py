@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,8 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, cast
 
-from megalm.config import ModelConfig, RunConfig
-from megalm.config.families import spec_of
+from megalm.config import ModelConfig, RunConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.preprocessing.encoding import IndexOptions
@@ -15,10 +14,7 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.sources import AfterIndexing
 from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
-from megalm.nn.batch import Batch
-from megalm.nn.context import StageContext
-from megalm.nn.loss import LossTerm
-from megalm.nn.model import Model
+from megalm.nn import Batch, LossTerm, Model, StageContext
 from megalm.runtime.devices import DTYPES, current_device
 
 

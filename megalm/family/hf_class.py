@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from megalm.config import ModelConfig
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig, ModelConfig
 from megalm.config.tracked import TrackedConfig
 from megalm.family.adapter import StateDictAdapter
 

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from megalm.config import ModelConfig
+from megalm.config import ModelConfig, StackConfig
 from megalm.config.layer import Count
-from megalm.config.stack import StackConfig
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError

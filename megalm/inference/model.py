@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.weights import Weights, find_weights
-from megalm.config import ModelConfig
-from megalm.config.families import spec_of
+from megalm.config import ModelConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError
 from megalm.inference.whole import whole_model
 from megalm.kernels.segments import KeyValueCache
+from megalm.nn import Model
 from megalm.nn.batch import PaddedInputs
-from megalm.nn.model import Model
 from megalm.nn.stack import Stack
 from megalm.parallel.groups import solitary
 from megalm.runtime.devices import current_device

@@ -10,9 +10,7 @@ import torch
 
 from megalm.data.sampling.mixture import SampleSet
 from megalm.family.base import Family
-from megalm.nn.batch import Batch
-from megalm.nn.loss import LossTerm
-from megalm.nn.model import Model
+from megalm.nn import Batch, LossTerm, Model
 from megalm.parallel.groups import solitary
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.seeds import derive_seed

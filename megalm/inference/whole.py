@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.weights import Weights
-from megalm.config import Layout
-from megalm.config.training import Precision
+from megalm.config import Layout, Precision
 from megalm.errors import summary_of
 from megalm.family.base import build_stage
 from megalm.kernels.base import Kernels
 from megalm.kernels.choice import can_compile
 from megalm.kernels.torch import TorchKernels
-from megalm.nn.context import StageContext
-from megalm.nn.model import Model
+from megalm.nn import Model, StageContext
 from megalm.parallel.groups import solitary, solitary_groups
 from megalm.runtime.devices import DTYPES
 

@@ -1,8 +1,8 @@
-"""Attention over unpadded rows on torch's kernels. No path builds a length x length mask."""
+"""Attention over unpadded sequences on torch's kernels. No path builds a length x length mask."""
 
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,13 @@ from megalm.kernels.segments import Segments
 # On CUDA the remaining backend, MATH, would hold the whole score matrix.
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _WINDOW_QUERIES = 256
+
+
+class Options(NamedTuple):
+    causal: bool
+    window: int | None  # of a sliding window, the keys that a query sees
+    dropout: float
+    scale: float
 
 
 class Attention(torch.nn.Module):
@@ -48,9 +55,8 @@ class Attention(torch.nn.Module):
         if len(packed_seq_params.lengths) * packed_seq_params.max_seqlen_q == len(q):
             attend = attend if self.window else full_attention
         with get_cuda_rng_tracker().fork() if dropout and self.forks else nullcontext():
-            out = attend(
-                q, k, v, packed_seq_params, self.causal, self.window, dropout, channels**-0.5
-            )
+            how = Options(self.causal, self.window, dropout, channels**-0.5)
+            out = attend(q, k, v, packed_seq_params, how)
         return out[..., :channels] if spare else out
 
 
@@ -63,18 +69,10 @@ def flash_takes(dtype: torch.dtype, channels: int) -> bool:
     )
 
 
-def full_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    segments: Segments,
-    causal: bool,
-    window: int | None,
-    dropout: float,
-    scale: float,
-) -> Tensor:
+def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
     """For segments that all have the longest length. As a batch they can go to cuDNN, whose kernels
     are written for Hopper where those of torch's FlashAttention are not."""
+    causal, window, dropout, scale = how
     assert window is None
     shape = -1, segments.max_seqlen_q
     q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, *_for_each_query(q, k, v)))
@@ -83,17 +81,9 @@ def full_attention(
     return out.transpose(1, 2).flatten(0, 1)
 
 
-def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    segments: Segments,
-    causal: bool,
-    window: int | None,
-    dropout: float,
-    scale: float,
-) -> Tensor:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
     """One call of the operator under `varlen_attn`, which in torch 2.11 offers no dropout."""
+    causal, window, dropout, scale = how
     ends, longest = segments.cu_seqlens_q, segments.max_seqlen_q
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
@@ -101,17 +91,9 @@ def flash_attention(
     )[0]
 
 
-def grouped_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    segments: Segments,
-    causal: bool,
-    window: int | None,
-    dropout: float,
-    scale: float,
-) -> Tensor:
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
     """For any device and precision: one batched call for each distinct segment length."""
+    causal, window, dropout, scale = how
     k, v = _for_each_query(q, k, v)
     lengths = [length for length in segments.lengths if length]
     groups = defaultdict(list)

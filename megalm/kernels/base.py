@@ -39,7 +39,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
-        """A builder of attention for rows of up to `longest` tokens."""
+        """A builder of attention for sequences of up to `longest` tokens."""
 
     @abstractmethod
     def describe(self) -> str:

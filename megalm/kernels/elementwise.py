@@ -27,7 +27,7 @@ class Heads(NamedTuple):
 
     groups: int
     channels: int
-    interleaved: bool  # RoPE turns neighbouring channels, or else one from each half
+    interleaved: bool  # RoPE rotates neighbouring channels, or else one from each half
 
 
 def add_and_norm(

@@ -1,4 +1,4 @@
-"""Where the rows of an unpadded batch begin and end, and what came before them."""
+"""Where the sequences of an unpadded batch begin and end, and what came before them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -71,7 +71,7 @@ class OverlappingKernels(EngineKernels):
 
 class MixedKernels(TorchKernels):
     """torch's compiled layers around Transformer Engine's attention, as torch reaches cuDNN only
-    for full rows."""
+    for full sequences."""
 
     name = "mixed"
 

@@ -90,7 +90,7 @@ def _are_joint(*qkv: Tensor) -> bool:
 
 
 def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
-    """Try one row, laid out as Megatron's projection gives it. The other backends are off."""
+    """Try one sequence, laid out as Megatron's projection gives it. The other backends are off."""
     if engine.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
         return False
     config, device = engine.config, current_device()

@@ -5,8 +5,7 @@ from typing import Self
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from megalm.config import Layout
-from megalm.config.training import Precision
+from megalm.config import Layout, Precision
 from megalm.kernels.base import Kernels
 
 

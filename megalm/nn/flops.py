@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig
 
 
 def matrix_flops(weights: float, tokens: int) -> float:

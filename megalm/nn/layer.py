@@ -20,7 +20,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig
 from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
 from megalm.runtime.devices import DTYPES

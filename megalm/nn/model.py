@@ -5,20 +5,33 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
+from megatron.core.enums import ModelType
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
+from megalm.config import ModelConfig
 from megalm.nn.batch import Batch, PaddedInputs
+from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
+from megalm.nn.layer import transformer_config
 from megalm.parallel.shards import Shard
 
 
 class Model(LanguageModule):
-    """One stage of a model. Its `sharded_state_dict` names tensors alike for both kernel sets."""
+    """One stage of a model. Its `sharded_state_dict` names tensors alike for both kernel sets.
 
-    vocab_size: int  # rows beyond it are padding, and are neither scored nor stored
+    Modules are registered in the order they run, which overlapped communication relies on.
+    """
+
+    model_type = ModelType.encoder_or_decoder
     token_types = 0  # that its inputs may have
     initial_cutoff: float | None = None  # of the initial normal draws, in standard deviations
+
+    def __init__(self, config: ModelConfig, context: StageContext) -> None:
+        super().__init__(transformer_config(config, context), context.groups)
+        self.vocab_size = config.vocabulary  # any more rows are padding: not scored, not stored
+        self.pre_process, self.post_process = context.is_first, context.is_last
+        self.vp_stage = context.chunk
 
     @abstractmethod
     def set_input_tensor(self, received: list[Tensor | None]) -> None:

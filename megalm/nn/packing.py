@@ -1,4 +1,4 @@
-"""A micro-batch as one row: the samples end to end, then padding up to one of a few sizes."""
+"""A micro-batch as one packed sequence: its samples end to end, padded to one of a few sizes."""
 
 from collections.abc import Sequence
 

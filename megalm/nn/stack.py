@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megalm.config.stack import StackConfig
+from megalm.config import StackConfig
 from megalm.errors import UserError
 from megalm.kernels.segments import KeyValueCache, Segments
 from megalm.nn.batch import Batch, PaddedInputs
 from megalm.nn.context import StageContext
 from megalm.nn.head import Head
-from megalm.nn.layer import dropout, rotary_embedding, transformer_block, transformer_config
+from megalm.nn.layer import dropout, rotary_embedding, transformer_block
 from megalm.nn.model import Model
 from megalm.parallel.shards import Shard
 
@@ -25,40 +24,22 @@ _BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
 
 
 class Stack(Model):
-    """Subclasses add their head's own layers, then call `add_output_layer`.
-
-    Modules are registered in the order they run, which overlapped communication relies on.
-    """
-
-    model_type = ModelType.encoder_or_decoder
+    """Subclasses add their head's own layers, then call `add_output_layer`."""
 
     def __init__(
-        self,
-        model_config: StackConfig,
-        context: StageContext,
-        *,
-        embedding_norm: bool = False,
-        token_types: int = 0,
+        self, config: StackConfig, context: StageContext, normed: bool = False, token_types: int = 0
     ) -> None:
-        super().__init__(config := transformer_config(model_config, context), context.groups)
-        self.model_config, self.vocab_size = model_config, model_config.vocabulary
-        self.longest, has_rope = model_config.max_positions or 0, model_config.positions == "rope"
-        self.pre_process, self.post_process, self.vp_stage = (
-            context.is_first,
-            context.is_last,
-            context.chunk,
-        )
-        self.share_embeddings_and_output_weights = model_config.tie_embeddings
-        self.token_types = token_types
-        self.initial_cutoff = 3.0 if model_config.init == "fan_in" else None
-        self.padded_vocab_size = model_config.stored_vocabulary(context.layout.tensor)
-        self._kernels = context.kernels
-        self._norm = context.kernels.specs.layer_norm(rms_norm=model_config.norm == "rmsnorm")
-
+        """With `normed`, a norm follows the embeddings."""
+        super().__init__(config, context)
+        self.model_config, self.token_types, self._kernels = config, token_types, context.kernels
+        self.longest, has_rope = config.max_positions or 0, config.positions == "rope"
+        self.share_embeddings_and_output_weights = config.tie_embeddings
+        self.initial_cutoff = 3.0 if config.init == "fan_in" else None
+        self.padded_vocab_size = config.stored_vocabulary(context.layout.tensor)
+        unfused = _changed(self.config, gradient_accumulation_fusion=False)
         if context.is_first:
             self.embedding = LanguageModelEmbedding(
-                # Dropout comes after the optional norm, so `_embed` applies it.
-                _changed(config, hidden_dropout=0.0, gradient_accumulation_fusion=False),
+                _changed(unfused, hidden_dropout=0.0),  # `_embed` applies it, after the norm
                 self.padded_vocab_size,
                 self.longest,
                 position_embedding_type="rope" if has_rope else "learned_absolute",
@@ -66,18 +47,15 @@ class Stack(Model):
                 tp_group=self.tp_group,
                 pg_collection=context.groups,
             )
-            self.embedding_norm = self.norm(config) if embedding_norm else None
-        self.rope = rotary_embedding(model_config, context) if has_rope else None
-        self.decoder = transformer_block(model_config, config, context, self.longest)
-        # The head works on whole rows, which every tensor rank holds alike.
-        self.head_config = _changed(
-            config, sequence_parallel=False, gradient_accumulation_fusion=False
-        )
+            self.embedding_norm = self.norm(self.config) if normed else None
+        self.rope = rotary_embedding(config, context) if has_rope else None
+        self.decoder = transformer_block(config, self.config, context, self.longest)
+        # The head works on whole sequences, which every tensor rank holds alike.
+        self.head_config = _changed(unfused, sequence_parallel=False)
 
     def norm(self, config: TransformerConfig) -> torch.nn.Module:
-        return self._norm(
-            config=config, hidden_size=config.hidden_size, eps=self.model_config.norm_eps
-        )
+        kind = self._kernels.specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
+        return kind(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
     def add_output_layer(self, bias: bool) -> None:
         if self.post_process:
@@ -97,15 +75,11 @@ class Stack(Model):
             self.setup_embeddings_and_output_layer()
 
     def initial_std(self, shard: Shard) -> float:
-        joins_residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
-        std = (
-            shard.whole_shape[1] ** -0.5
-            if self.model_config.init == "fan_in"
-            else self.model_config.init_std
-        )
-        if joins_residual and self.model_config.scale_residual_init:
-            return std / math.sqrt(2 * self.model_config.layers)
-        return std
+        config = self.model_config
+        std = shard.whole_shape[1] ** -0.5 if config.init == "fan_in" else config.init_std
+        matrix = config.matrices.get(".".join(shard.key.split(".")[-3:-1]))
+        is_scaled = config.scale_residual_init and matrix and not matrix.is_column_parallel
+        return std / math.sqrt(2 * config.layers) if is_scaled else std
 
     def initial_bound(self, shard: Shard) -> float | None:
         module = shard.key.split(".")[-2]
@@ -121,7 +95,7 @@ class Stack(Model):
         return self.losses(hidden, batch) if self.post_process else hidden
 
     def states(self, batch: Batch) -> Tensor:
-        """[tokens, 1, hidden] after this stage's layers; on the last stage, of whole rows."""
+        """[tokens, 1, hidden] after this stage's layers; on the last stage, of whole sequences."""
         embedded = None
         if self.pre_process:
             types = batch.tensor("token_types") if self.token_types else None

@@ -1,4 +1,4 @@
-"""The learning-rate curve."""
+"""The learning-learning rate curve."""
 
 import math
 
@@ -7,7 +7,7 @@ from megalm.config.optimizer import ScheduleConfig
 
 
 def learning_rate(config: RunConfig, update: int, hours: float = 0.0) -> float:
-    """The rate of the update that follows `update` applied ones, so many `hours` into the run."""
+    """Of the update that follows `update` applied ones, so many `hours` into the run."""
     schedule, peak = config.schedule, config.optimizer.lr
     at, length = (hours, schedule.hours) if schedule.hours else (update, config.train.most_steps)
     warmup = warmup_length(config)
@@ -38,13 +38,13 @@ def misfits(config: RunConfig) -> list[str]:
     warmup, floor = warmup_length(config), _floor_length(config)
     if warmup >= steps:
         return [
-            f"The warm-up of {warmup:,} steps fills the run of {steps:,}, so the rate never "
-            "reaches optimizer.lr. Lower schedule.warmup_steps."
+            f"The warm-up of {warmup:,} steps fills the run of {steps:,}, so the learning rate "
+            "never reaches optimizer.lr. Lower schedule.warmup_steps."
         ]
     if floor and warmup + floor >= steps:
         return [
-            f"The last {floor:,} steps are at the final rate, which leaves the run of {steps:,} "
-            "no time to decay. Lower schedule.floor_steps."
+            f"The last {floor:,} steps are at the final learning rate, which leaves the run of "
+            f"{steps:,} no time to decay. Lower schedule.floor_steps."
         ]
     return []
 

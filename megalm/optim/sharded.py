@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
+from megalm.config import Precision
 from megalm.config.optimizer import OptimizerConfig
-from megalm.config.training import Precision
 from megalm.parallel.ddp import Replica
 from megalm.runtime.devices import DTYPES, current_device
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from megalm.config import Layout, RunConfig
-from megalm.config.families import spec_of
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig, Layout, RunConfig, spec_of
 from megalm.config.model import FP32, LOGITS_AT_ONCE
 from megalm.plan.parameters import held_by_rank
 

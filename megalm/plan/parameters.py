@@ -1,7 +1,6 @@
 """How many parameters a model has, and where. Every config here must be resolved."""
 
-from megalm.config import Layout, ModelConfig
-from megalm.config.families import spec_of
+from megalm.config import Layout, ModelConfig, spec_of
 
 
 def parameter_count(config: ModelConfig) -> int:

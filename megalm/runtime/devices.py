@@ -5,7 +5,7 @@ import socket
 
 import torch
 
-from megalm.config.training import Precision
+from megalm.config import Precision
 from megalm.errors import UserError
 from megalm.runtime import launch
 from megalm.runtime.coordinator import ALONE, Coordinator

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from megalm.errors import summary_of
 from megalm.kernels.recording import Recording
-from megalm.nn.batch import Batch
+from megalm.nn import Batch, Model
 from megalm.nn.loss import LossTerm, weighted_loss
-from megalm.nn.model import Model
 from megalm.runtime.devices import current_device
 
 log = logging.getLogger(__name__)

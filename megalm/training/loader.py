@@ -11,7 +11,7 @@ from megalm.config.data import DataConfig
 from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
 from megalm.family.base import Family
-from megalm.nn.batch import Batch
+from megalm.nn import Batch
 from megalm.runtime import launch
 from megalm.training.faults.stopping import outlast_signals
 from megalm.training.prepare import Job

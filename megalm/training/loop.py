@@ -10,7 +10,7 @@ from torch.nn import ModuleList
 
 from megalm.checkpoint.folder import Progress
 from megalm.errors import TrainingError
-from megalm.nn.batch import Batch
+from megalm.nn import Batch
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.faults.divergence import Divergence, check_updated, lag
 from megalm.training.faults.stopping import Stopper

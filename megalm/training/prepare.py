@@ -10,8 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megalm.checkpoint import folder
 from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.weights import NoTokenizer, Weights, find_weights
-from megalm.config import Layout, RunConfig
-from megalm.config.families import spec_of
+from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.paths import expand_path
 from megalm.data.cache import Cache
 from megalm.data.tokenized import Sources
@@ -21,7 +20,7 @@ from megalm.errors import UserError
 from megalm.family.base import Family, family_class, family_of
 from megalm.kernels.base import Kernels
 from megalm.kernels.choice import Choice, candidates, why_no_graphs, why_these
-from megalm.nn.context import StageContext
+from megalm.nn import StageContext
 from megalm.nn.packing import fixed_size
 from megalm.runtime.coordinator import ALONE, Coordinator
 from megalm.runtime.devices import claim_device

@@ -18,10 +18,9 @@ from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.tensors import load_state
 from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
-from megalm.nn.batch import Batch
+from megalm.nn import Batch, Model
 from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
-from megalm.nn.model import Model
 from megalm.optim.schedule import learning_rate
 from megalm.optim.sharded import Optimizer
 from megalm.parallel.ddp import replicate

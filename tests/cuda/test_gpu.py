@@ -15,7 +15,7 @@ import megalm
 from megalm.cli import main
 from megalm.config import Layout
 from megalm.inference.generation import Sampling, generate
-from megalm.kernels.attention import flash_attention, full_attention, grouped_attention
+from megalm.kernels.attention import Options, flash_attention, full_attention, grouped_attention
 from megalm.kernels.segments import Segments
 from megalm.kernels.torch import TorchKernels
 from megalm.models.blt.patching.entropy import EntropyModel
@@ -72,7 +72,7 @@ def relative_error(found, expected):
 def test_torch_attention_is_the_definition(attend, dtype, causal, window):
     qkv = random_inputs(sum(LENGTHS), device=current_device())
     segments = Segments.of(LENGTHS, 600, current_device())
-    ours = attend(*(x.to(dtype) for x in qkv), segments, causal, window, 0.0, 0.25).float()
+    ours = attend(*(x.to(dtype) for x in qkv), segments, Options(causal, window, 0.0, 0.25)).float()
     expected = dense_attention(*qkv, LENGTHS, causal, window)
     seed = torch.randn_like(ours)
     results = [(output, *torch.autograd.grad(output, qkv, seed)) for output in (ours, expected)]
@@ -84,7 +84,9 @@ def test_cudnn_gives_the_definition_on_views_of_a_joint_projection(causal):
     torch.manual_seed(0)
     joint = torch.randn(3 * 256, 4, 3, 64, device=current_device(), requires_grad=True)
     segments = Segments.of([256] * 3, 256, current_device())
-    ours = full_attention(*joint.bfloat16().unbind(2), segments, causal, None, 0.0, 0.125).float()
+    ours = full_attention(
+        *joint.bfloat16().unbind(2), segments, Options(causal, None, 0.0, 0.125)
+    ).float()
     outputs, seed = (
         (ours, dense_attention(*joint.unbind(2), [256] * 3, causal, None)),
         ours.detach(),

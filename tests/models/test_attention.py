@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megalm.kernels.attention import flash_attention, full_attention, grouped_attention
+from megalm.kernels.attention import Options, flash_attention, full_attention, grouped_attention
 from megalm.kernels.segments import Segments
 
 LENGTHS = [5, 600, 1, 5, 300]
@@ -32,7 +32,7 @@ def random_inputs(tokens, **options):
 def test_grouped_attention_is_the_definition(causal, window):
     qkv = random_inputs(sum(LENGTHS))
     segments = Segments.of(LENGTHS, 600, torch.device("cpu"))
-    ours = grouped_attention(*qkv, segments, causal, window, 0.0, 0.25)
+    ours = grouped_attention(*qkv, segments, Options(causal, window, 0.0, 0.25))
     expected = dense_attention(*qkv, LENGTHS, causal, window)
     torch.testing.assert_close(ours, expected)
     seed = torch.randn_like(ours)
@@ -44,7 +44,7 @@ def test_grouped_attention_is_the_definition(causal, window):
 def test_full_rows_as_a_batch_are_the_definition(causal):
     qkv, lengths = random_inputs(3 * 20), [20] * 3
     segments = Segments.of(lengths, 20, torch.device("cpu"))
-    ours = full_attention(*qkv, segments, causal, None, 0.0, 0.25)
+    ours = full_attention(*qkv, segments, Options(causal, None, 0.0, 0.25))
     outputs, seed = (ours, dense_attention(*qkv, lengths, causal, None)), torch.randn_like(ours)
     torch.testing.assert_close(*[(y, *torch.autograd.grad(y, qkv, seed)) for y in outputs])
 
@@ -65,7 +65,7 @@ def test_nothing_of_length_by_length_is_built(window):
     length = 2048
     qkv, segments = random_inputs(length), Segments.of([length], length, torch.device("cpu"))
     with LargestTensor() as ours:
-        grouped_attention(*qkv, segments, True, window, 0.0, 0.25).sum().backward()
+        grouped_attention(*qkv, segments, Options(True, window, 0.0, 0.25)).sum().backward()
     with LargestTensor() as masked:
         F.scaled_dot_product_attention(*[qkv[0][:, 0]] * 3, torch.ones(length, length).bool())
     assert ours.elements <= length**2 // 16
@@ -78,6 +78,6 @@ def test_the_flash_operator_accepts_our_call(causal, window):
     qkv = random_inputs(sum(LENGTHS), device="meta", dtype=torch.bfloat16)
     segments = Segments.of(LENGTHS, 600, torch.device("cpu"))
     segments.cu_seqlens_q = segments.cu_seqlens_q.to("meta")
-    output = flash_attention(*qkv, segments, causal, window, 0.1, 0.25)
+    output = flash_attention(*qkv, segments, Options(causal, window, 0.1, 0.25))
     gradients = torch.autograd.grad(output.sum(), qkv)
     assert [x.shape for x in (output, *gradients)] == [x.shape for x in (qkv[0], *qkv)]

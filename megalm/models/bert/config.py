@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from megalm.config import StackConfig
 from megalm.config.layer import Dropout
 from megalm.config.section import RECIPE, Section, Share
-from megalm.config.stack import StackConfig
 
 
 class MaskingConfig(Section):

@@ -15,10 +15,8 @@ from megalm.models.bert.masking import Masker
 from megalm.models.bert.model import Bert
 from megalm.models.bert.premasked import PremaskedSamples
 from megalm.models.bert.samples import BertSample, Passages, SentenceSamples
-from megalm.nn.batch import NO_TARGET, Batch
-from megalm.nn.context import StageContext
+from megalm.nn import NO_TARGET, Batch, LossTerm, StageContext
 from megalm.nn.flops import matrix_flops, stack_flops
-from megalm.nn.loss import LossTerm
 from megalm.nn.packing import pack, padded_size, segments_and_positions, step_sizes
 
 _TERMS = (

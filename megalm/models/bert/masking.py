@@ -1,6 +1,6 @@
 """Choosing the tokens that BERT must predict, and hiding them.
 
-A call into numpy costs more than its work on one row, so rows are masked together, end to end.
+A call into numpy costs more than its work on one sample, so all are masked together, end to end.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _MARKER = 1 << 30  # in place of a word's size; it passes any budget
 
 
 class Masker:
-    """Works on unpadded rows, so the pad id plays no part."""
+    """Works on unpadded samples, so the pad id plays no part."""
 
     def __init__(self, config: MaskingConfig, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.cls, self.sep, self._mask = (
@@ -40,9 +40,9 @@ class Masker:
     def mask(
         self, samples: Sequence[np.ndarray], rngs: Sequence[Generator], rooms: Sequence[int] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each row as the model sees it, and the positions to predict, in order.
+        """Each sample as the model sees it, and the positions to predict, in order.
 
-        Rows end with [SEP] and draw from their own generators, so none affects another.
+        Samples end with [SEP] and draw from their own generators, so none affects another.
         `rooms` are the numbers of text tokens that they were fitted to.
         """
         ids, bounds = np.concatenate(samples), np.cumsum([0, *map(len, samples)])

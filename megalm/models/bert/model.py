@@ -3,26 +3,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalm.models.bert.config import BertConfig
-from megalm.nn.batch import NO_TARGET, Batch
-from megalm.nn.context import StageContext
+from megalm.nn import NO_TARGET, Batch, StageContext
 from megalm.nn.stack import Stack
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
 
 
 class Bert(Stack):
-    def __init__(self, model_config: BertConfig, context: StageContext) -> None:
-        norm, types = model_config.has_embedding_norm, model_config.token_types
-        super().__init__(model_config, context, embedding_norm=norm, token_types=types)
-        self._gelu_form = "tanh" if model_config.activation == "gelu_tanh" else "none"
-        width = model_config.hidden_size
+    def __init__(self, config: BertConfig, context: StageContext) -> None:
+        super().__init__(config, context, config.has_embedding_norm, config.token_types)
+        self._gelu_form = "tanh" if config.activation == "gelu_tanh" else "none"
+        width = config.hidden_size
         if context.is_last:
-            if model_config.sentence_order:
+            if config.sentence_order:
                 self.pooler = torch.nn.Linear(width, width)
                 self.order_head = torch.nn.Linear(width, 2)
             self.head_dense = torch.nn.Linear(width, width)
             self.head_norm = self.norm(self.head_config)
-        self.add_output_layer(bias=model_config.output_bias)
+        self.add_output_layer(bias=config.output_bias)
 
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}

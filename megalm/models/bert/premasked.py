@@ -1,4 +1,4 @@
-"""BERT's rows, where the source has masked them already."""
+"""BERT's samples, where the source has masked them already."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from megalm.models.bert.samples import BertSample
 
 
 class PremaskedSamples:
-    notes = ("the rows are masked already, so model.masking.unit and rate do not apply",)
+    notes = ("the samples are masked already, so model.masking.unit and .rate do not apply",)
 
     def __init__(
         self,
@@ -32,7 +32,9 @@ class PremaskedSamples:
             raise UserError(f"{corpus.name} is pre-masked, so set model.sentence_order=false.")
         (longest,) = corpus.derived("longest", [], lambda: corpus.sequence_lengths().max()[None])
         if longest > length:
-            raise UserError(f"{corpus.name} has rows of {longest} tokens; raise data.seq_length.")
+            raise UserError(
+                f"{corpus.name} has samples of {longest} tokens; raise data.seq_length."
+            )
         if (types := self._types.id_range()[1] + 1) > max(config.token_types, 1):
             raise UserError(f"{corpus.name} has {types} token types; raise model.token_types.")
 
@@ -45,6 +47,6 @@ class PremaskedSamples:
             c.read(start, end) for c in (self._corpus, self._types, self._targets)
         )
         at = np.flatnonzero(targets)
-        if len(at) == self._full:  # the only rows that their own trainer caps
+        if len(at) == self._full:  # the only samples that their own trainer caps
             at = at[: self._most]
         return BertSample(ids, types, at, targets[at] - 1, swapped=False)

@@ -1,6 +1,6 @@
-"""BERT's rows: `[CLS] text [SEP]`, or `[CLS] A [SEP] B [SEP]` for the sentence-order head.
+"""BERT's samples: `[CLS] text [SEP]`, or `[CLS] A [SEP] B [SEP]` for the sentence-order head.
 
-A corpus is cut into rows once. Each pass shuffles them anew, and each draw masks anew.
+A corpus is cut into samples once. Each epoch shuffles them anew, and each draw masks anew.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ class BertSample:
 
 
 class Passages(BulkSampleSet[BertSample]):
-    """A row for each document. A long document gives several, so that no token is lost."""
+    """A sample for each document. A long document gives several, so that no token is lost."""
 
     notes = ()
 
@@ -56,7 +56,7 @@ class Passages(BulkSampleSet[BertSample]):
 
 
 class SentenceSamples(BulkSampleSet[BertSample]):
-    """Sentences of one document, gathered to the row's length by Megatron's helper.
+    """Sentences of one document, gathered to the sample's length by Megatron's helper.
 
     For the sentence-order head, each draw cuts them in two at a random sentence end, and swaps
     the halves half the time.
@@ -115,7 +115,7 @@ class SentenceSamples(BulkSampleSet[BertSample]):
                 why += f", or a sentence of over {longest} tokens"
             notes.append(f"{skipped:,} of {self._documents:,} documents skipped: {why}")
         if kept < gathered:
-            notes.append(f"{1 - kept / gathered:.1%} of the tokens are trimmed to fit the rows")
+            notes.append(f"{1 - kept / gathered:.1%} of the tokens are trimmed to fit the samples")
         return notes
 
     def check_coverage(self) -> None:
@@ -150,7 +150,7 @@ class SentenceSamples(BulkSampleSet[BertSample]):
         return _samples(parts, swapped.tolist(), rooms, self._masker, rngs)
 
     def _tally(self) -> np.ndarray:
-        """The documents that give a row, the tokens that fit the rows, and all of their tokens."""
+        """The documents that give a sample, the tokens that fit, and all of their tokens."""
         first, last, target, document = self._table[:, self._samples.members()]
         tokens = self._corpus.sequence_starts(last) - self._corpus.sequence_starts(first)
         used = np.count_nonzero(np.diff(document, prepend=-1))
@@ -158,7 +158,7 @@ class SentenceSamples(BulkSampleSet[BertSample]):
 
 
 def _passages(corpus: Corpus, room: int) -> np.ndarray:
-    """The token at which each row starts, and after them the token count."""
+    """The token at which each sample starts, and after them the token count."""
     starts = corpus.document_starts
     samples = -(-np.diff(starts) // room)
     nth = np.arange(samples.sum()) - (np.cumsum(samples) - samples).repeat(samples)
@@ -166,7 +166,7 @@ def _passages(corpus: Corpus, room: int) -> np.ndarray:
 
 
 def _gathered(corpus: Corpus, room: int, config: BertConfig, seed: int) -> np.ndarray:
-    """[4, rows] in file order: first sentence, end sentence, tokens to keep, document."""
+    """[4, samples] in file order: first sentence, end sentence, tokens to keep, document."""
     documents = corpus.first_sequences()
     lengths = np.minimum(corpus.sequence_lengths(), _LONGEST_SENTENCE)
     if config.longest_sentence:

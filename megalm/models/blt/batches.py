@@ -1,6 +1,6 @@
-"""Rows as the index arrays that the model works from. None is larger than the bytes.
+"""Samples as the index arrays that the model works from. None is larger than the bytes.
 
-A patch that does not end within its row is read by no byte, so it is left out. Its bytes, and
+A patch that does not end within its sample is read by no byte, so it is left out. Its bytes, and
 the padding, are pooled into one last patch, which nothing real reads either.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.models.blt.config import HASH_PRIMES, BltConfig, NgramConfig
 from megalm.models.blt.samples import BltSample
-from megalm.nn.batch import NO_TARGET
+from megalm.nn import NO_TARGET
 from megalm.nn.packing import pack, with_padding
 
 
@@ -30,37 +30,40 @@ def ngram_rows(ids: np.ndarray, ngrams: NgramConfig) -> np.ndarray:
     return rows.reshape(len(ids), ngrams.tables)
 
 
-def byte_segments(row: BltSample) -> list[int]:
-    return _lengths(np.flatnonzero(row.ids == ByteTokenizer.EOS), len(row.ids))
+def byte_segments(sample: BltSample) -> list[int]:
+    return _lengths(np.flatnonzero(sample.ids == ByteTokenizer.EOS), len(sample.ids))
 
 
-def patch_segments(row: BltSample, isolate_documents: bool) -> list[int]:
-    patch_of = np.cumsum(row.ends) - row.ends
-    last = patch_of[(row.ids == ByteTokenizer.EOS) & isolate_documents]
-    return _lengths(last, int(row.ends.sum()))
+def patch_segments(sample: BltSample, isolate_documents: bool) -> list[int]:
+    patch_of = np.cumsum(sample.ends) - sample.ends
+    last = patch_of[(sample.ids == ByteTokenizer.EOS) & isolate_documents]
+    return _lengths(last, int(sample.ends.sum()))
 
 
 def sample_arrays(
-    rows: Sequence[BltSample], config: BltConfig, sizes: tuple[int, int], longest: tuple[int, int]
+    samples: Sequence[BltSample],
+    config: BltConfig,
+    sizes: tuple[int, int],
+    longest: tuple[int, int],
 ) -> dict[str, np.ndarray]:
     """`sizes` and `longest` are in bytes and in patches: of the batch, and of a segment."""
     byte_size, patch_size = sizes
     spare, first = patch_size - 1, 0
     pooled_into, reads = [], []
-    for row in rows:
-        finished = np.cumsum(row.ends)
-        own = finished - row.ends
+    for sample in samples:
+        finished = np.cumsum(sample.ends)
+        own = finished - sample.ends
         pooled_into.append(np.where(own < finished[-1], first + own, spare))
         reads.append(first + finished - 1)  # the last byte of a patch reads that patch
         first += int(finished[-1])
     assert first <= spare
-    ngrams = [ngram_rows(row.ids, config.ngrams) for row in rows]
+    ngrams = [ngram_rows(sample.ids, config.ngrams) for sample in samples]
     padding = np.zeros((byte_size - sum(map(len, ngrams)), config.ngrams.tables), dtype=np.int64)
-    in_bytes = [length for row in rows for length in byte_segments(row)]
-    in_patches = [n for row in rows for n in patch_segments(row, config.isolate_documents)]
+    in_bytes = [length for sample in samples for length in byte_segments(sample)]
+    in_patches = [n for sample in samples for n in patch_segments(sample, config.isolate_documents)]
     return {
-        "ids": pack([row.ids for row in rows], byte_size),
-        "targets": pack([row.targets for row in rows], byte_size, NO_TARGET),
+        "ids": pack([sample.ids for sample in samples], byte_size),
+        "targets": pack([sample.targets for sample in samples], byte_size, NO_TARGET),
         "ngrams": np.concatenate([*ngrams, padding], dtype=np.int32),
         "pooled_into": pack(pooled_into, byte_size, spare),
         "reads": pack(reads, byte_size, spare),

@@ -11,7 +11,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megalm.nn.context import StageContext
+from megalm.nn import StageContext
 from megalm.nn.layer import dropout
 
 # Queries [n, heads, channels], memory [m, heads, key or value, channels], each byte's patch, slots.
@@ -19,7 +19,7 @@ Core = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class CrossAttention(MegatronModule):
-    """Split by heads under tensor parallelism, so that its core sees whole rows."""
+    """Split by heads under tensor parallelism, so that its core sees whole sequences."""
 
     def __init__(
         self, config: TransformerConfig, context: StageContext, heads: int, slots: int, core: Core

@@ -19,10 +19,8 @@ from megalm.models.blt.patching.patcher import Patcher, folder_beside
 from megalm.models.blt.patching.store import open_patches
 from megalm.models.blt.pipeline import sent_rows
 from megalm.models.blt.samples import BltSample, MetasSamples, ScoredSamples, TrainingSamples
-from megalm.nn.batch import Batch
-from megalm.nn.context import StageContext
+from megalm.nn import Batch, LossTerm, StageContext
 from megalm.nn.flops import attention_flops, matrix_flops, stack_flops
-from megalm.nn.loss import LossTerm
 from megalm.nn.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)
@@ -84,7 +82,7 @@ class BltFamily(Family[BltConfig, BltSample]):
         return (MetasSamples if self.model_config.packing == "meta" else TrainingSamples)(*part)
 
     def collate(self, micro_batches: Sequence[Sequence[BltSample]]) -> list[Batch]:
-        """Each has the size that its own rows need. Only what stages send is of one size."""
+        """Each has the size that its own samples need. Only what stages send is of one size."""
         tensor = self.config.parallel.tensor
         sizes = [
             (

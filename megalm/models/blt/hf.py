@@ -197,18 +197,18 @@ def patching_settings(rule: PatchingConfig) -> Settings:
     }
 
 
-def _embed(judge: Any, bundle: "Bundle") -> bool:
+def _embed(entropy: Any, bundle: "Bundle") -> bool:
     """Puts an `EntropyModel` inside the Blt, which then patches by itself, if it can be."""
-    config, patcher = judge.weights.config.model, HfPatcher()
-    if patcher.unmet(config, judge.context):
+    config, patcher = entropy.weights.config.model, HfPatcher()
+    if patcher.unmet(config, entropy.context):
         return False
     bundle.settings.update(
-        patch_in_forward=True, patcher_config=patcher.write(config, judge.context)
+        patch_in_forward=True, patcher_config=patcher.write(config, entropy.context)
     )
-    bundle.contents.append((judge.weights, patcher.adapter(config)))
-    bundle.checks.append(lambda _, theirs: judge.compare(theirs.model.patcher))
+    bundle.contents.append((entropy.weights, patcher.adapter(config)))
+    bundle.checks.append(lambda _, theirs: entropy.compare(theirs.model.patcher))
     bundle.differences.append(
-        f"The entropy model is included. In training it read {judge.context:,} bytes at a time; "
+        f"The entropy model is included. In training it read {entropy.context:,} bytes at a time; "
         "`transformers` gives it the whole text, and may lack its sliding window too."
     )
     return True

@@ -57,8 +57,8 @@ def bundle_of(loaded: LoadedModel) -> Bundle:
     bundle = _bundle(weights, arguments, [config, config.encoder])
     if loaded.patcher.rule.mode == "entropy" and loaded.patcher.model_folder is None:
         bundle.differences.append("The entropy model is not included.")
-    elif judge := loaded.entropy_model:
-        inner = bundle_of(own := LoadedModel(judge.weights))
+    elif entropy := loaded.entropy_model:
+        inner = bundle_of(own := LoadedModel(entropy.weights))
         bundle.subfolders[MODEL_FOLDER] = inner.write
         bundle.checks.append(lambda folder, _: verify(own, folder / MODEL_FOLDER, False))
         bundle.differences.extend(f"In `{MODEL_FOLDER}/`: {line}" for line in inner.differences)

@@ -13,11 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
-from megatron.core.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig
 from megalm.kernels.segments import Segments
 from megalm.models.blt import pipeline
 from megalm.models.blt.batches import sample_arrays
@@ -31,72 +30,59 @@ from megalm.models.blt.cross import (
 )
 from megalm.models.blt.samples import BltSample
 from megalm.models.blt.tables import NgramTables
+from megalm.nn import Model, StageContext
 from megalm.nn.batch import NO_TARGET, Batch, PaddedInputs
-from megalm.nn.context import StageContext
 from megalm.nn.layer import dropout, rotary_embedding, transformer_block, transformer_config
-from megalm.nn.model import Model
 from megalm.nn.packing import padded_size
 from megalm.parallel.shards import Shard
 
 
 class Blt(Model):
-    """Modules are registered in the order they run, which overlapped communication relies on."""
-
-    model_type = ModelType.encoder_or_decoder
     initial_cutoff = 3.0
     share_embeddings_and_output_weights = False
 
-    def __init__(self, model_config: BltConfig, seq_length: int, context: StageContext) -> None:
-        super().__init__(transformer_config(model_config, context), context.groups)
-        self.model_config, self.vocab_size = model_config, model_config.vocabulary
-        self.pre_process, self.post_process, self.vp_stage = (
-            context.is_first,
-            context.is_last,
-            context.chunk,
-        )
-        self._longest = model_config.most_tokens(seq_length), seq_length  # in bytes, in patches
+    def __init__(self, config: BltConfig, seq_length: int, context: StageContext) -> None:
+        super().__init__(config, context)
+        self.model_config = config
+        self._longest = config.most_tokens(seq_length), seq_length  # in bytes, in patches
         self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
-        stacks = model_config.encoder, model_config, model_config.decoder
+        stacks = config.encoder, config, config.decoder
         ropes = {str(stack.head_size): rotary_embedding(stack, context) for stack in stacks}
         self._ropes = torch.nn.ModuleDict(ropes)
         self.tables = None
-        if (
-            model_config.ngrams.tables and not context.chunk
-        ):  # every rank has a share, with its first stage
-            self.tables = NgramTables(model_config.ngrams, model_config.local.hidden_size, context)
+        if config.ngrams.tables and not context.chunk:  # a share, with each rank's first stage
+            self.tables = NgramTables(config.ngrams, config.local.hidden_size, context)
         # Each local layer is a block of its own, as cross-attentions come between them.
         local = context.without_pipeline(layers=1)
         if context.is_first:
-            self._build_encoder(model_config.encoder.changed(layers=1), local)
-        self.global_stack = transformer_block(
-            model_config, self.config, context, seq_length, bare=True
-        )
+            self._build_encoder(config.encoder.changed(layers=1), local)
+        self.global_stack = transformer_block(config, self.config, context, seq_length, bare=True)
         if context.is_last:
-            self._build_decoder(model_config.decoder.changed(layers=1), local)
+            self._build_decoder(config.decoder.changed(layers=1), local)
 
     def _build_encoder(self, layer: LayerConfig, context: StageContext) -> None:
-        model_config, width = self.model_config, layer.hidden_size
+        config, width = self.model_config, layer.hidden_size
         self.embedding = self._replicated(torch.nn.Embedding(self.vocab_size, width))
         self.encoder_blocks = [
-            self._block(f"encoder_{n}", layer, context) for n in range(model_config.encoder.layers)
+            self._block(f"encoder_{n}", layer, context) for n in range(config.encoder.layers)
         ]
-        self.pool_projection = self._linear(width, model_config.slot_width)
+        self.pool_projection = self._linear(width, config.slot_width)
         self.encoder_crosses = [
             self._cross(f"encoder_cross_{n}", layer, context, slots_read_bytes)
-            for n in range(model_config.encoder_crosses)
+            for n in range(config.encoder_crosses)
         ]
         self.global_projection: torch.nn.Module = torch.nn.Identity()
-        if model_config.global_projection_weights:
-            self.global_projection = self._linear(model_config.slot_width, model_config.hidden_size)
+        if config.global_projection_weights:
+            self.global_projection = self._linear(config.slot_width, config.hidden_size)
 
     def _build_decoder(self, layer: LayerConfig, context: StageContext) -> None:
-        model_config, width = self.model_config, layer.hidden_size
-        self.slot_projection = self._linear(model_config.hidden_size, model_config.slot_width)
+        config, width = self.model_config, layer.hidden_size
+        self.slot_projection = self._linear(config.hidden_size, config.slot_width)
         self.decoder_crosses: list[CrossAttention] = []
         self.decoder_blocks: list[TransformerBlock] = []
-        for n in range(model_config.decoder.layers):
-            if n < model_config.decoder_crosses:
+        for n in range(config.decoder.layers):
+            if n < config.decoder_crosses:
                 cross = self._cross(f"decoder_cross_{n}", layer, context, bytes_read_slots)
                 self.decoder_crosses.append(cross)
             self.decoder_blocks.append(block := self._block(f"decoder_{n}", layer, context))
@@ -127,24 +113,20 @@ class Blt(Model):
         return module
 
     def initial_std(self, shard: Shard) -> float:
-        model_config, std = self.model_config, shard.whole_shape[1] ** -0.5
+        config, std = self.model_config, shard.whole_shape[1] ** -0.5
         found = re.match(r"(encoder|decoder|global)_\D*(\d+)\.", shard.key)
         if found is None:
             return std
-        stack = {
-            "encoder": model_config.encoder,
-            "global": model_config,
-            "decoder": model_config.decoder,
-        }[found[1]]
-        if stack is model_config and model_config.global_init_std:
-            return model_config.global_init_std
+        stack = {"encoder": config.encoder, "global": config, "decoder": config.decoder}[found[1]]
+        if stack is config and config.global_init_std:
+            return config.global_init_std
         divisors = {
             "layer": math.sqrt(2 * (int(found[2]) + 1)),
             "stack": math.sqrt(2 * (stack.layers + 1)),
             "width": stack.hidden_size / 4096,
             "none": 1.0,
         }
-        return std / divisors[model_config.init_scaling]
+        return std / divisors[config.init_scaling]
 
     def unreplicated_shards(self) -> Sequence[Shard]:
         return self.tables.shards if self.tables else ()
@@ -176,14 +158,17 @@ class Blt(Model):
     def logits(self, inputs: PaddedInputs) -> Tensor:
         assert inputs.patch_ends is not None
         tensors = inputs.ids, inputs.patch_ends, inputs.real
-        rows = [
+        samples = [
             BltSample(ids[real], np.zeros(0, dtype=np.int32), ends[real])
             for ids, ends, real in zip(*(tensor.cpu().numpy() for tensor in tensors), strict=True)
             if real.any()
         ]
-        tokens, longest = sum(len(row.ids) for row in rows), inputs.ids.shape[1]
-        sizes = padded_size(tokens), padded_size(1 + sum(int(row.ends.sum()) for row in rows))
-        arrays = sample_arrays(rows, self.model_config, sizes, (longest, longest))
+        tokens, longest = sum(len(sample.ids) for sample in samples), inputs.ids.shape[1]
+        sizes = (
+            padded_size(tokens),
+            padded_size(1 + sum(int(sample.ends.sum()) for sample in samples)),
+        )
+        arrays = sample_arrays(samples, self.model_config, sizes, (longest, longest))
         return self._run(Batch(arrays, 0, {}, tokens, 0), longest, longest)[:tokens]
 
     def _run(self, batch: Batch, longest_bytes: int, longest_patches: int) -> Tensor:

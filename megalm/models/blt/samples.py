@@ -1,4 +1,4 @@
-"""BLT's rows: patched documents end to end, cut at so many patches or bytes."""
+"""BLT's samples: patched documents end to end, cut at so many patches or bytes."""
 
 from array import array
 from bisect import bisect_right
@@ -22,7 +22,7 @@ class BltSample:
     ids: np.ndarray
     targets: np.ndarray
     ends: np.ndarray  # for each id, whether it is the last of its patch; the first always is
-    dropped: int = 0  # tokens that were cut for this row, and did not fit
+    dropped: int = 0  # tokens that were cut for this sample, and did not fit
 
 
 def packed_sample(tokens: np.ndarray, lengths: np.ndarray, most_bytes: int) -> BltSample:
@@ -50,8 +50,8 @@ class _Samples:
 
 
 class MetasSamples(_Samples):
-    """Cut every `length` patches of a ring, at places that move with each pass. What does not fit
-    into a row is lost."""
+    """Cut every `length` patches of a ring, at places that move with each epoch. What does not fit
+    into a sample is lost."""
 
     def __init__(
         self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
@@ -77,7 +77,7 @@ class MetasSamples(_Samples):
             f"model.packing=meta drops about {dropped / (dropped + kept):.1%} of the bytes"
         )
         if full:
-            note += f" ({full / len(samples):.0%} of the rows are cut off at model.row_bytes)"
+            note += f" ({full / len(samples):.0%} of the samples are cut off at model.row_bytes)"
         return [note]
 
     def sample(self, item: int, epoch_seed: int, sample_seed: int) -> BltSample:
@@ -103,10 +103,10 @@ class MetasSamples(_Samples):
 
 
 class _CarryingSamples(_Samples):
-    """A row takes targets until it has `length` patches or `most_bytes` of them. The next starts
+    """A sample takes targets until it has `length` patches or `most_bytes` of them. The next starts
     with its last token, as a patch of its own.
 
-    A cut is a row's first token, the patch after that, and how much of this patch is used up.
+    A cut is a sample's first token, the patch after that, and how much of this patch is used up.
     """
 
     @property
@@ -138,10 +138,10 @@ class _CarryingSamples(_Samples):
 
 
 class TrainingSamples(_CarryingSamples):
-    """The text is a ring, of which each pass has every token as a target.
+    """The text is a ring, of which each epoch has every token as a target.
 
     A cut depends on all those before it, so they are stored. A text that is short enough to be read
-    often is cut from several starts, and each pass takes one of these cuttings.
+    often is cut from several starts, and each epoch takes one of these cuttings.
     """
 
     def __init__(
@@ -161,8 +161,8 @@ class TrainingSamples(_CarryingSamples):
         note = f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch"
         if short := sum(sample.ends.sum() < self._length - 1 for sample in samples):
             note += (
-                f"; {short / len(samples):.0%} of the rows reach model.row_bytes before they have "
-                "data.seq_length patches, and the next row has the rest"
+                f"; {short / len(samples):.0%} of the samples reach model.row_bytes before they "
+                "have data.seq_length patches, and the next sample has the rest"
             )
         return [note]
 
@@ -171,7 +171,7 @@ class TrainingSamples(_CarryingSamples):
         return self._sample_at(cut, self._length - 1)
 
     def _find_cuttings(self) -> np.ndarray:
-        """One may need a row fewer than the others, and then has its first row twice."""
+        """One may need a sample fewer than the others, and then has its first sample twice."""
         if not (total := len(self._own_patches)):
             return np.zeros((1, 0, 3), dtype=np.int64)
         count = min(max(_MOST_RECUT_PATCHES // total, 1), _MOST_CUTTINGS)

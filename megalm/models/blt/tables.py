@@ -15,8 +15,7 @@ from torch import Tensor
 from megalm.kernels.recording import on_host
 from megalm.models.blt.config import NgramConfig
 from megalm.models.blt.loans import Loans, Plan
-from megalm.nn.batch import Batch
-from megalm.nn.context import StageContext
+from megalm.nn import Batch, StageContext
 from megalm.parallel.shards import Shard
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 

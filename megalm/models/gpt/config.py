@@ -3,8 +3,8 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
+from megalm.config import StackConfig
 from megalm.config.section import RECIPE, Section
-from megalm.config.stack import StackConfig
 
 SampleKind = Literal["windows", "blocks", "documents"]
 

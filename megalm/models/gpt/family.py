@@ -1,8 +1,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from megalm.config import ModelConfig, RunConfig
-from megalm.config.families import spec_of
+from megalm.config import ModelConfig, RunConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.preprocessing.encoding import IndexOptions
@@ -15,11 +14,10 @@ from megalm.models.gpt.framing import framed, start_kind
 from megalm.models.gpt.model import Gpt
 from megalm.models.gpt.samples import DocumentSamples, GptSample, Windows
 from megalm.models.gpt.text_bytes import TextBytes
-from megalm.nn.batch import NO_TARGET, Batch
-from megalm.nn.context import StageContext
+from megalm.nn import NO_TARGET, Batch, LossTerm, StageContext
 from megalm.nn.flops import matrix_flops, stack_flops
-from megalm.nn.loss import LossTerm
 from megalm.nn.packing import pack, segments_and_positions, step_sizes
+from megalm.nn.stack import Stack
 
 
 class GptFamily(Family[GptConfig, GptSample]):
@@ -46,7 +44,7 @@ class GptFamily(Family[GptConfig, GptSample]):
         return model.starting_with(model.rows.start or Sources(config).stored_start(tokenizer))
 
     @staticmethod
-    def build_model(config: GptConfig, seq_length: int, context: StageContext) -> Gpt:
+    def build_model(config: GptConfig, seq_length: int, context: StageContext) -> Stack:
         return Gpt(config, context)
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> SampleSet[GptSample]:

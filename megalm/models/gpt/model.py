@@ -1,8 +1,7 @@
 from torch import Tensor
 
 from megalm.models.gpt.config import GptConfig
-from megalm.nn.batch import Batch
-from megalm.nn.context import StageContext
+from megalm.nn import Batch, StageContext
 from megalm.nn.stack import Stack
 
 

@@ -1,4 +1,4 @@
-"""GPT's rows: documents end to end, cut every `seq_length` tokens; or one document each."""
+"""GPT's samples: documents end to end, cut every `seq_length` tokens; or one document each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.models.gpt.framing import Framed
-from megalm.nn.batch import NO_TARGET
+from megalm.nn import NO_TARGET
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class GptSample:
 
 
 class Windows:
-    """One pass has every token as a target, as a row reads one token of the next. Rows that are
-    `blocks` do not, and so have no target at their last position.
+    """An epoch has every token as a target, as a sample reads one token of the next. `blocks` do
+    not, and so have no target at their last position.
 
-    For training the text is a ring, whose cuts move with each pass, so that all rows are full.
-    For evaluation the cuts stay, and the last row is short.
+    For training the text is a ring, whose cuts move with each epoch, so that all samples are full.
+    For evaluation the cuts stay, and the last sample is short.
     """
 
     notes = ()
@@ -83,7 +83,7 @@ class DocumentSamples:
         )
         self._documents = scorable
         self._own = corpus.mapped(documents, ["scorable"], scorable.searchsorted)
-        self.notes = [f"a row is one document, cut off after {length:,} tokens"]
+        self.notes = [f"a sample is one document, cut off after {length:,} tokens"]
         if skipped := len(documents) - len(self._own):
             self.notes.append(f"{skipped:,} documents skipped: fewer than two tokens")
 

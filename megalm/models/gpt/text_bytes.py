@@ -4,7 +4,7 @@ import numpy as np
 
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.models.gpt.samples import GptSample
-from megalm.nn.batch import NO_TARGET
+from megalm.nn import NO_TARGET
 
 _PROBE = "a b\U00013000"  # its last character has no piece of its own
 

@@ -19,15 +19,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megalm.config import RunConfig
-from megalm.config.training import Precision
+from megalm.config import Precision, RunConfig
 from megalm.family.base import build_stage, family_of
 from megalm.kernels.base import Kernels
 from megalm.kernels.recording import on_host
 from megalm.kernels.torch import TorchKernels
-from megalm.nn.batch import Batch
+from megalm.nn import Batch, Model
 from megalm.nn.loss import BatchStatistics
-from megalm.nn.model import Model
 from megalm.parallel.groups import mute_twin, seed_dropout, solitary_groups
 from megalm.parallel.shards import shards
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device

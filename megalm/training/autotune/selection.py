@@ -1,4 +1,4 @@
-"""Choosing a run's kernels: of the sets that pass their check on every rank, the fastest."""
+"""Autotuning: of the candidate kernel sets that pass their check on every rank, the fastest."""
 
 import gc
 import logging

@@ -5,7 +5,7 @@ import math
 from collections import Counter, deque
 
 from megalm.checkpoint.folder import Progress
-from megalm.config.run import RunConfig
+from megalm.config import RunConfig
 from megalm.config.training import EvalConfig
 from megalm.errors import TrainingError
 from megalm.optim.schedule import learning_rate

@@ -113,10 +113,10 @@ def _show(args: Namespace) -> None:
     from megalm.models.blt.patching.show import marked_text
 
     rule = patcher.rule if args.threshold is None else _rule(args)
-    cutter = OnlinePatcher(
+    online = OnlinePatcher(
         Patcher(rule, model_folder=args.entropy_model or patcher.model_folder), args.input
     )
-    print(marked_text(cutter, args.show))
+    print(marked_text(online, args.show))
 
 
 def _recorded(path: Path) -> Patcher:

@@ -1,4 +1,4 @@
-"""A byte-level GPT as the judge of how hard each next byte is."""
+"""A byte-level GPT, which tells how hard each next byte is to predict."""
 
 import hashlib
 from collections import defaultdict
@@ -13,9 +13,8 @@ from pydantic_core import to_json
 from torch import Tensor
 
 from megalm.checkpoint.weights import find_weights, save_tensor_files
-from megalm.config import RunConfig
+from megalm.config import Precision, RunConfig
 from megalm.config.model import ENTROPY_CONTEXT
-from megalm.config.training import Precision
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
 from megalm.export.verifying import require_close
@@ -49,8 +48,8 @@ class EntropyModel:
         config, tokenizer = weights.config.model, weights.tokenizer()
         if not isinstance(config, GptConfig) or not isinstance(tokenizer, ByteTokenizer):
             raise UserError(
-                f"{path} is a {config.family} model with the tokenizer {tokenizer.name}. An entropy "
-                "model is a gpt with tokenizer.name=bytes, as in the entropy-*.yaml examples."
+                f"{path} is a {config.family} model with the tokenizer {tokenizer.name}. An "
+                "entropy model is a gpt with tokenizer.name=bytes, as in entropy-small.yaml."
             )
         model = whole_model(weights)
         assert isinstance(model, Gpt)

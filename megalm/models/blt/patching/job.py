@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from megalm.config.training import Precision
+from megalm.config import Precision
 from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.pair import copy_pair, rejects_file

@@ -15,12 +15,12 @@ from megalm.models.blt.patching.online import OnlinePatcher
 from megalm.models.blt.patching.patcher import Patcher
 
 
-def with_entropies(corpus: Corpus, cutter: OnlinePatcher) -> Corpus:
+def with_entropies(corpus: Corpus, online: OnlinePatcher) -> Corpus:
     """The corpus itself if it has them, or the rule needs none; else a scored copy in the cache."""
     stored = store.stored_patcher(corpus)
-    if stored and stored.model_fingerprint == cutter.patcher.model_fingerprint:
+    if stored and stored.model_fingerprint == online.patcher.model_fingerprint:
         return corpus
-    if (model := cutter.entropy_model) is None:
+    if (model := online.entropy_model) is None:
         return corpus
     size, patcher = batch_tokens(model), Patcher(PatchingConfig(), "of the run", model.fingerprint)
 

@@ -1,4 +1,4 @@
-"""Patching text that was not patched ahead: a caller's rows, and text as it is generated."""
+"""Patching text that was not patched ahead: a caller's samples, and text as it is generated."""
 
 from functools import cached_property
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from megalm import hub
-from megalm.config.training import Precision
+from megalm.config import Precision
 from megalm.errors import UserError
 from megalm.files import write_whole
 from megalm.models.blt.config import PatchingConfig

@@ -9,11 +9,11 @@ from megalm.models.blt.patching.online import OnlinePatcher
 from megalm.models.blt.patching.rules import finished_lengths
 
 
-def marked_text(cutter: OnlinePatcher, text: str) -> str:
+def marked_text(online: OnlinePatcher, text: str) -> str:
     """With `|` between the patches. A character that a boundary cuts is shown as its bytes."""
     tokenizer = ByteTokenizer()
     ids = np.array([tokenizer.BOS, *tokenizer.encode([text])[0], tokenizer.EOS])
-    lengths = finished_lengths(cutter.ends(ids))
+    lengths = finished_lengths(online.ends(ids))
     shown = []
     for patch in np.split(ids, np.cumsum(lengths)[:-1]):
         content = bytes((patch[patch >= tokenizer.FIRST_BYTE] - tokenizer.FIRST_BYTE).tolist())

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from megalm.config.layer import LayerConfig
+from megalm.config import LayerConfig
 from megalm.config.tracked import TrackedConfig
 from megalm.family.adapter import WORDS, StateDictAdapter, layer, norm, same
 from megalm.family.hf_class import Keys, Settings, stack_keys

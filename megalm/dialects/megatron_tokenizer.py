@@ -2,9 +2,9 @@
 
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
-from megalm.commands import arguments
 from megalm.config.paths import expand_path
 from megalm.data.tokenizers.base import SentencePieceTokenizer, Tokenizer
 from megalm.data.tokenizers.files import (
@@ -73,8 +73,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a hub name, folder, tokenizer.json, .model or vocab.txt; or `bytes`",
     )
     add("--tokenizer-type", metavar="TYPE", help=f"not needed; one of {', '.join(_TYPES)}")
-    add("--vocab-file", "--vocab", type=arguments.path, help="for WordPiece, SMILES or GPT-2's BPE")
-    add("--merge-file", "--merges-file", type=arguments.path, help="for GPT-2's BPE")
+    add("--vocab-file", "--vocab", type=_path, help="for WordPiece, SMILES or GPT-2's BPE")
+    add("--merge-file", "--merges-file", type=_path, help="for GPT-2's BPE")
     add(
         "--tokenizer-hf-no-include-special-tokens",
         action="store_true",
@@ -129,3 +129,7 @@ def _type(args: Namespace) -> str:
         f"--tokenizer-type {args.tokenizer_type} is not supported. Leave it out and name the "
         f"tokenizer with --tokenizer-model, or choose among {', '.join(_TYPES)}."
     )
+
+
+def _path(given: str) -> Path:
+    return Path(given).expanduser()

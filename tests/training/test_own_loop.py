@@ -1,0 +1,120 @@
+"""A script that holds the loop, and a family from outside the package."""
+
+import runpy
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+import megalm
+from megalm import UserError
+from megalm.cli import main
+from megalm.config.families import families
+from megalm.plan.parameters import parameter_count
+from megalm.runtime import launch
+from tests.faults.jobs import saved_steps
+from tests.helpers import ROOT, assert_same_bits, metrics, series, train, write_config
+from tests.ranks import run_ranks
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_config(tmp_path, "gpt")
+
+
+def watch(file, *overrides):
+    """Only the last rank asks to save and to stop."""
+    seen, is_last = [], launch.rank() == launch.world_size() - 1
+    with megalm.open_run(megalm.load_config(file, ["eval.every=2", *overrides])) as steps:
+        for step in steps:
+            weights = torch.cat([p.detach().flatten() for p in step.model.parameters()])
+            seen.append((step.number, step.metrics, weights.tolist()))
+            step.log(rank=launch.rank())
+            if is_last and step.number == 1:
+                step.log(alone=torch.tensor(7.0))
+                step.save()
+            if is_last and step.number == 3:
+                break
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(1, "{}"), (2, "{}"), (2, "{pipeline: 2, interleave: 2}")]
+)
+def test_a_script_sees_logs_saves_and_stops(file, tmp_path, ranks, layout):
+    given, run = (file, f"parallel={layout}"), tmp_path / "run"
+    seen = [watch(*given)] if ranks == 1 else run_ranks(ranks, watch, *given)
+    assert saved_steps(run) == [1, 3] and (run / "status").read_text() == "stopped\n"
+    assert series(run, "rank") == [(ranks - 1) / 2] * 3 and series(run, "alone") == [7]
+    for own in seen:
+        assert [(n, m["loss"]) for n, m, _ in own] == list(enumerate(series(run, "loss"), 1))
+        assert [m.get("eval_loss") for _, m, _ in own] == [None, *series(run, "eval_loss"), None]
+        if layout == "{}":  # also the shard that another replica updated
+            saved = torch.cat([p.flatten() for p in megalm.load(run).module.parameters()])
+            assert own[-1][2] == saved.tolist()
+
+    train(*given, "eval.every=2", ranks=ranks)
+    unbroken = train(*given, "eval.every=2", f"run.dir={tmp_path}/unbroken", ranks=ranks)
+    assert series(run, "loss") == series(unbroken, "loss")
+
+
+def test_a_loop_that_asks_for_nothing_is_train(file, tmp_path):
+    for expected in ([1, 2, 3, 4, 5], []):
+        with megalm.open_run(megalm.load_config(file)) as steps:
+            assert [step.number for step in steps] == expected
+    assert_same_bits(tmp_path / "run", train(file, f"run.dir={tmp_path}/plain"))
+    assert (tmp_path / "run/status").read_text() == "finished\n"
+
+
+@pytest.mark.parametrize("name", ["loss", "step", "eval_loss"])
+def test_an_error_in_the_script_saves_nothing_and_frees_the_run(file, tmp_path, name):
+    config = megalm.load_config(file, ["log.every=10"])
+    with pytest.raises(UserError, match="megalm's own metrics"), megalm.open_run(config) as steps:
+        next(steps), next(steps).log(**{name: 1})
+    assert not saved_steps(tmp_path / "run")
+    assert metrics(train(file))[-1]["step"] == 5
+
+
+def test_the_example_stops_when_the_validation_loss_no_longer_falls(file, tmp_path, monkeypatch):
+    script = ROOT / "examples/own_loop.py"
+    monkeypatch.setattr(sys, "argv", ["", str(file), "eval.every=2", "optimizer.lr=0"])
+    runpy.run_path(str(script))
+    assert saved_steps(tmp_path / "run") == [2, 4]
+    assert len(series(tmp_path / "run", "weight_norm")) == 4
+    assert len(script.read_text().splitlines()) <= 20
+
+
+def train_lookahead(file, *overrides):
+    megalm.register_family("lookahead", import_module("examples.own_family").LookaheadSpec)
+    return train(file, "model.family=lookahead", *overrides)
+
+
+@pytest.fixture
+def own_family():
+    yield
+    families.cache_clear()
+
+
+def test_a_family_from_outside_trains_in_any_layout(own_family, file, tmp_path, capsys):
+    run = train_lookahead(file)
+    assert (
+        f"{parameter_count(megalm.load(run).config.model):,} parameters" in capsys.readouterr().out
+    )
+    assert series(run, "loss") == series(run, "next_token_loss")
+    layout = "parallel={tensor: 2, sequence: true, pipeline: 2}", f"run.dir={tmp_path}/split"
+    split = run_ranks(4, train_lookahead, file, *layout)[0]
+    for name in ("loss", "lookahead_loss", "grad_norm"):
+        assert series(split, name) == pytest.approx(series(run, name), abs=1e-4)
+
+    idle = train_lookahead(file, "model.lookahead_weight=0", f"run.dir={tmp_path}/idle")
+    plain = series(train(file, f"run.dir={tmp_path}/plain"), "loss")
+    assert series(idle, "loss") == pytest.approx(plain, abs=1e-5)
+    assert series(run, "loss") != pytest.approx(plain, abs=1e-3)
+
+    main(["generate", str(run), "--prompt", "w5", "--max-tokens", "3"])
+    with pytest.raises(SystemExit):
+        main(["export", str(run), "--to", str(tmp_path / "out")])
+    assert "transformers has no class for a lookahead model" in capsys.readouterr().err
+    with pytest.raises(UserError, match="already a model family called gpt"):
+        megalm.register_family("gpt", families()["lookahead"])
