@@ -7,7 +7,7 @@ model:
   hidden_size: 768
   heads: 12
   sentence_order: true
-  short_rows: 0.1  # some short rows, like those that the model will be fine-tuned on
+  short_rows: 0.1  # a tenth of the samples are shorter, like those of fine-tuning
   masking: {unit: ngram}
 tokenizer:
   name: google-bert/bert-base-cased

@@ -6,7 +6,7 @@ model:
   layers: 8
   hidden_size: 512
   heads: 8
-  vocab_size: 2368  # room for MoLFormer's 2,362 tokens; null fits your own
+  vocab_size: 2368  # room for MoLFormer's 2,362 tokens; null takes your tokenizer's size
   norm_eps: 1.0e-12
   init: uniform_before_activation
   scale_residual_init: false
@@ -16,11 +16,11 @@ model:
 tokenizer:
   name: smiles-tokenizer
 data:
-  blend: molecules.csv  # a molecule to a row; or a folder of pre-masked HDF5 shards
+  blend: molecules.csv  # one molecule in each row; or a folder of pre-masked HDF5 shards
   split: "99,1,0"
-  seq_length: 512  # the most; rows are not padded
+  seq_length: 512  # the most tokens in a sample; shorter ones are not padded
 train:
-  epochs: 2048  # shards; of raw text, passes, so lower it
+  epochs: 2048  # an epoch of pre-masked data is one shard; lower this for raw text
   global_batch_size: 4096
   micro_batch_size: 512
   precision: bf16
@@ -28,7 +28,7 @@ optimizer:
   lr: 1.0e-3
   betas: [0.9, 0.999]
   eps: 1.0e-6
-  clip: 0  # none
+  clip: 0  # no gradient clipping
 schedule:
   kind: constant
   warmup_steps: 1000

@@ -6,13 +6,13 @@ model:
   layers: 12
   hidden_size: 768
   heads: 12
-  vocab_multiple: 128  # the added rows take part in the softmax
+  vocab_multiple: 128  # pads the vocabulary; the added tokens take part in the softmax
   activation: gelu_tanh
   sentence_order: true
-  gather_sentences: true  # also if the head is turned off
-  longest_sentence: 512  # a document with a longer one is skipped
+  gather_sentences: true  # keeps samples of whole sentences if the head is turned off
+  longest_sentence: 512  # in tokens; a document with a longer sentence is skipped
   short_rows: 0.1
-  masking: {unit: ngram, rate: 0.15, within_room: true}  # 76 targets in a full row
+  masking: {unit: ngram, rate: 0.15, within_room: true}  # 76 targets in a full sample
 tokenizer:
   name: swedish-wordpiece
 data:
@@ -33,7 +33,7 @@ optimizer:
 schedule:
   warmup_steps: 500
   final_lr: 2.0e-5
-  floor_steps: 500  # spent at final_lr
+  floor_steps: 500  # the last steps, which stay at final_lr
 checkpoint:
   every: 1000
 eval:

@@ -1,5 +1,5 @@
 # A BERT that trains on a CPU in under a minute, with nothing to download or prepare.
-# It divides by 2 for data, tensor and pipeline parallelism.
+# Its sizes allow 2-way data, tensor and pipeline parallelism.
 model:
   family: bert
   layers: 4

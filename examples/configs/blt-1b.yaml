@@ -1,5 +1,5 @@
 # The 1B Byte Latent Transformer: 1.5 billion parameters and 3.1 billion in its n-gram tables.
-# The shape is that of transformers' BltConfig; the recipe is the 7B model's, on a tenth of the
+# The sizes are those of transformers' BltConfig; the recipe is the 7B model's, on a tenth of the
 # patches. Patch your text first (docs/blt.md), then:
 #   torchrun --nproc-per-node 8 examples/pretrain_blt.py --config examples/configs/blt-1b.yaml
 model:
@@ -14,7 +14,7 @@ model:
 data:
   blend: data/corpus  # the --output-prefix of `megalm patch`
   split: "998,1,1"
-  seq_length: 4096  # patches
+  seq_length: 4096  # in patches, not bytes
 train:
   steps: 96000
   global_batch_size: 256

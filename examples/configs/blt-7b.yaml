@@ -13,7 +13,7 @@ model:
 data:
   blend: data/corpus  # the --output-prefix of `megalm patch`
   split: "998,1,1"
-  seq_length: 4096  # patches
+  seq_length: 4096  # in patches, not bytes
 train:
   steps: 240000
   global_batch_size: 1024

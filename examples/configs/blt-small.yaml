@@ -11,7 +11,7 @@ model:
 data:
   blend: data/corpus  # the --output-prefix of `megalm patch`
   split: "96,2,2"
-  seq_length: 64  # patches
+  seq_length: 64  # in patches, not bytes
 train:
   steps: 600
   global_batch_size: 8

@@ -1,5 +1,5 @@
 # A Byte Latent Transformer that trains on a CPU, with nothing to download or prepare.
-# It divides by 2 for data, tensor and pipeline parallelism.
+# Its sizes allow 2-way data, tensor and pipeline parallelism.
 model:
   family: blt
   layers: 4
@@ -9,12 +9,12 @@ model:
   local: {hidden_size: 32, heads: 4, ffn_size: 96, encoder_layers: 1, decoder_layers: 2, window: 16}
   cross: {slots: 4}
   ngrams: {rows: 102}
-  patching: {mode: space}  # for data from `megalm patch`: entropy
+  patching: {mode: space}  # use mode: entropy for data from `megalm patch`
   row_bytes: 224
 data:
   blend: demo:text
   split: "90,5,5"
-  seq_length: 28  # patches
+  seq_length: 28  # in patches, not bytes
 train:
   steps: 100
   global_batch_size: 8

@@ -8,8 +8,8 @@ model:
   heads: 12
   vocab_size: 50257
   rows:
-    training: blocks  # rows do not overlap, so each has 2,047 targets
-    held_out: documents  # one to a row, so this loss is not comparable with the training loss
+    training: blocks  # samples do not overlap, so each has 2,047 targets
+    held_out: documents  # one per sample, so this loss is not comparable with the training loss
     append_end: false
     score_end: false
 tokenizer:
@@ -27,7 +27,7 @@ train:
 optimizer:
   lr: 6.0e-4
   weight_decay: 0.0
-  decay_all: true  # these two matter once there is decay
+  decay_all: true  # this key and the next matter only if weight_decay is above 0
   decay_ignores_peak: true
 schedule:
   warmup_steps: 100
@@ -36,4 +36,4 @@ checkpoint:
   every: 1000
 eval:
   every: 500
-  batches: null  # the whole part
+  batches: null  # scores all of the validation data

@@ -1,5 +1,5 @@
 #!/bin/bash
-# As train.sbatch, in an Apptainer image that has megalm installed:
+# Does what train.sbatch does, in an Apptainer image that has megalm installed:
 #
 #   sbatch [--nodes N] examples/slurm/container.sbatch IMAGE.sif RUN_DIR CONFIG [key=value ...]
 #
@@ -14,8 +14,9 @@
 set -euo pipefail
 image=${1:?name the image} run_dir=${2:?name the run folder} config=${3:?name the config}
 
-# Pre-emption sends this script a SIGTERM too, and its end would kill the ranks as they save.
-# Slurm requeues a pre-empted job itself, and one that was cancelled must stay so.
+# Pre-emption sends SIGTERM to this script too. If it exited then, the ranks would be killed while
+# they save, so it only notes the signal. It does not requeue after one: Slurm requeues a
+# pre-empted job itself, and a cancelled job must stay cancelled.
 trap 'terminated=yes' TERM
 
 newest() { printf '%s\n' "$run_dir"/checkpoints/step_* | tail -n 1; }
@@ -27,7 +28,8 @@ srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     apptainer exec --nv --bind "$PWD" "$image" \
     megalm train --config "$config" "run.dir=$run_dir" "${@:4}" || status=$?
 
-# A job that failed without a new checkpoint would only fail again.
+# Requeue a run that was interrupted, or that failed after saving a new checkpoint. A job that
+# failed without one would only fail again.
 if ((status)); then
     [[ $(newest) != "$before" ]] || exit "$status"
 elif [[ $(<"$run_dir/status") != interrupted ]]; then
