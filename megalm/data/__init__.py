@@ -1,1 +1,1 @@
-"""From raw text to the rows of a step: tokenizers, indexed files, splits, blends and order."""
+"""From raw text to a step's samples: tokenizers, indexed files, splits, blends and order."""

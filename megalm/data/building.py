@@ -22,12 +22,13 @@ from pathlib import Path
 
 from megalm.runtime.locks import locked
 
+Build = Callable[[Path], object]  # writes at that place
 _PULSE, _POLL = 1.0, 0.1  # seconds
 _SILENT_POLLS = 300
 _GAVE_UP = "gave up"
 
 
-def build_once(final: Path, build: Callable[[Path], object], resumes: bool) -> None:
+def build_once(final: Path, build: Build, resumes: bool = False) -> None:
     """One that `resumes` finds in its folder what the builder before it left."""
     work = final.with_suffix(".partial")
     with locked(final.with_suffix(".lock")):
@@ -51,7 +52,7 @@ def build_once(final: Path, build: Callable[[Path], object], resumes: bool) -> N
         shutil.rmtree(work, ignore_errors=True)
 
 
-def build_unguarded(final: Path, build: Callable[[Path], object]) -> None:
+def build_unguarded(final: Path, build: Build) -> None:
     """For what is quicker to build than to wait for. The first to finish is kept."""
     (own := final.with_suffix(f".{uuid.uuid4().hex}.partial")).mkdir()
     try:

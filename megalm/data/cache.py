@@ -9,11 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from megalm.data.building import build_once, build_unguarded
+from megalm.data.building import Build, build_once, build_unguarded
 from megalm.errors import UserError
 
 _VERSION = 1  # part of every key: raise it when an entry's content changes meaning
 _SMALL = 1 << 16  # bytes; a process may have only some 65,000 maps
+
+
+def digest(value: object, length: int = 16) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:length]
 
 
 class Cache:
@@ -21,21 +26,12 @@ class Cache:
         self._folder = folder
         self._arrays: dict[Path, np.ndarray] = {}
 
-    def entry(
-        self,
-        kind: str,
-        key: Sequence[object],
-        build: Callable[[Path], object],
-        *,
-        resumes: bool = False,
-    ) -> Path:
+    def entry(self, kind: str, key: Sequence[object], build: Build, resumes: bool = False) -> Path:
         """The folder that `build` filled for this key. Of many processes, one builds it.
 
         One that `resumes` finds in the folder what a killed build left.
         """
-        return self._filled(
-            self._place(kind, key), partial(build_once, build=build, resumes=resumes)
-        )
+        return self._filled(self._place(kind, key), build, partial(build_once, resumes=resumes))
 
     def remember(self, key: Sequence[object], entry: Path) -> None:
         """Give an entry a second key, in place of any earlier entry with it."""
@@ -63,8 +59,7 @@ class Cache:
                 self._arrays[entry] = array.copy()
 
         if entry not in self._arrays:
-            fill = build_unguarded if quick else partial(build_once, resumes=False)
-            self._filled(entry, partial(fill, build=save))
+            self._filled(entry, save, build_unguarded if quick else build_once)
         try:
             if entry not in self._arrays:
                 self._arrays[entry] = _loaded(entry / "array.npy")
@@ -75,11 +70,11 @@ class Cache:
         self._arrays[entry].flags.writeable = False
         return self._arrays[entry]
 
-    def _filled(self, entry: Path, fill: Callable[[Path], None]) -> Path:
+    def _filled(self, entry: Path, build: Build, fill: Callable[[Path, Build], None]) -> Path:
         try:
             if not entry.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
-                fill(entry)
+                fill(entry, build)
         except OSError as error:
             raise UserError(
                 f"Cannot write to the cache {self._folder}: {error.strerror}. "
@@ -88,8 +83,7 @@ class Cache:
         return entry
 
     def _place(self, kind: str, key: Sequence[object]) -> Path:
-        digest = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:24]
-        return self._folder / f"{kind}-{digest}"
+        return self._folder / f"{kind}-{digest([_VERSION, *key], 24)}"
 
 
 def _loaded(file: Path) -> np.ndarray:

@@ -29,7 +29,7 @@ def _wordpiece() -> tokenizers.Tokenizer:
     learner, texts = BertWordPieceTokenizer(lowercase=True), documents()
     letters = sorted({c for text in texts for c in learner.normalize(text) if not c.isspace()})
     # The trainer numbers `##x` pieces in hash order and breaks ties by id, so two runs would
-    # learn different vocabularies. StateDictAdapter those pieces first fixes their ids.
+    # learn different vocabularies. Naming those pieces first fixes their ids.
     learner.train_from_iterator(
         texts,
         vocab_size=_VOCAB_SIZE,

@@ -16,13 +16,9 @@ NO_DATA = "The config names no training data. Add data.blend=PATH to the command
 
 def indexed_prefix(name: str, key: str) -> Path | None:
     """None for raw text, and for a URL."""
-    if name == DEMO_TEXT:
-        return None
     path = Path(expanded := expand_name(name, key))
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    if is_url(expanded):
-        return None
-    if prefix == path and path.is_file():
+    if not _is_on_disk(name, key) or (prefix == path and path.is_file()):
         return None
     missing = [file for file in (f"{prefix}.bin", f"{prefix}.idx") if not Path(file).is_file()]
     if not missing:
@@ -38,9 +34,8 @@ def indexed_prefix(name: str, key: str) -> Path | None:
 
 def check_source(name: str, key: str) -> None:
     """Without the network."""
-    is_local = name != DEMO_TEXT and not is_url(expand_name(name, key))
-    if indexed_prefix(name, key) is None and is_local:
-        list_files([name], key, quiet=True)
+    if _is_on_disk(name, key):
+        places_of(name, key)
 
 
 def named_sources(data: DataConfig) -> list[tuple[str, str]]:
@@ -50,16 +45,12 @@ def named_sources(data: DataConfig) -> list[tuple[str, str]]:
 
 
 def check_sources(data: DataConfig) -> None:
-    """A missing last source should not wait for the others to be indexed."""
+    """That each is there, and that no held-out file is also trained on, as when a glob matches it.
+
+    A missing last source should not wait for the others to be indexed. Without the network.
+    """
     if data.blend is None:
         raise UserError(NO_DATA)
-    for name, key in named_sources(data):
-        check_source(name, key)
-    check_overlap(data)
-
-
-def check_overlap(data: DataConfig) -> None:
-    """That no held-out file is also trained on, as when a glob matches it. Without the network."""
     blended: dict[str, tuple[str, list[str]]] = {}
     holds_out = any(parse_split(data.split)[1:])
     for name, key in named_sources(data):
@@ -93,8 +84,12 @@ def places_of(name: str, key: str) -> list[str]:
     if expand_name(name, key).startswith("file://"):
         with suppress(UserError):  # it may be an indexed prefix
             return [str(Path(file.path).resolve()) for file in list_files([name], key, quiet=True)]
-    if name == DEMO_TEXT or is_url(expand_name(name, key)):
+    if not _is_on_disk(name, key):
         return [expand_name(name, key)]
     if prefix := indexed_prefix(name, key):
         return [str(Path(f"{prefix}.bin").resolve())]
     return [str(Path(file.path).resolve()) for file in list_files([name], key, quiet=True)]
+
+
+def _is_on_disk(name: str, key: str) -> bool:
+    return name != DEMO_TEXT and not is_url(expand_name(name, key))

@@ -30,7 +30,7 @@ AfterIndexing = Callable[[Sequence[InputFile], Path], None]  # of the raw files,
 _FAR_MORE = 10
 _FEW_TOKENS = 100_000
 _MOST_UNKNOWN = 0.3
-_SAMPLES, _SAMPLE_TOKENS = 32, 1 << 12
+_EXCERPTS, _EXCERPT_TOKENS = 32, 1 << 12
 
 
 def open_source(
@@ -91,9 +91,9 @@ def check_known(corpus: Corpus, tokenizer: Tokenizer) -> None:
     if sidecar and (unknown := sidecar.counts["unknown_tokens"]) is not None:
         share = unknown / corpus.tokens
     else:
-        starts = range(0, corpus.tokens, max(corpus.tokens // _SAMPLES, _SAMPLE_TOKENS))
-        runs = [corpus.read(at, min(at + _SAMPLE_TOKENS, corpus.tokens)) for at in starts]
-        share = tokenizer.count_unknown(sample := np.concatenate(runs)) / len(sample)
+        starts = range(0, corpus.tokens, max(corpus.tokens // _EXCERPTS, _EXCERPT_TOKENS))
+        runs = [corpus.read(at, min(at + _EXCERPT_TOKENS, corpus.tokens)) for at in starts]
+        share = tokenizer.count_unknown(ids := np.concatenate(runs)) / len(ids)
     if share > _MOST_UNKNOWN:
         raise UserError(
             f"data.blend: {share:.0%} of the tokens of {corpus.name} are unknown to the tokenizer "

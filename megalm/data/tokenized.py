@@ -44,7 +44,7 @@ class Sources:
     def fitted(self, tokenizer: Tokenizer, earlier: Tokenizer | None) -> Tokenizer:
         """A bare `vocab.txt` does not say whether capitals and accents are folded, and that of the
         `earlier` weights or the data may. A tokenizer that did not make the data is refused."""
-        if earlier and tokenizer.vocabulary_file:
+        if earlier:
             tokenizer = folded_like(tokenizer, earlier)
         if recorded := next((s.sidecar for s in self._all if s.sidecar), None):
             tokenizer = with_cuts(tokenizer, recorded.tokenizer.cuts)

@@ -58,13 +58,12 @@ def test_no_read_gives_changed_tokens_between_two_checks(tmp_path, monkeypatch, 
 
 def test_a_large_corpus_gives_what_a_small_one_does(tmp_path, monkeypatch):
     documents = [[list(range(n, n + 9)), [n]] for n in range(0, 300, 10)]
-    starts, ends, found = np.array([0, 7, 7, 298]), np.array([2, 7, 11, 300]), []
+    found = []
     for name, small in (("small", 1 << 20), ("large", 0)):
         monkeypatch.setattr(corpora, "_SMALL_PAIR", small)
         monkeypatch.setattr(corpora, "_SMALL_INDEX", small)
         corpus = corpus_of(tmp_path, documents, name)
-        assert corpus.read_runs(starts, ends).tolist() == [0, 1, 7, 8, 0, 10, 298, 290]
-        assert corpus.read_runs(starts[:0], ends[:0]).tolist() == []
+        assert corpus.read(7, 11).tolist() == [7, 8, 0, 10]
         assert corpus.document_starts.tolist() == list(range(0, 301, 10))
         found.append(corpus.fingerprint())
     assert found[0] == found[1]
@@ -81,10 +80,10 @@ def test_new_permissions_are_no_change(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("firsts", "stated", "cause"),
     [
-        ([0, 1, 2], 3, "has 4 sequences, and its document index ends at 2"),
-        ([], 0, "has 4 sequences, and its document index ends at 0"),
-        ([0, 3, 1, 4], 4, "does not rise from 0"),
-        ([1, 4], 2, "does not rise from 0"),
+        ([0, 1, 2], 3, "from 0 to 2, and there are 4"),
+        ([], 0, "has no document index"),
+        ([0, 3, 1, 4], 4, "out of order"),
+        ([1, 4], 2, "from 1 to 4, and there are 4"),
         ([0, 1, 2], 5, "the .idx is cut short"),
     ],
 )

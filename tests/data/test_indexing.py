@@ -19,7 +19,7 @@ from megalm.data.indexed import pair as pairs
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.pair import PairReader, PairWriter
 from megalm.data.preprocessing import encoding, indexing
-from megalm.data.readers import ranges as pieces
+from megalm.data.readers import ranges
 from tests.data.saving import jsonl, pair, preprocess, random_texts, save, table
 from tests.helpers import SHARED, needs_shared, write_documents
 
@@ -37,7 +37,7 @@ main(["preprocess", "--input=in", "--output-prefix=a", "--tokenizer-model=bytes"
 
 @pytest.fixture(autouse=True)
 def corpus(tmp_path, monkeypatch):
-    """A folder of three files, read in many pieces and batches."""
+    """A folder of three files, read in many byte ranges and batches."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(indexing, "_BATCH_CHARACTERS", 200)
     monkeypatch.setattr(indexing, "_SECONDS_BETWEEN_SAVES", 0)
@@ -78,7 +78,7 @@ def test_a_bad_record_stops_the_job_and_leaves_what_was_there(tmp_path, corpus, 
 
 
 def test_skipped_records_are_kept_and_counted(tmp_path, corpus, capsys, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 300)
+    monkeypatch.setattr(ranges, "_RANGE_BYTES", 300)
     for line in (0, 17, 32):
         spoil(corpus / "2.jsonl", line)
     prefix = preprocess(corpus, tmp_path / "a", "--on-error=skip")
@@ -246,7 +246,8 @@ def test_a_kill_never_leaves_values_beside_another_runs_index(tmp_path, corpus, 
 
 
 def test_a_killed_worker_ends_the_job(tmp_path):
-    dying = "from megalm.data import encoding\ndef die(_): os._exit(9)\nencoding._encode = die"
+    dying = "from megalm.data.preprocessing import encoding\n"
+    dying += "def die(_): os._exit(9)\nencoding._encode = die"
     done = start(dying, "--workers=2")
     assert done.returncode == 2 and "process was killed" in done.stderr
 

@@ -8,7 +8,7 @@ import pytest
 from megalm import UserError
 from megalm.data.indexed.pair import PairReader
 from megalm.data.preprocessing import premasked
-from megalm.data.readers import ranges as pieces
+from megalm.data.readers import ranges
 from megalm.data.readers.files import InputFile, list_files
 from tests.data.saving import preprocess, read, save
 
@@ -51,7 +51,7 @@ def test_a_files_layout_shows_its_documents(tmp_path, layout, monkeypatch):
     texts = [make(n) for n in range(60)]
     content = "".join(text + gap for text in texts)
     assert read(save(tmp_path / "a.txt", content)) == texts
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 999)
+    monkeypatch.setattr(ranges, "_RANGE_BYTES", 999)
     file = save(tmp_path / "a.txt", "\ufeff" + content.replace("\n", "\r\n"))
     assert [text for n in range(7) for text in read(file, shard=(n, 7))] == texts
     for n in range(3):

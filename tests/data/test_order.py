@@ -61,12 +61,12 @@ class Numbers:
     def __len__(self):
         return self.size
 
-    def row(self, item, epoch_seed, sample_seed):
+    def sample(self, item, epoch_seed, sample_seed):
         return item, sample_seed
 
 
 class BulkNumbers(BulkSampleSet, Numbers):
-    def rows(self, picks):
+    def sample_many(self, picks):
         return [(pick.item, pick.sample_seed) for pick in picks]
 
 
@@ -75,12 +75,12 @@ def mixture(seed=1):
     return Mixture(sources, seed)
 
 
-def test_each_pass_reads_every_sample_once_in_a_new_order():
-    rows = [mixture().sample(0, draw) for draw in range(40)]
-    first, second = [item for item, _ in rows[:20]], [item for item, _ in rows[20:]]
+def test_each_epoch_reads_every_sample_once_in_a_new_order():
+    samples = [mixture().sample(0, draw) for draw in range(40)]
+    first, second = [item for item, _ in samples[:20]], [item for item, _ in samples[20:]]
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
-    assert len({seed for _, seed in rows}) == 40
+    assert len({seed for _, seed in samples}) == 40
     assert first != [mixture(seed=2).sample(0, draw)[0] for draw in range(20)]
 
 
@@ -98,14 +98,14 @@ def random_sources(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_blend_reads_whole_passes_and_nothing_past_the_end_of_a_source(seed):
+def test_a_blend_reads_whole_epochs_and_nothing_past_the_end_of_a_source(seed):
     sources = random_sources(seed)
     blend = Mixture(sources, seed)
     draws = [blend.draw(index) for index in range(500)]
-    rows, items = blend.sample_many(draws), [[] for _ in sources]
-    assert rows == [blend.sample(*draw) for draw in draws]
+    samples, items = blend.sample_many(draws), [[] for _ in sources]
+    assert samples == [blend.sample(*draw) for draw in draws]
     assert blend.sample_many([]) == []
-    for (source, _), (item, _) in zip(draws, rows, strict=True):
+    for (source, _), (item, _) in zip(draws, samples, strict=True):
         items[source].append(item)
     for source, read in zip(sources, items, strict=True):
         share = source.weight / sum(other.weight for other in sources)
@@ -126,10 +126,10 @@ def test_exactly_the_sources_that_are_never_drawn_are_called_too_light(seed):
         assert told == {source.name for source in sources} - drawn
 
 
-def test_shares_and_passes_are_described():
+def test_shares_and_epochs_are_described():
     assert mixture().describe(80) == [
-        "a: share 75.0%, 3.00 passes over 20 samples",
-        "b: share 25.0%, 0.40 passes over 50 samples",
+        "a: share 75.0%, 3.00 epochs over 20 samples",
+        "b: share 25.0%, 0.40 epochs over 50 samples",
     ]
     assert mixture().describe(1)[-1] == "  its weight is too small for it to be drawn"
 

@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 
 from megalm import UserError
-from megalm.data.readers import json_files, record
-from megalm.data.readers import ranges as pieces
+from megalm.data.readers import json_files, ranges, record
 from megalm.data.readers.record import Reject
 from tests.data.saving import (
     COMPRESSORS,
@@ -226,7 +225,7 @@ def test_a_file_that_cannot_be_read_on(tmp_path, name, content, message, monkeyp
 
 @pytest.mark.parametrize("seed", range(6))
 def test_shards_in_order_are_the_input_with_the_same_line_numbers(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 90)
+    monkeypatch.setattr(ranges, "_RANGE_BYTES", 90)
     rng, files = np.random.default_rng(seed), [save(tmp_path / "empty.jsonl", "")]
     for n, name in enumerate(["a.jsonl", *rng.choice(list(FORMS), 3)]):
         content = FORMS[name](random_texts(seed + n, rng.integers(1, 20)))
@@ -234,12 +233,17 @@ def test_shards_in_order_are_the_input_with_the_same_line_numbers(tmp_path, seed
             content = content.replace("\n", "\r\n\nbad\n", 5) + "\ufeff" + content + "{"
         files.append(save(tmp_path / f"{n}{name}", content, ".gz" if n % 2 else ""))
     in_pieces = read(*files)
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 10**9)
+    monkeypatch.setattr(ranges, "_RANGE_BYTES", 10**9)
     assert read(*files) == in_pieces
     for count in (2, 7, 50):
         shards = [read(*files, shard=(index, count)) for index in range(count)]
         assert [record for shard in shards for record in shard] == in_pieces
         assert max(map(len, shards)) < len(in_pieces)
+
+
+def test_an_array_may_hold_the_nan_that_python_writes(tmp_path):
+    records = [{"text": "a", "score": float("nan")}, {"text": "b", "score": float("inf")}]
+    assert read(save(tmp_path / "a.json", json.dumps(records))) == ["a", "b"]
 
 
 def test_folders_globs_and_lists(tmp_path):

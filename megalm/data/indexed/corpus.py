@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,15 +10,15 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import DType
 
+from megalm.data.building import Build
 from megalm.data.cache import Cache
+from megalm.data.indexed.pair import HEADER, check_document_index, parse_header, unreadable
 from megalm.data.indexed.spans import Spans
 from megalm.data.indexed.steady import SteadyFile
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _SCAN_TOKENS, _LONG_SCAN = 1 << 22, 1 << 26
 _FINGERPRINT_SAMPLES, _FINGERPRINT_TOKENS = 64, 1 << 16
 _SMALL_INDEX, _SMALL_PAIR = 1 << 16, 1 << 20  # bytes
@@ -38,15 +37,16 @@ class Corpus:
         try:
             self._bin = SteadyFile(Path(f"{prefix}.bin"), keep_open=True)
             self._idx = SteadyFile(Path(f"{prefix}.idx"))
-            self._dtype, self._sequences, self.documents = self._header()
+            if not self._bin.size:
+                raise ValueError("the .bin is empty")
+            start = self._idx.read("u1", min(HEADER.size, self._idx.size), 0).tobytes()
+            self._dtype, self._sequences, self.documents = parse_header(start, self._idx.size)
+            self._identity = [self._bin.identity, self._idx.identity]
+            self.tokens = self._bin.size // self._dtype.itemsize
+            # The token at which each document starts, and after them the token count.
+            self.document_starts = self._of_index("documents", self._checked_document_starts)
         except (ValueError, OSError) as error:
-            raise self._unreadable(error) from None
-        if not np.issubdtype(self._dtype, np.integer):
-            raise UserError(f"{self._bin.path} holds {self._dtype} values, not token ids.")
-        self._identity = [self._bin.identity, self._idx.identity]
-        self.tokens = self._bin.size // self._dtype.itemsize
-        # The token at which each document starts, and after them the token count.
-        self.document_starts = self._of_index("documents", self._checked_document_starts)
+            raise unreadable(prefix, error) from None
 
     def derived(self, kind: str, key: list[object], build: Callable[[], np.ndarray]) -> np.ndarray:
         """An array that is computed once from this corpus and `key`."""
@@ -69,9 +69,7 @@ class Corpus:
     def tokens_of(self, documents: Spans) -> Spans:
         return self.mapped(documents, ["tokens"], self.document_starts.take)
 
-    def derived_corpus(
-        self, kind: str, key: list[object], write: Callable[[Path], object]
-    ) -> "Corpus":
+    def derived_corpus(self, kind: str, key: list[object], write: Build) -> "Corpus":
         """An indexed dataset that is written once, at the prefix that `write` is given."""
         entry = self._cache.entry(kind, [*self._identity, *key], lambda at: write(at / kind))
         return Corpus(self.name, entry / kind, self._cache)
@@ -82,13 +80,6 @@ class Corpus:
 
     def read(self, start: int, end: int) -> np.ndarray:
         return self._stored(int(start), int(end)).astype(np.int32, copy=False)
-
-    def read_runs(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Many short runs, end to end. A small corpus is read once for all of them."""
-        if self._bin.size > _SMALL_PAIR and len(starts):
-            return np.concatenate(list(map(self.read, starts, ends)))
-        at = Spans(np.stack([starts, ends], axis=1)).members()
-        return self._stored(0, self.tokens if len(at) else 0)[at].astype(np.int32)
 
     def document_blocks(self, tokens: int) -> Iterator[np.ndarray]:
         """Runs of whole documents with about this many tokens, as slices of `document_starts`."""
@@ -101,11 +92,11 @@ class Corpus:
         return self._sequence_starts[sequences]
 
     def sequence_lengths(self) -> np.ndarray:
-        return self._idx.read("<i4", self._sequences, _HEADER.size)
+        return self._idx.read("<i4", self._sequences, HEADER.size)
 
     def first_sequences(self) -> np.ndarray:
         """Each document's first sequence, and after them the sequence count."""
-        return self._idx.read("<i8", self.documents + 1, _HEADER.size + 12 * self._sequences)
+        return self._idx.read("<i8", self.documents + 1, HEADER.size + 12 * self._sequences)
 
     def id_range(self) -> tuple[int, int]:
         """The lowest and the highest token id."""
@@ -133,10 +124,7 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Of the document lengths and a sample of the tokens, so that it is quick for any size."""
-        return self._fingerprint
 
-    @cached_property
-    def _fingerprint(self) -> str:
         def take() -> np.ndarray:
             digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
             whole = self.read(0, self.tokens) if self._bin.size <= _SMALL_PAIR else None
@@ -162,19 +150,6 @@ class Corpus:
             self._next_check = now + _CHECK_SECONDS
         return self._bin.read(self._dtype, end - start, start * self._dtype.itemsize)
 
-    def _header(self) -> tuple[np.dtype, int, int]:
-        if not self._bin.size:
-            raise ValueError("the .bin is empty")
-        if self._idx.size < _HEADER.size:
-            raise ValueError("the .idx is too short for its header")
-        header = self._idx.read("u1", _HEADER.size, 0).tobytes()
-        magic, version, code, sequences, edges = _HEADER.unpack(header)
-        if (magic, version) != (b"MMIDIDX\0\0", 1):
-            raise ValueError("the .idx does not start as Megatron's does")
-        if self._idx.size < _HEADER.size + 12 * sequences + 8 * edges:
-            raise ValueError("the .idx is cut short")
-        return np.dtype(DType.dtype_from_code(code)), sequences, edges - 1
-
     def _checked_document_starts(self) -> np.ndarray:
         expected = int(self.sequence_lengths().sum(dtype=np.int64)) * self._dtype.itemsize
         if expected != self._bin.size:
@@ -184,24 +159,14 @@ class Corpus:
                 "them again."
             )
         firsts = self.first_sequences()
-        if (covered := int(firsts[-1]) if len(firsts) else 0) != self._sequences:
-            raise self._unreadable(
-                f"the .idx has {self._sequences:,} sequences, and its document index ends at "
-                f"{covered:,}"
-            )
-        if firsts[0] or (firsts[1:] < firsts[:-1]).any():
-            raise self._unreadable("the document index of the .idx does not rise from 0")
+        check_document_index(firsts[0], firsts[-1], self._sequences)
+        if (firsts[1:] < firsts[:-1]).any():
+            raise ValueError("its document index is out of order")
         return self._read_sequence_starts()[firsts]
 
     def _read_sequence_starts(self) -> np.ndarray:
         # The document index follows, so there is one more value to read and write over.
-        starts = self._idx.read("<i8", self._sequences + 1, _HEADER.size + 4 * self._sequences)
+        starts = self._idx.read("<i8", self._sequences + 1, HEADER.size + 4 * self._sequences)
         starts //= self._dtype.itemsize
         starts[-1] = self.tokens
         return starts
-
-    def _unreadable(self, cause: object) -> UserError:
-        return UserError(
-            f"{self.prefix}.bin and .idx are not a readable indexed dataset ({cause}). "
-            "Copy or preprocess them again."
-        )

@@ -19,10 +19,10 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from megalm.errors import UserError
-from megalm.files import replacing, write_whole
+from megalm.files import flush, replacing, write_whole
 from megalm.runtime.locks import locked
 
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _MAGIC = b"MMIDIDX\x00\x00"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 18
@@ -33,6 +33,37 @@ _PROGRESS_VERSION = 1
 
 def rejects_file(prefix: Path) -> Path:
     return Path(f"{prefix}.rejects.jsonl")
+
+
+def parse_header(start: bytes, size: int) -> tuple[np.dtype, int, int]:
+    """The type, sequences and documents of an index of `size` bytes. Raises ValueError."""
+    if len(start) < HEADER.size:
+        raise ValueError("the .idx is too short for its header")
+    magic, version, code, sequences, edges = HEADER.unpack(start)
+    if (magic, version) != (_MAGIC, 1):
+        raise ValueError("the .idx does not start as Megatron's does")
+    if code not in _TYPES:
+        raise ValueError("its values are not whole numbers, and so no token ids")
+    if size < HEADER.size + 12 * sequences + 8 * edges:
+        raise ValueError("the .idx is cut short")
+    if not edges:
+        raise ValueError("the .idx has no document index")
+    return np.dtype(_TYPES[code]), sequences, edges - 1
+
+
+def check_document_index(first: int, last: int, sequences: int) -> None:
+    if (first, last) != (0, sequences):
+        raise ValueError(
+            f"its document index covers the sequences from {first:,} to {last:,}, and there are "
+            f"{sequences:,}"
+        )
+
+
+def unreadable(prefix: Path, cause: object) -> UserError:
+    return UserError(
+        f"{prefix}.bin and .idx are not a readable indexed dataset ({cause}). "
+        "Copy or preprocess them again."
+    )
 
 
 def copy_pair(source: Path, prefix: Path) -> None:
@@ -107,10 +138,10 @@ class PairWriter:
         """`companions` are text files that must appear with the pair."""
         sizes = {name: _flushed(file) for name, file in self._files.items()}
         index = Path(f"{self._prefix}.idx")
-        moves = {
-            self._staged(f"companion.{n}", text): to
-            for n, (to, text) in enumerate(companions.items())
-        }
+        moves = {self.folder / f"companion.{n}": final for n, final in enumerate(companions)}
+        for written, final in moves.items():
+            written.write_text(companions[final], encoding="utf-8")
+            flush(written)
         if sizes["rejects"]:
             moves[self.folder / "rejects"] = rejects_file(self._prefix)
         moves[self.folder / "values"] = Path(f"{self._prefix}.bin")
@@ -134,16 +165,10 @@ class PairWriter:
         for name, file in self._files.items():
             file.seek(file.truncate(sizes[name]))
 
-    def _staged(self, name: str, text: str) -> Path:
-        with (self.folder / name).open("wb") as file:
-            file.write(text.encode())
-            _flushed(file)
-        return self.folder / name
-
     def _write_index(self, sequences: int, documents: int) -> Path:
         code = next(code for code, name in _TYPES.items() if self._dtype == name)
         with (self.folder / "index").open("wb") as index:
-            index.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
+            index.write(HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
             for lengths in _blocks(self.folder / "lengths", "<i4", 0, sequences):
                 index.write(lengths.data)
             tokens = 0
@@ -169,21 +194,15 @@ class PairReader:
         self.prefix, self._bin, self._idx = prefix, Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
         try:
             with self._idx.open("rb") as index:
-                magic, version, code, self.sequences, edges = _HEADER.unpack(
-                    index.read(_HEADER.size)
-                )
-            if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
-                raise ValueError("the index is not one of token ids")
-            self.dtype, self.documents = np.dtype(_TYPES[code]), edges - 1
-            self._edges_at = _HEADER.size + 12 * self.sequences
-            if self._idx.stat().st_size < self._edges_at + 8 * edges:
-                raise ValueError("the index is cut short")
-            self._check_documents()
+                header = parse_header(index.read(HEADER.size), self._idx.stat().st_size)
+            self.dtype, self.sequences, self.documents = header
+            self._edges_at = HEADER.size + 12 * self.sequences
+            check_document_index(self._edge(0), self._edge(self.documents), self.sequences)
             self.tokens = self._first_token(self.sequences)
             if self.tokens * self.dtype.itemsize != self._bin.stat().st_size:
                 raise ValueError("one is cut short, or from another run")
-        except (OSError, ValueError, struct.error) as error:
-            raise self._unreadable(error) from None
+        except (OSError, ValueError) as error:
+            raise unreadable(prefix, error) from None
 
     def values(self) -> Iterator[np.ndarray]:
         return _blocks(self._bin, self.dtype, 0, self.tokens)
@@ -194,43 +213,27 @@ class PairReader:
         for ends in _blocks(self._idx, "<i8", self._edges_at + 8, self.documents):
             counts = np.diff(ends, prepend=first)
             if counts.min() < 0 or ends[-1] > self.sequences:
-                raise self._unreadable("its document index is out of order")
+                raise unreadable(self.prefix, "its document index is out of order")
             yield self._lengths(first, int(ends[-1])), counts
             first = int(ends[-1])
 
     def document(self, number: int, most_tokens: int) -> np.ndarray:
-        edges = np.fromfile(self._idx, "<i8", 2, offset=self._edges_at + 8 * number)
-        start, end = map(self._first_token, edges.tolist())
+        start, end = (self._first_token(self._edge(at)) for at in (number, number + 1))
         count = min(end - start, most_tokens)
         return np.fromfile(self._bin, self.dtype, count, offset=start * self.dtype.itemsize)
 
-    def _check_documents(self) -> None:
-        if self.documents < 0:
-            raise ValueError("it has no document index")
-        first, last = (
-            int(np.fromfile(self._idx, "<i8", 1, offset=self._edges_at + 8 * edge)[0])
-            for edge in (0, self.documents)
-        )
-        if (first, last) != (0, self.sequences):
-            raise ValueError(
-                f"its document index covers the sequences from {first:,} to {last:,}, and there "
-                f"are {self.sequences:,}"
-            )
-
-    def _unreadable(self, cause: object) -> UserError:
-        return UserError(
-            f"{self.prefix}.bin and .idx are not a readable indexed dataset ({cause}). "
-            "Copy or preprocess them again."
-        )
+    def _edge(self, document: int) -> int:
+        """Its first sequence; one past the last gives the sequence count."""
+        return int(np.fromfile(self._idx, "<i8", 1, offset=self._edges_at + 8 * document)[0])
 
     def _lengths(self, first: int, last: int) -> np.ndarray:
-        return np.fromfile(self._idx, "<i4", last - first, offset=_HEADER.size + 4 * first)
+        return np.fromfile(self._idx, "<i4", last - first, offset=HEADER.size + 4 * first)
 
     def _first_token(self, sequence: int) -> int:
         """By the end of the sequence before, which also serves past the last one."""
         if not sequence:
             return 0
-        at = _HEADER.size + 4 * self.sequences + 8 * (sequence - 1)
+        at = HEADER.size + 4 * self.sequences + 8 * (sequence - 1)
         (offset,) = np.fromfile(self._idx, "<i8", 1, offset=at).tolist()
         return offset // self.dtype.itemsize + int(self._lengths(sequence - 1, sequence)[0])
 

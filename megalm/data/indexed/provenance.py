@@ -1,6 +1,5 @@
 """What the ids of a dataset say about the tokenizer that made them, where no sidecar says it."""
 
-import hashlib
 import unicodedata
 from collections import Counter
 from dataclasses import astuple, dataclass
@@ -38,7 +37,7 @@ class TokenizerCheck:
 
     @cached_property
     def _key(self) -> list[object]:
-        return [hashlib.sha256(self._tokenizer.serialize()).hexdigest(), self._tokenizer.special]
+        return self._tokenizer.cache_key()
 
     @cached_property
     def _marks(self) -> set[int]:

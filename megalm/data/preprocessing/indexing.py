@@ -1,7 +1,5 @@
 """Tokenizing raw files into an indexed dataset, in a job that can be killed and resumed."""
 
-import hashlib
-import json
 import logging
 import os
 import time
@@ -13,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from megalm.data.cache import digest
 from megalm.data.indexed.pair import PairWriter, rejects_file
 from megalm.data.indexed.sidecar import Input, Sidecar, TokenizerMark, joined
 from megalm.data.indexed.tally import Tally, document_lengths
@@ -54,9 +53,8 @@ class IndexJob:
 
     def settings(self) -> list[object]:
         """Beside the files, all that decides the output."""
-        cutter = [hashlib.sha256(self.tokenizer.serialize()).hexdigest(), self.tokenizer.special]
         rules = [asdict(self.options), asdict(self.reading), self.key, self.max_tokens]
-        return [_RULES_VERSION, *cutter, *rules]
+        return [_RULES_VERSION, *self.tokenizer.cache_key(), *rules]
 
 
 @dataclass
@@ -98,9 +96,8 @@ def warn_of_losses(name: str, prefix: Path, counts: dict[str, Any]) -> None:
     name = without_secrets(name)
     if rejected := counts["rejected"]:
         log.warning("%s: %d bad record(s) skipped; see %s", name, rejected, rejects_file(prefix))
-    if (
-        share := (counts["unknown_tokens"] or 0) / max(counts["tokens"], 1)
-    ) > _SUSPECT_UNKNOWN_SHARE:
+    share = (counts["unknown_tokens"] or 0) / max(counts["tokens"], 1)
+    if share > _SUSPECT_UNKNOWN_SHARE:
         log.warning("%s: %.0f%% of the tokens are unknown to the tokenizer.", name, 100 * share)
 
 
@@ -110,7 +107,7 @@ class _Indexer:
         self._ranges = ranges_of(job.files, job.reading, job.shard)
         self.encoder = Encoder(job.tokenizer, job.options)
         self._tally, self._tokens = Tally(unknown_tokens=0), 0
-        self._used: set[int] = set()  # the pieces that gave a document
+        self._used: set[int] = set()  # the byte ranges that gave a document
         self._first_reject: Reject | None = None
         self._started = time.monotonic()
 
@@ -148,13 +145,13 @@ class _Indexer:
         return self._tally
 
     def inputs(self) -> Iterator[Input]:
-        """Without the files that hold no text, and the pieces that `max_tokens` left unread."""
+        """Without the files that hold no text, and the byte ranges that `max_tokens` left out."""
         job = self._job
         reached = max(self._used, default=-1) + 1 if job.max_tokens else None
         for at, part in enumerate(self._ranges[:reached]):
             if at in self._used or not part.is_whole:
                 with reaching(part.file.name, "the input"), part.file.open() as raw:
-                    file = _digest([part.file.size, raw.read(_DIGESTED_BYTES).hex()])
+                    file = digest([part.file.size, raw.read(_DIGESTED_BYTES).hex()])
                 yield Input(file, job.reading.keys[job.key], part.start, part.stop)
 
     def _batches(self, position: tuple[int, int]) -> Iterator[tuple[_Batch, list[Document]]]:
@@ -227,7 +224,7 @@ class _Indexer:
     def _made_of(self, last_range: int) -> str:
         ranges = self._ranges[: last_range + 1]
         read = [[p.file.identity, p.start, p.stop, p.text_unit] for p in ranges]
-        return _digest([self._settings, read])
+        return digest([self._settings, read])
 
 
 def _sentences(text: SentenceLines, keep_newlines: bool) -> list[str]:
@@ -240,11 +237,7 @@ def _sidecar(job: IndexJob, tally: Tally, inputs: tuple[Input, ...]) -> Sidecar:
     shard: dict[str, Any] | None = None
     if job.shard[1] > 1:
         whole = [[Path(file.path).name, file.size] for file in job.files]
-        shard = {"index": job.shard[0], "count": job.shard[1], "input": _digest(whole)}
-        shard["settings"] = _digest([asdict(job.reading), job.key, asdict(job.options)])
+        shard = {"index": job.shard[0], "count": job.shard[1], "input": digest(whole)}
+        shard["settings"] = digest([asdict(job.reading), job.key, asdict(job.options)])
     mark = TokenizerMark.of(job.tokenizer)
     return Sidecar(mark, asdict(job.options), tally.counts(), shard, job.origin, inputs)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

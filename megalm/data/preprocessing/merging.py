@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -83,26 +84,22 @@ def _is_merged(readers: Sequence[PairReader], output: Path) -> bool:
 
 
 def _digests(readers: Sequence[PairReader]) -> list[bytes]:
-    def blocks(reader: PairReader) -> Iterator[tuple[int, np.ndarray]]:
-        for values in reader.values():
-            yield 0, values
-        for lengths, counts in reader.lengths():
-            yield from ((1, lengths), (2, counts))
-
-    digests = [hashlib.sha256() for _ in range(3)]
+    of_values, of_lengths, of_counts = (hashlib.sha256() for _ in range(3))
     for reader in readers:
-        for kind, block in blocks(reader):
-            digests[kind].update(block.astype(np.int64).data)
-    return [digest.digest() for digest in digests]
+        for values in reader.values():
+            of_values.update(values.astype(np.int64).data)
+        for lengths, counts in reader.lengths():
+            of_lengths.update(lengths.data)
+            of_counts.update(counts.data)
+    return [of_values.digest(), of_lengths.digest(), of_counts.digest()]
 
 
 def _check_alike(known: dict[Path, Sidecar]) -> None:
-    for (a, first), (b, other) in zip(known.items(), list(known.items())[1:], strict=False):
+    for (a, first), (b, other) in pairwise(known.items()):
         if difference := other.tokenizer.difference(first.tokenizer):
             raise UserError(f"{b} cannot be merged with {a}: it was made with {difference}.")
-        for option in ("append_eod", "add_special"):
+        for option, flag in (("append_eod", "--append-eod"), ("add_special", "special tokens")):
             if first.options[option] != other.options[option]:
-                flag = "--append-eod" if option == "append_eod" else "special tokens"
                 raise UserError(f"Of {a} and {b}, only one was made with {flag}.")
 
 

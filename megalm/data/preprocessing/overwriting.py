@@ -1,12 +1,11 @@
 """Whether what lies at an output prefix may be replaced."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from megalm.data.indexed.pair import PairReader, rejects_file
+from megalm.data.cache import digest
+from megalm.data.indexed.pair import rejects_file
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.readers.files import is_url
 from megalm.errors import UserError
@@ -14,8 +13,7 @@ from megalm.errors import UserError
 
 def origin_of(names: Iterable[str | Path]) -> str:
     """Stands for a command's inputs by their places, so that they can be mended or added to."""
-    places = [name if is_url(name) else os.path.realpath(name) for name in map(str, names)]
-    return hashlib.sha256(json.dumps(places).encode()).hexdigest()[:16]
+    return digest([name if is_url(name) else os.path.realpath(name) for name in map(str, names)])
 
 
 def is_replaceable(prefix: Path, origin: str) -> bool:
@@ -27,14 +25,9 @@ def is_replaceable(prefix: Path, origin: str) -> bool:
             f"{Sidecar.file(prefix)} is not a record that this megalm can read, so it is not "
             "overwritten. Choose another --output-prefix, or first delete it."
         ) from None
-    if not _files(prefix):
-        return True
-    if sidecar is None or sidecar.origin != origin:
-        return False
-    try:
-        return PairReader(prefix).tokens == sidecar.counts["tokens"]  # else it was copied here
-    except UserError:
-        return True  # damaged, or a job was killed as it put the files in place
+    # A pair that was copied here has no sidecar. One that is damaged, or whose job was killed as it
+    # put the files in place, still has its own.
+    return not _files(prefix) or (sidecar is not None and sidecar.origin == origin)
 
 
 def check_replaceable(prefix: Path, origin: str) -> None:

@@ -1,7 +1,7 @@
-"""BERT rows that are masked already, in HDF5 shards as academic-budget-bert writes them.
+"""Samples for masked language modelling that are masked already, in HDF5 shards.
 
-In the cache a row is a document. `PREFIX.targets` and `PREFIX.types` have a value for each of its
-tokens: the hidden id plus 1, or 0; and the token type.
+In the cache a sample is a document. `PREFIX.targets` and `PREFIX.types` have a value for each of
+its tokens: the hidden id plus 1, or 0; and the token type.
 """
 
 import json
@@ -22,16 +22,16 @@ from megalm.errors import UserError
 FORMAT_VERSION = 1
 TARGETS, TYPES = ".targets", ".types"
 _ARRAYS = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions", "masked_lm_ids")
-_ROWS_AT_A_TIME = 8192
+_SAMPLES_AT_A_TIME = 8192
 
 
 @dataclass(frozen=True)
 class PremaskedShards:
-    """What the rows came from."""
+    """What the samples came from."""
 
     training: int  # files
     training_rows: int  # they come first; the others are those of held-out files
-    list_length: int  # of a row's masked positions
+    list_length: int  # of a sample's masked positions
 
     @classmethod
     def read(cls, prefix: Path) -> Self | None:
@@ -46,29 +46,29 @@ def are_premasked(files: Sequence[InputFile]) -> bool:
 
 
 def write_premasked(files: Sequence[InputFile], prefix: Path) -> int:
-    """Returns the number of rows."""
+    """Returns the number of samples."""
     training, held_out = _divided(files)
-    rows, width = dict.fromkeys([*training, *held_out], 0), 0
+    samples, width = dict.fromkeys([*training, *held_out], 0), 0
     with ExitStack() as stack:
         pairs = [
             stack.enter_context(PairWriter(Path(f"{prefix}{suffix}"), dtype))
             for suffix, dtype in ((TARGETS, np.int32), (TYPES, np.uint8), ("", np.int32))
         ]
-        for file in rows:
+        for file in samples:
             for ids, real, types, positions, hidden in _blocks(file):
-                targets = _targets(file, rows[file], real, positions, hidden)
+                targets = _targets(file, samples[file], real, positions, hidden)
                 for pair, values in zip(pairs, (targets, types, ids), strict=True):
                     pair.add_values(values[real])
                     pair.add_lengths(real.sum(axis=1))
-                rows[file], width = rows[file] + len(ids), positions.shape[1]
-        shards = PremaskedShards(len(training), sum(rows[file] for file in training), width)
+                samples[file], width = samples[file] + len(ids), positions.shape[1]
+        shards = PremaskedShards(len(training), sum(samples[file] for file in training), width)
         if not shards.training_rows:
-            raise UserError(f"{training[0].name} holds no rows.")
+            raise UserError(f"{training[0].name} holds no samples.")
         record = {"format_version": FORMAT_VERSION, "shards": asdict(shards)}
         _record(prefix).write_text(json.dumps(record))
         for pair in pairs:
             pair.commit()
-    return sum(rows.values())
+    return sum(samples.values())
 
 
 def _divided(files: Sequence[InputFile]) -> tuple[list[InputFile], list[InputFile]]:
@@ -98,28 +98,28 @@ def _blocks(file: InputFile) -> Iterator[list[np.ndarray]]:
             ids, *_, hidden = shapes = [array.shape for array in arrays]
             if shapes != [ids] * 3 + [hidden] * 2 or ids[:1] != hidden[:1] or len(ids) != 2:
                 raise ValueError(f"the shapes of its arrays do not fit: {shapes}")
-            for at in range(0, ids[0], _ROWS_AT_A_TIME):
-                block = [array[at : at + _ROWS_AT_A_TIME].astype(np.int32) for array in arrays]
+            for at in range(0, ids[0], _SAMPLES_AT_A_TIME):
+                block = [array[at : at + _SAMPLES_AT_A_TIME].astype(np.int32) for array in arrays]
                 yield [block[0], block[1] != 0, *block[2:]]
     except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"{file.name} is not a shard of pre-masked rows ({error}).") from None
+        raise UserError(f"{file.name} is not a shard of pre-masked samples ({error}).") from None
 
 
 def _targets(
-    file: InputFile, first_row: int, real: np.ndarray, positions: np.ndarray, hidden: np.ndarray
+    file: InputFile, before: int, real: np.ndarray, positions: np.ndarray, hidden: np.ndarray
 ) -> np.ndarray:
-    """The first position 0 ends a row's list. Id 0 may be a real token, so the mask tells."""
-    row, place = np.logical_and.accumulate(positions != 0, axis=1).nonzero()
-    at, lengths = positions[row, place], real.sum(axis=1)
+    """The first position 0 ends a sample's list. Id 0 may be a real token, so the mask tells."""
+    sample, place = np.logical_and.accumulate(positions != 0, axis=1).nonzero()
+    at, lengths = positions[sample, place], real.sum(axis=1)
     is_bad = (lengths == 0) | (real != (np.arange(real.shape[1]) < lengths[:, None])).any(axis=1)
-    is_bad[row[(at < 0) | (at >= lengths[row]) | (hidden[row, place] < 0)]] = True
+    is_bad[sample[(at < 0) | (at >= lengths[sample]) | (hidden[sample, place] < 0)]] = True
     if is_bad.any():
         raise UserError(
-            f"{file.name}, row {first_row + is_bad.argmax() + 1}: its tokens must come before its "
+            f"{file.name}, sample {before + is_bad.argmax() + 1}: its tokens must come before its "
             "padding, and its masked positions must lie among them."
         )
     targets = np.zeros(real.shape, np.int32)
-    targets[row, at] = hidden[row, place] + 1
+    targets[sample, at] = hidden[sample, place] + 1
     return targets
 
 

@@ -50,8 +50,8 @@ def split_sentences(text: str, language: str, *, keep_newlines: bool = False) ->
         starts = list(_starts(view, language))
     except UnicodeEncodeError:
         starts = list(_starts(_SURROGATE.sub("\ufffd", view), language))
-    pieces = (text[start:end] for start, end in pairwise([0, *starts, len(text)]))
-    return [piece if keep_newlines else stripped for piece in pieces if (stripped := piece.strip())]
+    parts = (text[start:end] for start, end in pairwise([0, *starts, len(text)]))
+    return [part if keep_newlines else stripped for part in parts if (stripped := part.strip())]
 
 
 def check_language(language: str) -> str | None:
@@ -98,12 +98,12 @@ def _starts(view: str, language: str) -> Iterator[int]:
     offset, before = 0, ""
     # ICU's own abbreviations (`@ss=standard`) are not used: with them "Weber." ends no sentence.
     # Lengths are summed because ICU's own offsets count UTF-16 units.
-    for piece in SentenceBreaker(view, language):
-        offset += len(piece)
-        if after := piece.lstrip():
+    for part in SentenceBreaker(view, language):
+        offset += len(part)
+        if after := part.lstrip():
             if before and _is_break(before, after, abbreviations):
                 yield offset - len(after)
-            before = piece
+            before = part
 
 
 def _is_break(before: str, after: str, abbreviations: frozenset[str]) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from megalm.data.readers.columns import candidates, could_be_text, find_column
+from megalm.data.readers.columns import candidates, could_be_text, find_columns
 from megalm.data.readers.record import TOO_LONG, FileError, ReadOptions, Record, Reject, as_document
 
 log = logging.getLogger(__name__)
@@ -74,10 +74,7 @@ def _text_columns(
         if could_be_text(strings[0], first[0][:_MOST_ROWS].to_pylist() if first else []):
             log.info('Taking the text from "%s", the only column of strings', strings[0])
             return strings
-    try:
-        return [schema.names[find_column(schema.names, key)] for key in options.keys]
-    except ValueError as error:
-        raise FileError(f": {error}") from None
+    return [schema.names[at] for at in find_columns(schema.names, options.keys)]
 
 
 def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> Iterator[Record]:

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
+from megalm.data.readers.record import FileError
+
 _HOW = "with --json-keys (in a config, data.text_key)"
 _PROSE = "(raw|full|body)text|texts|contents?"
 # The first of these names that is there decides which could hold the text.
@@ -34,8 +36,8 @@ def candidates(names: Sequence[str], key: str | None) -> list[int]:
         exact = [at for at, name in enumerate(names) if name == key]
         return exact or [at for at, name in enumerate(names) if plain(name) == plain(key)]
     plains = list(map(plain, names))
-    rivals = next(rivals for name, rivals in _EVIDENT if name is None or name in plains)
-    return [at for at, name in enumerate(plains) if re.fullmatch(rivals, name)]
+    pattern = next(pattern for name, pattern in _EVIDENT if name is None or name in plains)
+    return [at for at, name in enumerate(plains) if re.fullmatch(pattern, name)]
 
 
 def could_be_text(name: str, values: Sequence[object]) -> bool:
@@ -70,6 +72,14 @@ def find_column(names: Sequence[str], key: str | None, noun: str = "column") -> 
         )
     wanted = f'{noun} "{key}"' if key else f"evident text or smiles {noun}"
     raise ValueError(f"no {wanted} among {_listed(names)}. Name the right one {_HOW}")
+
+
+def find_columns(names: Sequence[str], keys: Sequence[str | None]) -> list[int]:
+    """In a file's own header, so that no reader can go on without them."""
+    try:
+        return [find_column(names, key) for key in keys]
+    except ValueError as error:
+        raise FileError(f": {error}") from None
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -87,7 +87,7 @@ def settled(options: ReadOptions, name: str, start: Callable[[], str]) -> ReadOp
             "within it, as in 'zip://*.jsonl::all.zip'."
         )
     if format_ not in READERS:
-        raise UserError(f"{name} holds pre-masked rows, not text. Name it in data.blend.")
+        raise UserError(f"{name} holds pre-masked samples, not text. Name it in data.blend.")
     if format_ not in ("jsonl", "json", "text"):
         return replace(options, format=format_)
     text = start().lstrip("\ufeff \t\n")

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from typing import BinaryIO
 
 from megalm.data.readers import record
-from megalm.data.readers.columns import find_column
+from megalm.data.readers.columns import find_columns
 from megalm.data.readers.record import FileError, ReadOptions, Record, Reject
 
 
@@ -39,10 +39,7 @@ def read_mds(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
 
 def _text_columns(description: dict[str, list[str]], options: ReadOptions) -> list[int]:
     names, encodings = description["column_names"], description["column_encodings"]
-    try:
-        columns = [find_column(names, key) for key in options.keys]
-    except ValueError as error:
-        raise FileError(f": {error}") from None
+    columns = find_columns(names, options.keys)
     for column in columns:
         if encodings[column] != "str":
             raise FileError(f': the column "{names[column]}" holds {encodings[column]}, not text')

@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import BinaryIO
 
 from megalm.data.readers import record
-from megalm.data.readers.columns import candidates, find_column
+from megalm.data.readers.columns import candidates, find_columns
 from megalm.data.readers.lines import check_line, is_blank, read_lines
-from megalm.data.readers.record import FileError, ReadOptions, Record, Reject, SentenceLines
+from megalm.data.readers.record import ReadOptions, Record, Reject, SentenceLines
 from megalm.data.readers.units import MARKS
 
 _TITLE_LINES = 20
@@ -106,10 +106,7 @@ def _header(lines: list[str], options: ReadOptions) -> tuple[int, str | None, in
         key = options.keys[0] if candidates(names, options.keys[0]) else None
         if not candidates(names, key) or _MOLECULE.fullmatch(_field(line, *found[1:])):
             continue
-        try:
-            column = find_column(names, key)
-        except ValueError as error:
-            raise FileError(f": {error}") from None
+        (column,) = find_columns(names, [key])
         if not found[0] or names != header_names(lines[found[0] - 1])[1]:  # else it is a repeat
             is_above_molecule = _MOLECULE.fullmatch(_field(below, separator, column))
             found = (at + 1, separator, column) if is_above_molecule or not found[0] else found

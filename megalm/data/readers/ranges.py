@@ -1,4 +1,4 @@
-"""Dividing the input into runs of records, by which jobs share it and resume."""
+"""Dividing the input into byte ranges, by which jobs share it and resume."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from megalm.data.readers.lines import decoded
 from megalm.data.readers.record import FileError, ReadOptions, Record, Reject
 from megalm.errors import UserError
 
-_PIECE_BYTES = 1 << 28
+_RANGE_BYTES = 1 << 28
 _BLOCK = 1 << 20
 _START_CHARACTERS = 1 << 16
 _EXTENSIONS = ".jsonl, .json, .txt, .csv, .tsv, .smi, .parquet, .arrow or .mds"
@@ -47,26 +47,26 @@ def ranges_of(
         start, stop = max(first, 0), min(last, size)
         if start < stop:
             own = replace(options, text_unit=_text_unit(file, options))
-            is_long = stop - start > _PIECE_BYTES and _has_lines(file, _settled(file, own))
-            edges = [*range(start, stop, _PIECE_BYTES if is_long else size), stop]
+            is_long = stop - start > _RANGE_BYTES and _has_lines(file, _settled(file, own))
+            edges = [*range(start, stop, _RANGE_BYTES if is_long else size), stop]
             ranges += [InputRange(file, *pair, own.text_unit) for pair in pairwise(edges)]
         first, last = first - size, last - size
     return ranges
 
 
 class Reading:
-    """The records of some pieces, and how far they have been read."""
+    """The records of some byte ranges, and how far they have been read."""
 
     def __init__(self, ranges: Sequence[InputRange], options: ReadOptions) -> None:
         self._ranges, self._options = ranges, options
-        self.position = 0, 0  # a piece, and the records of it that have been given
+        self.position = 0, 0  # a byte range, and the records of it that have been given
         self._raw: BinaryIO | None = None
         self._counted: dict[InputFile, tuple[int, int]] = {}  # a byte, and the lines before it
 
     def records(self, position: tuple[int, int] = (0, 0)) -> Iterator[Record]:
         first, skipped = self.position = position
         for index in range(first, len(self._ranges)):
-            records = islice(self._of_piece(self._ranges[index]), skipped, None)
+            records = islice(self._of_range(self._ranges[index]), skipped, None)
             for count, record in enumerate(records, start=skipped + 1):
                 self.position = index, count
                 yield record
@@ -80,7 +80,7 @@ class Reading:
         within = sizes[index] if self._raw.closed else self._raw.tell() - self._ranges[index].start
         return (sum(sizes[:index]) + min(max(within, 0), sizes[index])) / sum(sizes)
 
-    def _of_piece(self, part: InputRange) -> Iterator[Record]:
+    def _of_range(self, part: InputRange) -> Iterator[Record]:
         file = part.file
         options = _settled(file, replace(self._options, text_unit=part.text_unit))
         read = formats.READERS[options.format or ""]
@@ -102,7 +102,7 @@ class Reading:
                 yield self._placed(record, file, start) if isinstance(record, Reject) else record
 
     def _placed(self, reject: Reject, file: InputFile, start: int) -> Reject:
-        """Only for a bad record is it worth counting the lines before a piece."""
+        """Only for a bad record is it worth counting the lines before a byte range."""
         at, lines = self._counted.get(file, (0, 0))
         if at < start:
             with file.open() as raw:

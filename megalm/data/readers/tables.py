@@ -52,7 +52,7 @@ def read_table(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     if titles := sum(map(_has_content, starts[: header.at])):
         log.info("Passing over %d line(s) above the header in line %d", titles, header.at + 1)
     feed = _Feed(head[header.at + 1 :], lines, header.at + 2)
-    rows = _Samples(feed, header, columns, starts[header.at :])
+    rows = _Rows(feed, header, columns, starts[header.at :])
     while True:
         try:
             if (row := rows.read()) is None:
@@ -91,14 +91,14 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header:
         for dialect in _dialects(lines[at:], options)
         for names in _rows(lines[at : at + 1], dialect, 1)
     ]
-    adapter = [h for h in headers if all(candidates(h.names, key) for key in options.keys)]
-    adapter = [h for h in adapter if not any(_is_row_of(h, other) for other in headers)]
-    for header in adapter:
+    naming = [h for h in headers if all(candidates(h.names, key) for key in options.keys)]
+    naming = [h for h in naming if not any(_is_row_of(h, other) for other in headers)]
+    for header in naming:
         below = _rows(lines[header.at + 1 :], header.dialect, 3)
         if len(header.names) > 1 and len(header.names) in map(len, below):
             return header
-    if adapter:
-        return adapter[0]
+    if naming:
+        return naming[0]
     return max(headers, key=lambda header: min(sum(map(bool, header.names)), 2))
 
 
@@ -134,7 +134,7 @@ def _has_content(line: str) -> bool:
     return bool(line.strip(_SEPARATORS + ' "\n'))
 
 
-class _Samples:
+class _Rows:
     """Some programs quote a TSV's cells as a CSV's, and others write quotes as any other text."""
 
     def __init__(self, feed: "_Feed", header: _Header, columns: list[int], head: list[str]) -> None:

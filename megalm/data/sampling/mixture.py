@@ -1,4 +1,4 @@
-"""A weighted blend of sources, as one endless, seeded sequence of rows."""
+"""A weighted blend of sources, as one endless, seeded sequence of samples."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -11,26 +11,26 @@ from typing import NamedTuple, Protocol
 from megalm.data.sampling.order import Interleaving, shuffled
 from megalm.runtime.seeds import derive_seed
 
-_BULK = 64  # rows made at once; the arrays of many more would not fit in a core's cache
+_BULK = 64  # samples made at once; the arrays of many more would not fit in a core's cache
 
 
 class SampleSet[Sample](Protocol):
-    """The rows that a family makes of one part of a corpus. One pass reads each once."""
+    """The samples that a family makes of one part of a corpus. An epoch reads each once."""
 
     @property
     def notes(self) -> Sequence[str]:
-        """For the log: what of the text these rows leave out."""
+        """For the log: what of the text these samples leave out."""
         ...
 
     def __len__(self) -> int: ...
 
     def sample(self, item: int, epoch_seed: int, sample_seed: int) -> Sample:
-        """All rows of a pass share `epoch_seed`; `sample_seed` is new for every draw."""
+        """All samples of an epoch share `epoch_seed`; `sample_seed` is new for every draw."""
         ...
 
 
 class Pick(NamedTuple):
-    """The arguments of `Samples.row`."""
+    """The arguments of `SampleSet.sample`."""
 
     item: int
     epoch_seed: int
@@ -42,7 +42,7 @@ class BulkSampleSet[Sample](ABC):
 
     @abstractmethod
     def sample_many(self, picks: Sequence[Pick]) -> list[Sample]:
-        """Of one or more picks. A row must not depend on the others that are made with it."""
+        """Of one or more picks. A sample must not depend on the others made with it."""
 
     def sample(self, item: int, epoch_seed: int, sample_seed: int) -> Sample:
         return self.sample_many([Pick(item, epoch_seed, sample_seed)])[0]
@@ -74,7 +74,7 @@ class Mixture[Sample]:
         return self.components[source].samples.sample(*self._pick(source, draw))
 
     def sample_many(self, draws: Sequence[tuple[int, int]]) -> list[Sample]:
-        """The `row` of each draw, made in bulk where the source can."""
+        """The sample of each draw, made in bulk where the source can."""
         by_source = defaultdict(list)
         for source, draw in draws:
             by_source[source].append(self._pick(source, draw))
@@ -82,7 +82,7 @@ class Mixture[Sample]:
         return [next(made[source]) for source, _ in draws]
 
     def describe(self, samples: int) -> list[str]:
-        """Each source's share, and the passes over it that the first `samples` draws make."""
+        """Each source's share, and the epochs over it that the first `samples` draws make."""
         return self._describe([c.weight for c in self.components], self._order.counts(samples))
 
     def describe_distinct(self, limit: int | None) -> list[str]:
@@ -113,10 +113,10 @@ class Mixture[Sample]:
         lines, total = [], sum(weights)
         for component, weight, count in zip(self.components, weights, counts, strict=True):
             size = len(component.samples)
-            passes = f"{count / size:,.2f}" if 10 * count >= size else f"{count / size:.2g}"
+            epochs = f"{count / size:,.2f}" if 10 * count >= size else f"{count / size:.2g}"
             lines.append(
                 f"{component.name}: share {float(weight / total):.1%}, "
-                f"{passes} passes over {size:,} samples"
+                f"{epochs} epochs over {size:,} samples"
             )
             if not count:
                 lines.append("  its weight is too small for it to be drawn")

@@ -16,6 +16,7 @@ import sentencepiece
 import tokenizers
 
 from megalm.config.model import BYTE_TOKENIZER
+from megalm.data.cache import digest
 from megalm.data.tokenizers import quick_bpe, smiles
 from megalm.errors import UserError
 
@@ -29,9 +30,7 @@ USUAL_SPELLINGS = {
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
 }
 _USUAL_STARTS = ("<s>", "<bos>", "<|begin_of_text|>")
-GAINED = (
-    "megalm_gained_tokens"  # the setting that counts the last pieces, which were added for masking
-)
+GAINED = "megalm_gained_tokens"  # a setting: how many of the last pieces were added for masking
 _PROBE = "The Quick brown fox åt 12 Éclairs, didn't he? CC(=O)Cl"
 _GAP = re.compile(r"(?<=\w)[ \n](?=\w)")
 _LONG_TEXT = 1 << 16  # characters; `tokenizers` takes over 100 bytes of memory for each
@@ -129,7 +128,10 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whichever files they came from."""
         own = self.pieces[: len(self) - self.settings.get(GAINED, 0)]
-        return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:16]
+        return digest(own)
+
+    def cache_key(self) -> list[object]:
+        return [hashlib.sha256(self.serialize()).hexdigest(), self.special]
 
     @cached_property
     def cuts(self) -> str:
@@ -203,7 +205,7 @@ class FastTokenizer(Tokenizer):
         self._backend, self._cuts_smiles = backend, smiles.cuts_smiles(backend)
         pieces = {token: piece for piece, token in backend.get_vocab().items()}
         size = max(pieces, default=-1) + 1
-        # RoBERTa ends with </s>, and has <|endoftext|> among its ordinary pieces.
+        # A vocabulary may end texts with </s>, and have <|endoftext|> among its ordinary pieces.
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         marked = {r: s for r, usual in USUAL_SPELLINGS.items() for s in usual[::-1] if s in added}
         by_id = [pieces.get(token, "") for token in range(size)]
@@ -261,9 +263,9 @@ class FastTokenizer(Tokenizer):
         """Cut between two words, for the kinds of tokenizer whose ids that cannot change."""
         backend, start = self._backend, 0
         added = backend.get_added_tokens_decoder().values()
-        is_bert = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
-        is_bert &= isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer | None)
-        if (is_bert or self._quick) and not any(" " in t.content or t.rstrip for t in added):
+        by_word = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+        by_word &= isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer | None)
+        if (by_word or self._quick) and not any(" " in t.content or t.rstrip for t in added):
             while gap := _GAP.search(text, start + _LONG_TEXT):
                 yield text[start : gap.start()]
                 start = gap.start()
@@ -323,7 +325,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class ByteTokenizer(Tokenizer):
-    """The Byte Latent Transformer's 260 ids."""
+    """260 ids: four marks, and then the bytes."""
 
     BOS, EOS, FIRST_BYTE = 1, 2, 4
     FILE = "byte_tokenizer.json"
@@ -347,9 +349,6 @@ class ByteTokenizer(Tokenizer):
 
     def byte_lengths(self) -> list[int]:
         return [1] * len(self)
-
-    def added_spaces(self) -> list[bool]:
-        return [False] * len(self)
 
     def marks(self) -> dict[int, str]:
         return dict(enumerate(self.pieces[: self.FIRST_BYTE]))

@@ -27,6 +27,7 @@ from megalm.data.tokenizers.base import (
 from megalm.errors import UserError
 
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_FOLDER_FILES = ("tokenizer.json", "tokenizer.model")  # the settings beside these are theirs
 _ROLES = (*USUAL_SPELLINGS, "bos")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they take tokenizer.json as is
 _PASSED_ON = ("chat_template", "padding_side", "truncation_side", "split_special_tokens", GAINED)
@@ -64,7 +65,7 @@ def open_tokenizer(path: Path, name: str, *, is_copy: bool = True) -> Tokenizer:
             _pass_on(path, tokenizer)
             return tokenizer
         tokenizer = _from_file(path, name)
-        if path.name in ("tokenizer.json", "tokenizer.model"):
+        if path.name in _FOLDER_FILES:
             _pass_on(path.parent, tokenizer)
         return tokenizer
 
@@ -82,8 +83,8 @@ def reading_tokenizer(name: str) -> Iterator[None]:
 def from_vocabulary(file: Path, lowercase: bool | None = None) -> FastTokenizer:
     """WordPiece or SMILES, by its special tokens.
 
-    If told, WordPiece folds letter case and accents together, as BERT's own does. Otherwise it
-    folds each only if the vocabulary shows none.
+    If told, WordPiece folds letter case and accents together, as Google's original does. Otherwise
+    it folds each only if the vocabulary shows none.
     """
     pieces = [line.rstrip(" \t") for line in file.read_text("utf-8-sig").rstrip().split("\n")]
     if smiles.is_vocabulary(pieces):
@@ -123,7 +124,7 @@ def folded_like(tokenizer: Tokenizer, other: Tokenizer) -> Tokenizer:
 
 
 def bpe_from_vocabulary(vocabulary: Path, merges: Path) -> Tokenizer:
-    """GPT-2's two files."""
+    """Byte-level BPE, from its `vocab.json` and `merges.txt`."""
     built = ByteLevelBPETokenizer(str(vocabulary), str(merges))
     if built.token_to_id("<|endoftext|>") is not None:
         built.add_special_tokens(["<|endoftext|>"])
@@ -131,15 +132,14 @@ def bpe_from_vocabulary(vocabulary: Path, merges: Path) -> Tokenizer:
 
 
 def _from_file(file: Path, name: str) -> Tokenizer:
+    beside = _declared_roles(file.parent) if file.name in _FOLDER_FILES else {}
     match file.suffix.lower():
         case ".json" if file.name.endswith("vocab.json"):
             raise UserError(f"{file} needs its merges. Name their folder, or use --merge-file.")
         case ".json":
             backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-            beside = _declared_roles(file.parent) if file.name == "tokenizer.json" else {}
             return FastTokenizer(name, backend, beside)
         case ".model":
-            beside = _declared_roles(file.parent) if file.name == "tokenizer.model" else {}
             return SentencePieceTokenizer(name, file, beside)
         case ".txt":
             return from_vocabulary(file)
@@ -224,13 +224,9 @@ def _smiles_vocabulary(folder: Path) -> list[str] | None:
 
 
 def _declared_roles(folder: Path) -> dict[str, str]:
-    declared = {}
-    for file in (folder / name for name in _ROLE_FILES):
-        settings = _settings(file)
-        for role in _ROLES:
-            if token := settings.get(f"{role}_token"):
-                declared[role] = _spelling(token)
-    return declared
+    files = [_settings(folder / name) for name in _ROLE_FILES]
+    tokens = ((role, settings.get(f"{role}_token")) for settings in files for role in _ROLES)
+    return {role: _spelling(token) for role, token in tokens if token}
 
 
 def _spelling(token: Any) -> str:

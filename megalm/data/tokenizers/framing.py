@@ -24,11 +24,8 @@ class Framing:
     def backend(self) -> tokenizers.Tokenizer:
         backend, start = portable(self.tokenizer), self.start
         if self.tokenizer.template() != (start, []):
-            mark = {
-                "id": "start",
-                "ids": start,
-                "tokens": [self.tokenizer.pieces[t] for t in start],
-            }
+            spellings = [self.tokenizer.pieces[token] for token in start]
+            mark = {"id": "start", "ids": start, "tokens": spellings}
             backend.post_processor = (
                 processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [mark])
                 if start
@@ -41,9 +38,8 @@ class Framing:
         ids: dict[str, int | None] = {"eos": None, "pad": None} | self.tokenizer.special
         # The end token precedes a document too, and so starts one without a prompt.
         usual = self.start[0] if self.start else ids["eos"]
-        return ids | {
-            "bos": self.tokenizer.bos if "bos_token" in self.tokenizer.settings else usual
-        }
+        is_declared = "bos_token" in self.tokenizer.settings
+        return ids | {"bos": self.tokenizer.bos if is_declared else usual}
 
     def trained_ids(self, texts: list[str]) -> dict[str, list[int]]:
         pairs = zip(texts, self.tokenizer.encode(texts), strict=True)

@@ -1,4 +1,4 @@
-"""GPT-2's kind of BPE on `gigatoken`, which is many times faster than `tokenizers`.
+"""Byte-level BPE on `gigatoken`, which is many times faster than `tokenizers`.
 
 `tokenizers` stays the definition, and takes every text on which the two could differ.
 """
