@@ -21,8 +21,10 @@ TEXTS = [
     "CC(=O)Cl.[Na+]",
     "a",
 ]
+SPELT_MARKS = ["a <s> b</s>", "x <unk> y", "the <0x41> byte", "so [MASK] it", "a<word>b <word>"]
 SENTENCEPIECE = {
     "unigram": {},
+    "unigram with bytes": {"byte_fallback": True},
     "bpe": {"model_type": "bpe"},
     "llama": {
         "model_type": "bpe",
@@ -33,9 +35,9 @@ SENTENCEPIECE = {
 }
 
 
-def theirs_of(ours, shape, folder):
+def theirs_of(ours, config, folder):
     folder.mkdir()
-    spec_of(shape).framing(ours).save(folder)
+    spec_of(config).framing(ours).save(folder)
     theirs = hf.AutoTokenizer.from_pretrained(folder)
     assert len(theirs) == len(ours)
     assert open_tokenizer(folder, "again").fingerprint == ours.fingerprint
@@ -70,11 +72,14 @@ def test_sentencepiece_models(tmp_path, kind):
         model_prefix=str(tmp_path / "own"),
         vocab_size=700,
         control_symbols=["[MASK]"],
+        user_defined_symbols=["<word>"],
         minloglevel=2,
         **SENTENCEPIECE[kind],
     )
     ours = load_tokenizer(str(tmp_path / "own.model"))
-    assert check(ours, tmp_path).decode(ours.encode(["The value."])[0]) == "The value."
+    theirs = check(ours, tmp_path)
+    assert theirs.decode(ours.encode(["The value."])[0]) == "The value."
+    assert theirs(SPELT_MARKS).input_ids == ours.encode(SPELT_MARKS)
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])

@@ -14,18 +14,18 @@ from tempfile import TemporaryDirectory
 
 import sentencepiece
 import tokenizers
-from tokenizers import decoders, models, normalizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 from megalm.data.tokenizers import smiles
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import FastTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.data.tokenizers.portable import portable
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _PASSAGE = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
 _MOST_LETTERS = 1000
-_BERT_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_WORDPIECE_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _wordpiece(passages: list[str], options: LearningOptions, folder: Path) -> t
     learner.train_from_iterator(
         passages,
         vocab_size=options.vocab_size,
-        special_tokens=[*_BERT_SPECIAL, *inner],
+        special_tokens=[*_WORDPIECE_SPECIAL, *inner],
         initial_alphabet=letters,
         limit_alphabet=len(letters),
         show_progress=False,
@@ -97,7 +97,7 @@ def _wordpiece(passages: list[str], options: LearningOptions, folder: Path) -> t
 
 
 def _bpe(passages: list[str], options: LearningOptions, folder: Path) -> tokenizers.Tokenizer:
-    """GPT-2's kind, with the marks that BERT needs too."""
+    """Byte-level BPE, with the marks that masked language modelling needs too."""
     learner = ByteLevelBPETokenizer()
     special = ["<|endoftext|>", "<pad>", "<cls>", "<sep>", "<mask>"]
     learner.train_from_iterator(
@@ -129,25 +129,7 @@ def _unigram(passages: list[str], options: LearningOptions, folder: Path) -> tok
             raise _too_small(options, int(needed[1])) from None
         raise UserError(f"SentencePiece could not learn from this text: {error}") from None
     (folder / "tokenizer.model").write_bytes(file.getvalue())
-    model = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
-    # A byte's spelling, such as <0x41>, must never win where a text happens to hold it.
-    scores = [-1e4 if model.is_byte(at) else model.get_score(at) for at in range(len(model))]
-    pieces = model.id_to_piece(list(range(len(model))))
-    unigram = models.Unigram(list(zip(pieces, scores, strict=True)), 0, byte_fallback=True)
-    backend = tokenizers.Tokenizer(unigram)
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    backend.add_special_tokens(pieces[:5])
-    return backend
+    return portable(SentencePieceTokenizer("unigram", file.getvalue(), {}))
 
 
 def _smiles(passages: list[str], options: LearningOptions, folder: Path) -> tokenizers.Tokenizer:

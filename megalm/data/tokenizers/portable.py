@@ -42,55 +42,39 @@ def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
 
 
 def _of_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
-    proto = sentencepiece_proto(tokenizer)
-    trained, rules, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
-    of_text = (kinds.NORMAL, kinds.USER_DEFINED)
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in of_text}
-    whole = [piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED]
+    from transformers.convert_slow_tokenizer import SpmConverter  # slow to import
+
+    proto, convert = sentencepiece_proto(tokenizer), SpmConverter.build_tokenizer_from_spm_proto
+    trained, kinds = proto.trainer_spec, proto.SentencePiece
+    # The converter would add the first space in its pre-tokenizer, and so after each mask too.
+    adds_space = proto.normalizer_spec.add_dummy_prefix
+    proto.normalizer_spec.add_dummy_prefix = False
     marks = [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
-    cuts: list[pre_tokenizers.PreTokenizer] = []
-    swaps: list[normalizers.Normalizer] = []
-    model: models.Model
-    if trained.model_type == trained.UNIGRAM:
-        lowest = min(scores.values())  # for bytes and marks, which no spelling in a text may give
-        vocabulary = [(piece, scores.get(piece, 20 * lowest)) for piece in tokenizer.pieces]
-        model = models.Unigram(vocabulary, trained.unk_id, byte_fallback=trained.byte_fallback)
+    if trained.model_type == trained.BPE:
+        backend = convert(proto, {piece: token for token, piece in enumerate(tokenizer.pieces)})
+    elif trained.model_type == trained.UNIGRAM:
+        # With the model's own scores, a text that spells `<s>` or `<0x41>` would give that piece
+        # (transformers 5.27), which it never does in SentencePiece.
+        of_text = (kinds.NORMAL, kinds.USER_DEFINED)
+        scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in of_text}
+        never = 20 * min(scores.values())
+        backend = convert(proto, [(piece, scores.get(piece, never)) for piece in tokenizer.pieces])
         # Unknown characters score lower still, so a mark that has one is broken at it.
-        if unknown := _unknown_in(marks, scores):
-            if trained.byte_fallback:
-                cuts.append(pre_tokenizers.Split(Regex(unknown), "isolated"))
-            else:
-                swaps.append(normalizers.Replace(Regex(unknown), _NO_LETTER))
-    elif trained.model_type == trained.BPE:
-        model = models.BPE(
-            {piece: token for token, piece in enumerate(tokenizer.pieces)},
-            _merges(scores),
-            unk_token=tokenizer.pieces[trained.unk_id],
-            fuse_unk=True,
-            byte_fallback=trained.byte_fallback,
-            ignore_merges=bool(whole),
-        )
-        if whole:  # no merges lead to these
-            longest_first = map(re.escape, sorted(whole, key=len, reverse=True))
-            cuts.append(pre_tokenizers.Split(Regex("|".join(longest_first)), "isolated"))
+        if (unknown := _unknown_in(marks, scores)) and trained.byte_fallback:
+            cuts = [backend.pre_tokenizer, pre_tokenizers.Split(Regex(unknown), "isolated")]
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
+                [cut for cut in cuts if cut is not None]
+            )
+        elif unknown:
+            swap = normalizers.Replace(Regex(unknown), _NO_LETTER)
+            backend.normalizer = normalizers.Sequence([backend.normalizer, swap])
     else:
         raise UserError(f"The tokenizer {tokenizer.name} is neither a unigram nor a BPE model.")
-    steps: list[normalizers.Normalizer] = (
-        [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
-    )
-    if rules.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
-    steps += [normalizers.Prepend(SPACE_MARK)] * rules.add_dummy_prefix
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Sequence(
-        [*steps, normalizers.Replace(" ", SPACE_MARK), *swaps]
-    )
-    if cuts:
-        backend.pre_tokenizer = cuts[0]
-    first_space = decoders.Strip(" ", int(rules.add_dummy_prefix))
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), first_space]
-    )
+    if adds_space:
+        first_space = normalizers.Prepend(SPACE_MARK)
+        backend.normalizer = normalizers.Sequence([backend.normalizer, first_space])
+        stripping = [decoders.Fuse(), decoders.Strip(" ", 1)]
+        backend.decoder = decoders.Sequence([backend.decoder, *stripping])
     backend.add_special_tokens(marks)
     return backend
 
@@ -103,13 +87,3 @@ def _unknown_in(marks: list[str], scores: dict[str, float]) -> str:
         for mark, at in places
         if at is not None
     )
-
-
-def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins first the two neighbours that make the piece with the highest score."""
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
