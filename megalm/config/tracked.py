@@ -51,8 +51,9 @@ class Translation:
         unknown: list[str] = []
         given = dict(leaves(tree))
         referred = set(re.findall(r"\$\{([\w.]+)\}", repr(tree)))
+        whole_sections = tuple(key.removesuffix("*") for key in self.asked if key.endswith(".*"))
         for key, value in given.items():
-            if key in self.asked or any(key.startswith(f"{asked}.") for asked in self._whole):
+            if key in self.asked or key.startswith(whole_sections):
                 continue
             patterns = (p for p in self.ignorable if fnmatchcase(key, p) or _is_above(key, p))
             if pattern := next(patterns, None):
@@ -74,10 +75,6 @@ class Translation:
         section, _, name = key.rpartition(".")
         missing = (asked.rpartition(".") for asked in self.asked if given.get(asked) is None)
         return bool(get_close_matches(name, [n for s, _, n in missing if s == section], 1, 0.9))
-
-    @property
-    def _whole(self) -> list[str]:
-        return [key.removesuffix(".*") for key in self.asked if key.endswith(".*")]
 
 
 class TrackedConfig:

@@ -39,7 +39,8 @@ def translate(top: TrackedConfig, tree: Tree) -> None:
         data.only(add_patches=True, packing_mode="patching")
         top.ignore("train_entropy_model is false", "entropy_model.*")
     if model.peek("attn_impl") == "flex_attention":
-        model.refuse("attn_impl", "Meta's trainer then drops windows and segments. Use xformers")
+        why = "Meta's trainer then drops sliding windows and segments. Use xformers"
+        model.refuse("attn_impl", why)
     model.map("run.seed", "seed", 42)
     top.approximate("seed", f"one seed decides everything, and it is {model.name('seed')}")
     _data(data)
@@ -48,7 +49,7 @@ def translate(top: TrackedConfig, tree: Tree) -> None:
     top.map("train.steps", "steps", 1000)
     top.map("train.stop_after", "max_steps")
     _outputs(top)
-    top.differ("full sharding becomes the sharded optimizer")
+    top.differ("full sharding becomes the distributed optimizer")
 
 
 def _entropy_run(model: TrackedConfig, data: TrackedConfig) -> None:
@@ -56,10 +57,10 @@ def _entropy_run(model: TrackedConfig, data: TrackedConfig) -> None:
     masks = {"local_block_causal": True, "block_causal": True, "causal": False}
     model.set({"model.isolate_documents": model.choose("attn_bias_type", masks, "causal")})
     if model.peek("attn_bias_type") != "local_block_causal" and model.peek("sliding_window"):
-        model.refuse("sliding_window", "a window needs attn_bias_type local_block_causal")
+        model.refuse("sliding_window", "a sliding window needs attn_bias_type local_block_causal")
     model.only(init_std_factor="disabled", init_base_std=None)
     model.set({"model.rows.training": "blocks"})
-    model.differ("neither a row's last position nor the start of a document is scored")
+    model.differ("neither a sample's last position nor the start of a document is scored")
     data.ignore(IDLE, "max_encoder_seq_length add_patches packing_mode patcher_args.*")
 
 
@@ -102,26 +103,22 @@ def _data(data: TrackedConfig) -> None:
 def _chunk_name(pattern: str) -> str | None:
     """Entropies are filed under the chunks' own name, which need not be their folder's."""
     chunks = Path(os.path.expandvars(pattern))
-    return next(
-        (file.name.partition(".chunk.")[0] for file in chunks.parent.glob(chunks.name)), None
-    )
+    first = next(chunks.parent.glob(chunks.name), None)
+    return first.name.partition(".chunk.")[0] if first else None
 
 
 def _batch(top: TrackedConfig) -> None:
     spread = top.under("distributed")
     ranks = spread.get("dp_replicate", 1) * spread.get("dp_shard", 1)
     micro = top.map("train.micro_batch_size", "data.batch_size", 2)
-    rows = micro * top.get("grad_acc_steps", 1) * ranks
-    top.assume("train.global_batch_size", rows, f"the file implies that at its own {ranks} rank(s)")
+    size = micro * top.get("grad_acc_steps", 1) * ranks
+    top.assume("train.global_batch_size", size, f"the file implies that at its own {ranks} rank(s)")
     spread.map("parallel.tensor", "tp_size")
     dtypes = {name: name for name in ("bf16", "fp16", "fp32")}
-    top.set(
-        {
-            "train.fit_micro_batch": True,
-            "train.precision": spread.choose("model_dtype", dtypes, "bf16"),
-            "train.recompute": "full" if spread.get("selective_activation_checkpointing") else None,
-        }
-    )
+    top.set({"train.fit_micro_batch": True})
+    top.set({"train.precision": spread.choose("model_dtype", dtypes, "bf16")})
+    if spread.get("selective_activation_checkpointing"):
+        top.set({"train.recompute": "full"})
     if spread.get("float8_recipe"):
         top.set({"train.precision": "fp8"})
         spread.approximate("float8_recipe", "the layers' matrices are scaled as wholes, not by row")
@@ -132,13 +129,10 @@ def _batch(top: TrackedConfig) -> None:
 
 
 def _optimizer(optim: TrackedConfig) -> None:
-    for native, key, default in (
-        ("optimizer.lr", "lr", 3e-4),
-        ("optimizer.weight_decay", "weight_decay", 0.1),
-        ("optimizer.eps", "epsilon", 1e-8),
-        ("optimizer.clip", "clip", 1.0),
-    ):
-        optim.map(native, key, default)
+    optim.map("optimizer.lr", "lr", 3e-4)
+    optim.map("optimizer.weight_decay", "weight_decay", 0.1)
+    optim.map("optimizer.eps", "epsilon", 1e-8)
+    optim.map("optimizer.clip", "clip", 1.0)
     kind = optim.choose("scheduler", _SCHEDULES, "cosine")
     betas = [optim.get("beta1", 0.9), optim.get("beta2", 0.95)]
     optim.set({"optimizer.betas": betas, "optimizer.decay_all": True, "schedule.kind": kind})

@@ -43,9 +43,8 @@ def config_of_weights(raw: Any, origin: str) -> RunConfig:
     elif model.peek("n_layers") is not None:
         entropy_model(model)
         # Meta's patcher loads any model with these.
-        top.set(
-            {"model.window": model.peek("sliding_window") or 512, "model.isolate_documents": True}
-        )
+        sliding_window = model.peek("sliding_window") or 512
+        top.set({"model.window": sliding_window, "model.isolate_documents": True})
         length = ENTROPY_CONTEXT
     else:
         raise UserError(f"{origin} is not the config of a BLT or of its entropy model.")
@@ -54,24 +53,21 @@ def config_of_weights(raw: Any, origin: str) -> RunConfig:
 
 
 def byte_latent(model: TrackedConfig) -> None:
-    for native, key, default in (
-        ("layers", "n_layers_global", 8),
-        ("hidden_size", "dim_global", 512),
-        ("heads", "n_heads_global", 8),
-        ("kv_heads", "n_kv_heads_global", None),
-        ("dropout", "dropout", 0.0),
-        ("global_init_std", "init_base_std", None),
-        ("local.heads", "n_heads_local_encoder", 8),
-        ("local.kv_heads", "n_kv_heads", None),
-        ("local.encoder_layers", "n_layers_local_encoder", 8),
-        ("local.decoder_layers", "n_layers_local_decoder", 8),
-        ("cross.slots", "cross_attn_k", REQUIRED),
-        ("cross.every_encoder_layer", "cross_attn_all_layers_encoder", False),
-        ("cross.every_decoder_layer", "cross_attn_all_layers_decoder", False),
-        ("ngrams.rows", "encoder_hash_byte_group_vocab", 30_000),
-        ("ngrams.functions", "encoder_hash_byte_group_nb_functions", 3),
-    ):
-        model.map(f"model.{native}", key, default)
+    model.map("model.layers", "n_layers_global", 8)
+    model.map("model.hidden_size", "dim_global", 512)
+    model.map("model.heads", "n_heads_global", 8)
+    model.map("model.kv_heads", "n_kv_heads_global")
+    model.map("model.dropout", "dropout", 0.0)
+    model.map("model.global_init_std", "init_base_std")
+    model.map("model.local.heads", "n_heads_local_encoder", 8)
+    model.map("model.local.kv_heads", "n_kv_heads")
+    model.map("model.local.encoder_layers", "n_layers_local_encoder", 8)
+    model.map("model.local.decoder_layers", "n_layers_local_decoder", 8)
+    model.map("model.cross.slots", "cross_attn_k", REQUIRED)
+    model.map("model.cross.every_encoder_layer", "cross_attn_all_layers_encoder", False)
+    model.map("model.cross.every_decoder_layer", "cross_attn_all_layers_decoder", False)
+    model.map("model.ngrams.rows", "encoder_hash_byte_group_vocab", 30_000)
+    model.map("model.ngrams.functions", "encoder_hash_byte_group_nb_functions", 3)
     settings = model.result.native
     # Left to follow the encoder's, so that one override changes them all.
     for own, key, default in (
@@ -114,14 +110,11 @@ def byte_latent(model: TrackedConfig) -> None:
 
 
 def entropy_model(model: TrackedConfig) -> None:
-    for native, key, default in (
-        ("layers", "n_layers", 8),
-        ("hidden_size", "dim", 512),
-        ("kv_heads", "n_kv_heads", None),
-        ("window", "sliding_window", None),
-        ("tie_embeddings", "weight_tying", False),
-    ):
-        model.map(f"model.{native}", key, default)
+    model.map("model.layers", "n_layers", 8)
+    model.map("model.hidden_size", "dim", 512)
+    model.map("model.kv_heads", "n_kv_heads")
+    model.map("model.window", "sliding_window")
+    model.map("model.tie_embeddings", "weight_tying", False)
     heads = model.map("model.heads", "n_heads", REQUIRED, int)
     rows = model.get("vocab_size", kind=int)
     model.set(

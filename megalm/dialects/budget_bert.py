@@ -31,19 +31,16 @@ def translate(top: TrackedConfig, tree: Tree) -> None:
 
 
 def _architecture(model: TrackedConfig, top: TrackedConfig) -> None:
-    for native, key, default in (
-        ("model.layers", "num_hidden_layers", REQUIRED),
-        ("model.hidden_size", "hidden_size", REQUIRED),
-        ("model.heads", "num_attention_heads", REQUIRED),
-        ("model.ffn_size", "intermediate_size", REQUIRED),
-        ("model.max_positions", "max_position_embeddings", 512),
-        ("model.token_types", "type_vocab_size", 2),
-        ("model.dropout", "hidden_dropout_prob", 0.1),
-        ("model.attention_dropout", "attention_probs_dropout_prob", 0.1),
-        ("model.init_std", "initializer_range", 0.02),
-        ("model.embedding_norm", "layernorm_embedding", False),
-    ):
-        model.map(native, key, default)
+    model.map("model.layers", "num_hidden_layers", REQUIRED)
+    model.map("model.hidden_size", "hidden_size", REQUIRED)
+    model.map("model.heads", "num_attention_heads", REQUIRED)
+    model.map("model.ffn_size", "intermediate_size", REQUIRED)
+    model.map("model.max_positions", "max_position_embeddings", 512)
+    model.map("model.token_types", "type_vocab_size", 2)
+    model.map("model.dropout", "hidden_dropout_prob", 0.1)
+    model.map("model.attention_dropout", "attention_probs_dropout_prob", 0.1)
+    model.map("model.init_std", "initializer_range", 0.02)
+    model.map("model.embedding_norm", "layernorm_embedding", False)
     activations = {"gelu": "gelu", "gelu_new": "gelu_tanh"}
     positions = {"pre-ln": "pre", "post-ln": "post"}
     size = model.get("vocab_size", REQUIRED, int)
@@ -83,7 +80,7 @@ def _data(top: TrackedConfig) -> None:
             "data.split": "99,1,0" if top.get("do_validation", False) else "100,0,0",
         }
     )
-    top.assume("model.masking.rate", 0.15, "the file has no rate. It applies to raw text")
+    top.assume("model.masking.rate", 0.15, "the file has no masking rate. It applies to raw text")
     top.ignore(SPEED, "num_workers prescale_gradients validation_micro_batch")
     top.ignore("validation goes by eval.every", "validation_*")
 
@@ -100,11 +97,11 @@ def _deepspeeds(top: TrackedConfig, key: str, default: object, kind: type) -> fl
 
 def _batch(top: TrackedConfig) -> int:
     """Returns the number of ranks that the file was written for."""
-    rows = _deepspeeds(top, "train_batch_size", REQUIRED, int)
+    size = _deepspeeds(top, "train_batch_size", REQUIRED, int)
     micro = _deepspeeds(top, "train_micro_batch_size_per_gpu", REQUIRED, int)
-    top.set({"train.global_batch_size": rows, "train.micro_batch_size": micro})
+    top.set({"train.global_batch_size": size, "train.micro_batch_size": micro})
     top.set({"train.fit_micro_batch": True})
-    return max(int(rows // max(micro * top.get("gradient_accumulation_steps", 1), 1)), 1)
+    return max(int(size // max(micro * top.get("gradient_accumulation_steps", 1), 1)), 1)
 
 
 def _precision(top: TrackedConfig) -> None:
@@ -149,7 +146,7 @@ def _length(top: TrackedConfig, ranks: int) -> None:
     hours = min(budget, top.get("early_exit_time_marker", 24.0))
     shards = top.choose("data_loader_type", {"dist": 1, "per_device": ranks}, "dist")
     top.approximate(
-        "data_loader_type", f"an epoch has the rows of {shards} shard(s), drawn from all"
+        "data_loader_type", f"an epoch has the samples of {shards} shard(s), drawn from all"
     )
     top.set({"data.shards_per_epoch": shards if shards > 1 else None})
     limits = {
@@ -162,13 +159,13 @@ def _length(top: TrackedConfig, ranks: int) -> None:
         top.set({"schedule.kind": "linear", "schedule.hours": budget, "schedule.final_ratio": 0})
         top.assume("schedule.warmup_share", 0.06, f"{_UNRECORDED}; its default follows the clock")
     else:
-        kind = "linear" if limits["train.steps"] else "constant"
+        kind, curve = ("linear", "linear to 0") if limits["train.steps"] else ("constant", "flat")
         top.set({"schedule.kind": kind, "schedule.final_ratio": 0})
         top.assume(
             "schedule.warmup_steps",
             1000,
-            f"{_UNRECORDED}. The rate is then {'flat' if kind == 'constant' else 'linear to 0'}: "
-            f"its trainer's default would warm up for 6% of {budget:,.0f} hours",
+            f"{_UNRECORDED}. The learning rate is then {curve}: its "
+            f"trainer's default would warm up for 6% of {budget:,.0f} hours",
         )
     if top.get("max_steps_per_epoch", _ENDLESS_STEPS) < _ENDLESS_STEPS:
         top.refuse("max_steps_per_epoch", "an epoch is always whole. Set max_steps in its place")
@@ -178,12 +175,8 @@ def _length(top: TrackedConfig, ranks: int) -> None:
         top.approximate("scale_cnt_limit", "a run stops after 50 skipped updates in a row")
 
     folder, tag = top.get("load_training_checkpoint", kind=str), top.get("load_checkpoint_id")
-    reached = [
-        int(n)
-        for n in re.findall(
-            r"epoch_?(\d+)", f"{posixpath.basename((folder or '').rstrip('/'))} {tag}"
-        )
-    ]
+    name = posixpath.basename((folder or "").rstrip("/"))
+    reached = [int(epoch) for epoch in re.findall(r"epoch_?(\d+)", f"{name} {tag}")]
     if folder and reached and min(reached) >= epochs:
         top.say(
             f"The file records a finished run: load_training_checkpoint names {folder} ({tag}), "
@@ -195,9 +188,8 @@ def _length(top: TrackedConfig, ranks: int) -> None:
 
 def _outputs(top: TrackedConfig) -> None:
     parent, job, run = (top.get(k, kind=str) for k in ("output_dir", "job_name", "current_run_id"))
-    top.set(
-        {"run.dir": parent and posixpath.join(parent, f"{job or 'run'}-{run or ''}".rstrip("-"))}
-    )
+    name = f"{job or 'run'}-{run or ''}".rstrip("-")
+    top.set({"run.dir": parent and posixpath.join(parent, name)})
     top.map("log.every", "print_steps")
     top.approximate("num_epochs_between_checkpoints", "checkpoints go by checkpoint.every")
     top.map("export.at_end", "finetune_checkpoint_at_end")

@@ -90,9 +90,6 @@ def _of_begun_run(run_dir: Any, start: str) -> dict[str, Any]:
         saved = dict(leaves(yaml.safe_load(file.read_bytes())))
     except (UserError, OSError, yaml.YAMLError, AttributeError):
         return {}
-    own = {
-        key: value
-        for key, value in saved.items()
-        if key.startswith(("model.", "tokenizer.", "data.seq_length"))
-    }
+    kept = ("model.", "tokenizer.", "data.seq_length")
+    own = {key: value for key, value in saved.items() if key.startswith(kept)}
     return own if saved.get("train.init_from") == start else {}

@@ -12,10 +12,11 @@ from megalm.config.families import families
 from megalm.config.files import leaves, merge, nested, parse_overrides
 from megalm.config.messages import known_keys
 from megalm.config.tracked import TrackedConfig, Translation, Tree
+from megalm.config.values import typed
 from megalm.dialects import blt, budget_bert, mosaic, nemo
 from megalm.dialects.inheriting import inherit
 from megalm.dialects.nesting import Schema, indented, key_names
-from megalm.dialects.pasted import NOT_PARSED, UnreadableError, parse, parse_pasted
+from megalm.dialects.pasted import NOT_PARSED, UnreadableError, as_typed, parse, repaired
 from megalm.dialects.references import resolved
 from megalm.errors import UserError
 
@@ -70,10 +71,10 @@ def read_config(
 ) -> tuple[RunConfig, Report]:
     """`family` is the family that the caller expects; a file that names none gets it."""
     path, report = Path(file), Report()
-    tree, changes = _read(path, report), parse_overrides(overrides)
+    (tree, texts), changes = _read(path, report), parse_overrides(overrides)
     changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
     if dialect := _dialect_of(tree):
-        translation = _translated(dialect, tree, _read(path, Report(), as_typed=True))
+        translation = _translated(dialect, tree, texts)
         ended = ended | _ENDED_IN_A_DIALECT
         ended["data.blend"] = [*ended["data.blend"], *translation.with_its_data]
         replaced = {*changed, *(other for key in changed for other in ended.get(key, []))}
@@ -102,24 +103,26 @@ def read_config(
     return config, report
 
 
-def _read(path: Path, report: Report, as_typed: bool = False) -> Tree:
+def _read(path: Path, report: Report) -> tuple[Tree, Tree | None]:
+    """Our values have the schema's types. Another trainer's have those that it would give them,
+    and come a second time as they were typed."""
     try:
-        tree, repairs = parse_pasted(path.read_bytes().decode(), _indent, _is_native, as_typed)
+        lines, repairs = repaired(path.read_bytes().decode(), _indent)
+        if repairs:
+            report.remarks.append(f"Repaired while reading {path}: {', '.join(repairs)}.")
+        if not isinstance(tree := parse(lines), dict):
+            raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
+        if _dialect_of(tree):
+            return tree, as_typed(tree, lines)
+        return typed(parse(lines, keeps_text=True)), None
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except UnreadableError as error:
         raise UserError(f"{path}: {error}.") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
-    if repairs:
-        report.remarks.append(f"Repaired while reading {path}: {', '.join(repairs)}.")
-    return tree
-
-
-def _is_native(tree: Any) -> bool:
-    return isinstance(tree, dict) and _dialect_of(tree) is None
+    except NOT_PARSED as error:
+        raise UserError(f"{path}: it is not valid YAML or JSON: {error}.") from None
 
 
 def _dialect_of(tree: Tree) -> Dialect | None:
@@ -128,8 +131,8 @@ def _dialect_of(tree: Tree) -> Dialect | None:
     return next((dialect for dialect in DIALECTS if dialect.matches(tree)), None)
 
 
-def _translated(dialect: Dialect, tree: Tree, as_typed: Tree | None = None) -> Translation:
-    tracked = TrackedConfig(tree := resolved(tree), as_typed and resolved(as_typed))
+def _translated(dialect: Dialect, tree: Tree, texts: Tree | None = None) -> Translation:
+    tracked = TrackedConfig(tree := resolved(tree), texts and resolved(texts))
     dialect.translate(tracked, tree)
     return tracked.result
 
@@ -153,10 +156,8 @@ def _account(
     if defaults := ", ".join(f"{key}={value}" for key, value in translation.defaults.items()):
         report.remarks.append(f"Assumed, as its trainer does where the file is silent: {defaults}.")
     assumed = [remark for key, remark in translation.assumptions.items() if key not in replaced]
-    report.remarks += [
-        *sorted(assumed + translation.remarks, key=lambda r: r.split()[0]),
-        _SHARED_DIFFERENCE,
-    ]
+    report.remarks += sorted(assumed + translation.remarks, key=lambda remark: remark.split()[0])
+    report.remarks.append(_SHARED_DIFFERENCE)
 
 
 def _indent(lines: list[str]) -> list[str]:
@@ -167,9 +168,7 @@ def _indent(lines: list[str]) -> list[str]:
         schemas += [Schema([*probe.asked, *probe.ignorable]) for probe in probes]
     names = key_names(lines)
     known = [sum(name in schema.names for name in names) for schema in schemas]
-    best = [
-        schema for schema, count in zip(schemas, known, strict=True) if count >= 0.8 * max(known)
-    ]
+    best = [own for own, count in zip(schemas, known, strict=True) if count >= 0.8 * max(known)]
 
     def meaning(reading: list[str]) -> tuple[float, object]:
         try:

@@ -9,7 +9,7 @@ from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, WANDB, Track
 NAME = "mosaic"
 FORMS: list[Tree] = [{}]
 
-_ROWS = {"concat": "blocks", "truncate": "documents"}
+_GROUPINGS = {"concat": "blocks", "truncate": "documents"}
 _SCHEDULES = {
     "cosine_with_warmup": "cosine",
     "linear_decay_with_warmup": "linear",
@@ -36,7 +36,7 @@ def matches(tree: Tree) -> bool:
 def translate(top: TrackedConfig, tree: Tree) -> None:
     _architecture(top.under("model"))
     length = _data(top)
-    rows = top.map("train.global_batch_size", "global_train_batch_size", REQUIRED, int)
+    batch = top.map("train.global_batch_size", "global_train_batch_size", REQUIRED, int)
     if str(top.get("device_train_microbatch_size")).lower() in ("auto", "none"):
         top.assume("train.micro_batch_size", 16, "the file leaves it open")
     else:
@@ -44,38 +44,32 @@ def translate(top: TrackedConfig, tree: Tree) -> None:
     top.map("run.seed", "seed", REQUIRED)
     top.set({"train.fit_micro_batch": True})
     top.set({"train.precision": top.choose("precision", _PRECISIONS, "amp_fp16")})
-    steps_per = {"ba": 1, "sp": 1 / max(rows, 1), "tok": 1 / max(rows * length, 1)}
+    steps_per = {"ba": 1, "sp": 1 / max(batch, 1), "tok": 1 / max(batch * length, 1)}
     _optimizer(top)
     _schedule(top, steps_per)
     _outputs(top, steps_per)
     if top.get("fsdp_config.activation_checkpointing"):
         top.set({"train.recompute": "full"})
     top.approximate("fsdp_config.mixed_precision", "gradients are always reduced in fp32")
-    top.ignore("the sharded optimizer takes FSDP's place", "fsdp_config.*")
-    top.ignore(
-        SPEED, "device_eval_batch_size device_train_batch_size device_train_grad_accum n_gpus"
-    )
-    top.ignore(SPEED, "dist_timeout")
-    top.ignore("they only carry values for other keys", "data_remote data_local max_seq_len")
-    top.ignore("they only carry values for other keys", "tokenizer_name global_seed")
-    top.ignore("they only carry values for other keys", "num_canonical_nodes")
+    top.ignore("the distributed optimizer takes FSDP's place", "fsdp_config.*")
+    top.ignore(SPEED, "device_eval_batch_size device_train_batch_size device_train_grad_accum")
+    top.ignore(SPEED, "n_gpus dist_timeout")
+    carriers = "data_remote data_local max_seq_len tokenizer_name global_seed num_canonical_nodes"
+    top.ignore("they only carry values for other keys", carriers)
     top.ignore(IDLE, "tokenizer.type tokenizer.args.tokenizer_name tokenizer.args.max_seq_len")
-    top.differ("the rate follows its curve, without Composer's lag of one step")
+    top.differ("the learning rate follows its curve, without Composer's lag of one step")
     if top.peek("fsdp_config"):
-        top.differ("full sharding becomes the sharded optimizer")
+        top.differ("full sharding becomes the distributed optimizer")
 
 
 def _architecture(model: TrackedConfig) -> None:
     model.choose("name", {"mosaic_gpt": None, "gpt": None}, None)
-    for native, key in (
-        ("model.hidden_size", "d_model"),
-        ("model.heads", "n_heads"),
-        ("model.layers", "n_layers"),
-        ("model.max_positions", "max_seq_len"),
-        ("model.vocab_size", "vocab_size"),
-        ("model.init_std", "init_std"),
-    ):
-        model.map(native, key, REQUIRED)
+    model.map("model.hidden_size", "d_model", REQUIRED)
+    model.map("model.heads", "n_heads", REQUIRED)
+    model.map("model.layers", "n_layers", REQUIRED)
+    model.map("model.max_positions", "max_seq_len", REQUIRED)
+    model.map("model.vocab_size", "vocab_size", REQUIRED)
+    model.map("model.init_std", "init_std", REQUIRED)
     model.map("model.attention_dropout", "attn_pdrop", 0.0)
     if model.map("model.dropout", "resid_pdrop", 0.0) != model.get("emb_pdrop", 0.0):
         model.map("model.embedding_dropout", "emb_pdrop", 0.0)
@@ -103,7 +97,7 @@ def _architecture(model: TrackedConfig) -> None:
 
 
 def _data(top: TrackedConfig) -> int:
-    """Returns the row's length."""
+    """Returns the sequence length."""
     train, held_out = top.under("train_loader.dataset"), top.under("eval_loader.dataset")
     length = train.map("data.seq_length", "max_seq_len", REQUIRED, int)
     name = train.get("tokenizer_name", kind=str) or top.get("tokenizer.name", REQUIRED, str)
@@ -111,7 +105,7 @@ def _data(top: TrackedConfig) -> int:
     top.set({"tokenizer.name": name, "model.rows.append_end": False, "model.rows.score_end": False})
     top.set({"data.split": "100,0,0"})
     top.result.with_its_data.append("data.split")
-    for loader, source, rows in (
+    for loader, source, grouping in (
         (top.under("train_loader"), "data.blend", "model.rows.training"),
         (top.under("eval_loader"), "data.validation", "model.rows.held_out"),
     ):
@@ -120,7 +114,7 @@ def _data(top: TrackedConfig) -> int:
         if folder := remote or local:
             top.set({source: posixpath.join(folder, split) if split else folder})
         if data.get("group_method") is not None:
-            top.set({rows: data.choose("group_method", _ROWS, None)})
+            top.set({grouping: data.choose("group_method", _GROUPINGS, None)})
         elif source == "data.blend" or loader.peek("dataset"):
             data.refuse("group_method", _LATER_FORM)
         if remote and local and remote != local:
@@ -131,8 +125,8 @@ def _data(top: TrackedConfig) -> int:
         if data.section("streams"):
             data.refuse("streams", _LATER_FORM)
         loader.only(name=("text", "c4"))
-        data.approximate("shuffle", "each pass is shuffled, and an evaluation is always the same")
-        loader.approximate("drop_last", "no row is dropped")
+        data.approximate("shuffle", "each epoch is shuffled, and an evaluation is always the same")
+        loader.approximate("drop_last", "no sample is dropped")
         data.ignore("the order of samples is megalm's", "shuffle_* num_canonical_nodes")
         data.ignore(SPEED, "prefetch predownload keep_zip download_* validate_hash")
         loader.ignore(SPEED, "num_workers pin_memory prefetch_factor persistent_workers timeout")
@@ -173,11 +167,10 @@ def _schedule(top: TrackedConfig, steps_per: dict[str, float]) -> None:
     else:
         top.set({"schedule.warmup_steps": _steps(amount, steps_per[unit])})
     amount, unit = _time(top, "max_duration", REQUIRED, [*steps_per, "ep"])
-    top.set(
-        {"train.epochs": amount}
-        if unit == "ep"
-        else {"train.steps": _steps(amount, steps_per[unit])}
-    )
+    if unit == "ep":
+        top.set({"train.epochs": amount})
+    else:
+        top.set({"train.steps": _steps(amount, steps_per[unit])})
 
 
 def _outputs(top: TrackedConfig, steps_per: dict[str, float]) -> None:
@@ -203,9 +196,8 @@ def _outputs(top: TrackedConfig, steps_per: dict[str, float]) -> None:
         if "://" in folder or ("{" in folder.replace("{run_name}", "" if name else "{")):
             top.approximate("save_folder", "checkpoints go to run.dir, which is on a disk")
         else:
-            top.set(
-                {"run.dir": folder.replace("{run_name}", name or "").removesuffix("/checkpoints")}
-            )
+            folder = folder.replace("{run_name}", name or "")
+            top.set({"run.dir": folder.removesuffix("/checkpoints")})
     else:
         top.ignore(IDLE, "save_num_checkpoints_to_keep")
         top.differ("the file saves no checkpoint, and a run here always does")

@@ -73,30 +73,26 @@ def _refuse_other_models(top: TrackedConfig, model: TrackedConfig) -> None:
 def _architecture(model: TrackedConfig) -> None:
     width = model.map("model.hidden_size", "hidden_size", REQUIRED, int)
     heads = model.map("model.heads", "num_attention_heads", REQUIRED, int)
-    for native, key, default in (
-        ("model.layers", "num_layers", REQUIRED),
-        ("model.ffn_size", "ffn_hidden_size", None),
-        ("model.max_positions", "max_position_embeddings", None),
-        ("model.vocab_size", "override_vocab_size", None),
-        ("model.vocab_multiple", "make_vocab_size_divisible_by", 128),
-        ("model.norm_eps", "layernorm_epsilon", 1e-5),
-        ("model.init_std", "init_method_std", 0.02),
-        ("model.scale_residual_init", "use_scaled_init_method", None),
-        ("model.dropout", "hidden_dropout", 0.1),
-        ("model.attention_dropout", "attention_dropout", 0.1),
-        ("run.seed", "seed", 1234),
-    ):
-        model.map(native, key, default)
+    model.map("model.layers", "num_layers", REQUIRED)
+    model.map("model.ffn_size", "ffn_hidden_size")
+    model.map("model.max_positions", "max_position_embeddings")
+    model.map("model.vocab_size", "override_vocab_size")
+    model.map("model.vocab_multiple", "make_vocab_size_divisible_by", 128)
+    model.map("model.norm_eps", "layernorm_epsilon", 1e-5)
+    model.map("model.init_std", "init_method_std", 0.02)
+    model.map("model.scale_residual_init", "use_scaled_init_method")
+    model.map("model.dropout", "hidden_dropout", 0.1)
+    model.map("model.attention_dropout", "attention_dropout", 0.1)
+    model.map("run.seed", "seed", 1234)
     has_head = model.map("model.sentence_order", "bert_binary_head", True)
     is_fused = False not in (model.get("bias_gelu_fusion"), model.get("bias_activation_fusion"))
     model.set(
         {
             "model.family": "bert",
             "model.token_types": 2 if has_head else 0,
-            "model.activation": "gelu_tanh" if is_fused or model.peek("openai_gelu") else "gelu",
+            "model.activation": "gelu_tanh" if model.get("openai_gelu") or is_fused else "gelu",
         }
     )
-    model.get("openai_gelu")
     model.only(
         kv_channels=(None, width // max(heads, 1)),
         num_query_groups=(None, heads),
@@ -160,7 +156,7 @@ def _data(data: TrackedConfig, encoder_length: int | None) -> None:
     data.map("data.seq_length", "seq_length", encoder_length or REQUIRED)
     data.map("model.masking.rate", "masked_lm_prob", 0.15)
     if data.map("model.short_rows", "short_seq_prob", 0.1):
-        data.approximate("short_seq_prob", "which rows are short is drawn once, not for each pass")
+        data.approximate("short_seq_prob", "which samples are short is drawn once, not each epoch")
     data.set(
         {
             "model.gather_sentences": True,
@@ -170,7 +166,7 @@ def _data(data: TrackedConfig, encoder_length: int | None) -> None:
         }
     )
     data.only(data_impl=("mmap", "infer"), dataloader_type=("single", "cyclic"))
-    data.approximate("dataloader_type", "each pass is shuffled anew")
+    data.approximate("dataloader_type", "each epoch is shuffled anew")
     data.ignore(SPEED, "skip_warmup num_workers")
     data.ignore(IDLE, "reset_position_ids reset_attention_mask eod_mask_loss")
 
@@ -191,8 +187,8 @@ def _layout(model: TrackedConfig, trainer: TrackedConfig) -> None:
             model.refuse("global_batch_size", "nor does trainer.devices give a number of GPUs")
             count = 1
         replicas = max(count * trainer.get("num_nodes", 1) // max(tensor * pipeline, 1), 1)
-        rows = micro * replicas * trainer.get("accumulate_grad_batches", 1)
-        model.assume("train.global_batch_size", rows, "the file's GPUs and accumulation give that")
+        size = micro * replicas * trainer.get("accumulate_grad_batches", 1)
+        model.assume("train.global_batch_size", size, "the file's GPUs and accumulation give that")
     if tensor > 1:
         model.differ("the vocabulary is rounded up as at tensor size 1, whatever the layout")
     kinds = {None: None, "selective": "selective", "full": "full"}
@@ -238,10 +234,8 @@ def _precision(model: TrackedConfig, top: TrackedConfig) -> None:
 
 
 def _run_length(trainer: TrackedConfig, model: TrackedConfig) -> None:
-    own, scheduled = (
-        trainer.get("max_steps", kind=int),
-        model.get("optim.sched.max_steps", kind=int),
-    )
+    own = trainer.get("max_steps", kind=int)
+    scheduled = model.get("optim.sched.max_steps", kind=int)
     steps = [count for count in (own, scheduled) if count and count > 0]
     if len(set(steps)) > 1:
         model.refuse("optim.sched.max_steps", "the schedule must span trainer.max_steps")

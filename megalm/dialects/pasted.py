@@ -15,7 +15,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megalm.config.values import as_texts, typed
+from megalm.config.values import as_texts
 
 _BAR_EDGES = re.compile(r"^(\s*\|)+ ?|(\s*\|)+\s*$")
 _LINE_NUMBER = re.compile(r"^\s*\|\s*\d+\s*\|")
@@ -30,17 +30,8 @@ class UnreadableError(Exception):
     """The text names the line."""
 
 
-def parse_pasted(
-    text: str,
-    indent: Callable[[list[str]], list[str]],
-    is_native: Callable[[Any], bool],
-    as_typed: bool = False,
-) -> tuple[Any, list[str]]:
-    """The tree, and what was repaired. `indent` restores the indentation of lines without any.
-
-    Another trainer's values have the types that it would give them, and ours those of the schema.
-    With `as_typed`, those that their type would respell, such as `010`, stay text.
-    """
+def repaired(text: str, indent: Callable[[list[str]], list[str]]) -> tuple[list[str], list[str]]:
+    """The lines, and what was repaired. `indent` restores the indentation of lines without any."""
     repairs = [
         name for mark, name in (("\ufeff", "a byte-order mark"), ("\r", "CRLF")) if mark in text
     ]
@@ -52,17 +43,10 @@ def parse_pasted(
         ("tabs or no-break spaces", _with_spaces),
         ("lost indentation", lambda own: indent(own) if _is_flat(own) else own),
     ):
-        if (repaired := repair(lines)) != lines:
-            lines = repaired
+        if (mended := repair(lines)) != lines:
+            lines = mended
             repairs.append(name)
-    try:
-        tree = parse(lines)
-        if as_typed:
-            with suppress(yaml.YAMLError):  # a tag that only OmegaConf knows
-                tree = _as_typed(tree, parse(lines, keeps_text=True))
-        return typed(parse(lines, keeps_text=True)) if is_native(tree) else tree, repairs
-    except NOT_PARSED as error:
-        raise UnreadableError(f"it is not valid YAML or JSON: {error}") from None
+    return lines, repairs
 
 
 def parse(lines: list[str], keeps_text: bool = False) -> Any:
@@ -80,6 +64,13 @@ def parse(lines: list[str], keeps_text: bool = False) -> Any:
             except NOT_PARSED:
                 raise error from None
     return parse_yaml(text)
+
+
+def as_typed(tree: Any, lines: list[str]) -> Any:
+    """Their tree, in which the values that their type would respell, such as `010`, stay text."""
+    with suppress(yaml.YAMLError):  # a tag that only OmegaConf knows
+        return _as_typed(tree, parse(lines, keeps_text=True))
+    return tree
 
 
 def content(line: str) -> str:
@@ -169,10 +160,8 @@ def _with_spaces(lines: list[str]) -> list[str]:
         return forms[0]
     trees = []
     for form in forms:
-        try:
+        with suppress(*NOT_PARSED):
             trees.append((parse(form), form))
-        except NOT_PARSED:
-            continue
     if any(tree != trees[0][0] for tree, _ in trees):
         at = next(at for at, pair in enumerate(zip(*forms, strict=True)) if len(set(pair)) > 1)
         raise UnreadableError(

@@ -121,7 +121,7 @@ def as_yaml(tree):
 
 
 def sample_tree(name):
-    return loading._read(SAMPLES[name], loading.Report())
+    return loading._read(SAMPLES[name], loading.Report())[0]
 
 
 def written(directory, tree, changes=None):

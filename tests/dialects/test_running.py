@@ -92,7 +92,7 @@ def test_premasked_shards_give_their_rows_and_an_epoch_is_one_shard(tmp_path):
     ("changes", "override", "message"),
     [
         ({"input_mask": None}, "run.seed=1", "has no input_mask"),
-        ({"masked_lm_positions": np.full((9, 4), 30)}, "run.seed=1", "row 1: its tokens must"),
+        ({"masked_lm_positions": np.full((9, 4), 30)}, "run.seed=1", "sample 1: its tokens must"),
         ({"masked_lm_ids": np.full((9, 4), 208)}, "run.seed=1", "token id 208, beyond"),
         ({}, "data.seq_length=8", "raise data.seq_length"),
         ({}, "model.token_types=1", "raise model.token_types"),
@@ -216,7 +216,7 @@ def test_fan_in_init_and_embedding_dropout(tmp_path):
                 mean_losses(family, model.train(), rows)["next_token"] for _ in range(2)
             )
             assert (first != second) == differs
-            for matrix in (piece.data for piece in shards(model) if piece.data.ndim == 2):
+            for matrix in (shard.data for shard in shards(model) if shard.data.ndim == 2):
                 assert (matrix.std() * matrix.shape[1] ** 0.5).item() == pytest.approx(
                     0.987, abs=0.07
                 )

@@ -140,7 +140,7 @@ def test_settings(tmp_path, tree, changes, expected):
         (MOSAIC, {"algorithms.gradient_clipping.threshold": 1}, "clipping.threshold is 1"),
         (RECIPE, {"trainer.max_steps": -1, "trainer.max_epochs": 2}, "max_steps is -1"),
         (RECIPE, {"model.headscale": True, "model.optim.amsgrad": True}, "(?s)headscale.*amsgrad"),
-        (BLT, {"model.attn_impl": "flex_attention"}, "drops windows"),
+        (BLT, {"model.attn_impl": "flex_attention"}, "drops sliding windows"),
         (ENTROPY, {"entropy_model.head_dim": 3}, "head_dim is 3"),
         (BUDGET, {"load_training_checkpoint": "out/epoch2"}, "train.init_from"),
         (BUDGET, {"model_config.layer_norm_type": "rms_norm"}, "layer_norm_type is rms_norm"),
