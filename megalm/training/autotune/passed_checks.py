@@ -27,9 +27,8 @@ def record_of(config: RunConfig, kernels: Kernels, graphs: bool) -> Path:
         *(train.micro_batch_size, train.precision, train.recompute),
         *(parallel.tensor, parallel.sequence),
     )
-    return (
-        Path(cache_dir()) / f"megalm-check-{hashlib.sha256(repr(case).encode()).hexdigest()[:24]}"
-    )
+    digest = hashlib.sha256(repr(case).encode()).hexdigest()
+    return Path(cache_dir()) / f"megalm-check-{digest[:24]}"
 
 
 def read(record: Path) -> float | None:
@@ -50,7 +49,7 @@ def _machine() -> tuple[object, ...]:
     names = ((str(found.name).lower().replace("-", "_"), found) for found in distributions())
     versions = sorted({(n, found.version) for n, found in names if n.startswith(_LIBRARIES)})
     source = hashlib.sha256()
-    for file in sorted(Path(__file__).parent.parent.rglob("*.py")):
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         source.update(file.read_bytes())
     driver = _DRIVER.read_text() if _DRIVER.exists() else None
     cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
