@@ -28,9 +28,8 @@ def number[T: (int, float)](kind: type[T], least: float = -math.inf) -> Callable
 
 def count(given: str) -> int:
     """As people write large numbers: 3000000, 3,000,000, 3e6 or 3M."""
-    found = re.fullmatch(
-        r"(\d+(?:\.\d+)?(?:e\d{1,2})?)([kmbgt]?)", re.sub(_THOUSANDS, "", given).lower()
-    )
+    compact = re.sub(_THOUSANDS, "", given).lower()
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d{1,2})?)([kmbgt]?)", compact)
     value = Fraction(found[1]) * 1000 ** _POWERS[found[2]] if found else 0
     if value < 1 or value % 1:
         raise ArgumentTypeError(f"expected a whole number such as 5000, 3e9 or 3B; got {given!r}")
@@ -55,6 +54,18 @@ def text(given: str) -> str:
     except UnicodeError:
         raise ArgumentTypeError("it is not valid UTF-8") from None
     return given
+
+
+def explained(convert: Callable[[str], str]) -> Callable[[str], str]:
+    """argparse would drop the message of a `ValueError`."""
+
+    def parse(given: str) -> str:
+        try:
+            return convert(given)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return parse
 
 
 def add_config(parser: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from megalm.commands import arguments
@@ -28,12 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_config(parser)
     add = parser.add_argument
     add("--world-size", type=arguments.number(int, 1), help="default: tensor x pipeline")
-    add(
-        "--lr-at",
-        type=_updates,
-        metavar="0,1,500",
-        help="updates, from 0, to give the learning rate of",
-    )
+    about = "updates, from 0, to give the learning rate of"
+    add("--lr-at", type=_updates, metavar="0,1,500", help=about)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -59,18 +56,15 @@ def run(args: Namespace) -> None:
         parameters, memory = parameter_count(config.model), memory_by_rank(config, layout)
     else:
         notes.append("Parameters and memory depend on the tokenizer, or on model.vocab_size.")
-    train = config.train
+    train, updates = config.train, args.lr_at or _landmarks(config)
     plan = {
         "family": config.model.family,
         "dialect": report.dialect,
         "parameters": parameters,
         "steps": None if train.epochs or train.hours else train.steps,
-        "global_batch_size": config.train.global_batch_size,
-        "micro_batch_size": config.train.micro_batch_size,
-        "lr": {
-            str(update): _learning_rate(config, update)
-            for update in args.lr_at or _landmarks(config)
-        },
+        "global_batch_size": train.global_batch_size,
+        "micro_batch_size": train.micro_batch_size,
+        "lr": {str(update): _learning_rate(config, update) for update in updates},
         "notes": notes + misfits(config) + report.notes(),
     }
     if args.json:
@@ -82,12 +76,8 @@ def run(args: Namespace) -> None:
 def _learning_rate(config: RunConfig, update: int) -> float | None:
     """None where it depends on the data or the clock."""
     schedule = config.schedule
-    if schedule.hours:
-        return None
-    needs_length = (
-        schedule.kind not in ("constant", "inverse_power") and update > schedule.warmup_steps
-    )
-    if config.train.epochs and (needs_length or schedule.warmup_share):
+    decays = schedule.kind not in ("constant", "inverse_power") and update > schedule.warmup_steps
+    if schedule.hours or (config.train.epochs and (decays or schedule.warmup_share)):
         return None
     return learning_rate(config, update)
 
@@ -95,9 +85,9 @@ def _learning_rate(config: RunConfig, update: int) -> float | None:
 def _landmarks(config: RunConfig) -> list[int]:
     steps, warmup = config.train.steps, int(warmup_length(config))
     if steps is None:
-        return sorted(
-            {0, warmup // 2, warmup, 10 * warmup} if not config.schedule.warmup_share else {0}
-        )
+        if config.schedule.warmup_share:
+            return [0]
+        return sorted({0, warmup // 2, warmup, 10 * warmup})
     return sorted({0, min(warmup, steps - 1), steps // 4, steps // 2, 3 * steps // 4, steps - 1})
 
 
@@ -111,14 +101,13 @@ def _learning_rates(plan: dict[str, Any], config: RunConfig) -> str:
 
 def _missing_files(config: RunConfig) -> list[str]:
     data, notes = config.data, [] if config.data.blend else [NO_DATA]
-    checks: list[tuple[Callable[[str, str], object], str, str]] = [
-        (check_source, name, key) for name, key in named_sources(data)
-    ]
     paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir}
     paths["train.init_from"] = config.train.init_from
-    for check, name, key in checks + [(expand_path, v, k) for k, v in paths.items() if v]:
+    checks: list[Callable[[], object]] = [partial(check_source, *s) for s in named_sources(data)]
+    checks += [partial(expand_path, path, key) for key, path in paths.items() if path]
+    for check in checks:
         try:
-            check(name, key)
+            check()
         except UserError as error:
             notes.append(str(error))
     return notes

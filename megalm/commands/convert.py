@@ -1,15 +1,13 @@
 """`megalm convert`."""
 
 import textwrap
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from megalm.commands import arguments
 from megalm.config import dump_config
 from megalm.dialects.loading import read_config
 
-
-def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_config(parser)
+add_arguments = arguments.add_config
 
 
 def run(args: Namespace) -> None:

@@ -77,9 +77,8 @@ def run_info(args: Namespace) -> None:
             details = {"lengths": tally.percentiles(), "samples": samples}
             print(json.dumps({**about, **tally.counts(), **details}))
             continue
-        print(
-            f"{prefix}: {tally}\n  Ids: {reader.dtype}, by {made_by or 'an unrecorded tokenizer'}"
-        )
+        print(f"{prefix}: {tally}")
+        print(f"  Ids: {reader.dtype}, by {made_by or 'an unrecorded tokenizer'}")
         for number, sample in samples.items():
             print(f"  Document {number}: {sample!r}")
 
@@ -105,6 +104,7 @@ def run_prepare(args: Namespace) -> None:
 def _prefixes(names: list[str], left_out: Path | None = None) -> list[Path]:
     """A shell's glob gives all files of a dataset, and each dataset counts once."""
     prefixes: list[Path] = []
+    output = left_out and left_out.resolve()
     for name in names:
         path = arguments.path(name)
         if path.is_dir() and not Path(f"{path}.idx").exists():
@@ -123,9 +123,7 @@ def _prefixes(names: list[str], left_out: Path | None = None) -> list[Path]:
             one_split(sorted(f for f in own if f.endswith(".idx")), name, "PREFIX", is_folder=False)
         for file in sorted(found, key=_in_numeric_order):
             prefix = Path(file).with_suffix("")
-            is_new = prefix not in prefixes and prefix.resolve() != (
-                left_out and left_out.resolve()
-            )
+            is_new = prefix not in prefixes and prefix.resolve() != output
             if file.endswith((".bin", ".idx")) and is_new:
                 prefixes.append(prefix)
     if not prefixes:

@@ -27,7 +27,5 @@ def run(args: Namespace) -> None:
             advice = f"\n{'':29}Fix: {finding.fix}" if finding.fix else ""
             print(f"{finding.state:9}{finding.subject:20}{finding.detail}{advice}", flush=True)
         failed += [finding.subject] * (finding.state == "FAILED")
-    if failed:
-        raise TrainingError(
-            f"This machine cannot train as it is. What failed: {', '.join(failed)}."
-        )
+    if subjects := ", ".join(failed):
+        raise TrainingError(f"This machine cannot train as it is. What failed: {subjects}.")

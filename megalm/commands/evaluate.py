@@ -15,12 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")
     text.add_argument("--data", metavar="FILE", help="a raw file or an indexed prefix, in full")
-    parser.add_argument(
-        "--precision",
-        choices=("fp32", "bf16", "fp16"),
-        help="default: on a GPU the run's; else fp32",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add, precisions = parser.add_argument, ("fp32", "bf16", "fp16")
+    add("--precision", choices=precisions, help="default: on a GPU the run's; else fp32")
+    add("--json", action="store_true", help="print one JSON object")
     arguments.add_overrides(parser, "data.text_key=smiles")
 
 

@@ -12,9 +12,8 @@ _PATTERNS = ("pretrain_*.py", "own_*.py", "configs/*.yaml", "slurm/*.sbatch")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--to", type=arguments.path, default="examples", metavar="DIR", help="default: examples"
-    )
+    add = parser.add_argument
+    add("--to", type=arguments.path, default="examples", metavar="DIR", help="default: examples")
 
 
 def run(args: Namespace) -> None:

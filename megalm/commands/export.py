@@ -13,13 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
     add = parser.add_argument
     add("--to", type=arguments.path, required=True, metavar="DIR")
-    add(
-        "--format",
-        type=str.lower,
-        choices=("transformers", "meta"),
-        default="transformers",
-        help="meta: the files of Meta's code for byte models",
-    )
+    formats, about = ("transformers", "meta"), "meta: the files of Meta's code for byte models"
+    add("--format", type=str.lower, choices=formats, default="transformers", help=about)
     add("--no-check", action="store_true", help="do not load the result and compare its logits")
     add("--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR")
     add("--shard-gb", type=arguments.number(float, 0), default=5.0, help="of a file; default: 5")

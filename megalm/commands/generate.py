@@ -35,10 +35,7 @@ def run(args: Namespace) -> None:
     own = Decoding(loaded.weights)
     if args.top_k and not own.sampling(args.temperature, args.top_k)[0]:
         raise UserError("--top-k limits sampling, which needs a --temperature above 0.")
-    prompt, sampling = (
-        prompt_ids(loaded, args.prompt),
-        Sampling(args.temperature, args.top_k, args.seed),
-    )
+    prompt = prompt_ids(loaded, args.prompt)
     most = args.max_tokens or own.most_new(len(prompt)) or _NEW_TOKENS
-    new = generate(loaded, prompt, most, sampling)
+    new = generate(loaded, prompt, most, Sampling(args.temperature, args.top_k, args.seed))
     print(loaded.tokenizer.decode([*prompt, *new]))

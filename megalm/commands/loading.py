@@ -16,12 +16,8 @@ def add_run(parser: ArgumentParser) -> None:
     add, path = parser.add_argument, arguments.path
     add("model", type=path, metavar="RUN", help="a run, a checkpoint, or a Hugging Face model")
     add("--step", type=_step, metavar="N|best", help="default: the run's latest checkpoint")
-    add(
-        "--entropy-model",
-        type=path,
-        metavar="FOLDER",
-        help="for a model that was trained on stored entropies: the model that gave them",
-    )
+    about = "for a model that was trained on stored entropies: the model that gave them"
+    add("--entropy-model", type=path, metavar="FOLDER", help=about)
 
 
 def chosen_path(args: Namespace) -> Path:

@@ -1,7 +1,7 @@
 """`megalm preprocess`: raw text to indexed datasets, under Megatron-LM's flags."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +18,12 @@ from megalm.runtime.logs import print_log
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
+    add, language = parser.add_argument, arguments.explained(language_code)
     add("--input", required=True, nargs="+", action="extend", help="files, globs, folders or URLs")
     add("--output-prefix", required=True, help="PREFIX_KEY_document.bin and .idx are written")
     add("--append-eod", action="store_true", help="end each document with the end token")
     add("--split-sentences", action="store_true", help="one sequence a sentence; writes _sentence")
-    add("--lang", type=_language, default="auto", help="as in sv; default: each document's own")
+    add("--lang", type=language, default="auto", help="as in sv; default: each document's own")
     add("--keep-newlines", action="store_true", help="a sentence keeps the space that follows it")
     add("--workers", type=arguments.number(int, 1), help="default: one for each core, up to 32")
     part = parser.add_mutually_exclusive_group().add_argument
@@ -69,10 +69,3 @@ def run(args: Namespace) -> None:
         tally = write_index(replace(job, key=at), prefix)
         print(f"{prefix}: {tally}")
         warn_of_losses(job.name, prefix, tally.counts())
-
-
-def _language(given: str) -> str:
-    try:
-        return language_code(given)
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None

@@ -22,13 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--vocab-size", type=arguments.count, default=32_000, help="the most; default: 32000")
     add("--to", required=True, type=arguments.path, metavar="DIR", help="a new folder")
     add("--lowercase", action="store_true", help="for wordpiece: fold letter case; accents stay")
-    add(
-        "--max-characters",
-        type=arguments.count,
-        default=200_000_000,
-        metavar="N",
-        help="learn from a random sample of about this size; default: 200M",
-    )
+    about = "learn from a random sample of about this size; default: 200M"
+    add("--max-characters", type=arguments.count, default=200_000_000, metavar="N", help=about)
     reading.add_arguments(parser)
 
 

@@ -1,13 +1,11 @@
 """`megalm train`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from megalm import api
 from megalm.commands import arguments
 
-
-def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_config(parser)
+add_arguments = arguments.add_config
 
 
 def run(args: Namespace) -> None:

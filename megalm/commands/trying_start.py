@@ -45,9 +45,9 @@ def try_start(config: RunConfig) -> list[str]:
 
 def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
     """As much of `held_out.check_unseen` as the names and the splits tell."""
-    from megalm.training import held_out
+    from megalm.training.held_out import blend_shares, seen_error, trained_sources, would_hold_out
 
-    trained, splits = dict(held_out.trained_sources(start)), any(held_out.blend_shares(config)[1:])
+    trained, splits = dict(trained_sources(start)), any(blend_shares(config)[1:])
     untold = []
     for name, key in named_sources(config.data):
         if key == "data.blend" and not splits:
@@ -55,10 +55,8 @@ def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
         record = trained.get(location(name))
         if record is None or (not config.model.causal and _may_be_premasked(name, key)):
             untold.append(without_secrets(name))
-        elif key != "data.blend" or held_out.would_hold_out(
-            start.config, record["documents"], config
-        ):
-            raise held_out.seen_error(start, f"documents of {without_secrets(name)}")
+        elif key != "data.blend" or would_hold_out(start.config, record["documents"], config):
+            raise seen_error(start, f"documents of {without_secrets(name)}")
     return [
         f"Only the data can tell whether {start.folder} was trained on what this run holds out of "
         f"{name}. `megalm data prepare` checks that."
