@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -30,6 +31,14 @@ from megalm.training.trainer import Trainer
 _MINUTES = 3.0  # that a rank may take to join, or be stuck
 _CHANNELS = 64
 _PLAIN = "Try train={kernels: torch, compile: false}."
+_GET_ENGINE = (
+    "pip install --no-build-isolation 'transformer-engine[pytorch,core_cu13]', or use the "
+    "Dockerfile. It is optional."
+)
+_GET_APEX = (
+    "Build github.com/NVIDIA/apex with its CUDA extensions; PyPI's apex is another program. "
+    "It is optional, and adds nothing to Transformer Engine."
+)
 _NETWORK = (
     "Name the cluster's network interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, give a "
     "container shared memory (--ipc=host), and set NCCL_DEBUG=INFO to see more."
@@ -49,37 +58,21 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "Software", f"Python {platform.python_version()}, {packages}")
     yield _gpus()
     yield _nccl()
-    yield _library(
-        "Transformer Engine",
-        "transformer_engine",
-        lambda: str(get_te_version()),
-        "pip install --no-build-isolation 'transformer-engine[pytorch,core_cu13]', or use the "
-        "Dockerfile. It is optional.",
-    )
-    yield _library(
-        "Apex",
-        "apex",
-        lambda: "with its CUDA extensions",
-        "Build github.com/NVIDIA/apex with its CUDA extensions; PyPI's apex is another program. "
-        "It is optional, and adds nothing to Transformer Engine.",
-    )
+    yield _library("Transformer Engine", "transformer_engine", get_te_version, _GET_ENGINE)
+    yield _library("Apex", "apex", lambda: "with its CUDA extensions", _GET_APEX)
     if torch.cuda.is_available():
         yield _compiler()
-    with (
-        closing(Coordinator.of_all_ranks(_MINUTES)) as coordinator,
-        Watchdog(coordinator, _MINUTES).watching(),
-    ):
+    coordinator = Coordinator.of_all_ranks(_MINUTES)
+    with closing(coordinator), Watchdog(coordinator, _MINUTES).watching():
         yield from _tried("Collective", partial(_collective, coordinator), _NETWORK)
         yield from _tried("Training step", partial(_step, coordinator), _PLAIN)
 
 
 def _gpus() -> Finding:
     if torch.cuda.is_available():
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        listed = [
-            f"{c.name}, {c.total_memory / 2**30:.0f} GiB, sm_{c.major}{c.minor}" for c in cards
-        ]
-        detail = "; ".join(f"{listed.count(card)} x {card}" for card in dict.fromkeys(listed))
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        kinds = (f"{g.name}, {g.total_memory / 2**30:.0f} GiB, sm_{g.major}{g.minor}" for g in gpus)
+        detail = "; ".join(f"{count} x {kind}" for kind, count in Counter(kinds).items())
         return Finding("ok", "GPUs", f"{detail}; CUDA {torch.version.cuda}")
     if torch.version.cuda is None:
         fix = "This torch is built without CUDA. Install a CUDA build."
@@ -99,25 +92,21 @@ def _nccl() -> Finding:
     if not dist.is_nccl_available():
         return Finding("missing", "NCCL", "not in this torch", "Install a CUDA build of torch.")
     number = ".".join(map(str, torch.cuda.nccl.version()))
-    return Finding(
-        "ok", "NCCL", number + ("" if torch.cuda.is_available() else "; a CPU uses gloo")
-    )
+    remark = "" if torch.cuda.is_available() else "; a CPU uses gloo"
+    return Finding("ok", "NCCL", number + remark)
 
 
-def _library(title: str, package: str, describe: Callable[[], str], fix: str) -> Finding:
+def _library(title: str, package: str, describe: Callable[[], object], fix: str) -> Finding:
     if (problem := libraries.unusable.get(package)) is None:
-        return Finding("ok", title, describe())
-    return Finding(
-        "missing", title, problem, fix if torch.cuda.is_available() else f"On a GPU: {fix}"
-    )
+        return Finding("ok", title, str(describe()))
+    where = "" if torch.cuda.is_available() else "On a GPU: "
+    return Finding("missing", title, problem, where + fix)
 
 
 def _compiler() -> Finding:
-    if problem := why_not_compile():
-        return Finding(
-            "missing", "torch.compile", problem, "Install gcc, g++ and Python's headers."
-        )
-    return Finding("ok", "torch.compile", "works")
+    if (problem := why_not_compile()) is None:
+        return Finding("ok", "torch.compile", "works")
+    return Finding("missing", "torch.compile", problem, "Install gcc, g++ and Python's headers.")
 
 
 def _tried(subject: str, attempt: Callable[[], list[Finding]], fix: str) -> list[Finding]:
@@ -155,7 +144,7 @@ def _step(coordinator: Coordinator) -> list[Finding]:
         config = parse_config(tree, "megalm doctor").with_train(precision=precision)
         job = prepare(config, Layout.of(config, launch.world_size()))
         with process_groups(job.layout) as groups:
-            job = with_checked_kernels(job, groups, coordinator)
+            job = with_checked_kernels(job, groups, coordinator, tick=lambda: None)
             trainer = Trainer(job, groups)
             (batches,) = Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 1)
             before, after = (trainer.step(batches).scores.loss for _ in range(2))

@@ -15,7 +15,7 @@ from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config, spec_of
 from megalm.config.files import leaves, merge, parse_overrides
-from megalm.config.training import ParallelConfig, Precision
+from megalm.config.training import ParallelConfig, Precision, TrainConfig
 from megalm.data.indexed.provenance import TokenizerCheck
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.spans import Spans
@@ -56,15 +56,11 @@ def evaluate(
     precision: Precision | None = None,
 ) -> dict[str, Assessment]:
     """For each source of the run's `split`, or for all of the source `data`."""
-    with (
-        TemporaryDirectory() as scratch,
-        chdir(_folder_of_sources(loaded, overrides) if data is None else "."),
-    ):
-        config = _changed(
-            _scoring_config(loaded, Path(scratch), data is None), overrides, data is None
-        )
-        tokenizer = loaded.tokenizer
-        family = family_of(config, tokenizer)
+    own_data = data is None
+    folder = _folder_of_sources(loaded, overrides) if own_data else "."
+    with TemporaryDirectory() as scratch, chdir(folder):
+        config = _changed(_scoring_config(loaded, Path(scratch), own_data), overrides, own_data)
+        family = family_of(config, tokenizer := loaded.tokenizer)
         if data is None:
             train, validation, test = open_parts(config, family)
             own = test if split == "test" else validation
@@ -86,7 +82,7 @@ def evaluate(
                 size, seed = config.train.micro_batch_size, config.run.seed
                 if model is None:
                     probe = partial(_losses, batch_of(family, samples, 0, size, seed))
-                    precision = precision or _usual_precision(config)
+                    precision = precision or _usual_precision(config.train)
                     model = fast_model(loaded.weights, loaded.module, precision, probe)
                 results[corpus.name] = assess(model, family, samples, size, seed, coordinator)
             else:
@@ -97,9 +93,9 @@ def evaluate(
     return results
 
 
-def _usual_precision(config: RunConfig) -> Precision:
+def _usual_precision(train: TrainConfig) -> Precision:
     """On a GPU that of the run, and so of the held-out losses in its metrics."""
-    trained = config.train.precision
+    trained = train.precision
     if not torch.cuda.is_available():
         return "fp32"
     return trained if trained in ("fp32", "fp16") else "bf16" if has_bf16() else "fp32"

@@ -1,8 +1,10 @@
-"""Writing a file so that a kill leaves the old one or the new one, and never half of either."""
+"""Handling files so that a kill leaves none half written, and none is replaced by mistake."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 
@@ -17,6 +19,15 @@ def replacing(file: Path, suffix: str = ".partial") -> Iterator[Path]:
 def write_whole(file: Path, text: str) -> None:
     with replacing(file) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def first_free(numbered: Callable[[int], Path]) -> Path:
+    return next(path for path in map(numbered, count()) if not path.exists())
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def flush(path: Path) -> None:

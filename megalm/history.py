@@ -18,6 +18,10 @@ def read_starts(run: Path) -> Iterator[dict[str, Any]]:
     return _lines(run / STARTS)
 
 
+def read_status(run: Path) -> str:
+    return (run / STATUS).read_text(errors="replace").strip() if (run / STATUS).is_file() else ""
+
+
 def read_stamp(export: Path) -> dict[str, Any]:
     """Empty if the folder holds no whole export."""
     with suppress(OSError, ValueError):

@@ -11,13 +11,8 @@ from megalm.errors import UserError
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _ADAPTER = "adapter_config.json"
-_BESIDE_WEIGHTS = [
-    CONFIG,
-    _ADAPTER,
-    "params.json",
-    "entropy_model/*",
-    "additional_chat_templates/*",
-]
+_SETTINGS = (CONFIG, _ADAPTER, "params.json")
+_SUBFOLDERS = ("entropy_model/*", "additional_chat_templates/*")
 _WEIGHTS = (  # the first that is there counts
     "model.safetensors",
     "model.safetensors.index.json",
@@ -63,7 +58,7 @@ def model_folder(path: Path) -> Path:
 
 def without_weights(name: str) -> Path:
     """A copy of the hub's model, which has its weights only if they were fetched before."""
-    return download(name, [*_BESIDE_WEIGHTS, *TOKENIZER_FILES, *PROMPTING_FILES])
+    return download(name, [*_SETTINGS, *_SUBFOLDERS, *TOKENIZER_FILES, *PROMPTING_FILES])
 
 
 def folder_of(path: Path) -> Path:

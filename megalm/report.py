@@ -20,7 +20,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from megalm.config.files import leaves
 from megalm.errors import UserError
-from megalm.history import CONFIG, METRICS, STATUS, read_metrics, read_starts
+from megalm.history import CONFIG, METRICS, read_metrics, read_starts, read_status
 from megalm.urls import tree_without_secrets
 
 _PLOTS = {
@@ -60,11 +60,11 @@ class Run:
         try:
             settings = dict(leaves(yaml.safe_load((folder / CONFIG).read_bytes())))
             settings = tree_without_secrets(settings)
-            status = (folder / STATUS).read_text() if (folder / STATUS).exists() else ""
+            status = read_status(folder)
             lines, starts = list(read_metrics(folder)), list(read_starts(folder))
         except (OSError, yaml.YAMLError, AttributeError) as error:
             raise UserError(f"Cannot read the run {folder}: {error}") from None
-        return cls(name, colour, status.strip(), settings, lines, starts[1:])
+        return cls(name, colour, status, settings, lines, starts[1:])
 
     def curve(self, key: str) -> np.ndarray:
         """[2, points]: steps and values. A value that was not finite leaves a gap."""
@@ -90,19 +90,15 @@ def page(folders: Sequence[Path]) -> str:
         f"<figure><figcaption>{title}</figcaption>{_plot(runs, key)}</figure>"
         for key, title in _PLOTS.items()
     )
-    return "\n".join(
-        [
-            '<!DOCTYPE html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{escape(', '.join(names))}</title><style>{_STYLE}</style>",
-            HEADING,
-            _summary(runs),
-            f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>',
-            *_restarts(runs),
-            *_settings(runs),
-            "</html>",
-        ]
-    )
+    parts = [
+        '<!DOCTYPE html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(', '.join(names))}</title><style>{_STYLE}</style>",
+        HEADING,
+        _summary(runs),
+        f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>',
+    ]
+    return "\n".join([*parts, *_restarts(runs), *_settings(runs), "</html>"])
 
 
 def _summary(runs: Sequence[Run]) -> str:
@@ -167,14 +163,10 @@ def _plot(runs: Sequence[Run], key: str) -> str:
         axes.set_ylim(bottom=0)
     if key == "tokens_per_s":
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    with (
-        io.StringIO() as file,
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": key}),
-    ):
-        figure.savefig(
-            file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-        )
-        return "<svg" + file.getvalue().partition("<svg")[2]
+    file, no_metadata = io.StringIO(), dict.fromkeys(("Date", "Creator", "Type", "Format"))
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": key}):
+        figure.savefig(file, format="svg", metadata=no_metadata)
+    return "<svg" + file.getvalue().partition("<svg")[2]
 
 
 def _draw(axes: Axes, run: Run, key: str) -> None:

@@ -1,10 +1,9 @@
 """A checkpoint's `SHA256SUMS`, in the form that `sha256sum --check` reads."""
 
-import hashlib
 import re
 from pathlib import Path
 
-from megalm.files import flush
+from megalm.files import flush, sha256_of
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 FILE, MANIFEST = "SHA256SUMS", "manifest.json"
@@ -13,7 +12,7 @@ _LINE = re.compile(r"([0-9a-f]{64})  ([^/\0][^\0]*)")
 
 def digest(folder: Path) -> str:
     """Stands for all of a sealed folder."""
-    return _sum(folder / FILE)
+    return sha256_of(folder / FILE)
 
 
 def seal(folder: Path, coordinator: Coordinator = ALONE) -> None:
@@ -21,7 +20,7 @@ def seal(folder: Path, coordinator: Coordinator = ALONE) -> None:
 
     def flushed_sum(name: str) -> str:
         flush(folder / name)
-        return _sum(folder / name)
+        return sha256_of(folder / name)
 
     def write() -> None:
         (folder / FILE).write_text("".join(map("{}  {}\n".format, sums, names)))
@@ -37,7 +36,7 @@ def damage(folder: Path, coordinator: Coordinator = ALONE) -> str | None:
     """What is wrong with the folder, if anything."""
 
     def check(name: str) -> None:
-        if _sum(folder / name) != sums[name]:
+        if sha256_of(folder / name) != sums[name]:
             raise OSError(f"{name} does not match its checksum")
 
     try:
@@ -46,10 +45,6 @@ def damage(folder: Path, coordinator: Coordinator = ALONE) -> str | None:
     except OSError as error:
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return None
-
-
-def matches(folder: Path, name: str) -> bool:
-    return listed(folder)[name] == _sum(folder / name)
 
 
 def listed(folder: Path) -> dict[str, str]:
@@ -65,8 +60,3 @@ def listed(folder: Path) -> dict[str, str]:
 def _files(folder: Path) -> list[str]:
     names = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
     return [*sorted(names - {FILE, MANIFEST}), MANIFEST]
-
-
-def _sum(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -22,13 +22,15 @@ from megalm.config.training import TrainConfig
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
-from megalm.files import flush
+from megalm.files import flush, sha256_of
 from megalm.nn import Model
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# The fields of a `Checkpoint` that its manifest holds as they are.
+_PLAIN_FIELDS = ("run_id", "loss_scale", "data", "started_in", "validation_loss", "held_out")
 
 
 class NoGoodCheckpoint(UserError):
@@ -77,21 +79,13 @@ class Checkpoint:
     def read(cls, folder: Path) -> Self:
         file = folder / MANIFEST
         try:
-            manifest = json.loads(file.read_bytes())
+            manifest = {"held_out": None} | json.loads(file.read_bytes())  # older ones lack it
             config = parse_config(manifest["config"], str(file))
             model = config.model
             older = {k: v for k, v in model.unrecorded.items() if k not in model.model_fields_set}
-            return cls(
-                folder,
-                manifest["run_id"],
-                config.changed(model=model.changed(**older)),
-                Progress(**manifest["progress"]),
-                manifest["loss_scale"],
-                manifest["data"],
-                manifest["started_in"],
-                manifest["validation_loss"],
-                manifest.get("held_out"),
-            )
+            config = config.changed(model=model.changed(**older))
+            plain = {name: manifest[name] for name in _PLAIN_FIELDS}
+            return cls(folder, config=config, progress=Progress(**manifest["progress"]), **plain)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{file} is damaged ({error}). Move {folder.name} away to use the one before it."
@@ -103,13 +97,8 @@ class Checkpoint:
         tokenizer.save(self.folder / "tokenizer")
         manifest = {
             "format_version": FORMAT_VERSION,
-            "run_id": self.run_id,
             "progress": asdict(self.progress),
-            "loss_scale": self.loss_scale,
-            "data": self.data,
-            "started_in": self.started_in,
-            "validation_loss": self.validation_loss,
-            "held_out": self.held_out,
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             "config": self.config.without_secrets().model_dump(mode="json"),
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
@@ -155,9 +144,8 @@ def newest_good(folders: list[Path], coordinator: Coordinator = ALONE) -> Checkp
             return Checkpoint.read(folder)
         problems.append(f"{folder} is damaged: {problem}.")
     if problems:
-        raise NoGoodCheckpoint(
-            " ".join([*problems, "There is no good checkpoint, and none was touched."])
-        )
+        problems.append("There is no good checkpoint, and none was touched.")
+        raise NoGoodCheckpoint(" ".join(problems))
     return None
 
 
@@ -168,12 +156,10 @@ def look_for(path: Path, coordinator: Coordinator = ALONE) -> Checkpoint | None:
 
 
 def find(path: Path) -> Checkpoint:
-    if (found := look_for(path)) is None:
-        problem = "holds no megalm checkpoint" if path.exists() else "does not exist"
-        raise UserError(
-            f"{path} {problem}. Name a run folder, or a step folder in its checkpoints."
-        )
-    return found
+    if found := look_for(path):
+        return found
+    problem = "holds no megalm checkpoint" if path.exists() else "does not exist"
+    raise UserError(f"{path} {problem}. Name a run folder, or a step folder in its checkpoints.")
 
 
 def chosen_folder(run: Path, step: int | str) -> Path:
@@ -182,12 +168,11 @@ def chosen_folder(run: Path, step: int | str) -> Path:
     if not folders:
         raise UserError(f"--step chooses among a run's checkpoints, and {run} has none.")
     if step == "best":
-        if (best := best_of(readable(folders))) is None:
-            raise UserError(
-                f"No checkpoint of {run} was saved at an evaluation, so none is the best. Name a "
-                "step."
-            )
-        return best
+        if best := best_of(readable(folders)):
+            return best
+        raise UserError(
+            f"No checkpoint of {run} was saved at an evaluation, so none is the best. Name a step."
+        )
     if (wanted := step_folder(run, int(step))) not in folders:
         steps = ", ".join(str(step_of(folder)) for folder in folders)
         raise UserError(f"{run} has no checkpoint of step {step}. It has {steps}.")
@@ -207,15 +192,14 @@ def best_of(checkpoints: list[Checkpoint]) -> Path | None:
     scored = [one for one in checkpoints if one.validation_loss is not None]
     if scored and (last := scored[-1].held_out):
         scored = [s for s in scored if (s.held_out or last)["validation"] == last["validation"]]
-    return (
-        min(reversed(scored), key=lambda one: one.validation_loss or 0).folder if scored else None
-    )
+    best = min(reversed(scored), key=lambda one: one.validation_loss or 0, default=None)
+    return best.folder if best else None
 
 
 def _check_version(folder: Path) -> None:
     """Before the sums, which a later format may keep otherwise."""
     with suppress(OSError):
-        if not checksums.matches(folder, MANIFEST):
+        if checksums.listed(folder)[MANIFEST] != sha256_of(folder / MANIFEST):
             return
     with suppress(OSError, ValueError, KeyError, TypeError):  # the sums will show these
         if json.loads((folder / MANIFEST).read_bytes())["format_version"] > FORMAT_VERSION:

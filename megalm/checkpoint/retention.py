@@ -1,6 +1,5 @@
 """Deleting old checkpoints, and setting aside those that must not be deleted."""
 
-import itertools
 import logging
 import shutil
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import best_of, partial_folder, readable, saved_folders, step_of
 from megalm.config.training import CheckpointConfig
+from megalm.files import first_free
 from megalm.runtime.coordinator import Coordinator
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,8 @@ def aside(run: Path, reason: str) -> Path:
 
 def set_aside(folder: Path, place: Path) -> None:
     place.mkdir(parents=True, exist_ok=True)
-    names = (place / (f"{folder.name}.{n}" if n else folder.name) for n in itertools.count())
-    log.info(
-        "Moved %s to %s", folder, shutil.move(folder, next(n for n in names if not n.exists()))
-    )
+    target = first_free(lambda n: place / (f"{folder.name}.{n}" if n else folder.name))
+    log.info("Moved %s to %s", folder, shutil.move(folder, target))
 
 
 def _unwanted(run: Path) -> list[Path]:

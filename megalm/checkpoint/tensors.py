@@ -6,22 +6,20 @@ optimizer formats either gather the whole state on a rank or fix the tensor and 
 """
 
 import math
-import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.core import (
-    CheckpointingConfig,
-    CheckpointingException,
-    save_config,
-)
+from megatron.core.dist_checkpointing import core as mcore
+from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies.torch import (
     MCoreSavePlanner,
@@ -30,13 +28,6 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint import (
-    CheckpointException,
-    FileSystemReader,
-    FileSystemWriter,
-    TensorStorageMetadata,
-    save,
-)
 
 from megalm.errors import UserError
 from megalm.nn import Model
@@ -45,12 +36,13 @@ from megalm.parallel.shards import Shard, shards
 from megalm.runtime.coordinator import Coordinator
 
 WEIGHTS = "weights"
+_READ_ERRORS = CheckpointingException, OSError, UnpicklingError, EOFError, AttributeError
 _ELEMENTS_AT_ONCE = 2**28  # each read parses the whole index, which is large for many ranks
 
 
 @dataclass(frozen=True)
 class Slice:
-    """A rank's share of one parameter in the sharded optimizer: a range of its flat elements."""
+    """A rank's share of one parameter in the distributed optimizer: a flat range of it."""
 
     start: int
     tensors: Mapping[str, Tensor]  # flat: WEIGHTS and each moment
@@ -78,20 +70,21 @@ def write_snapshot(
         common = ShardedObject("common_state", {}, (1,), (0,))
         state = state | {common.unique_key: [common]}
     try:
-        save(
+        dcp.save(
             mcore_to_pyt_state_dict(state),
             storage_writer=_Writer(folder, per_thread_copy_ahead=0),  # leaves CUDA alone
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
             no_dist=group is None,
         )
-    except CheckpointException as error:
+    except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OSError(f"Rank {rank}: {cause}") from None
-    coordinator.lead(lambda: save_config(CheckpointingConfig("torch_dist", 1), str(folder)))
+    backend = mcore.CheckpointingConfig("torch_dist", 1)
+    coordinator.lead(lambda: mcore.save_config(backend, str(folder)))
 
 
-class _Writer(FileSystemWriter):
+class _Writer(dcp.FileSystemWriter):
     def write_data(self, *arguments: Any, **options: Any) -> Any:
         try:
             return super().write_data(*arguments, **options)
@@ -125,7 +118,8 @@ def read_weights(keys: Iterable[str], folder: Path) -> Iterator[Tensor]:
 def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
     """`dist_checkpointing.load` also unpickles stored objects. Its strategy reads the index and
     tensors through restricted unpicklers, so the index must not call any of ours an object."""
-    wanted = _by_number(tensors)
+    # Megatron stores a tensor under its own key, so the dictionary's keys only have to differ.
+    wanted = {str(number): tensor for number, tensor in enumerate(tensors)}
     with _reading(folder), warnings.catch_warnings(action="ignore"):  # torch's, about Megatron
         stored = _stored_shapes([tensor.key for tensor in wanted.values()], folder)
         for tensor in wanted.values():
@@ -139,9 +133,9 @@ def _load(tensors: Iterable[ShardedTensor], folder: Path) -> None:
 
 
 def _stored_shapes(keys: Iterable[str], folder: Path) -> dict[str, torch.Size]:
-    stored, shapes = FileSystemReader(folder).read_metadata().state_dict_metadata, {}
+    stored, shapes = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata, {}
     for key in keys:
-        if type(entry := stored.get(key)) is not TensorStorageMetadata:
+        if type(entry := stored.get(key)) is not dcp.TensorStorageMetadata:
             raise CheckpointingException(f"it has no tensor {key}")
         shapes[key] = entry.size
     return shapes
@@ -151,28 +145,15 @@ def _stored_shapes(keys: Iterable[str], folder: Path) -> dict[str, torch.Size]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except CheckpointException as error:
+    except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise _unreadable(folder, cause) from None
-    except (
-        CheckpointingException,
-        OSError,
-        pickle.UnpicklingError,
-        EOFError,
-        AttributeError,
-    ) as error:
-        raise _unreadable(folder, error) from None
-
-
-def _unreadable(folder: Path, cause: BaseException) -> UserError:
-    return UserError(
+    except _READ_ERRORS as error:
+        cause = error
+    else:
+        return
+    raise UserError(
         f"Cannot load {folder}: it is damaged, or not of this model ({str(cause)[:200]})."
-    )
-
-
-def _by_number(tensors: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:
-    """Megatron stores a tensor under its own key, so the dictionary's keys only have to differ."""
-    return {str(number): tensor for number, tensor in enumerate(tensors)}
+    ) from None
 
 
 def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
@@ -180,11 +161,11 @@ def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
         if (held := slices.get(shard.parameter)) is None:
             continue
         width = math.prod(shard.parameter.shape[1:])
-        piece_start = shard.rows.start * width
-        start = max(held.start, piece_start)
+        shard_start = shard.rows.start * width
+        start = max(held.start, shard_start)
         end = min(held.start + len(held.tensors[WEIGHTS]), shard.rows.stop * width)
         for at, shape in rectangles(start, end, width):
-            corner = divmod(at - piece_start, width)
+            corner = divmod(at - shard_start, width)
             offset = tuple(a + b for a, b in zip(shard.offset, corner, strict=False))
             for kind, flat in held.tensors.items():
                 data = flat.narrow(0, at - held.start, math.prod(shape))

@@ -23,7 +23,7 @@ from megalm.errors import UserError
 from megalm.family.adapter import Mappings, StateDictAdapter
 from megalm.family.hf_config import class_of, config_of_folder, is_transformers
 from megalm.nn import Model
-from megalm.parallel.shards import fill
+from megalm.parallel.shards import Shard, fill
 from megalm.runtime.coordinator import ALONE, Coordinator
 
 FORMAT_VERSION = 1
@@ -58,11 +58,10 @@ class TensorFiles:
         return open_tokenizer(self.folder, self.config.tokenizer.name)
 
     def load_into(self, model: Model) -> None:
-        fill(
-            model,
-            lambda shard, start, end: self.whole(shard.key)[start:end],
-            lambda key: key not in self.lacking,
-        )
+        def rows(shard: Shard, start: int, end: int) -> Tensor:
+            return self.whole(shard.key)[start:end]
+
+        fill(model, rows, lambda key: key not in self.lacking)
 
     def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
         return map(self.whole, keys)
@@ -99,7 +98,10 @@ def find_weights(
     if is_transformers(raw := hub.read_json(configs[-1])):
         return _transformers_files(path, raw, name, like)
     if isinstance(raw := hub.read_json(configs[0]), dict) and "megalm" in raw:
-        return _own_files(path, raw, configs[0])
+        if raw.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer megalm. Upgrade to read it.")
+        config = parse_config(raw["megalm"], str(configs[0]))
+        return TensorFiles(path, config, read_tensors(path).__getitem__)
     return import_module(META_FORMAT).read(path, raw, str(configs[0]))
 
 
@@ -129,13 +131,6 @@ def save_tensor_files(config: RunConfig, tensors: dict[str, Tensor], folder: Pat
     }
     record = {"format_version": FORMAT_VERSION, "megalm": needed}
     (folder / hub.CONFIG).write_text(json.dumps(record, indent=1))
-
-
-def _own_files(folder: Path, raw: dict[str, Any], file: Path) -> TensorFiles:
-    if raw.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer megalm. Upgrade to read it.")
-    config = parse_config(raw["megalm"], str(file))
-    return TensorFiles(folder, config, read_tensors(folder).__getitem__)
 
 
 def _transformers_files(

@@ -15,6 +15,8 @@ from megalm.checkpoint.tensor_files import write_tensors
 from megalm.checkpoint.weights import Weights
 from megalm.family.adapter import StateDictAdapter
 
+Check = Callable[[Path, Any], object]  # of the written folder, and the model loaded from it
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -23,8 +25,7 @@ class Bundle:
     shard_bytes: float = math.inf
     subfolders: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # their writers
     differences: list[str] = field(default_factory=list)  # in what the target computes
-    # Further checks of the written folder, and of the model that was loaded from it.
-    checks: list[Callable[[Path, Any], object]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # beside that of the logits
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -36,9 +37,7 @@ class Bundle:
 
     def _values(self) -> Iterator[Tensor]:
         for weights, adapter in self.contents:
-            mappings = adapter.mappings
-            for mapping, ours in zip(
-                mappings.values(), weights.whole_tensors(mappings), strict=True
-            ):
+            tensors = weights.whole_tensors(adapter.mappings)
+            for mapping, ours in zip(adapter.mappings.values(), tensors, strict=True):
                 yield from mapping.split(ours)
             yield from map(torch.zeros, adapter.zeros.values())

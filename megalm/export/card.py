@@ -30,22 +30,21 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
     config = weights.config
     task = "text-generation" if config.model.causal else "fill-mask"
     front: dict[str, Any] = {"pipeline_tag": task, "tags": ["megalm", config.model.family]}
-    if their_class:
-        front["library_name"] = "transformers"
     if config.data.language not in ("auto", "en"):  # older runs stored an unset one as "en"
         front["language"] = config.data.language
-    loading = (
-        f'from transformers import pipeline\n\npipe = pipeline("{task}", model=FOLDER_OR_NAME)'
-    )
-    if not their_class:
-        loading = "import megalm\n\nmodel = megalm.load(FOLDER_OR_NAME)"
-    form = f"`transformers`' `{their_class}`" if their_class else "the names of Meta's code"
+    if their_class:
+        front["library_name"] = "transformers"
+        form, imports = f"`transformers`' `{their_class}`", "from transformers import pipeline"
+        loading = f'pipe = pipeline("{task}", model=FOLDER_OR_NAME)'
+    else:
+        form, imports = "the names of Meta's code", "import megalm"
+        loading = "model = megalm.load(FOLDER_OR_NAME)"
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(name)}",
         f"A {config.model.family.upper()} model of {parameter_count(config.model):,} "
         f"parameters, exported by megalm in fp32 under {form}.",
-        _block("python", loading),
+        _block("python", f"{imports}\n\n{loading}"),
     ]
     if differences:
         parts += ["## Known differences", "\n".join(f"- {line}" for line in differences)]
@@ -57,14 +56,10 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
 def _data(saved: Checkpoint) -> Iterator[str]:
     config, progress = saved.config, saved.progress
     yield "## Data"
+    names = (_code(_last_part(source.name)) for source in parse_blend(config.data.blend))
     rows = [
-        (
-            _code(_last_part(source.name)),
-            f"{r['share']:.1%}",
-            f"{r['documents']:,}",
-            f"{r['tokens']:,}",
-        )
-        for source, r in zip(parse_blend(config.data.blend), saved.data, strict=True)
+        (name, f"{record['share']:.1%}", f"{record['documents']:,}", f"{record['tokens']:,}")
+        for name, record in zip(names, saved.data, strict=True)
     ]
     yield _table(("Source", "Share", "Training documents", "Tokens in the source"), rows)
     start = config.train.init_from
@@ -94,11 +89,8 @@ def _results(saved: Checkpoint) -> Iterator[str]:
 
 
 def _settings(weights: Weights) -> str:
-    config = weights.config
-    is_trained = isinstance(weights, Checkpoint)
-    tree = config.model_dump(
-        mode="json", include=_PUBLISHED if is_trained else {"model"}, exclude_none=True
-    )
+    published = _PUBLISHED if isinstance(weights, Checkpoint) else {"model"}
+    tree = weights.config.model_dump(mode="json", include=published, exclude_none=True)
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).rstrip()
 
 

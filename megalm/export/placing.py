@@ -7,12 +7,12 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megalm import hub
 from megalm.errors import UserError
+from megalm.files import first_free, sha256_of
 from megalm.history import EXPORT_STAMP, read_stamp
 
 log = logging.getLogger(__name__)
@@ -84,8 +84,7 @@ def _move_in(new: Path, to: Path) -> None:
 
 def _new_folder_beside(to: Path) -> Path:
     """Not inside it, which would publish them."""
-    names = (Path(f"{to.resolve()}.replaced{n or ''}") for n in count())
-    folder = next(name for name in names if not name.exists())
+    folder = first_free(lambda n: Path(f"{to.resolve()}.replaced{n or ''}"))
     try:
         folder.mkdir()
     except OSError as error:
@@ -99,7 +98,6 @@ def _new_folder_beside(to: Path) -> Path:
 def _sum(path: Path) -> str:
     """Of a file, or of all that a folder holds."""
     if path.is_file():
-        with path.open("rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()
+        return sha256_of(path)
     parts = [(part.name, _sum(part)) for part in sorted(path.glob("*"))]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

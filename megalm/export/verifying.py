@@ -1,7 +1,7 @@
 """Loading an export as its users will, and comparing it with the model that it came from."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from megalm.errors import TrainingError
+from megalm.export.bundle import Check
 from megalm.export.hf import imported_settings
 from megalm.export.ids import trained_ids
 from megalm.inference.model import LoadedModel, load_model
@@ -20,18 +21,13 @@ _LENGTH = 48
 
 
 @torch.no_grad()
-def verify(
-    loaded: LoadedModel,
-    folder: Path,
-    in_transformers: bool,
-    checks: Sequence[Callable[[Path, Any], object]] = (),
-) -> float:
+def verify(loaded: LoadedModel, folder: Path, is_hf: bool, checks: Sequence[Check] = ()) -> float:
     """The largest difference in the logits of a padded batch. One model is in memory at a time."""
     inputs = loaded.probe(_LENGTH)
     expected, real = loaded.logits(**inputs), inputs["attention_mask"].bool()
     del loaded.module
     gc.collect()
-    if in_transformers:
+    if is_hf:
         _compare_ids(loaded, folder)
         model = _their_model(folder, causal := loaded.config.model.causal)
         found = model(**inputs, **({"use_cache": False} if causal else {})).logits

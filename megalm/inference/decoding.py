@@ -11,6 +11,7 @@ from megalm.checkpoint.weights import TensorFiles, Weights
 from megalm.errors import UserError
 
 Adjust = Callable[[Sequence[int], Tensor], Tensor]  # of the ids so far, and the next one's logits
+_Processors = dict[str, Callable[[Any, Any], Any]]  # each made of `transformers` and its setting
 
 # With the value that changes nothing. A temperature of the caller's own replaces these.
 _OTHER_SEARCHES = {"num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "force_words_ids": None}
@@ -58,7 +59,7 @@ class Decoding:
         if "min_new_tokens" in settings:
             settings = settings | {"min_length": prompt + settings["min_new_tokens"]}
         first_free = prompt + (prompt == 1 and "forced_bos_token_id" in settings)
-        steps: dict[str, Callable[[Any, Any], Any]] = {
+        steps: _Processors = {
             "sequence_bias": lambda hf, x: hf.SequenceBiasLogitsProcessor(x),
             "repetition_penalty": lambda hf, x: hf.RepetitionPenaltyLogitsProcessor(float(x)),
             "no_repeat_ngram_size": lambda hf, x: x and hf.NoRepeatNGramLogitsProcessor(x),
@@ -78,7 +79,7 @@ class Decoding:
 
     def cutoffs(self) -> Adjust:
         """What comes after the temperature and top-k."""
-        steps: dict[str, Callable[[Any, Any], Any]] = {
+        steps: _Processors = {
             "top_p": lambda hf, x: x < 1 and hf.TopPLogitsWarper(x),
             "min_p": lambda hf, x: hf.MinPLogitsWarper(x),
             "typical_p": lambda hf, x: x < 1 and hf.TypicalLogitsWarper(x),
@@ -88,9 +89,7 @@ class Decoding:
         self._refuse({"top_h": None}, "Remove that there, or give --temperature 0")
         return self._chain(steps, self._settings)
 
-    def _chain(
-        self, steps: dict[str, Callable[[Any, Any], Any]], settings: dict[str, Any]
-    ) -> Adjust:
+    def _chain(self, steps: _Processors, settings: dict[str, Any]) -> Adjust:
         if not steps.keys() & settings.keys():
             return lambda _, logits: logits
         import transformers  # slow to import, and most folders do without it

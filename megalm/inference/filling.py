@@ -22,9 +22,8 @@ def fill_masks(loaded: LoadedModel, prompt: str, count: int) -> Filled:
         prompt = prompt.replace(spelling, tokenizer.pieces[mask])
     ids = backend.encode(prompt).ids
     if not (places := [at for at, token in enumerate(ids) if token == mask]):
-        raise UserError(
-            "This model fills masks, and the prompt has none. Write [MASK] for each gap."
-        )
+        advice = "Write [MASK] for each gap."
+        raise UserError(f"This model fills masks, and the prompt has none. {advice}")
     probabilities = loaded.logits([ids])[0, places].softmax(dim=-1)[:, : len(tokenizer)]
     best, guesses = probabilities.topk(min(count, len(tokenizer))), []
     for at, tokens, values in zip(places, best.indices.tolist(), best.values.tolist(), strict=True):

@@ -1,9 +1,8 @@
 """Continuing a text, one token at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -41,9 +40,8 @@ def generate(
     if not isinstance(loaded.weights, Checkpoint):  # its folder says where it stops
         ends = loaded.tokenizer.ends or ends
     config = loaded.config.model
-    if config.positions == "learned" and len(prompt) + most - 1 > (
-        room := config.max_seq_length() or 0
-    ):
+    room = config.max_seq_length() or 0
+    if config.positions == "learned" and len(prompt) + most - 1 > room:
         if len(prompt) > room:
             raise UserError(f"The prompt has {len(prompt)} tokens; the model has {room} positions.")
         most = room - len(prompt) + 1
@@ -52,31 +50,21 @@ def generate(
     temperature, top_k = own.sampling(sampling.temperature, sampling.top_k)
     penalised, ids = own.penalties(len(prompt), most, ends), list(prompt)
     cutoffs = own.cutoffs() if temperature else None
+    generator, new = torch.Generator().manual_seed(sampling.seed % 2**64), np.array(prompt)
 
-    def tokens() -> Iterator[int]:
-        generator, new = torch.Generator().manual_seed(sampling.seed % 2**64), np.array(prompt)
-        for _ in range(most):
-            logits = penalised(ids, extend(new)[-1, : len(loaded.tokenizer)].cpu())
-            token = int(logits.argmax())
-            if cutoffs:
-                token = _drawn(logits, temperature, top_k, partial(cutoffs, ids), generator)
-            if token in ends:
-                return
-            yield token
-            ids.append(token)
-            new = np.array([token])
+    def choose(logits: Tensor) -> int:
+        if cutoffs is None:
+            return int(logits.argmax())
+        best = logits.topk(min(top_k or len(logits), len(logits)))
+        scaled = (best.values - best.values[0]).double() / temperature
+        probabilities = cutoffs(ids, scaled).softmax(dim=0)
+        return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])
 
     with solitary():
-        return list(tokens())
-
-
-def _drawn(
-    logits: Tensor,
-    temperature: float,
-    top_k: int | None,
-    cut_off: Callable[[Tensor], Tensor],
-    generator: torch.Generator,
-) -> int:
-    best = logits.topk(min(top_k or len(logits), len(logits)))
-    probabilities = cut_off((best.values - best.values[0]).double() / temperature).softmax(dim=0)
-    return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])
+        for _ in range(most):
+            token = choose(penalised(ids, extend(new)[-1, : len(loaded.tokenizer)].cpu()))
+            if token in ends:
+                break
+            ids.append(token)
+            new = np.array([token])
+    return ids[len(prompt) :]

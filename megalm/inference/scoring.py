@@ -78,10 +78,7 @@ def assess(
         """Read late, so that the host builds each batch while the device scores the one before."""
         starts = range(0, len(samples), size)[coordinator.rank :: coordinator.size]
         groups = (list(map(sums_from, some)) for some in batched(starts, _UNREAD))
-        return [
-            {key: float(value) for key, value in sums.items()}
-            for sums in chain.from_iterable(groups)
-        ]
+        return [{key: float(x) for key, x in sums.items()} for group in groups for sums in group]
 
     with solitary():
         return Assessment(family.terms, list(chain(*coordinator.each(own_share))))

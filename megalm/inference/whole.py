@@ -27,9 +27,8 @@ def whole_model(
 ) -> Model:
     """Without dropout. Run it under `solitary()`."""
     layout = Layout(stage_layers=(weights.config.model.layers,))
-    context = StageContext(
-        solitary_groups(), layout, kernels or TorchKernels(use_apex=False), precision
-    )
+    kernels = kernels or TorchKernels(use_apex=False)
+    context = StageContext(solitary_groups(), layout, kernels, precision)
     with solitary():
         model = build_stage(weights.config, context)
         weights.load_into(model)
@@ -55,9 +54,8 @@ def fast_model(
         except Exception as failure:  # a compiler's, or a lack of memory
             problem = summary_of(failure)
     if problem:
-        log.warning(
-            "The fast path in %s fails here, so the plain one is used. %s", precision, problem
-        )
+        subject = f"The fast path in {precision}"
+        log.warning("%s fails here, so the plain one is used. %s", subject, problem)
         return plain
     log.info("Kernels: %s; %s", kernels.describe(), precision)
     return model

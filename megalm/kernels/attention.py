@@ -130,7 +130,6 @@ def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scal
         own = (block - first) * size  # the key that stands where the block's first query does
         band = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=q.device)
         band = band.tril(own).triu(own - window + 1)
-        outputs.append(
-            F.scaled_dot_product_attention(query, key, value, band, dropout, scale=scale)
-        )
+        out = F.scaled_dot_product_attention(query, key, value, band, dropout, scale=scale)
+        outputs.append(out)
     return torch.cat(outputs, dim=2)

@@ -24,9 +24,8 @@ class Kernels(ABC):
     @property
     def label(self) -> str:
         """Tells it from a run's other candidates."""
-        if not self.compiles:
-            return f"uncompiled {'fp8 ' * self.fuses_layers}{self.name}{'+overlap' * self.overlaps}"
-        return self.name + "+overlap" * self.overlaps
+        prefix = "" if self.compiles else "uncompiled " + "fp8 " * self.fuses_layers
+        return prefix + self.name + "+overlap" * self.overlaps
 
     def open(self) -> None:  # noqa: B027
         """Before a model is built on it. Collective."""

@@ -7,6 +7,7 @@ import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 
 from megalm.config import Layout, RunConfig
+from megalm.config.training import TrainConfig
 from megalm.errors import UserError
 from megalm.kernels.attention import flash_takes
 from megalm.kernels.base import Kernels
@@ -50,14 +51,14 @@ def candidates(config: RunConfig, layout: Layout, rows: int | None) -> list[list
     return [first] * compiles + ([] if train.compile else [[kernels] for kernels in rest])
 
 
-def why_these(config: RunConfig) -> str:
-    if config.train.kernels != "auto":
+def why_these(train: TrainConfig) -> str:
+    if train.kernels != "auto":
         return "as train.kernels asks"
     return "the first that works" if HAVE_TE else f"not Transformer Engine: {why_not_engine()}"
 
 
-def why_no_graphs(config: RunConfig, layout: Layout, kernels: Kernels) -> str | None:
-    train = config.train
+def why_no_graphs(config: RunConfig, kernels: Kernels) -> str | None:
+    train, checkpoints_activations = config.train, config.train.recompute != "none"
     obstacles = {
         "train.cuda_graphs is false": train.cuda_graphs is False,
         "train.compile is false": train.cuda_graphs is None and train.compile is False,
@@ -65,8 +66,7 @@ def why_no_graphs(config: RunConfig, layout: Layout, kernels: Kernels) -> str | 
             not all(flash_takes(DTYPES[train.precision], n) for n in config.model.head_sizes)
         ),
         "the model is split over ranks": config.parallel.replica_ranks > 1,
-        "activation checkpointing reads the random generator on the host": train.recompute
-        != "none",
+        "activation checkpointing reads the random generator on the host": checkpoints_activations,
         "Transformer Engine keeps its fp8 weights' state on the host": (
             kernels.name == "te" and train.precision == "fp8"
         ),

@@ -1,4 +1,4 @@
-"""The learning-learning rate curve."""
+"""The learning rate schedule."""
 
 import math
 

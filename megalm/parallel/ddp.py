@@ -6,11 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core import distributed
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
 from torch import Tensor
@@ -22,7 +18,7 @@ from megalm.kernels.recording import Recording
 _BUCKET_ELEMENTS_PER_RANK = 1_000_000  # as in Megatron, which counts at least 40 ranks
 
 
-class Replica(DistributedDataParallel):
+class Replica(distributed.DistributedDataParallel):
     """With overlap, a pass waits for each bucket's weights, and sends its gradients when they are
     complete. A recording is cut at those points."""
 
@@ -32,7 +28,7 @@ class Replica(DistributedDataParallel):
         # Only the first stage's backward pass is on the critical path, so only it gains by buckets.
         in_buckets = overlap and model.pre_process
         bucket_size = _BUCKET_ELEMENTS_PER_RANK * max(ranks, 40) if in_buckets else None
-        config = DistributedDataParallelConfig(
+        config = distributed.DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlap,
@@ -65,7 +61,7 @@ def replicate(models: Sequence["Model"], overlap: bool) -> list[Replica]:
     no_sync = [partial(_no_sync, replica) for replica in replicas]
     for model in models:
         model.config.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
-        model.config.finalize_model_grads_func = finalize_model_grads
+        model.config.finalize_model_grads_func = distributed.finalize_model_grads
     return replicas
 
 

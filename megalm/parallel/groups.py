@@ -121,10 +121,8 @@ def _alone(backend: str) -> Iterator[None]:
 def _launched(backend: str) -> Iterator[None]:
     """The group lasts until exit, so that a program can train several runs."""
     if not dist.is_initialized():
-        rank, size = launch.rank(), launch.world_size()
-        dist.init_process_group(
-            backend, store=new_store(), rank=rank, world_size=size, timeout=FOREVER
-        )
+        store, rank, size = new_store(), launch.rank(), launch.world_size()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=FOREVER)
         atexit.register(_leave)
     try:
         yield

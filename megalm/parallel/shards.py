@@ -44,15 +44,14 @@ def shards(model: "Model") -> list[Shard]:
     for name, parameter in model.named_parameters():
         entry, row, role = sharded[name], 0, _role(model, name, parameter)
         for part in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-            whole_shape, rows = part.global_shape, part.local_shape[0]
+            shape, rows = part.global_shape, part.local_shape[0]
             if part.allow_shape_mismatch:  # Megatron's mark on what runs over the vocabulary
-                whole_shape = (model.vocab_size, *whole_shape[1:])
+                shape = (model.vocab_size, *shape[1:])
                 rows = min(rows, model.vocab_size - part.global_offset[0])
             if rows > 0:
                 held, is_copy = slice(row, row + rows), any(part.replica_id[:2])
-                found.append(
-                    Shard(part.key, whole_shape, part.global_offset, parameter, held, is_copy, role)
-                )
+                shard = Shard(part.key, shape, part.global_offset, parameter, held, is_copy, role)
+                found.append(shard)
             row += part.local_shape[0]
     return [*found, *model.unreplicated_shards()]
 
@@ -62,7 +61,7 @@ def fill(
     read_rows: Callable[[Shard, int, int], Tensor],
     is_wanted: Callable[[str], bool] = bool,
 ) -> None:
-    """Set the parameters from `read_rows(piece, start, end)`: full rows of the whole tensor."""
+    """Set the parameters from `read_rows(shard, start, end)`: full rows of the whole tensor."""
     for shard in (shard for shard in shards(model) if is_wanted(shard.key)):
         data = shard.data
         rows = read_rows(shard, shard.offset[0], shard.offset[0] + len(data))

@@ -29,21 +29,20 @@ def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
     activations, peers = Activations(config, layout), layout.data * layout.tensor
     tables = spec_of(config.model).unreplicated_parameters(layout.world_size)
     state = 2 * FP32 if activations.value == FP32 else 3 * FP32  # moments, and master weights
-    memory = []
-    for rank in range(layout.pipeline):
+
+    def of_rank(rank: int) -> RankMemory:
         held = held_by_rank(config.model, layout, rank)
-        memory.append(
-            RankMemory(
-                ranks=(rank * peers, (rank + 1) * peers - 1),
-                parameters=held + tables,
-                weights=held * activations.value,
-                gradients=held * FP32,
-                optimizer=held * state // layout.data,
-                tables=tables * 4 * FP32,
-                activations=round(activations.of_rank(rank)),
-            )
+        return RankMemory(
+            ranks=(rank * peers, (rank + 1) * peers - 1),
+            parameters=held + tables,
+            weights=held * activations.value,
+            gradients=held * FP32,
+            optimizer=held * state // layout.data,
+            tables=tables * 4 * FP32,
+            activations=round(activations.of_rank(rank)),
         )
-    return memory
+
+    return list(map(of_rank, range(layout.pipeline)))
 
 
 class Activations:

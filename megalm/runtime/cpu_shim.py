@@ -19,10 +19,8 @@ Patch = tuple[object, str, object]  # owner, attribute, replacement
 
 
 def _on_cpu(device: Any) -> Any:
-    is_cuda = type(device) is int or (
-        isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
-    )
-    return "cpu" if is_cuda else device
+    names_cuda = isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
+    return "cpu" if names_cuda or type(device) is int else device
 
 
 def _allocating_on_cpu(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -40,14 +38,6 @@ def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
     return result
-
-
-def _get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.get_rng_state()
-
-
-def _set_rng_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
-    torch.set_rng_state(state)
 
 
 def patches() -> dict[str, list[Patch]]:
@@ -72,9 +62,9 @@ def patches() -> dict[str, list[Patch]]:
         ],
         "the dropout tracker seeds and swaps CUDA generator states": [
             (cuda, "manual_seed", torch.default_generator.manual_seed),
-            (cuda, "get_rng_state", _get_rng_state),
-            (cuda.random, "get_rng_state", _get_rng_state),
-            (megatron_random, "_set_cuda_rng_state", _set_rng_state),
+            (cuda, "get_rng_state", lambda device=None: torch.get_rng_state()),
+            (cuda.random, "get_rng_state", lambda device=None: torch.get_rng_state()),
+            (megatron_random, "_set_cuda_rng_state", lambda to, *_, **__: torch.set_rng_state(to)),
             # It would warn at each swap that the CPU generator has moved.
             (logging.getLogger(megatron_random.__name__), "disabled", True),
         ],

@@ -82,9 +82,8 @@ def _own_index() -> int:
 
 def _is_given_one() -> bool:
     """No variable says, in every version of Slurm, whether the GPU is meant for this rank alone."""
-    return (
-        launch.is_in_slurm_step() and torch.cuda.is_available() and torch.cuda.device_count() == 1
-    )
+    sees_one = torch.cuda.is_available() and torch.cuda.device_count() == 1
+    return sees_one and launch.is_in_slurm_step()
 
 
 def _check_unshared(coordinator: Coordinator) -> None:

@@ -51,10 +51,6 @@ def meeting_place() -> tuple[str, int]:
     return host, int(port)
 
 
-def hosts_the_store() -> bool:
-    return rank() == 0 and not launcher_hosts_the_store()
-
-
 def launcher_hosts_the_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 

@@ -35,15 +35,10 @@ def _meet(seconds: float) -> dist.Store:
     torchrun keeps its store over restarts, with the addresses of ranks that are gone, and its count
     of restarts differs between nodes. So rank 0 hands each rank a new prefix.
     """
-    host, port = launch.meeting_place()
+    (host, port), timeout = launch.meeting_place(), timedelta(seconds=seconds)
+    hosts = launch.rank() == 0 and not launch.launcher_hosts_the_store()
     try:
-        store = dist.TCPStore(
-            host,
-            port,
-            is_master=launch.hosts_the_store(),
-            timeout=timedelta(seconds=seconds),
-            wait_for_workers=False,
-        )
+        store = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
         prefix = _welcome(store, seconds) if launch.rank() == 0 else _arrive(store)
     except dist.DistError as error:
         raise TrainingError(

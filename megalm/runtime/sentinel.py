@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 
 _ALIVE, _PAUSE, _RESUME = b".", b"(", b")"
 _SHOW_STACKS = signal.SIGRTMIN
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Sentinel:
@@ -28,7 +28,7 @@ class Sentinel:
         faulthandler.register(_SHOW_STACKS, file=2)
         arguments = map(str, (os.getpid(), beats, beat_seconds, message))
         # Launchers signal every process of a rank. The new one inherits this mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", __file__, *arguments], bufsize=0, stdin=subprocess.PIPE

@@ -41,11 +41,8 @@ class _State:
 class Watchdog:
     def __init__(self, coordinator: Coordinator, minutes: float | None) -> None:
         self._store = new_store()
-        self._rank, self._size, self._main = (
-            coordinator.rank,
-            coordinator.size,
-            threading.get_ident(),
-        )
+        self._rank, self._size = coordinator.rank, coordinator.size
+        self._main = threading.get_ident()
         self._limit = 60 * minutes / _BEAT if minutes else math.inf
         self._span = f"for {minutes or 0:g} minutes (run.timeout_minutes)"
         self._ticks = self._excuses = self._unanswered = 0

@@ -43,7 +43,8 @@ def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
     indexing = family.index_options, family.after_indexing
     samples = config.train.most_steps * config.train.global_batch_size
     read = samples * config.model.most_tokens(data.seq_length)
-    tokens, total = read / held_out.blend_shares(config)[0], sum(s.weight or 0 for s in sources)
+    trained_share, *held_shares = held_out.blend_shares(config)
+    tokens, total = read / trained_share, sum(s.weight or 0 for s in sources)
 
     parts: list[list[Part]] = [[], [], []]
     for source in sources:
@@ -58,7 +59,7 @@ def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
             corpus = corpus_of(source, key := f"data.{use}")
             own.append(Part(source, corpus, Spans(np.array([0, corpus.documents]))))
             named.append((key, own[-1]))
-    held_out.check_distinct(parts[0], named, any(held_out.blend_shares(config)[1:]))
+    held_out.check_distinct(parts[0], named, any(held_shares))
     return parts
 
 
@@ -73,21 +74,21 @@ def build_datasets(
     for part in () if resumes else train:
         check_known(part.corpus, family.tokenizer)
     preparation = family.accept(list(dict.fromkeys(p.corpus for p in train + validation + test)))
-    mixtures = [
+    training_mix, validation_mix, test_mix = (
         _mixture(family, parts, use, derive_seed(config.run.seed, use))
         for parts, use in ((train, "training"), (validation, "validation"), (test, "test"))
-    ]
-    if validation and mixtures[1] is None:
+    )
+    if validation and validation_mix is None:
         raise UserError(
             "No validation sample can be made of the data. Raise the second share of data.split, "
             "name a source in data.validation, or do without: data.split=100,0,0."
         )
     if config.eval.abort_above and not validation:
         raise UserError("eval.abort_above needs validation data, and data.split holds none out.")
-    assert mixtures[0] is not None
-    for component in () if resumes else mixtures[0].components:
+    assert training_mix is not None
+    for component in () if resumes else training_mix.components:
         family.check_coverage(component.samples)
-    total = sum(component.weight for component in mixtures[0].components)
+    total = sum(component.weight for component in training_mix.components)
     identity = [
         {
             "share": float(component.weight / total),
@@ -98,10 +99,10 @@ def build_datasets(
             "inputs": [list(own) for own in held_out.inputs_of(corpus)],
             **preparation,
         }
-        for component, (_, corpus, documents) in zip(mixtures[0].components, train, strict=True)
+        for component, (_, corpus, documents) in zip(training_mix.components, train, strict=True)
     ]
     others = dict(zip(HELD_OUT, map(held_out.identity_of, (validation, test)), strict=True))
-    return Datasets(mixtures[0], mixtures[1], mixtures[2], identity, others)
+    return Datasets(training_mix, validation_mix, test_mix, identity, others)
 
 
 def brief(identity: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -150,9 +151,8 @@ def _mixture(
     for source, corpus, documents in parts:
         samples = family.samples(corpus, documents, training=use == "training")
         if len(samples):
-            components.append(
-                Component(corpus.name, source.weight or Fraction(len(samples)), samples)
-            )
+            weight = source.weight or Fraction(len(samples))
+            components.append(Component(corpus.name, weight, samples))
         elif use == "training":
             reasons = "".join(f" ({note})" for note in samples.notes)
             raise UserError(

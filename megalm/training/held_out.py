@@ -49,8 +49,8 @@ class _Readers[T]:
 
 def blend_shares(config: RunConfig) -> list[Fraction]:
     """What the split would have held out for a part with sources of its own is trained on."""
-    split = parse_split(config.data.split)
-    held = [share * (getattr(config.data, use) is None) for use, share in _by_use(split)]
+    shares = zip(HELD_OUT, parse_split(config.data.split)[1:], strict=True)
+    held = [share * (getattr(config.data, use) is None) for use, share in shares]
     return [Fraction(1) - sum(held), *held]
 
 
@@ -126,10 +126,9 @@ def check_unseen(saved: Checkpoint, held_out: Sequence[Part], may_differ: bool) 
         readers.add([Input(*own) for own in record.get("inputs", ())], at)
     for source, corpus, documents in (part for part in held_out if len(part.documents)):
         akin = {*named[location(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
-        others = [
-            saved.data[n] for n in akin if saved.data[n]["fingerprint"] != corpus.fingerprint()
-        ]
-        is_trained = others or corpus.fingerprint() in trained
+        fingerprint = corpus.fingerprint()
+        others = [saved.data[n] for n in akin if saved.data[n]["fingerprint"] != fingerprint]
+        is_trained = others or fingerprint in trained
         if not (is_trained and (before := cut(corpus, saved.config)[0])):
             continue
         if not all(_has_same_documents(record, corpus, before) for record in others):
@@ -193,10 +192,6 @@ def _count_common(corpus: Corpus, one: Spans, other: Spans) -> int:
         return _common(one, other)
     key: list[object] = [one.key, other.key]
     return int(corpus.derived("common", key, lambda: np.array([_common(one, other)]))[0])
-
-
-def _by_use[T](parts: Sequence[T]) -> list[tuple[str, T]]:
-    return list(zip(HELD_OUT, parts[1:], strict=True))
 
 
 def _common(one: Spans, other: Spans) -> int:

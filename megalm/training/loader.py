@@ -24,7 +24,8 @@ class Loader:
 
     def __init__(self, job: Job, data_rank: int) -> None:
         self._config, self._family = job.config, job.family
-        self._micro_batches = job.layout.micro_batches
+        size = job.config.train.micro_batch_size
+        self._starts = range(0, job.layout.micro_batches * size, size)  # of each micro-batch
         self._global = job.config.train.global_batch_size
         self._own = range(data_rank, self._global, job.layout.data)  # places in a global batch
 
@@ -47,9 +48,9 @@ class Loader:
         return self._load(mixture, (s[self._own.start :: self._own.step] for s in steps))
 
     def _load(self, mixture: Mixture[Any], steps: Iterator[Order]) -> Iterator[list[Batch]]:
-        workers, size = worker_count(self._config.data), self._config.train.micro_batch_size
+        workers = worker_count(self._config.data)
         loader = DataLoader(
-            _Steps(mixture, self._family, self._micro_batches, size),
+            _Steps(mixture, self._family, self._starts),
             sampler=steps,
             batch_size=None,
             collate_fn=lambda made: made,
@@ -77,10 +78,8 @@ def _unless_failed(made: list[Batch] | TrainingError) -> list[Batch]:
 
 
 class _Steps(Dataset[list[Batch] | TrainingError]):
-    def __init__(
-        self, mixture: Mixture[Any], family: Family[Any, Any], count: int, size: int
-    ) -> None:
-        self._mixture, self._family, self._count, self._size = mixture, family, count, size
+    def __init__(self, mixture: Mixture[Any], family: Family[Any, Any], starts: range) -> None:
+        self._mixture, self._family, self._starts = mixture, family, starts
 
     def __getitem__(self, order: Order) -> list[Batch] | TrainingError:
         draws = list(map(self._mixture.draw, order)) if isinstance(order, range) else order
@@ -88,5 +87,5 @@ class _Steps(Dataset[list[Batch] | TrainingError]):
             samples = self._mixture.sample_many(draws)
         except TrainingError as error:  # torch would put a worker's traceback into the message
             return error
-        starts = range(0, self._count * self._size, self._size)
-        return list(self._family.collate([samples[start : start + self._size] for start in starts]))
+        size = self._starts.step
+        return list(self._family.collate([samples[start : start + size] for start in self._starts]))

@@ -12,6 +12,7 @@ from megalm.checkpoint.folder import Checkpoint, Progress
 from megalm.checkpoint.weights import NoTokenizer, Weights, find_weights
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.paths import expand_path
+from megalm.config.training import LogConfig
 from megalm.data.cache import Cache
 from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
@@ -61,8 +62,8 @@ def prepare(
     claim_device(config.train.precision, coordinator)
     tiers = candidates(config, layout, fixed_size(config))
     first = tiers[0][0]
-    choice = Choice(first, why_these(config), not why_no_graphs(config, layout, first))
-    _check_extras(config)
+    choice = Choice(first, why_these(config.train), not why_no_graphs(config, first))
+    _check_extras(config.log)
     config, tokenizer, initial = _resolved(config, saved, coordinator)
     family = family_of(config, tokenizer)
     datasets = _datasets(config, family, saved, initial)
@@ -125,7 +126,7 @@ def _datasets(
     return datasets
 
 
-def _check_extras(config: RunConfig) -> None:
+def _check_extras(settings: LogConfig) -> None:
     for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
-        if getattr(config.log, key) and importlib.util.find_spec(package) is None:
+        if getattr(settings, key) and importlib.util.find_spec(package) is None:
             raise UserError(f"log.{key} needs a package that is missing: pip install {package}")

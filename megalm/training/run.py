@@ -13,6 +13,7 @@ from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
 from megalm.errors import TrainingError
+from megalm.history import read_status
 from megalm.kernels.choice import why_no_graphs
 from megalm.optim.schedule import misfits
 from megalm.parallel.groups import process_groups, require_agreement
@@ -32,19 +33,12 @@ from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
 from megalm.training.metrics.sinks import Sink, remote_sinks
 from megalm.training.prepare import Job, prepare
+from megalm.training.resume import run_folder
 from megalm.training.resume.compatibility import check_nothing_asked, describe_changes
 from megalm.training.resume.copying import Copier
-from megalm.training.resume.run_folder import (
-    check_room,
-    claimed,
-    describe_run,
-    is_finished,
-    note_start,
-    set_status,
-    writing,
-)
+from megalm.training.resume.run_folder import set_status
 from megalm.training.resume.saving import Saver
-from megalm.training.resume.start import Start, choose_start, make_way
+from megalm.training.resume.start import choose_start, make_way
 from megalm.training.step import Step
 from megalm.training.trainer import Trainer
 
@@ -64,17 +58,19 @@ def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterat
         closing(coordinator),
         watchdog.watching(),
         _explaining_memory(config, layout),
-        claimed(config.run_dir, coordinator),
+        run_folder.claimed(config.run_dir, coordinator),
         closing(Copier(copies)) as copier,
     ):
         with watchdog.excused():
             start = choose_start(config, copies, coordinator)
-            job = _prepared(config, layout, start, coordinator)
+            coordinator.lead(lambda: run_folder.check_room(config, resumes=bool(start.checkpoint)))
+            job = prepare(config, layout, start.checkpoint, coordinator)
+            _check_ranks_agree(job, coordinator)
 
         def begin() -> None:
             """The first change to the run folder, once nothing can refuse the job."""
             with watchdog.excused():
-                coordinator.lead(writing(config.run_dir)(lambda: make_way(config, start, copies)))
+                coordinator.lead(lambda: make_way(config, start, copies))
             if job.resume_from:  # the last job may not have got to it
                 copier.add(job.resume_from.folder)
 
@@ -89,32 +85,28 @@ def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterat
             check_nothing_asked(job.resume_from, job.config, job.datasets)
             check_updated(job.resume_from.progress, job.config)
             begin()
-            _say_so(job.resume_from.progress, job.config)
+            _conclude_without_steps(job.resume_from.progress, job.config)
             yield iter(())
         with watchdog.excused():
             copier.finish()
-    if config.export.at_end and launch.rank() == 0 and is_finished(config.run_dir):
+    if config.export.at_end and launch.rank() == 0 and read_status(config.run_dir) == "finished":
         export_last_step(config)
     if interruption not in (None, TIME_LIMIT, SCRIPT):
         raise SystemExit(0)  # the signal was meant for the whole program
 
 
-def _prepared(config: RunConfig, layout: Layout, start: Start, coordinator: Coordinator) -> Job:
-    coordinator.lead(lambda: check_room(config, resumes=start.checkpoint is not None))
-    job = prepare(config, layout, start.checkpoint, coordinator)
+def _check_ranks_agree(job: Job, coordinator: Coordinator) -> None:
     require_agreement(coordinator, job.tokenizer.fingerprint, "the tokenizer")
     require_agreement(coordinator, job.datasets.identity, "the training data")
     require_agreement(coordinator, job.datasets.held_out, "the held-out data")
     require_agreement(coordinator, [[k.label for k in t] for t in job.candidates], "their kernels")
-    return job
 
 
 def _has_steps(progress: Progress, config: RunConfig) -> bool:
     return progress.step < config.train.last_step and not progress.completes(config.train)
 
 
-def _say_so(progress: Progress, config: RunConfig) -> None:
-    """That there is nothing to do."""
+def _conclude_without_steps(progress: Progress, config: RunConfig) -> None:
     is_complete = progress.completes(config.train)
     set_status(config.run_dir, "finished" if is_complete else "stopped")
     state = "finished" if is_complete else "at its train.stop_after"
@@ -139,16 +131,15 @@ def _loop(
         trainer = Trainer(job, groups)
         watchdog.tick()
         sinks: list[Sink] = []  # first those that may refuse the job
+        remote = map(cleanup.enter_context, remote_sinks(job.config))
         with watchdog.excused():
-            coordinator.lead(
-                lambda: sinks.extend(map(cleanup.enter_context, remote_sinks(job.config)))
-            )
+            coordinator.lead(lambda: sinks.extend(remote))
         begin()
         with watchdog.excused():
-            coordinator.lead(lambda: describe_run(job))
+            coordinator.lead(lambda: run_folder.describe_run(job))
         set_status(job.config.run_dir, "started")
         _introduce(job, trainer)
-        note_start(job, trainer.progress.step)
+        run_folder.note_start(job, trainer.progress.step)
         loader = Loader(job, groups.dp.rank())
         with (
             closing(Reporter(job.config, trainer.progress.step, sinks)) as reporter,
@@ -166,7 +157,7 @@ def _introduce(job: Job, trainer: Trainer) -> None:
     log.info("Model: %s, %s parameters", job.config.model.family, f"{trainer.parameter_count():,}")
     log.info("Layout: %d x %s; %s", launch.world_size(), device_name(), job.layout)
     log.info("Kernels: %s (%s); %s", job.kernels.describe(), job.choice.reason, train.precision)
-    obstacle = why_no_graphs(job.config, job.layout, job.kernels) or "they failed their check"
+    obstacle = why_no_graphs(job.config, job.kernels) or "they failed their check"
     if job.choice.graphs:
         log.info("CUDA graphs: one for each shape of micro-batch")
     elif train.cuda_graphs:
@@ -183,10 +174,8 @@ def _introduce(job: Job, trainer: Trainer) -> None:
             log.info("  %s", change)
     elif job.init_from:
         log.info("Starting from the weights of %s", train.init_from)
-        if job.init_from.lacking:
-            log.info(
-                "  It lacks these, which start at random: %s", ", ".join(job.init_from.lacking)
-            )
+        if lacking := job.init_from.lacking:
+            log.info("  It lacks these, which start at random: %s", ", ".join(lacking))
 
 
 def _conclude(config: RunConfig, progress: Progress, interruption: str | None) -> None:

@@ -14,7 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from megalm.checkpoint.folder import Checkpoint, Progress
+from megalm.checkpoint.folder import Progress
 from megalm.checkpoint.tensors import load_state
 from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
@@ -55,8 +55,10 @@ class Trainer:
             self.replicas = replicate(self.models, job.config.parallel.overlap)
             precision = job.config.train.precision
             self.optimizer = Optimizer(self.replicas, job.config.optimizer, precision)
-        if job.resume_from:
-            self._resume(job.resume_from)
+        if saved := job.resume_from:
+            load_state(self.models, self.optimizer.slices(), saved.tensors)
+            self.optimizer.resume(saved.progress.updates, saved.loss_scale)
+            self.progress = saved.progress
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
     def step(self, batches: list[Batch], upcoming: list[Batch] | None = None) -> StepResult:
@@ -79,12 +81,11 @@ class Trainer:
         is_applied = self.optimizer.update(lr, norm, scale)
 
         scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
+        consumed = train.samples_skipped_at(before.step + 1) + train.global_batch_size
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + is_applied,
-            samples=before.samples
-            + train.samples_skipped_at(before.step + 1)
-            + train.global_batch_size,
+            samples=before.samples + consumed,
             tokens=before.tokens + scores.tokens,
             hours=float(hours),
         )
@@ -129,11 +130,6 @@ class Trainer:
             initialize(model, job.config.run.seed)
         return model
 
-    def _resume(self, saved: Checkpoint) -> None:
-        load_state(self.models, self.optimizer.slices(), saved.tensors)
-        self.optimizer.resume(saved.progress.updates, saved.loss_scale)
-        self.progress = saved.progress
-
     def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> Tensor:
         """This rank's sum of each term, zero off the last stage. No `weights`: forward only."""
         for model in self.models:
@@ -149,14 +145,11 @@ class Trainer:
             sums = self.graphs.run(batch, scaled, is_first=batch is batches[0])
             return sums, lambda sums: (sums.sum(), sums)  # nothing is left to differentiate
 
-        # In this thread, the watchdog sees when a backward pass is compiling.
-        with (
-            self._stream(),
-            torch.autograd.set_multithreading_enabled(False),
-            ExitStack() as stages,
-        ):
+        with self._stream(), ExitStack() as contexts:
+            # In this thread, the watchdog sees when a backward pass is compiling.
+            contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
             for model in self.models:
-                stages.enter_context(model.during_step(batches))
+                contexts.enter_context(model.during_step(batches))
             sums = get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=[iter(batches) for _ in self.replicas],

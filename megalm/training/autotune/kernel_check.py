@@ -57,7 +57,7 @@ class KernelCheck:
     def __init__(self, job: Job, groups: ProcessGroupCollection) -> None:
         self._job, self._groups = job, copy(groups)
         self._groups.intra_dist_opt = solitary_groups().intra_dist_opt
-        config = job.config
+        config, self._bound = job.config, BOUNDS[job.config.train.precision]
         parallel = config.parallel.changed(pipeline=1)
         self._config = config.changed(model=config.model.shallow(), parallel=parallel)
         self._family = family_of(self._config, job.tokenizer)
@@ -122,10 +122,6 @@ class KernelCheck:
         model = self._built(kernels, self._config)
         self._step(model, [self._batch] * 2)
         return self._seconds(model, partial(whole_pass, model, self._family.terms))
-
-    @property
-    def _bound(self) -> float:
-        return BOUNDS[self._config.train.precision]
 
     def _micro_batch(self, number: int) -> list[Any]:
         mixture, size = self._job.datasets.train, self._config.train.micro_batch_size
@@ -209,9 +205,9 @@ def compare(found: Results, references: Sequence[Results], bound: float, whose: 
     errors = torch.stack([relative_errors(found, one) for one in references]).amin(dim=0)
     bounds = torch.full_like(errors, bound)
     bounds[:1] *= _LOSS_SHARE
-    verdicts = (~(errors <= bounds)).tolist()  # so that what is not finite fails
-    if any(verdicts):
-        at = verdicts.index(True)
+    passes = (errors <= bounds).tolist()  # what is not finite fails
+    if not all(passes):
+        at = passes.index(False)
         raise Mismatch(f"{list(found)[at]} is {float(errors[at]):.1%} off {whose}")
 
 

@@ -36,10 +36,7 @@ class _Failed(Exception):
 
 
 def with_checked_kernels(
-    job: Job,
-    groups: ProcessGroupCollection,
-    coordinator: Coordinator,
-    tick: Callable[[], None] = lambda: None,
+    job: Job, groups: ProcessGroupCollection, coordinator: Coordinator, tick: Callable[[], None]
 ) -> Job:
     """Collective, and the same on all ranks. `tick` is called as each set is done."""
     kernels = job.kernels
@@ -76,7 +73,10 @@ def with_checked_kernels(
         if other is not best.kernels:
             other.close()
     del checker
-    _release_memory()
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     return replace(job, choice=Choice(best.kernels, reason, best.graphs))
 
 
@@ -86,25 +86,23 @@ class _Checker:
         self.has_failures = False
 
     def check(self, kernels: Kernels) -> _Passed | None:
-        job = self._job
-        graphs = not why_no_graphs(job.config, job.layout, kernels)
-        record = passed_checks.record_of(job.config, kernels, graphs)
+        graphs = not why_no_graphs(self._job.config, kernels)
+        record = passed_checks.record_of(self._job.config, kernels, graphs)
         try:
             self._on_all(kernels.open)
             if None not in (known := self._coordinator.gather(passed_checks.read(record))):
                 return _Passed(kernels, graphs, max(filter(None, known)))
             log.info("Checking the %s kernels against the plain path", kernels.label)
             self._check_values(kernels)
-            if graphs and not (seconds := self._check_graphs(kernels)):
-                return _Passed(kernels, False, max(self._on_all(self._timing(kernels))))
-            if not graphs:
-                seconds = max(self._on_all(self._timing(kernels)))
+            replay = self._check_graphs(kernels) if graphs else 0.0
+            seconds = replay or max(self._on_all(partial(self._kernel_check.seconds, kernels)))
         except _Failed as failure:
             self.has_failures = True
             log.warning("The %s kernels fail here, and are not used. %s", kernels.label, failure)
             return None
-        passed_checks.write(record, seconds)
-        return _Passed(kernels, graphs, seconds)
+        if replay or not graphs:  # the failure of its graphs is not kept
+            passed_checks.write(record, seconds)
+        return _Passed(kernels, bool(replay), seconds)
 
     @cached_property
     def _kernel_check(self) -> KernelCheck:
@@ -123,14 +121,9 @@ class _Checker:
         try:
             return max(self._on_all(partial(self._kernel_check.check_graphs, kernels)))
         except _Failed as failure:
-            log.warning(
-                "CUDA graphs of the %s kernels fail here, and are not used. %s",
-                *(kernels.label, failure),
-            )
+            subject = f"CUDA graphs of the {kernels.label} kernels"
+            log.warning("%s fail here, and are not used. %s", subject, failure)
             return 0.0
-
-    def _timing(self, kernels: Kernels) -> Callable[[], float]:
-        return partial(self._kernel_check.seconds, kernels)
 
     def _on_all[T](self, work: Callable[[], T]) -> Sequence[T]:
         outcome: T | _Failed
@@ -161,10 +154,3 @@ def _last_kernels(job: Job) -> str | None:
     starts = read_starts(job.config.run_dir) if job.resume_from else ()
     names = [start.get("kernels") for start in starts if start.get("device") == device_name()]
     return names[-1] if names else None
-
-
-def _release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()

@@ -56,10 +56,8 @@ class Divergence:
         if self.is_spike(loss):
             state = f"{loss:.4g}, far too high" if math.isfinite(loss) else "not finite"
             raise _diverged(f"The last loss is {state}", step)
-        if (skipped := self._streaks[_NO_GRADIENT]) > 2:
-            log.warning(
-                "The last %d updates were skipped: their gradients were not finite.", skipped
-            )
+        if (count := self._streaks[_NO_GRADIENT]) > 2:
+            log.warning("The last %d updates were skipped: their gradients were not finite.", count)
 
     def check_evaluation(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):

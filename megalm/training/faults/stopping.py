@@ -16,12 +16,12 @@ from megalm.config.training import RunSection
 from megalm.parallel.groups import host_group
 from megalm.runtime import launch
 from megalm.runtime.children import exit_with_parent
+from megalm.runtime.sentinel import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
 TIME_LIMIT = "the time limit"
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
-_REASONS = [None, TIME_LIMIT, *(number.name for number in _SIGNALS)]
+_REASONS = [None, TIME_LIMIT, *(number.name for number in STOP_SIGNALS)]
 _USUAL_MARGIN = 300.0  # seconds
 
 
@@ -44,7 +44,7 @@ class Stopper:
     def listening(self) -> Iterator[None]:
         with ExitStack() as handlers:
             if threading.current_thread() is threading.main_thread():
-                for number in _SIGNALS:
+                for number in STOP_SIGNALS:
                     handlers.callback(signal.signal, number, signal.signal(number, self._hear))
             yield
 
@@ -101,16 +101,16 @@ def outlast_signals(_worker: int) -> None:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=obey_the_rank, daemon=True).start()
     exit_with_parent()
 
 
 def _seconds_left(settings: RunSection) -> float:
+    own = 60 * (settings.time_limit_minutes or math.inf)
     try:
         slurms = launch.slurm_seconds_left()
     except OSError as error:
         log.warning("Slurm's time limit is unknown (%s). Set run.time_limit_minutes.", error)
-        slurms = None
-    own = 60 * (settings.time_limit_minutes or math.inf)
+        return own
     return own if slurms is None else min(own, slurms)

@@ -35,7 +35,8 @@ class Profiler:
             return
         wait_for_device()
         running.stop()
-        stem = self._folder / f"steps_{self._first}-{self._last}_rank{launch.rank()}"
+        first, last = self._first, self._last
+        stem = self._folder / f"steps_{first}-{last}_rank{launch.rank()}"
         order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
         try:
             self._folder.mkdir(exist_ok=True)
@@ -44,6 +45,4 @@ class Profiler:
         except OSError as error:
             log.warning("Could not write the profile to %s: %s", self._folder, error)
         else:
-            log.info(
-                "The profile of steps %d to %d is in %s", self._first, self._last, self._folder
-            )
+            log.info("The profile of steps %d to %d is in %s", first, last, self._folder)

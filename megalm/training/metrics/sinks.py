@@ -5,7 +5,8 @@ import math
 import mmap
 import sys
 import uuid
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from megalm.checkpoint.retention import aside
 from megalm.config import RunConfig
 from megalm.errors import TrainingError, UserError
 from megalm.history import METRICS
+from megalm.training.resume.run_folder import writing
 from megalm.urls import without_secrets
 
 Metrics = dict[str, float | None]
@@ -31,20 +33,20 @@ def local_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
     return sinks
 
 
-def remote_sinks(config: RunConfig) -> "list[closing[WeightsAndBiases]]":
-    return [closing(WeightsAndBiases(config))] if config.log.wandb_project else []
+def remote_sinks(config: RunConfig) -> Iterator[AbstractContextManager[Sink]]:
+    """Each is started when it is taken."""
+    if config.log.wandb_project:
+        yield closing(WeightsAndBiases(config))
 
 
 class JsonLines:
     """Sets aside the lines after the resumed step, which the run is about to write again."""
 
     def __init__(self, file: Path, resumed_step: int) -> None:
-        try:
+        with writing(file):
             self._file = file.open("a+b", buffering=0)
             if file.stat().st_size:
                 self._set_aside(resumed_step, aside(file.parent, METRICS))
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write to {file}: {error.strerror}.") from None
 
     def _set_aside(self, resumed_step: int, place: Path) -> None:
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -121,12 +123,10 @@ def _end_of_step(text: mmap.mmap, step: int) -> int:
     kept = end = text.rfind(b"\n") + 1
     while end:
         start = text.rfind(b"\n", 0, end - 1) + 1
-        try:
+        with suppress(ValueError, KeyError, TypeError):  # a line not of ours says nothing
             if json.loads(text[start:end])["step"] <= step:
                 break
             kept = start
-        except (ValueError, KeyError, TypeError):
-            pass  # not a line of ours, so it says nothing of where to cut
         end = start
     return kept
 

@@ -132,13 +132,10 @@ def _changes(saved: Weights, config: RunConfig, *effects: Effect) -> list[str]:
 
 def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
     old = saved.tokenizer()
-    if (tokenizer.fingerprint, tokenizer.cuts) == (old.fingerprint, old.cuts):
+    is_same_vocabulary = tokenizer.fingerprint == old.fingerprint
+    if is_same_vocabulary and tokenizer.cuts == old.cuts:
         return []
-    how = (
-        "cuts text otherwise"
-        if tokenizer.fingerprint == old.fingerprint
-        else "has another vocabulary"
-    )
+    how = "cuts text otherwise" if is_same_vocabulary else "has another vocabulary"
     return [f"the tokenizer was {saved.config.tokenizer.name}, and {tokenizer.name} {how}"]
 
 

@@ -10,16 +10,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
-from itertools import count
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from megalm.checkpoint.folder import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
 from megalm.config.paths import expand_path
 from megalm.errors import UserError
-from megalm.files import write_whole
-from megalm.history import CONFIG, METRICS, PATCHER, STARTS, STATUS
+from megalm.files import first_free, write_whole
+from megalm.history import CONFIG, METRICS, PATCHER, STARTS, STATUS, read_status
 from megalm.runtime import launch
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import device_name
@@ -37,11 +36,11 @@ _LOCK, _TOKENIZER = ".lock", "tokenizer"
 def claimed(run: Path, coordinator: Coordinator) -> Iterator[None]:
     """Rank 0 holds a POSIX lock, which ends with its process and is not passed on by a fork."""
 
+    lock = run / _LOCK
+
     def check_shared() -> None:
         # Closing any descriptor of the file would end rank 0's lock.
-        if coordinator.rank and not (
-            (run / _LOCK).exists() and (run / _LOCK).read_text() == holder
-        ):
+        if coordinator.rank and not (lock.exists() and lock.read_text() == holder):
             raise UserError(
                 f"Rank {coordinator.rank} does not see rank 0's files in {run}. All nodes must "
                 "share run.dir."
@@ -56,12 +55,11 @@ def claimed(run: Path, coordinator: Coordinator) -> Iterator[None]:
 def check_room(config: RunConfig, resumes: bool) -> None:
     """That a job replaces neither the user's files nor the record of a run that it cannot see."""
     run = config.run_dir
-    status = (run / STATUS).read_bytes().strip() if (run / STATUS).is_file() else b""
-    if resumes or status == b"started":
+    if resumes or (status := read_status(run)) == "started":
         return
-    if status in (b"interrupted", b"stopped", b"finished"):
+    if status in get_args(Status):
         raise UserError(
-            f"{run} holds a run that is {status.decode()}, and its checkpoints are gone. Put one "
+            f"{run} holds a run that is {status}, and its checkpoints are gone. Put one "
             f"back in {run / 'checkpoints'} to go on, or give a new run another run.dir."
         )
     if not _is_ours(run / CONFIG):
@@ -98,10 +96,6 @@ def note_start(job: Job, step: int) -> None:
     line |= {"tp_comm_overlap": job.kernels.overlaps, "cuda_graphs": job.choice.graphs}
     with writing(run), (run / STARTS).open("a") as file:
         file.write(json.dumps(line) + "\n")
-
-
-def is_finished(run: Path) -> bool:
-    return (run / STATUS).read_text().strip() == "finished"
 
 
 def set_status(run: Path, status: Status) -> None:
@@ -161,8 +155,8 @@ def _sum(content: bytes) -> str:
 
 def _write_config(config: RunConfig, file: Path) -> None:
     if file.exists() and not _is_unedited(file):
-        names = (file.with_name(f"config.original{n or ''}.yaml") for n in count())
-        kept = shutil.copy(file, next(name for name in names if not name.exists()))
+        kept = first_free(lambda n: file.with_name(f"config.original{n or ''}.yaml"))
+        shutil.copy(file, kept)
         log.info("%s is now the resolved config; yours is kept as %s", file, kept)
     body = dump_config(config)
     text = f"{_HEADING} (run folder format {FORMAT_VERSION}, sum {_sum(body.encode())})\n{body}"

@@ -7,7 +7,6 @@ import time
 import uuid
 from concurrent.futures import Future
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import torch.distributed as dist
@@ -35,12 +34,8 @@ class Saver:
     def __init__(
         self, job: Job, coordinator: Coordinator, watchdog: Watchdog, copier: Copier
     ) -> None:
-        self._job, self._coordinator, self._watchdog, self._copier = (
-            job,
-            coordinator,
-            watchdog,
-            copier,
-        )
+        self._job, self._coordinator = job, coordinator
+        self._watchdog, self._copier = watchdog, copier
         self._group = host_group()
         self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
         self._thread: threading.Thread | None = None
@@ -55,13 +50,12 @@ class Saver:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """A failing run still finishes its last good save, unless that needs a rank's verdict."""
         can_finish = self._verdict.done() and isinstance(error, TrainingError)
+        fails_alone = self._coordinator.size == 1 and isinstance(error, Exception)
         self.judge(is_good=False)
-        if self._thread and (
-            can_finish or (self._coordinator.size == 1 and isinstance(error, Exception))
-        ):
+        if self._thread and (can_finish or fails_alone):
             self._thread.join()
         if self._group is not None and error is None:
             dist.destroy_process_group(self._group)

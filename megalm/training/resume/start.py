@@ -6,20 +6,16 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint.copies import Copies
-from megalm.checkpoint.folder import (
-    Checkpoint,
-    NoGoodCheckpoint,
-    newest_good,
-    saved_folders,
-    step_of,
-)
+from megalm.checkpoint.folder import Checkpoint, NoGoodCheckpoint, saved_folders, step_of
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.config import RunConfig
 from megalm.config.training import TrainConfig
 from megalm.errors import UserError
 from megalm.history import METRICS
 from megalm.runtime.coordinator import Coordinator
+from megalm.training.resume.run_folder import writing
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +49,17 @@ def choose_start(config: RunConfig, copies: Copies | None, coordinator: Coordina
 def make_way(config: RunConfig, start: Start, copies: Copies | None) -> None:
     """Set aside the checkpoints after the start, and delete what killed saves have left."""
     run, step = config.run_dir, start.checkpoint.progress.step if start.checkpoint else 0
-    for partial in run.glob("checkpoints/.partial*"):
-        shutil.rmtree(partial, ignore_errors=True)
-    later = [folder for folder in saved_folders(run) if step_of(folder) > step]
-    if start.rewinds:
-        if copies:
-            _unmark_after(step, copies)
-        _rewind(run, later, aside(run, _rewind_name(config.train)))
-    else:
-        for folder in later:
-            set_aside(folder, aside(run, "damaged"))
+    with writing(run):
+        for partial in run.glob("checkpoints/.partial*"):
+            shutil.rmtree(partial, ignore_errors=True)
+        later = [folder for folder in saved_folders(run) if step_of(folder) > step]
+        if start.rewinds:
+            if copies:
+                _unmark_after(step, copies)
+            _rewind(run, later, aside(run, _rewind_name(config.train)))
+        else:
+            for folder in later:
+                set_aside(folder, aside(run, "damaged"))
 
 
 def _newest(
@@ -72,16 +69,13 @@ def _newest(
     run, own, damage = config.run_dir, None, None
     folders = [f for f in coordinator.lead(lambda: saved_folders(run)) if step_of(f) <= up_to]
     try:
-        own = newest_good(folders, coordinator)
+        own = checkpoints.newest_good(folders, coordinator)
     except NoGoodCheckpoint as error:
         damage = error
     try:
         if copies:
-            steps = [
-                s
-                for s in coordinator.lead(lambda: _later_copies(config, copies, own))
-                if s <= up_to
-            ]
+            later = coordinator.lead(lambda: _later_copies(config, copies, own))
+            steps = [step for step in later if step <= up_to]
             own = copies.restore(steps, run, coordinator) or own
             if steps and not own:
                 raise OSError("it has no good copy")
@@ -98,12 +92,11 @@ def _newest(
 
 
 def _later_copies(config: RunConfig, copies: Copies, own: Checkpoint | None) -> list[int]:
-    if (newest := copies.newest_manifest()) and (
-        newest["run_id"] != own.run_id
-        if own
-        else config.train.init_from not in (None, newest["config"]["train"]["init_from"])
-    ):
-        raise UserError(f"checkpoint.copy_to: {copies.url} holds another run. Choose another URL.")
+    if newest := copies.newest_manifest():
+        starts_alike = config.train.init_from in (None, newest["config"]["train"]["init_from"])
+        if not (newest["run_id"] == own.run_id if own else starts_alike):
+            url = copies.url
+            raise UserError(f"checkpoint.copy_to: {url} holds another run. Choose another URL.")
     if not own:
         return copies.steps()
     # A rewind without copy_to has left the copies of the old course marked.
