@@ -39,7 +39,7 @@ setup(
         "safetensors>=0.4",
         "sentencepiece>=0.2",
         "tokenizers>=0.22",
-        "transformers>=5.0",
+        "transformers>=5.26",
     ],
     extras_require={
         "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],

@@ -13,7 +13,7 @@ _TEXT_UNITS, _ON_ERROR = ("auto", "line", "paragraph", "file"), ("stop", "skip")
 
 def add_arguments(parser: ArgumentParser, several_keys: bool = False) -> None:
     add = parser.add_argument_group("reading raw text").add_argument
-    about = "the key or column of the text; default: the evident one"
+    about = "the key or column of the text; default: text, smiles or content"
     add("--json-keys", "--text-key", nargs="+" if several_keys else 1, metavar="KEY", help=about)
     add("--encoding", type=explained(encoding_name), default="utf-8", help="default: utf-8")
     choose = partial(add, type=str.lower)

@@ -120,7 +120,7 @@ def _datasets(
     config: RunConfig, family: Family[Any, Any], saved: Checkpoint | None, initial: Weights | None
 ) -> Datasets:
     start = initial if isinstance(initial, Checkpoint) else saved
-    datasets = build_datasets(config, family, start, resumes=bool(saved))
+    datasets = build_datasets(config, family, start, bool(saved))
     if saved and "data" not in config.train.accept_changes:
         compatibility.check_data(saved, datasets.identity)
     return datasets

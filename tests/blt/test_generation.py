@@ -45,7 +45,7 @@ def uncached_greedy(model, ids, count):
 @pytest.mark.parametrize("prompt", [1, extra(3), 14, extra(31)])
 def test_cached_logits_are_the_uncached_ones(blt, prompt):
     ids = np.array(byte_ids("Patches scale better than tokens, or so they say")[:-1])
-    expected, ends = blt.logits(ids[None])[0], blt.cutter.ends(ids)
+    expected, ends = blt.logits(ids[None])[0], blt.online.ends(ids)
     ends[0] = True
     assert 5 < ends.sum() < 35
     extend = blt.continuation()
@@ -60,7 +60,7 @@ def test_greedy_output_is_the_uncached_one_and_no_model_reads_a_byte_twice(blt):
     prompt = prompt_ids(blt, "Héllo")
     assert prompt == byte_ids("Héllo")[:-1]
     stacks = [blt.module.encoder_blocks[0], blt.module.decoder_blocks[-1]]
-    judge = blt.cutter.entropy_model
+    judge = blt.online.entropy_model
     with (
         counting_calls(stacks[0]) as encoded,
         counting_calls(stacks[1]) as decoded,

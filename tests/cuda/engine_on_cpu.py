@@ -58,7 +58,7 @@ def main(file, other_run, *overrides):
         coordinator = Coordinator.of_all_ranks()
         saver = Saver(moved, coordinator, Watchdog(coordinator, None), Copier(None))
         saver.start(trainer, None)
-        saver.judge(is_sound=True)
+        saver.judge(is_good=True)
         saver.finish()
         print(job.kernels.describe(), trainer.optimizer.describe())
 

@@ -85,7 +85,7 @@ def test_variants_in_shards_and_back(tmp_path, model, monkeypatch):
     ("model", "reason"),
     [
         ({"family": "bert", "embedding_norm": True}, "MegatronBert.*embedding_norm is true"),
-        ({"family": "gpt", "positions": "rope"}, "Llama.*norm is layernorm.*activation is gelu"),
+        ({"family": "gpt", "positions": "rope"}, "Llama.*activation is gelu.*norm is layernorm"),
         ({"family": "gpt", "kv_heads": 2, "window": 4}, "GPT2.*kv_heads is 2.*window is 4"),
         ({"family": "blt", "cross": {"heads": 2}}, "Blt.*cross.heads is 2.*--format meta"),
     ],
@@ -101,7 +101,7 @@ def gpt(tmp_path_factory):
     directory = tmp_path_factory.mktemp("gpt")
     source = directory / "<b>a|b`c.jsonl"
     write_jsonl(
-        source, [" ".join(f"w{5 + 4 * (n + k) % 190}" for k in range(9)) for n in range(99)]
+        source, [" ".join(f"w{5 + 4 * ((n + k) % 48)}" for k in range(9)) for n in range(99)]
     )
     settings = (
         "train.steps=3",
@@ -185,13 +185,13 @@ def patched(tmp_path_factory):
 def test_a_blt_takes_its_entropy_model_along_and_patches_alike(patched, tmp_path, capsys):
     folder, ids = export(patched, tmp_path / "hub"), torch.tensor([byte_ids("The value of x")[:-1]])
     for text in (capsys.readouterr().out, (folder / "README.md").read_text()):
-        assert "window of 64 bytes. `transformers`' Blt has no window" in text
+        assert "window of 64 bytes. `transformers`' Blt has none" in text
     ours = megalm.load(patched)
-    assert 2 < ours.cutter.ends(ids[0].numpy()).sum() < ids.numel()
+    assert 2 < ours.online.ends(ids[0].numpy()).sum() < ids.numel()
     found = load_theirs(folder, False)(ids).logits
     torch.testing.assert_close(found, ours.logits(ids), atol=1e-4, rtol=0)
     back = megalm.load(folder)
-    assert back.cutter.entropy_model.fingerprint == ours.cutter.entropy_model.fingerprint
+    assert back.online.entropy_model.fingerprint == ours.online.entropy_model.fingerprint
     assert torch.equal(back.logits(ids), ours.logits(ids))
 
 

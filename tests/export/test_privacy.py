@@ -48,7 +48,7 @@ def test_an_export_names_no_place_and_its_entropy_model_no_run(released, tmp_pat
     assert not any(key in inner for key in ("optimizer", "steps", "blend", "dropout"))
     ids = [[1, *range(60, 70)]]
     ours, back = megalm.load(released), megalm.load(folder)
-    assert back.cutter.entropy_model.fingerprint == "010455a09d5ba380"
+    assert back.online.entropy_model.fingerprint == "010455a09d5ba380"
     assert torch.equal(back.logits(ids), ours.logits(ids))
 
 

@@ -82,9 +82,9 @@ def record(self, work, real=recording.Recording.record):
     return result
 
 
-def flash_attention(q, k, v, segments, causal, window, dropout, scale):
+def flash_attention(q, k, v, segments, options):
     """Like the real one, it knows the rows only from the device's copy of their ends."""
-    at = torch.arange(len(q))
+    (causal, window, dropout, scale), at = options, torch.arange(len(q))
     row, back = torch.searchsorted(segments.cu_seqlens_q, at, right=True), at[:, None] - at
     visible = (row[:, None] == row) & ((back >= 0) | (not causal)) & (back < (window or len(q)))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))

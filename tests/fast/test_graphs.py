@@ -74,7 +74,7 @@ def train_with_one_rank_unable_to_record(*arguments):
 
     def failing_late(model, *rest):
         sums = whole_pass(model, *rest)
-        if Recording.active and model.shape.layers == 3:  # not in the check, which has 2
+        if Recording.active and model.model_config.layers == 3:  # not in the check, which has 2
             raise RuntimeError("out of graphs")
         return sums
 
@@ -107,7 +107,7 @@ def test_the_largest_batch_is_the_first_in_the_graphs_memory(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "free_bytes", "why"),
     [
-        ("train.recompute=full", 100, "no CUDA graphs in this run: recomputation"),
+        ("train.recompute=full", 100, "no CUDA graphs in this run: activation checkpointing"),
         ("model.dropout=0.05", 22, "they would leave too little GPU memory"),
     ],
 )

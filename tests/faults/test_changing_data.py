@@ -54,13 +54,13 @@ def test_the_job_ends_with_the_files_name_and_takes_no_step_on_it(
 def failing_alone(failing, rank):
     """While the save of step 2 waits for every rank's verdict on the next loss."""
 
-    def rows(mixture, draws, real=Mixture.rows):
+    def rows(mixture, draws, real=Mixture.sample_many):
         if rank == failing and next(calls) == 3:
             time.sleep(1)
             raise TrainingError("a.bin was modified")
         return real(mixture, draws)
 
-    Mixture.rows, calls = rows, count()
+    Mixture.sample_many, calls = rows, count()
 
 
 @pytest.mark.parametrize("failing", [0, extra(1)])

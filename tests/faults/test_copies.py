@@ -91,8 +91,8 @@ def test_a_slow_copy_holds_up_no_save(tmp_path, monkeypatch, capsys):
     assert "step_00000004 is not copied" in capsys.readouterr().out
 
 
-def test_a_stalled_copy_is_given_up(tmp_path, monkeypatch, capsys):
+def test_a_stalled_copy_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFileSystem, "put_file", lambda *_, **__: threading.Event().wait(60))
     settings = (f"checkpoint.copy_to={tmp_path}/bucket", "run.timeout_minutes=0.08")
-    train(write_config(tmp_path, "gpt"), "train.steps=1", *settings)
-    assert "no progress within run.timeout_minutes" in capsys.readouterr().out
+    with pytest.raises(TrainingError, match=r"no progress within run\.timeout_minutes"):
+        train(write_config(tmp_path, "gpt"), "train.steps=1", *settings)

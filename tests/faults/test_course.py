@@ -37,7 +37,7 @@ def test_changes_are_said_with_the_jump_in_the_rate(tmp_path, capsys):
     assert said == [
         "  train.steps was 5 and is now 10",
         "  train.micro_batch_size was 3 and is now 6",
-        "  the rate jumps from 0.0003 to 0.00165",
+        "  the learning rate jumps from 0.0003 to 0.00165",
     ]
 
 
@@ -97,7 +97,7 @@ def spoil_the_second_gradient(rank):
     def spoilt(self):
         calls.append(self)
         if rank == 1 and len(calls) == 2:
-            self.replicas[0].buffers[0].grad_data.fill_(float("nan"))
+            self._replicas[0].buffers[0].grad_data.fill_(float("nan"))
         return measure(self)
 
     Optimizer.measure = spoilt
@@ -149,7 +149,7 @@ def test_a_collapse_to_the_loss_of_a_guess_is_divergence(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", collapsing)
     settings = ("train.steps=100", "checkpoint.every=6")
-    monkeypatch.setattr(Reporter, "step", lambda *_: None)
+    monkeypatch.setattr(Reporter, "step", lambda *_: {})
     with pytest.raises(TrainingError, match="far too high for 50 steps, at step 75"):
         train(write_config(tmp_path, "gpt"), *SMALL, *settings)
     assert saved_steps(tmp_path / "run") == [12, 18, 24]

@@ -145,7 +145,7 @@ def hang(place, rank):
 @pytest.mark.parametrize(
     "place",
     [
-        extra("data.mixture.Mixture.rows"),
+        extra("data.sampling.mixture.Mixture.sample_many"),
         "training.trainer.Trainer._forward_backward",
         extra("checkpoint.checksums.flush"),
     ],

@@ -7,7 +7,7 @@ import torch
 
 from megalm.config import Layout, parse_config
 from megalm.data.tokenizers.files import load_tokenizer
-from megalm.family.base import family_of
+from megalm.family.base import build_stage, family_of
 from megalm.kernels.torch import TorchKernels
 from megalm.models.bert.samples import BertSample
 from megalm.models.gpt.samples import GptSample
@@ -34,7 +34,7 @@ def built(directory, model, length, weights=None, kernels=None, precision="fp32"
     family, layout = family_of(config, tokenizer), Layout((config.model.layers,))
     with process_groups(layout) as groups:
         seed_dropout(groups, 0, 0)
-        stage = family.build(
+        stage = build_stage(
             config, StageContext(groups, layout, kernels or TorchKernels(use_apex=False), precision)
         )
         if weights is not None:

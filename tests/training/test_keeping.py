@@ -7,7 +7,7 @@ import pytest
 
 from megalm import TrainingError, UserError
 from megalm.cli import main
-from megalm.training.loop import Loop
+from megalm.training.metrics.reporter import Reporter
 from tests.faults.jobs import saved_steps
 from tests.helpers import series, train, uneven_documents, write_config, write_documents
 
@@ -26,7 +26,7 @@ def content(folder):
 
 def test_the_best_checkpoint_stays_by_default(file, monkeypatch):
     losses = iter([5, 1, 2, 3, 4, 5, 6])
-    monkeypatch.setattr(Loop, "_evaluate", lambda *_: next(losses))
+    monkeypatch.setattr(Reporter, "evaluation", lambda *_: {"eval_loss": next(losses)})
     assert saved_steps(train(file, *EACH_STEP, "eval.every=1", "train.steps=7")) == [2, 5, 6, 7]
 
 

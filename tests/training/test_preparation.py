@@ -98,8 +98,8 @@ def test_sources_without_weights_count_by_their_size(tmp_path):
         write_config(tmp_path, "gpt"), f"data.blend=[{small}, {large}.idx]", "data.split=1"
     )
     assert job.datasets.train.describe(80) == [
-        f"{small}: share 25.0%, 2.00 passes over 10 samples",
-        f"{large}.idx: share 75.0%, 2.00 passes over 30 samples",
+        f"{small}: share 25.0%, 2.00 epochs over 10 samples",
+        f"{large}.idx: share 75.0%, 2.00 epochs over 30 samples",
     ]
     assert job.datasets.validation is None
 
