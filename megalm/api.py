@@ -34,12 +34,8 @@ def load_config_of(
     print_log()
     if report.dialect != "native":
         ignored = sum(map(len, report.ignored.values()))
-        log.info(
-            "%s is in the %s dialect. `megalm check` lists its %d ignored keys.",
-            file,
-            report.dialect,
-            ignored,
-        )
+        where = f"`megalm check` lists its {ignored} ignored keys"
+        log.info("%s is in the %s dialect. %s.", file, report.dialect, where)
     for remark in report.remarks:
         log.info("%s", remark)
     return config

@@ -79,12 +79,11 @@ def evaluate(
             if len(samples := family.samples(corpus, documents, training=False)):
                 for note in samples.notes:
                     log.info("%s: %s", corpus.name, note)
-                size, seed = config.train.micro_batch_size, config.run.seed
                 if model is None:
-                    probe = partial(_losses, batch_of(family, samples, 0, size, seed))
+                    probe = partial(_losses, batch_of(family, samples, 0))
                     precision = precision or _usual_precision(config.train)
                     model = fast_model(loaded.weights, loaded.module, precision, probe)
-                results[corpus.name] = assess(model, family, samples, size, seed, coordinator)
+                results[corpus.name] = assess(model, family, samples, coordinator)
             else:
                 log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
     if not results:
@@ -157,7 +156,7 @@ def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: l
 
 
 def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:
-    config = loaded.config.changed(model=loaded.scoring_config(), parallel=ParallelConfig())
+    config = loaded.config.changed(parallel=ParallelConfig())
     if own_data and config.cache_dir.is_dir():
         return config
     return config.changed(data=config.data.changed(cache_dir=str(scratch)))

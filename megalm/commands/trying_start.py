@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from megalm import hub
-from megalm.config import RunConfig, spec_of
+from megalm.config import RunConfig, parse_config, spec_of
 from megalm.config.paths import expand_path
 from megalm.data.locating import indexed_prefix, location, named_sources
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked
@@ -75,6 +75,6 @@ def _may_be_premasked(name: str, key: str) -> bool:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps({"notes": try_start(RunConfig.model_validate_json(sys.stdin.read()))}))
+        print(json.dumps({"notes": try_start(parse_config(json.load(sys.stdin), "megalm check"))}))
     except UserError as error:
         print(json.dumps({"refusal": str(error)}))

@@ -4,9 +4,8 @@ from megalm.config.families import spec_of
 from megalm.config.files import dump_config, parse_config
 from megalm.config.layer import LayerConfig
 from megalm.config.layout import Layout
-from megalm.config.model import ModelConfig
+from megalm.config.model import ModelConfig, StackConfig
 from megalm.config.run import RunConfig
-from megalm.config.stack import StackConfig
 from megalm.config.training import Precision
 
 __all__ = [

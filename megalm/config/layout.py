@@ -40,14 +40,9 @@ class Layout:
                 f"needs a multiple of {parallel.replica_ranks} processes, and there "
                 f"are {world_size}. Launch them with torchrun --nproc-per-node, or lower the sizes."
             )
-        return cls(
-            stage_layers=stage_layers,
-            data=data,
-            tensor=parallel.tensor,
-            pipeline=parallel.pipeline,
-            sequence=parallel.sequence and parallel.tensor > 1,
-            micro_batches=_micro_batches(config, data),
-        )
+        sequence = parallel.sequence and parallel.tensor > 1
+        micro_batches = _micro_batches(config, data)
+        return cls(stage_layers, data, parallel.tensor, parallel.pipeline, sequence, micro_batches)
 
     def __str__(self) -> str:
         text = f"data {self.data} x tensor {self.tensor} x pipeline {self.pipeline}"

@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    SerializeAsAny,
-    field_validator,
-    model_validator,
-)
+from pydantic import SerializeAsAny, field_validator, model_validator
 
+from megalm.config import training
 from megalm.config.data import DataConfig
 from megalm.config.families import families
 from megalm.config.layer import rounded_up
@@ -16,15 +13,6 @@ from megalm.config.model import ModelConfig
 from megalm.config.optimizer import OptimizerConfig, ScheduleConfig
 from megalm.config.paths import expand_path
 from megalm.config.section import ARCHITECTURE, EXECUTION, Section
-from megalm.config.training import (
-    CheckpointConfig,
-    EvalConfig,
-    ExportConfig,
-    LogConfig,
-    ParallelConfig,
-    RunSection,
-    TrainConfig,
-)
 from megalm.errors import UserError
 from megalm.urls import tree_without_secrets
 
@@ -40,18 +28,18 @@ class TokenizerConfig(Section):
 class RunConfig(Section):
     """Everything that defines a run. `docs/config.md` is made of the strings under the keys."""
 
-    run: RunSection
+    run: training.RunSection
     model: Annotated[SerializeAsAny[ModelConfig], ARCHITECTURE]
     tokenizer: Annotated[TokenizerConfig, EXECUTION]
     data: DataConfig
-    train: TrainConfig = TrainConfig()
+    train: training.TrainConfig = training.TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
-    parallel: Annotated[ParallelConfig, EXECUTION] = ParallelConfig()
-    checkpoint: Annotated[CheckpointConfig, EXECUTION] = CheckpointConfig()
-    eval: Annotated[EvalConfig, EXECUTION] = EvalConfig()
-    log: Annotated[LogConfig, EXECUTION] = LogConfig()
-    export: Annotated[ExportConfig, EXECUTION] = ExportConfig()
+    parallel: Annotated[training.ParallelConfig, EXECUTION] = training.ParallelConfig()
+    checkpoint: Annotated[training.CheckpointConfig, EXECUTION] = training.CheckpointConfig()
+    eval: Annotated[training.EvalConfig, EXECUTION] = training.EvalConfig()
+    log: Annotated[training.LogConfig, EXECUTION] = training.LogConfig()
+    export: Annotated[training.ExportConfig, EXECUTION] = training.ExportConfig()
 
     @field_validator("model", mode="before")
     @classmethod

@@ -3,16 +3,8 @@
 import posixpath
 import re
 
-from megalm.config.tracked import (
-    IDLE,
-    REPORTING,
-    REQUIRED,
-    ROUNDING,
-    SPEED,
-    WANDB,
-    TrackedConfig,
-    Tree,
-)
+from megalm.config import tracked
+from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, TrackedConfig, Tree
 
 NAME = "nemo"
 FORMS: list[Tree] = [{"model": {}}, {"cfg": {}}, {}]
@@ -230,7 +222,7 @@ def _precision(model: TrackedConfig, top: TrackedConfig) -> None:
     ):
         if model.get(key):
             model.approximate(key, how)
-    model.ignore(ROUNDING, "hysteresis fp8_* reduce_amax use_emha")
+    model.ignore(tracked.ROUNDING, "hysteresis fp8_* reduce_amax use_emha")
 
 
 def _run_length(trainer: TrackedConfig, model: TrackedConfig) -> None:
@@ -321,7 +313,7 @@ def _outputs(top: TrackedConfig) -> None:
     for key in ("restore_from_path", "resume_from_checkpoint"):
         top.no_checkpoint(f"{'cfg' if top.peek('cfg') is not None else 'model'}.{key}")
     trainer.no_checkpoint("resume_from_checkpoint")
-    manager.ignore(WANDB, "create_wandb_logger wandb_logger_kwargs.*")
+    manager.ignore(tracked.WANDB, "create_wandb_logger wandb_logger_kwargs.*")
     manager.ignore("the same command always resumes", "resume_*")
     manager.ignore(REPORTING, "create_* log_* step_timing_kwargs.* version use_datetime_version")
     saving.ignore("checkpoints are named and chosen by their step", "*")

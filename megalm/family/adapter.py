@@ -47,6 +47,12 @@ class StateDictAdapter:
     mappings: Mappings
     zeros: Shapes = field(default_factory=dict)  # theirs, for parts that our model goes without
 
+    @classmethod
+    def of(cls, mappings: Mappings, lacking: Sequence[str]) -> Self:
+        """For an implementation that cannot go without the tensors that we lack."""
+        absent = cls({key: mappings.pop(key) for key in lacking})
+        return cls(mappings, absent.shapes)
+
     @property
     def shapes(self) -> Shapes:
         made = {name: s for mapping in self.mappings.values() for name, s in mapping.shapes.items()}
@@ -79,12 +85,9 @@ def linear(
     ours: str, rows: Mapping[str, int], inputs: int, groups: int = 1, bias: bool = True
 ) -> Mappings:
     """A weight and a bias of ours, from those of their modules with so many rows each."""
-    return {
-        f"{ours}.{kind}": grouped(
-            groups, {f"{name}.{kind}": (n, *more) for name, n in rows.items()}
-        )
-        for kind, more in (("weight", (inputs,)), ("bias", ()))[: 1 + bias]
-    }
+    weight = grouped(groups, {f"{name}.weight": (n, inputs) for name, n in rows.items()})
+    biases = grouped(groups, {f"{name}.bias": (n,) for name, n in rows.items()})
+    return {f"{ours}.weight": weight} | ({f"{ours}.bias": biases} if bias else {})
 
 
 def norm(ours: str, theirs: str, stack: LayerConfig) -> Mappings:
@@ -109,9 +112,3 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     import torch
 
     return torch.cat(list(tensors), dim)
-
-
-def with_zeros_for(lacking: Sequence[str], mappings: Mappings) -> StateDictAdapter:
-    """For an implementation that cannot go without the tensors that we lack."""
-    absent = StateDictAdapter({key: mappings.pop(key) for key in lacking})
-    return StateDictAdapter(mappings, absent.shapes)

@@ -75,11 +75,6 @@ class Spec[C: ModelConfig](ABC):
 
 
 class StackSpec[C: StackConfig](Spec[C]):
-    @property
-    def scored_share(self) -> float:
-        """Of the tokens."""
-        return 1.0
-
     def parameters(self, vocabulary: int) -> Parts:
         config, tied = self.config, self.config.tie_embeddings
         words = Count(vocabulary * config.hidden_size)
@@ -88,4 +83,4 @@ class StackSpec[C: StackConfig](Spec[C]):
         return Parts(words + Count(0, positions * config.hidden_size), last, words * tied)
 
     def last_stage_activations(self, sizes: "Activations") -> float:
-        return sizes.head(self.scored_share)
+        return sizes.head(scored_share=1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.weights import Weights, find_weights
-from megalm.config import ModelConfig, spec_of
+from megalm.config import spec_of
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
@@ -83,9 +83,6 @@ class LoadedModel:
         model, cache, device = self.module, KeyValueCache(), current_device()
         assert isinstance(model, Stack)
         return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
-
-    def scoring_config(self) -> ModelConfig:
-        return self.config.model
 
     def for_scoring(self, corpus: Corpus) -> Corpus:
         """With what the family needs beside the tokens."""

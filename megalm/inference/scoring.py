@@ -47,26 +47,21 @@ def together(parts: Iterable[Assessment]) -> Assessment:
     return Assessment(first.terms, [*first.batches, *chain(*(part.batches for part in others))])
 
 
-def batch_of(
-    family: Family[Any, Any], samples: SampleSet[Any], start: int, size: int, seed: int
-) -> Batch:
+def batch_of(family: Family[Any, Any], samples: SampleSet[Any], start: int) -> Batch:
+    size, seed = family.config.train.micro_batch_size, family.config.run.seed
     items = range(start, min(start + size, len(samples)))
     return family.collate([[samples.sample(i, seed, derive_seed(seed, i)) for i in items]])[0]
 
 
 @torch.no_grad()
 def assess(
-    model: Model,
-    family: Family[Any, Any],
-    samples: SampleSet[Any],
-    size: int,
-    seed: int,
-    coordinator: Coordinator,
+    model: Model, family: Family[Any, Any], samples: SampleSet[Any], coordinator: Coordinator
 ) -> Assessment:
-    """Every sample once, `size` at a time. Collective."""
+    """Every sample once. Collective."""
+    size = family.config.train.micro_batch_size
 
     def sums_from(start: int) -> dict[tuple[str, str], Any]:
-        batch = batch_of(family, samples, start, size, seed)
+        batch = batch_of(family, samples, start)
         losses, hits = model.assess(batch)
         count = min(size, len(samples) - start)
         tallies = {"samples": count, "tokens": batch.tokens, "bytes": batch.target_bytes}

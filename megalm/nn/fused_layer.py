@@ -15,36 +15,33 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
+from megalm.config import LayerConfig
 from megalm.kernels import elementwise
 from megalm.kernels.base import Kernels
 from megalm.kernels.linear import Linear, Operand
-from megalm.kernels.segments import Segments
 from megalm.runtime.devices import current_device
 
 
 class FusedLayer(TransformerLayer):
-    """Under `post_norm` the norms are placed as in `PostNormLayer`."""
+    """It reads the modules of `stack.matrices`, and places its norms as the plain layer does."""
 
     OPTIONS = (  # that its two passes implement
         *("kv_heads", "activation", "norm", "norm_position", "bias", "positions", "rope_base"),
         *("window", "dropout", "attention_dropout"),
     )
 
-    def __init__(self, *, kernels: Kernels, post_norm: bool, in_fp8: bool, **rest: Any) -> None:
+    def __init__(self, *, kernels: Kernels, stack: LayerConfig, in_fp8: bool, **rest: Any) -> None:
+        stack.require(self.OPTIONS, "the compiled torch layer")
         super().__init__(**rest)
         attention, config = self.self_attention, self.config
-        self.qkv, self.proj, self.fc1, self.fc2 = self._linears = [
-            Linear(module, kernels, in_fp8)
-            for module in (
-                *(attention.linear_qkv, attention.linear_proj),
-                *(self.mlp.linear_fc1, self.mlp.linear_fc2),
-            )
-        ]
+        self.kernels, self.post_norm = kernels, stack.norm_position == "post"
+        self._linears = [Linear(self.get_submodule(m), kernels, in_fp8) for m in stack.matrices]
+        self.qkv, self.proj, self.fc1, self.fc2 = self._linears
         norms: list[Any] = [self.input_layernorm, self.pre_mlp_layernorm]
-        first, middle, last = [None, *norms] if post_norm else [*norms, None]
-        self.entry = _Junction(self, kernels, post_norm, None, first, self.qkv) if first else None
-        self.middle = _Junction(self, kernels, post_norm, self.proj, middle, self.fc1)
-        self.exit = _Junction(self, kernels, post_norm, self.fc2, last, None)
+        first, middle, last = [None, *norms] if self.post_norm else [*norms, None]
+        self.entry = _Junction(self, None, first, self.qkv) if first else None
+        self.middle = _Junction(self, self.proj, middle, self.fc1)
+        self.exit = _Junction(self, self.fc2, last, None)
         groups = attention.num_query_groups_per_partition
         self.heads = elementwise.Heads(groups, config.kv_channels, config.rotary_interleaved)
         self.activation = config.activation_func, config.gated_linear_unit
@@ -55,27 +52,19 @@ class FusedLayer(TransformerLayer):
         self.in_fp8 = self.has_new_weights = in_fp8
         self._own_parameters = tuple(self.parameters())
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        *,
-        rotary_pos_emb: Tensor | None,
-        packed_seq_params: Segments,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         ensure_params_ready(self._own_parameters)  # the submodules' hooks would wait for them
         if self.has_new_weights:
             self.has_new_weights = False
             for linear in self._linears:
                 linear.convert_weight()
-        cos_sin = (
-            (None, None) if rotary_pos_emb is None else packed_seq_params.cos_sin(rotary_pos_emb)
-        )
+        angles, segments = given["rotary_pos_emb"], given["packed_seq_params"]
+        cos_sin = (None, None) if angles is None else segments.cos_sin(angles)
         stream, q, k, v = _BeforeAttention.apply(self, hidden_states, *cos_sin)
 
         def attend(*qkv: Tensor) -> Tensor:
             core, kind = self.self_attention.core_attention, self.self_attention.attn_mask_type
-            return core(*qkv, None, attn_mask_type=kind, packed_seq_params=packed_seq_params)
+            return core(*qkv, None, attn_mask_type=kind, packed_seq_params=segments)
 
         if self.self_attention.checkpoint_core_attention and self.training:
             mixed = tensor_parallel.checkpoint(attend, False, q, k, v)
@@ -151,19 +140,13 @@ class _Junction:
     """Where the branch that `before` ends joins the residual stream, and a norm feeds `after`."""
 
     def __init__(
-        self,
-        layer: FusedLayer,
-        kernels: Kernels,
-        post_norm: bool,
-        before: Linear | None,
-        norm: Any,
-        after: Linear | None,
+        self, layer: FusedLayer, before: Linear | None, norm: Any, after: Linear | None
     ) -> None:
-        config, self._before = layer.config, before
+        config, kernels, self._before = layer.config, layer.kernels, before
         self._bias = before.bias if before else None
         self._gain, self._shift = getattr(norm, "weight", None), getattr(norm, "bias", None)
         is_rms = config.normalization == "RMSNorm"
-        self._norm = elementwise.Norm(config.layernorm_epsilon, is_rms, post_norm)
+        self._norm = elementwise.Norm(config.layernorm_epsilon, is_rms, layer.post_norm)
         self._input_dtype = after.input_dtype if after else None
         self._gradient_dtype = before.gradient_dtype if before else None
         self._is_a_plain_sum = norm is None and self._bias is None and not self._gradient_dtype

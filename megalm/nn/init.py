@@ -26,9 +26,8 @@ def _initial_rows(
 ) -> Tensor:
     if bound := model.initial_bound(shard):
         generator = np.random.default_rng(derive_seed(seed, "weights", shard.key))
-        return torch.from_numpy(
-            generator.uniform(-bound, bound, (end, *shard.whole_shape[1:]))[start:]
-        )
+        values = generator.uniform(-bound, bound, (end, *shard.whole_shape[1:]))
+        return torch.from_numpy(values[start:])
     if shard.role in ("norm", "bias"):
         return torch.full((end - start,), float(shard.role == "norm"))
     # Each block of rows has its own seed, so that a rank draws little more than it keeps.

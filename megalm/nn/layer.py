@@ -88,17 +88,14 @@ _CHECKPOINTING: dict[str, dict[str, Any]] = {
 
 
 def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
-    if name == "swiglu":
-        return {
-            "activation_func": F.silu,
-            "gated_linear_unit": True,
-            "bias_activation_fusion": fuses,
-        }
-    if name == "gelu":
-        return {"activation_func": F.gelu}
-    if fuses and bias:  # asked to fuse F.gelu, Megatron computes the tanh form
-        return {"activation_func": F.gelu, "bias_activation_fusion": True}
-    return {"activation_func": _gelu_tanh}
+    function: Any = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": _gelu_tanh}[name]
+    is_fused = fuses and (name == "swiglu" or (name == "gelu_tanh" and bias))
+    return {
+        # Asked to fuse F.gelu, Megatron computes the tanh form.
+        "activation_func": F.gelu if is_fused and name == "gelu_tanh" else function,
+        "gated_linear_unit": name == "swiglu",
+        "bias_activation_fusion": is_fused,
+    }
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
@@ -146,33 +143,23 @@ def transformer_block(
         column = specs.column_parallel_linear()
         norms = {"input_layernorm": norm, "pre_mlp_layernorm": norm}
     row = specs.row_parallel_linear()
-    attention = ModuleSpec(
-        SelfAttention,
-        params={"attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding},
-        submodules=SelfAttentionSubmodules(
-            linear_qkv=column,
-            core_attention=context.kernels.core_attention(longest),
-            linear_proj=row,
-        ),
-    )
+    mask = {"attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding}
+    core = context.kernels.core_attention(longest)
+    parts = SelfAttentionSubmodules(linear_qkv=column, core_attention=core, linear_proj=row)
     first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
     mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
     kind, options = PostNormLayer if post_norm else TransformerLayer, {}
     if context.kernels.fuses_layers:
-        stack.require(FusedLayer.OPTIONS, "the compiled torch layer")
-        kind, in_fp8 = FusedLayer, context.precision == "fp8"
-        options = {"kernels": context.kernels, "post_norm": post_norm, "in_fp8": in_fp8}
-    layer = ModuleSpec(
-        kind,
-        params=options,
-        submodules=TransformerLayerSubmodules(
-            self_attention=attention,
-            self_attn_bda=get_bias_dropout_add,
-            mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
-            mlp_bda=get_bias_dropout_add,
-            **norms,
-        ),
+        kind = FusedLayer
+        options = {"kernels": context.kernels, "stack": stack, "in_fp8": context.precision == "fp8"}
+    modules = TransformerLayerSubmodules(
+        self_attention=ModuleSpec(SelfAttention, params=mask, submodules=parts),
+        self_attn_bda=get_bias_dropout_add,
+        mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
+        mlp_bda=get_bias_dropout_add,
+        **norms,
     )
+    layer = ModuleSpec(kind, params=options, submodules=modules)
     return TransformerBlock(
         config,
         TransformerBlockSubmodules([layer] * context.layout.stage_layers[context.stage], norm),

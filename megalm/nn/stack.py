@@ -167,9 +167,8 @@ class Stack(Model):
         )
 
     def _head(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
-        tied = (
-            self.shared_embedding_or_output_weight() if self.model_config.tie_embeddings else None
-        )
+        is_tied = self.model_config.tie_embeddings
+        tied = self.shared_embedding_or_output_weight() if is_tied else None
         return self.output_layer(self.before_output_layer(hidden).squeeze(1), tied, targets)
 
 

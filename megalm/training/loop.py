@@ -38,13 +38,12 @@ class Loop:
     profiler: Profiler
     is_held: bool  # by a user's script, which is handed each step
     is_left: bool = False  # by that script, on this rank
+    is_over: bool = False  # with its last step saved
     interruption: str | None = None
 
     def __post_init__(self) -> None:
-        self._config, self._divergence = (
-            self.job.config,
-            Divergence(self.job.config.model.vocabulary),
-        )
+        self._config = self.job.config
+        self._divergence = Divergence(self._config.model.vocabulary)
         self._good_batches: list[Batch] | None = None  # the latest without a loss spike
         self._validation_loss: float | None = None  # of this step
         self._abort: TrainingError | None = None
@@ -144,6 +143,7 @@ class Loop:
         self.saver.finish()
         if self._abort:
             raise self._abort
+        self.is_over = True
 
     def _watched(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
         for batches in steps:

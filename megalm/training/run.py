@@ -80,6 +80,8 @@ def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterat
                 yield (steps := loop.steps())
                 loop.is_left = True
                 deque(steps, maxlen=0)
+                if not loop.is_over:
+                    raise TrainingError("The script went on after the loop had failed.")
             interruption = loop.interruption
         else:
             check_nothing_asked(job.resume_from, job.config, job.datasets)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from megalm.data.indexed.spans import Spans
+from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.samples import Windows
 from megalm.nn.batch import NO_TARGET
 from tests.helpers import corpus_of
@@ -15,7 +16,8 @@ TOKENS = [token for d in PART for sentence in DOCUMENTS[d] for token in sentence
 
 
 def rows(directory, length, *, isolate=False, training=False, epoch_seed=0):
-    windows = Windows(corpus_of(directory, DOCUMENTS), PART, length, isolate, training)
+    config = GptConfig(isolate_documents=isolate)
+    windows = Windows(corpus_of(directory, DOCUMENTS), PART, length, config, training)
     return [windows.sample(item, epoch_seed, 0) for item in range(len(windows))]
 
 

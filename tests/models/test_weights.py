@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalm.checkpoint.tensors import rectangles
-from megalm.config import stack
+from megalm.config import model as model_section
 from megalm.nn.init import initialize
 from megalm.parallel.shards import shards
 from tests.models.building import built, gpt_rows, gradients, mean_losses
@@ -44,7 +44,7 @@ def test_the_seed_decides_the_weights(tmp_path):
 def test_vocabulary_padding_changes_neither_loss_nor_gradient(tmp_path, monkeypatch, tied):
     results = []
     for multiple in (1, 512):
-        monkeypatch.setattr(stack, "_VOCAB_MULTIPLE", multiple)
+        monkeypatch.setattr(model_section, "_VOCAB_MULTIPLE", multiple)
         with built(tmp_path, SHAPE | {"tie_embeddings": tied}, 16) as (family, model):
             initialize(model, 1)
             loss = mean_losses(family, model, ROWS)["next_token"]

@@ -2,17 +2,19 @@
 
 import runpy
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 import pytest
 import torch
 
 import megalm
-from megalm import UserError
+from megalm import TrainingError, UserError
 from megalm.cli import main
 from megalm.config.families import families
 from megalm.plan.parameters import parameter_count
 from megalm.runtime import launch
+from megalm.training.resume.saving import Saver
 from tests.faults.jobs import saved_steps
 from tests.helpers import ROOT, assert_same_bits, metrics, series, train, write_config
 from tests.ranks import run_ranks
@@ -118,3 +120,17 @@ def test_a_family_from_outside_trains_in_any_layout(own_family, file, tmp_path, 
     assert "transformers has no class for a lookahead model" in capsys.readouterr().err
     with pytest.raises(UserError, match="already a model family called gpt"):
         megalm.register_family("gpt", families()["lookahead"])
+
+
+def test_a_failure_that_the_script_swallows_is_still_one(file, tmp_path, monkeypatch):
+    def fail(*_):
+        raise TrainingError("no space left")
+
+    monkeypatch.setattr(Saver, "finish", fail)
+    with (
+        pytest.raises(TrainingError, match="the loop had failed"),
+        megalm.open_run(megalm.load_config(file)) as steps,
+        suppress(TrainingError),
+    ):
+        list(steps)
+    assert (tmp_path / "run/status").read_text() == "started\n"

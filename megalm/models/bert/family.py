@@ -41,8 +41,8 @@ class BertFamily(Family[BertConfig, BertSample]):
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> SampleSet[BertSample]:
         model, part = self.model_config, (corpus, documents, self.config.data.seq_length)
-        if shards := PremaskedShards.read(corpus.prefix):
-            return PremaskedSamples(*part, model, shards)
+        if PremaskedShards.read(corpus.prefix):
+            return PremaskedSamples(*part, model)
         if model.gathers_sentences:
             return SentenceSamples(*part, self._masker, model, self.config.run.seed)
         return Passages(*part, self._masker)

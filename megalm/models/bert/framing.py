@@ -32,9 +32,7 @@ class BertFraming(Framing):
             ],
         )
         known = backend.get_added_tokens_decoder()
-        roles = [
-            token for token in tokenizer.special.values() if token != mask and token not in known
-        ]
+        roles = [at for at in tokenizer.special.values() if at != mask and at not in known]
         backend.add_special_tokens([tokenizer.pieces[token] for token in roles])
         # Where a piece holds the space before its word, the mask stands for that space too.
         spelling, rules = tokenizer.pieces[mask], backend.normalizer

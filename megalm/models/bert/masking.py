@@ -51,7 +51,7 @@ class Masker:
             budgets = [min(b, int(self._rate * n)) for b, n in zip(budgets, rooms, strict=True)]
         is_text = self._is_text.take(ids)
         if self._by_words:
-            is_chosen = self._choose_words(ids, is_text, bounds, budgets, rngs)
+            is_chosen = self._choose_words(ids, bounds, budgets, rngs)
         else:
             is_chosen = np.zeros(len(ids), dtype=bool)
         places = [slice(*ends) for ends in pairwise(bounds.tolist())]
@@ -74,16 +74,11 @@ class Masker:
         ids[at] = np.where(random_ids < self._tokenizer_size, random_ids, others)
 
     def _choose_words(
-        self,
-        ids: np.ndarray,
-        is_text: np.ndarray,
-        bounds: np.ndarray,
-        budgets: list[int],
-        rngs: Sequence[Generator],
+        self, ids: np.ndarray, bounds: np.ndarray, budgets: list[int], rngs: Sequence[Generator]
     ) -> np.ndarray:
         """Spans of words in random order. Each is cut short where it would pass the budget or
         cross a [SEP], and is dropped if it then overlaps an earlier one."""
-        begins = np.ones(len(ids) + 1, dtype=bool)
+        begins, is_text = np.ones(len(ids) + 1, dtype=bool), self._is_text.take(ids)
         # A passage that was cut may begin inside a word.
         begins[1:-1] = ~(self._continues_word.take(ids[1:]) & is_text[:-1])
         (edges,) = begins.nonzero()

@@ -26,9 +26,8 @@ class Bert(Stack):
         losses = {}
         if "swapped" in batch.arrays:
             logits, swapped = self._order_logits(hidden, batch), batch.tensor("swapped")
-            losses["sentence_order"] = F.cross_entropy(
-                logits, swapped, ignore_index=NO_TARGET, reduction="sum"
-            )
+            loss = F.cross_entropy(logits, swapped, ignore_index=NO_TARGET, reduction="sum")
+            losses["sentence_order"] = loss
         masked = hidden.index_select(0, batch.tensor("masked_at"))
         return losses | {"masked_lm": self.token_loss(masked, batch.tensor("targets"))}
 

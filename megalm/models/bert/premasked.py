@@ -14,20 +14,14 @@ from megalm.models.bert.samples import BertSample
 class PremaskedSamples:
     notes = ("the samples are masked already, so model.masking.unit and .rate do not apply",)
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        documents: Spans,
-        length: int,
-        config: BertConfig,
-        shards: premasked.PremaskedShards,
-    ) -> None:
+    def __init__(self, corpus: Corpus, documents: Spans, length: int, config: BertConfig) -> None:
+        shards = premasked.PremaskedShards.read(corpus.prefix)
+        assert shards
         self._corpus, self._documents = corpus, documents
         self._targets, self._types = map(corpus.sibling, (premasked.TARGETS, premasked.TYPES))
         self._full, self._most = shards.list_length, config.masking.most
         self.shard_samples = len(documents) / shards.training
-        assert config.vocab_size
-        check_ids(self._targets, config.vocab_size, "data.blend", offset=1)
+        check_ids(self._targets, config.vocabulary, "data.blend", offset=1)
         if config.sentence_order:
             raise UserError(f"{corpus.name} is pre-masked, so set model.sentence_order=false.")
         (longest,) = corpus.derived("longest", [], lambda: corpus.sequence_lengths().max()[None])

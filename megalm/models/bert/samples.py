@@ -6,6 +6,7 @@ A corpus is cut into samples once. Each epoch shuffles them anew, and each draw 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from megatron.core.datasets.helpers import build_mapping
@@ -73,16 +74,10 @@ class SentenceSamples(BulkSampleSet[BertSample]):
     ) -> None:
         self._corpus, self._masker, self._model_config = corpus, masker, config
         seed = 1 + seed % 2**30 if config.short_rows else 1  # the helper wants a positive int32
-        key: list[object] = [
-            length,
-            config.short_rows,
-            config.sentence_order,
-            config.longest_sentence,
-        ]
-        key.append(seed)
-        self._table = corpus.derived(
-            "sentence-rows", key, lambda: _gathered(corpus, length - 3, config, seed)
-        )
+        rules = config.short_rows, config.sentence_order, config.longest_sentence
+        key: list[object] = [length, *rules, seed]
+        gather = partial(_gathered, corpus, length - 3, config, seed)
+        self._table = corpus.derived("sentence-rows", key, gather)
         if not self._table.size and not config.sentence_order:
             raise UserError(f"Every document of {corpus.name} has too long a sentence.")
         if not self._table.size:
@@ -91,10 +86,8 @@ class SentenceSamples(BulkSampleSet[BertSample]):
                 f"{corpus.name} has none. Set model.sentence_order=false, or index the text "
                 "with --split-sentences."
             )
-        *_, self._document_of = self._table
-        self._samples = corpus.mapped(
-            documents, ["sentences", *key], self._document_of.searchsorted
-        )
+        document_of = self._table[-1]
+        self._samples = corpus.mapped(documents, ["sentences", *key], document_of.searchsorted)
         self._documents, self._tokens = len(documents), len(corpus.tokens_of(documents))
         corpus.sequence_starts(np.array([0]))  # fills the cache before any loader process does
         if len(self) < _MANY_SAMPLES:
@@ -135,9 +128,8 @@ class SentenceSamples(BulkSampleSet[BertSample]):
         first, last, targets, _ = self._table[:, self._samples.take([pick.item for pick in picks])]
         rooms = targets.tolist()
         if not self._model_config.sentence_order:
-            texts = _read(
-                self._corpus, self._corpus.sequence_starts(np.array([first, last])), self._masker
-            )
+            edges = self._corpus.sequence_starts(np.array([first, last]))
+            texts = _read(self._corpus, edges, self._masker)
             parts = [[text] for text in map(_trimmed, texts, rooms, rngs)]
             return _samples(parts, [False] * len(parts), rooms, self._masker, rngs)
         place, order = np.array([rng.random(2) for rng in rngs]).T
@@ -171,18 +163,10 @@ def _gathered(corpus: Corpus, room: int, config: BertConfig, seed: int) -> np.nd
     lengths = np.minimum(corpus.sequence_lengths(), _LONGEST_SENTENCE)
     if config.longest_sentence:
         lengths[corpus.sequence_lengths() > config.longest_sentence] = _LONGEST_SENTENCE + 1
-    passes, most_rows, verbose, fewest_sentences = 1, 2**62, False, 1 + config.sentence_order
-    samples = build_mapping(
-        documents,
-        lengths,
-        passes,
-        most_rows,
-        room,
-        config.short_rows,
-        seed,
-        verbose,
-        fewest_sentences,
-    ).astype(np.int64)
+    limits = 1, 2**62, room, config.short_rows  # epochs, samples, tokens, and the short ones' share
+    verbose, fewest_sentences = False, 1 + config.sentence_order
+    samples = build_mapping(documents, lengths, *limits, seed, verbose, fewest_sentences)
+    samples = samples.astype(np.int64)
     samples = samples[samples[:, 0].argsort()]
     table = np.vstack([samples.T, documents.searchsorted(samples[:, 0], side="right") - 1])
     return np.ascontiguousarray(table)

@@ -11,6 +11,7 @@ from megalm.models.bert.config import BertConfig
 from megalm.models.bert.framing import BertFraming
 from megalm.models.bert.hf.bert import HfBert
 from megalm.models.bert.hf.megatron_bert import MegatronBert
+from megalm.plan.memory import Activations
 
 
 class BertSpec(StackSpec[BertConfig]):
@@ -19,9 +20,8 @@ class BertSpec(StackSpec[BertConfig]):
     hf_classes: ClassVar[Sequence[HfClass[Any]]] = (HfBert(), MegatronBert())
     eval_keys = ("sentence_order", "masking.unit", "masking.rate")
 
-    @property
-    def scored_share(self) -> float:
-        return self.config.masking.rate
+    def last_stage_activations(self, sizes: Activations) -> float:
+        return sizes.head(self.config.masking.rate)
 
     def parameters(self, vocabulary: int) -> Parts:
         config, width = self.config, self.config.hidden_size

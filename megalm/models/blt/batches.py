@@ -14,6 +14,8 @@ from megalm.models.blt.samples import BltSample
 from megalm.nn import NO_TARGET
 from megalm.nn.packing import pack, with_padding
 
+Pair = tuple[int, int]  # in bytes and in patches
+
 
 def ngram_rows(ids: np.ndarray, ngrams: NgramConfig) -> np.ndarray:
     """[tokens, tables]: the row that the n-gram ending at each token has in each table."""
@@ -37,16 +39,13 @@ def byte_segments(sample: BltSample) -> list[int]:
 def patch_segments(sample: BltSample, isolate_documents: bool) -> list[int]:
     patch_of = np.cumsum(sample.ends) - sample.ends
     last = patch_of[(sample.ids == ByteTokenizer.EOS) & isolate_documents]
-    return _lengths(last, int(sample.ends.sum()))
+    return _lengths(last, sample.patches)
 
 
 def sample_arrays(
-    samples: Sequence[BltSample],
-    config: BltConfig,
-    sizes: tuple[int, int],
-    longest: tuple[int, int],
+    samples: Sequence[BltSample], config: BltConfig, sizes: Pair, longest: Pair
 ) -> dict[str, np.ndarray]:
-    """`sizes` and `longest` are in bytes and in patches: of the batch, and of a segment."""
+    """`sizes` and `longest` are those of the batch, and of a segment."""
     byte_size, patch_size = sizes
     spare, first = patch_size - 1, 0
     pooled_into, reads = [], []

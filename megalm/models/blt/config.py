@@ -10,17 +10,8 @@ from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER, ModelConfig
 from megalm.config.section import KEPT, RECIPE, RESULT, Section
 
 HASH_PRIMES = (
-    1000000007,
-    5915587277,
-    1500450271,
-    3267000013,
-    5754853343,
-    4093082899,
-    9576890767,
-    3628273133,
-    2860486313,
-    5463458053,
-    3367900313,
+    *(1000000007, 5915587277, 1500450271, 3267000013, 5754853343, 4093082899),
+    *(9576890767, 3628273133, 2860486313, 5463458053, 3367900313),
 )
 _USUAL_PATCH_SIZE = 4.5
 _ROOM_PER_PATCH = 6
@@ -66,9 +57,8 @@ class PatchingConfig(Section):
         elif self.mode == "static":
             text = f"every {self.static_size} bytes"
         else:
-            text = (
-                f"entropy {'rising by more than' if self.monotonic else 'above'} {self.threshold}"
-            )
+            relation = "rising by more than" if self.monotonic else "above"
+            text = f"entropy {relation} {self.threshold}"
             if self.min_rise is not None:
                 text += f" and rising by more than {self.min_rise}"
         return text + (f", at most {self.max_length} bytes" if self.max_length else "")

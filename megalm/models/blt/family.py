@@ -61,11 +61,7 @@ class BltFamily(Family[BltConfig, BltSample]):
                     "--entropy-model and one --threshold."
                 )
             if rule.mode != "entropy" and folder_beside(corpus.prefix).exists():
-                log.warning(
-                    "model.patching.mode is %s, so the entropies of %s are not used.",
-                    rule.mode,
-                    corpus.name,
-                )
+                log.warning("%s has entropies, which %s patching ignores.", corpus.name, rule.mode)
         self._patcher = max(patchers, key=lambda patcher: patcher.model_folder is not None)
         log.info("Patches: %s", self._patcher)
         return {"patches": self._patcher.identity}
@@ -84,13 +80,9 @@ class BltFamily(Family[BltConfig, BltSample]):
     def collate(self, micro_batches: Sequence[Sequence[BltSample]]) -> list[Batch]:
         """Each has the size that its own samples need. Only what stages send is of one size."""
         tensor = self.config.parallel.tensor
-        sizes = [
-            (
-                padded_size(sum(len(sample.ids) for sample in samples), tensor),
-                fitted_size(1 + sum(int(sample.ends.sum()) for sample in samples), self.config),
-            )
-            for samples in micro_batches
-        ]
+        in_bytes = (padded_size(sum(len(s.ids) for s in own), tensor) for own in micro_batches)
+        patches = (1 + sum(sample.patches for sample in own) for own in micro_batches)
+        sizes = list(zip(in_bytes, (fitted_size(n, self.config) for n in patches), strict=True))
         sent = max(sent_rows(self.model_config, *size, tensor) for size in sizes)
         return [self._batch(*pair, sent) for pair in zip(micro_batches, sizes, strict=True)]
 

@@ -202,9 +202,8 @@ def _embed(entropy: Any, bundle: "Bundle") -> bool:
     config, patcher = entropy.weights.config.model, HfPatcher()
     if patcher.unmet(config, entropy.context):
         return False
-    bundle.settings.update(
-        patch_in_forward=True, patcher_config=patcher.write(config, entropy.context)
-    )
+    settings = patcher.write(config, entropy.context)
+    bundle.settings.update(patch_in_forward=True, patcher_config=settings)
     bundle.contents.append((entropy.weights, patcher.adapter(config)))
     bundle.checks.append(lambda _, theirs: entropy.compare(theirs.model.patcher))
     bundle.differences.append(

@@ -14,20 +14,22 @@ from megalm.checkpoint import hf_tensors
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.tensor_files import read_tensors
 from megalm.checkpoint.weights import Weights, save_tensor_files, tensor_maker
-from megalm.config import ModelConfig
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.tracked import TrackedConfig
+from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
+from megalm.data.indexed.pair import copy_pair
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
 from megalm.family.hf_config import imported_config, read_settings
 from megalm.inference.model import Extend, LoadedModel, integers
-from megalm.models.blt.config import BltConfig
+from megalm.models.blt.config import BltConfig, PatchingConfig
 from megalm.models.blt.continuation import BltContinuation
 from megalm.models.blt.hf import PATCHER, HfBlt, HfPatcher
 from megalm.models.blt.model import Blt
+from megalm.models.blt.patching import store
 from megalm.models.blt.patching.entropy import EntropyModel
-from megalm.models.blt.patching.like_a_run import with_entropies
+from megalm.models.blt.patching.job import batch_tokens
 from megalm.models.blt.patching.online import GrowingPatches, OnlinePatcher
 from megalm.models.blt.patching.patcher import MODEL_FOLDER, Patcher
 from megalm.models.blt.patching.rules import ends_of
@@ -46,6 +48,7 @@ class LoadedBlt(LoadedModel):
         folder = entropy_model or patcher.model_folder or self._exported_entropy_model()
         self.patcher = replace(patcher, model_folder=folder and folder.absolute())
         self.online = OnlinePatcher(self.patcher, name)
+        self.config = self.config.changed(model=model.changed(patching=patcher.rule))
 
     @property
     def entropy_model(self) -> EntropyModel | None:
@@ -56,11 +59,30 @@ class LoadedBlt(LoadedModel):
         patches, state = GrowingPatches(self.online), BltContinuation(self.module)
         return lambda ids: state.extend(ids, patches.extend(ids))
 
-    def scoring_config(self) -> ModelConfig:
-        return self.config.model.changed(patching=self.patcher.rule)
-
     def for_scoring(self, corpus: Corpus) -> Corpus:
-        return with_entropies(corpus, self.online)
+        """Itself if it has this model's entropies, or needs none; else a scored copy."""
+        stored = store.stored_patcher(corpus)
+        if stored and stored.model_fingerprint == self.patcher.model_fingerprint:
+            return corpus
+        if (model := self.entropy_model) is None:
+            return corpus
+        size, patcher = (
+            batch_tokens(model),
+            Patcher(PatchingConfig(), "of the run", model.fingerprint),
+        )
+
+        def write(prefix: Path) -> None:
+            copy_pair(corpus.prefix, prefix)
+            parts = (
+                model.of_chunks(block.ids, model.chunk_lengths(np.diff(block.edges)), size)
+                for block in store.blocks(corpus, with_entropies=False)
+            )
+            with TemporaryDirectory() as scratch:
+                store.write_entropies(
+                    Corpus(corpus.name, prefix, Cache(Path(scratch))), parts, patcher
+                )
+
+        return corpus.derived_corpus("scored", [model.fingerprint], write)
 
     def probe(self, length: int) -> dict[str, Tensor]:
         """Within one document and one sliding window, as `transformers` may have neither."""

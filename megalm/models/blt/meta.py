@@ -155,6 +155,5 @@ def _widened(mapping: TensorMapping, shapes: Shapes) -> TensorMapping:
             return tensor
         return F.pad(tensor, (0, shape[1] - tensor.shape[1], 0, shape[0] - tensor.shape[0]))
 
-    return TensorMapping(
-        shapes, split=lambda ours: list(map(padded, mapping.split(ours), shapes.values()))
-    )
+    sizes = shapes.values()
+    return TensorMapping(shapes, split=lambda ours: list(map(padded, mapping.split(ours), sizes)))

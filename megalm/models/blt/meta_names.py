@@ -37,10 +37,8 @@ def _blt(config: BltConfig) -> Mappings:
     if config.global_projection_weights:
         name = "global_transformer.token_embedding_projection"
         table |= _weight("global_projection", name, wide, slots)
-    for n in range(config.ngrams.tables):
-        table |= _weight(
-            f"ngrams.{n}", f"encoder_hash_tok_embedding.{n}", config.ngrams.rows, width
-        )
+    for n in range((ngrams := config.ngrams).tables):
+        table |= _weight(f"ngrams.{n}", f"encoder_hash_tok_embedding.{n}", ngrams.rows, width)
     for n in range(config.layers):
         table |= layer(f"global_stack.layers.{n}", f"global_transformer.layers.{n}", _LAYER, config)
     for side, stack, crosses in (

@@ -18,16 +18,11 @@ from torch import Tensor
 
 from megalm.config import LayerConfig
 from megalm.kernels.segments import Segments
+from megalm.models.blt import cross as cores
 from megalm.models.blt import pipeline
 from megalm.models.blt.batches import sample_arrays
 from megalm.models.blt.config import BltConfig
-from megalm.models.blt.cross import (
-    Core,
-    CrossAttention,
-    bytes_read_slots,
-    patch_maxima,
-    slots_read_bytes,
-)
+from megalm.models.blt.cross import Core, CrossAttention, patch_maxima
 from megalm.models.blt.samples import BltSample
 from megalm.models.blt.tables import NgramTables
 from megalm.nn import Model, StageContext
@@ -43,7 +38,7 @@ class Blt(Model):
 
     def __init__(self, config: BltConfig, seq_length: int, context: StageContext) -> None:
         super().__init__(config, context)
-        self.model_config = config
+        self.model_config, self._local_width = config, config.local.hidden_size
         self._longest = config.most_tokens(seq_length), seq_length  # in bytes, in patches
         self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
@@ -52,7 +47,7 @@ class Blt(Model):
         self._ropes = torch.nn.ModuleDict(ropes)
         self.tables = None
         if config.ngrams.tables and not context.chunk:  # a share, with each rank's first stage
-            self.tables = NgramTables(config.ngrams, config.local.hidden_size, context)
+            self.tables = NgramTables(config.ngrams, self._local_width, context)
         # Each local layer is a block of its own, as cross-attentions come between them.
         local = context.without_pipeline(layers=1)
         if context.is_first:
@@ -69,7 +64,7 @@ class Blt(Model):
         ]
         self.pool_projection = self._linear(width, config.slot_width)
         self.encoder_crosses = [
-            self._cross(f"encoder_cross_{n}", layer, context, slots_read_bytes)
+            self._cross(f"encoder_cross_{n}", layer, context, cores.slots_read_bytes)
             for n in range(config.encoder_crosses)
         ]
         self.global_projection: torch.nn.Module = torch.nn.Identity()
@@ -83,7 +78,7 @@ class Blt(Model):
         self.decoder_blocks: list[TransformerBlock] = []
         for n in range(config.decoder.layers):
             if n < config.decoder_crosses:
-                cross = self._cross(f"decoder_cross_{n}", layer, context, bytes_read_slots)
+                cross = self._cross(f"decoder_cross_{n}", layer, context, cores.bytes_read_slots)
                 self.decoder_crosses.append(cross)
             self.decoder_blocks.append(block := self._block(f"decoder_{n}", layer, context))
         norm = context.kernels.specs.layer_norm(rms_norm=True)
@@ -164,10 +159,7 @@ class Blt(Model):
             if real.any()
         ]
         tokens, longest = sum(len(sample.ids) for sample in samples), inputs.ids.shape[1]
-        sizes = (
-            padded_size(tokens),
-            padded_size(1 + sum(int(sample.ends.sum()) for sample in samples)),
-        )
+        sizes = padded_size(tokens), padded_size(1 + sum(sample.patches for sample in samples))
         arrays = sample_arrays(samples, self.model_config, sizes, (longest, longest))
         return self._run(Batch(arrays, 0, {}, tokens, 0), longest, longest)[:tokens]
 
@@ -184,9 +176,7 @@ class Blt(Model):
             received, self._received = self._received, None
             assert received is not None
             counts = sum(patch_lengths) // self._shares, sum(byte_lengths) // self._shares
-            patches, bytes_ = pipeline.separated(
-                received, *counts, self.model_config.local.hidden_size
-            )
+            patches, bytes_ = pipeline.separated(received, *counts, self._local_width)
         patches = self.through(self.global_stack, patches, in_patches)
         if not self.post_process:
             return pipeline.joined(patches, bytes_, batch.size // self._shares)
@@ -218,7 +208,7 @@ class Blt(Model):
 
     def memories(self, patches: Tensor) -> Iterator[Tensor]:
         """What each of the decoder's cross-attentions reads, computed when it is asked for."""
-        slots = self.slot_projection(patches).view(-1, 1, self.model_config.local.hidden_size)
+        slots = self.slot_projection(patches).view(-1, 1, self._local_width)
         return (cross.memory(slots) for cross in self.decoder_crosses)
 
     def decode(

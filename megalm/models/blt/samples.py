@@ -24,6 +24,11 @@ class BltSample:
     ends: np.ndarray  # for each id, whether it is the last of its patch; the first always is
     dropped: int = 0  # tokens that were cut for this sample, and did not fit
 
+    @property
+    def patches(self) -> int:
+        """Those that end within it."""
+        return int(self.ends.sum())
+
 
 def packed_sample(tokens: np.ndarray, lengths: np.ndarray, most_bytes: int) -> BltSample:
     """The first token becomes a patch of its own, at the cost of the last patch. What is beyond
@@ -43,6 +48,10 @@ class _Samples:
         self._length, self._most_bytes = length, most_bytes
         self._own_patches = patches.tokens_of(documents)
         self._own_tokens = text.tokens_of(documents)
+        self._index()
+
+    def _index(self) -> None:
+        """Finds where the samples start, before any loader process is forked."""
 
     def _patch_lengths(self, first: int, count: int) -> np.ndarray:
         runs = self._own_patches.runs(first, count)
@@ -53,11 +62,8 @@ class MetasSamples(_Samples):
     """Cut every `length` patches of a ring, at places that move with each epoch. What does not fit
     into a sample is lost."""
 
-    def __init__(
-        self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
-    ) -> None:
-        super().__init__(text, patches, documents, length, most_bytes)
-        self._marks = patches.derived("marks", [_MARK_EVERY], self._mark_tokens)
+    def _index(self) -> None:
+        self._marks = self._patches.derived("marks", [_MARK_EVERY], self._mark_tokens)
 
     def __len__(self) -> int:
         return -(-len(self._own_patches) // self._length)
@@ -67,10 +73,8 @@ class MetasSamples(_Samples):
         if not len(self):
             return []
         samples = [self.sample(item, 0, 0) for item in _surveyed(len(self))]
-        dropped, kept = (
-            sum(sample.dropped for sample in samples),
-            sum(len(sample.ids) + 1 for sample in samples),
-        )
+        dropped = sum(sample.dropped for sample in samples)
+        kept = sum(len(sample.ids) + 1 for sample in samples)
         full = sum(len(sample.ids) == self._most_bytes and sample.dropped > 0 for sample in samples)
         note = (
             f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch; "
@@ -144,11 +148,8 @@ class TrainingSamples(_CarryingSamples):
     often is cut from several starts, and each epoch takes one of these cuttings.
     """
 
-    def __init__(
-        self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
-    ) -> None:
-        super().__init__(text, patches, documents, length, most_bytes)
-        self._cuttings = patches.derived("training-rows", self._key, self._find_cuttings)
+    def _index(self) -> None:
+        self._cuttings = self._patches.derived("training-rows", self._key, self._find_cuttings)
 
     def __len__(self) -> int:
         return self._cuttings.shape[1]
@@ -159,7 +160,7 @@ class TrainingSamples(_CarryingSamples):
             return []
         samples = [self.sample(item, 0, 0) for item in _surveyed(len(self))]
         note = f"{len(self._own_tokens) / len(self._own_patches):.2f} bytes to a patch"
-        if short := sum(sample.ends.sum() < self._length - 1 for sample in samples):
+        if short := sum(sample.patches < self._length - 1 for sample in samples):
             note += (
                 f"; {short / len(samples):.0%} of the samples reach model.row_bytes before they "
                 "have data.seq_length patches, and the next sample has the rest"
@@ -191,11 +192,8 @@ class ScoredSamples(_CarryingSamples):
 
     notes = ()
 
-    def __init__(
-        self, text: Corpus, patches: Corpus, documents: Spans, length: int, most_bytes: int
-    ) -> None:
-        super().__init__(text, patches, documents, length, most_bytes)
-        self._cuts = patches.derived("scored-rows", self._key, self._find_cuts)
+    def _index(self) -> None:
+        self._cuts = self._patches.derived("scored-rows", self._key, self._find_cuts)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1

@@ -37,10 +37,9 @@ class BltSpec(Spec[BltConfig]):
     def first_stage_activations(self, sizes: Activations, in_flight: float) -> float:
         config, layout, ngrams = self.config, sizes.layout, self.config.ngrams
         bytes_, cross, core = self._around_patches(sizes)
-        kept = config.encoder_crosses * cross + sizes.size(
-            sizes.positions, 2 * config.slot_width, 0
-        )
-        total = sizes.stack(config.encoder, bytes_, in_flight) + in_flight * kept
+        slots = sizes.size(sizes.positions, 2 * config.slot_width, 0)
+        total = sizes.stack(config.encoder, bytes_, in_flight)
+        total += in_flight * (config.encoder_crosses * cross + slots)
         if layout.world_size > 1:  # borrowed rows of the tables, and their gradient
             lookups = bytes_ / layout.tensor * (layout.micro_batches if layout.pipeline > 1 else 1)
             rows = ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / ngrams.rows)

@@ -37,6 +37,9 @@ class GptConfig(StackConfig):
     def has_full_sequences(self) -> bool:
         return self.rows.training != "documents"
 
+    def sample_kind(self, training: bool) -> SampleKind:
+        return self.rows.training if training else self.rows.held_out
+
     def starting_with(self, kind: str | None) -> Self:
         return self.changed(rows=self.rows.changed(start=kind))
 

@@ -48,14 +48,13 @@ class GptFamily(Family[GptConfig, GptSample]):
         return Gpt(config, context)
 
     def samples(self, corpus: Corpus, documents: Spans, training: bool) -> SampleSet[GptSample]:
-        length, isolate = self.config.data.seq_length, self.model_config.isolate_documents
-        rows, end = self.model_config.rows, None
-        if rows.start and rows.append_end:
+        config, length, end = self.model_config, self.config.data.seq_length, None
+        if config.rows.start and config.rows.append_end:
             end = self.tokenizer.require("eos", "model.rows.append_end")
-        text = framed(corpus, self._start, end) if rows.start else corpus
-        if (kind := rows.training if training else rows.held_out) == "documents":
+        text = framed(corpus, self._start, end) if config.rows.start else corpus
+        if config.sample_kind(training) == "documents":
             return DocumentSamples(text, documents, length)
-        return Windows(text, documents, length, isolate, training, blocks=kind == "blocks")
+        return Windows(text, documents, length, config, training)
 
     def collate(self, micro_batches: Sequence[Sequence[GptSample]]) -> list[Batch]:
         tokens = [sum(len(sample.ids) for sample in samples) for samples in micro_batches]

@@ -7,6 +7,7 @@ import numpy as np
 
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
+from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.framing import Framed
 from megalm.nn import NO_TARGET
 
@@ -30,16 +31,10 @@ class Windows:
     notes = ()
 
     def __init__(
-        self,
-        corpus: Corpus | Framed,
-        documents: Spans,
-        length: int,
-        isolate: bool,
-        training: bool,
-        blocks: bool = False,
+        self, corpus: Corpus | Framed, documents: Spans, length: int, how: GptConfig, training: bool
     ) -> None:
-        self._corpus, self._length, self._blocks = corpus, length, blocks
-        self._isolate, self._training = isolate, training
+        self._corpus, self._length, self._training = corpus, length, training
+        self._isolate, self._blocks = how.isolate_documents, how.sample_kind(training) == "blocks"
         self._tokens = corpus.tokens_of(documents)
         self._targets = len(self._tokens) if training else max(len(self._tokens) - 1, 0)
 

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
-from typing import Protocol
 
 from megalm.checkpoint.retention import aside
 from megalm.config import RunConfig
@@ -18,25 +17,6 @@ from megalm.training.resume.run_folder import writing
 from megalm.urls import without_secrets
 
 Metrics = dict[str, float | None]
-
-
-class Sink(Protocol):
-    def write(self, step: int, metrics: Metrics) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def local_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
-    sinks: list[Sink] = [JsonLines(config.run_dir / METRICS, resumed_step)]
-    if config.log.tensorboard:
-        sinks.append(TensorBoard(config.run_dir / "tensorboard", resumed_step))
-    return sinks
-
-
-def remote_sinks(config: RunConfig) -> Iterator[AbstractContextManager[Sink]]:
-    """Each is started when it is taken."""
-    if config.log.wandb_project:
-        yield closing(WeightsAndBiases(config))
 
 
 class JsonLines:
@@ -116,6 +96,22 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+Sink = JsonLines | TensorBoard | WeightsAndBiases
+
+
+def local_sinks(config: RunConfig, resumed_step: int) -> list[Sink]:
+    sinks: list[Sink] = [JsonLines(config.run_dir / METRICS, resumed_step)]
+    if config.log.tensorboard:
+        sinks.append(TensorBoard(config.run_dir / "tensorboard", resumed_step))
+    return sinks
+
+
+def remote_sinks(config: RunConfig) -> Iterator[AbstractContextManager[Sink]]:
+    """Each is started when it is taken."""
+    if config.log.wandb_project:
+        yield closing(WeightsAndBiases(config))
 
 
 def _end_of_step(text: mmap.mmap, step: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, ClassVar
 
 from megalm.config.tracked import TrackedConfig
-from megalm.family.adapter import StateDictAdapter, layer, linear, norm, same, twice, with_zeros_for
+from megalm.family.adapter import Mappings, StateDictAdapter, layer, linear, norm, same, twice
 from megalm.family.hf_class import GELU_NAMES, GELUS, HfClass, Keys, Needs, Settings, stack_keys
 from megalm.models.bert.config import BertConfig
 
@@ -64,16 +64,11 @@ class HfBert(HfClass[BertConfig]):
 
     def adapter(self, config: BertConfig) -> StateDictAdapter:
         width, vocabulary = config.hidden_size, config.vocabulary
-        mappings = {
-            f"embedding.{ours}_embeddings.weight": same(
-                f"bert.embeddings.{theirs}_embeddings.weight", rows, width
-            )
-            for ours, theirs, rows in (
-                ("word", "word", vocabulary),
-                ("position", "position", config.max_positions or 0),
-                ("tokentype", "token_type", config.token_types or _ADDED_TOKEN_TYPES),
-            )
-        }
+        mappings, types = Mappings(), config.token_types or _ADDED_TOKEN_TYPES
+        sizes = {"word": vocabulary, "position": config.max_positions or 0, "token_type": types}
+        for kind, rows in sizes.items():
+            theirs = same(f"bert.embeddings.{kind}_embeddings.weight", rows, width)
+            mappings[f"embedding.{kind.replace('_', '')}_embeddings.weight"] = theirs
         modules = (*self.layer_norms, *_MATRICES)
         for n in range(config.layers):
             mappings |= layer(f"decoder.layers.{n}", f"bert.encoder.layer.{n}", modules, config)
@@ -88,7 +83,8 @@ class HfBert(HfClass[BertConfig]):
             mappings["output_layer.weight"] = same(self.tied[0], vocabulary, width)
             mappings["output_layer.bias"] = twice(_BIASES, vocabulary)
         lacking = ["embedding.tokentype_embeddings.weight"] * (not config.token_types)
-        return with_zeros_for(lacking + ["output_layer.bias"] * (not config.output_bias), mappings)
+        lacking += ["output_layer.bias"] * (not config.output_bias)
+        return StateDictAdapter.of(mappings, lacking)
 
     def modernised(self, tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
         for old, new in _OLD_NAMES.items():

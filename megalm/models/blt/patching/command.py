@@ -21,12 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, number = parser.add_argument, arguments.number
     add("--input", help="a raw file, glob, folder or URL, or the prefix of indexed bytes")
     add("--output-prefix", type=arguments.path, help="default for indexed bytes: beside them")
-    add(
-        "--entropy-model",
-        type=arguments.path,
-        metavar="FOLDER",
-        help="a byte-level GPT's run, or Meta's files; not needed where entropies are stored",
-    )
+    about = "a byte-level GPT's run, or Meta's files; not needed where entropies are stored"
+    add("--entropy-model", type=arguments.path, metavar="FOLDER", help=about)
     level = parser.add_mutually_exclusive_group().add_argument
     level("--patch-size", type=number(float, 1), help="the mean to aim for; default: 4.5 bytes")
     level("--threshold", type=number(float), help="in nats; a patch starts above it")
@@ -34,12 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     form("--monotonic", action="store_true", help="compare the entropy's rise with the threshold")
     form("--min-rise", type=number(float), help="also ask for a rise of more than this")
     add("--max-length", type=number(int, 1), help="cut longer patches")
-    add(
-        "--shard",
-        type=arguments.shard,
-        metavar="I/N",
-        help="score only share I of N, counted from 0",
-    )
+    add("--shard", type=arguments.shard, metavar="I/N", help="score only share I of N, from 0")
     add("--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU that has it")
     add("--batch-bytes", type=number(int, 1), help="default: 16,384; on a GPU, about 70,000")
     add(
@@ -109,14 +100,11 @@ def _show(args: Namespace) -> None:
     else:
         raise UserError("--show needs --input, or --entropy-model with --threshold.")
     import_megatron()
-    from megalm.models.blt.patching.online import OnlinePatcher
-    from megalm.models.blt.patching.show import marked_text
+    from megalm.models.blt.patching.online import OnlinePatcher, marked_text
 
     rule = patcher.rule if args.threshold is None else _rule(args)
-    online = OnlinePatcher(
-        Patcher(rule, model_folder=args.entropy_model or patcher.model_folder), args.input
-    )
-    print(marked_text(online, args.show))
+    folder = args.entropy_model or patcher.model_folder
+    print(marked_text(OnlinePatcher(Patcher(rule, model_folder=folder), args.input), args.show))
 
 
 def _recorded(path: Path) -> Patcher:

@@ -114,9 +114,8 @@ class EntropyModel:
             while first < len(lengths):
                 last = int(edges.searchsorted(edges[first] + batch_tokens, side="right")) - 1
                 own = ids[edges[first] : edges[last]]
-                batches.append(
-                    self._batch(self._model, own, lengths[first:last].tolist(), batch_tokens)
-                )
+                sizes = lengths[first:last].tolist()
+                batches.append(self._batch(self._model, own, sizes, batch_tokens))
                 first = last
         return _stored(torch.cat(batches))
 

@@ -29,16 +29,10 @@ from megalm.data.sources import check_ids
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
 from megalm.models.blt.config import PatchingConfig
-from megalm.models.blt.patching import store
+from megalm.models.blt.patching import patcher, store
 from megalm.models.blt.patching.arrow import copy_entropies
 from megalm.models.blt.patching.entropy import EntropyModel
-from megalm.models.blt.patching.patcher import (
-    MODEL_FOLDER,
-    RECORD,
-    Patcher,
-    folder_beside,
-    remove_model,
-)
+from megalm.models.blt.patching.patcher import MODEL_FOLDER, RECORD, Patcher, folder_beside
 from megalm.models.blt.patching.scoring import Scoring, Share
 from megalm.models.blt.patching.threshold import find_threshold
 from megalm.runtime.devices import has_bf16
@@ -226,7 +220,7 @@ def _join(job: PatchJob, corpus: Corpus, scoring: Scoring) -> bool:
         store.write_entropies(corpus, scoring.results(), begun)
     with suppress(OSError):  # another worker was first, or the folder holds more
         scoring.remove_parts()
-        remove_model(job.work_folder / MODEL_FOLDER)
+        patcher.remove_model(job.work_folder / MODEL_FOLDER)
         (job.work_folder / RECORD).unlink()
         job.work_folder.rmdir()
     return True
@@ -237,11 +231,11 @@ def _cut(job: PatchJob, corpus: Corpus) -> None:
     assert stored is not None
     if job.patch_size is not None:
         rule = rule.changed(threshold=find_threshold(corpus, rule, job.patch_size))
-    patcher = replace(stored, rule=rule)
-    if patcher != stored or not store.has_patches(corpus, stored):
-        store.store_patches(corpus, patcher)
+    wanted = replace(stored, rule=rule)
+    if wanted != stored or not store.has_patches(corpus, stored):
+        store.store_patches(corpus, wanted)
     patches = store.open_patches(corpus, rule)[0].tokens
     print(
         f"{job.prefix}: {corpus.documents:,} documents, {corpus.tokens:,} bytes, {patches:,} "
-        f"patches of {corpus.tokens / patches:.2f} bytes on average\nPatches: {patcher}"
+        f"patches of {corpus.tokens / patches:.2f} bytes on average\nPatches: {wanted}"
     )

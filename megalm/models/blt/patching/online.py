@@ -1,5 +1,6 @@
-"""Patching text that was not patched ahead: a caller's samples, and text as it is generated."""
+"""Patching text that was not patched ahead: a caller's, one that is generated, or one to show."""
 
+import codecs
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ from megalm.errors import UserError
 from megalm.kernels.segments import KeyValueCache
 from megalm.models.blt.patching.entropy import EntropyModel
 from megalm.models.blt.patching.patcher import Patcher
-from megalm.models.blt.patching.rules import patch_ends
+from megalm.models.blt.patching.rules import finished_lengths, patch_ends
 
 _ONE_DOCUMENT = np.zeros(1, dtype=np.int64)
 
@@ -66,3 +67,18 @@ class GrowingPatches:
         ends = patch_ends(self._rule, self._ids, self._entropies, _ONE_DOCUMENT)
         ends[0] = True  # as in training, where the first token must have a patch to read
         return ends[-len(ids) :]
+
+
+def marked_text(online: OnlinePatcher, text: str) -> str:
+    """With `|` between the patches. A character that a boundary cuts is shown as its bytes."""
+    tokenizer = ByteTokenizer()
+    ids = np.array([tokenizer.BOS, *tokenizer.encode([text])[0], tokenizer.EOS])
+    lengths = finished_lengths(online.ends(ids))
+    shown = []
+    for patch in np.split(ids, np.cumsum(lengths)[:-1]):
+        content = bytes((patch[patch >= tokenizer.FIRST_BYTE] - tokenizer.FIRST_BYTE).tolist())
+        part = codecs.decode(content, errors="backslashreplace").replace("|", r"\x7c")
+        shown.append("".join(c if c.isprintable() else repr(c)[1:-1] for c in part))
+    shown[0], shown[-1] = "<start>" + shown[0], shown[-1] + "<end>" if len(shown) > 1 else ""
+    summary = f"{len(lengths)} patches of {len(ids) / len(lengths):.2f} bytes on average"
+    return f"{'|'.join(shown)}\n{summary}"

@@ -4,16 +4,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from megalm.config.tracked import TrackedConfig
-from megalm.family.adapter import (
-    WORDS,
-    StateDictAdapter,
-    TensorMapping,
-    cat,
-    layer,
-    norm,
-    same,
-    with_zeros_for,
-)
+from megalm.family.adapter import WORDS, StateDictAdapter, TensorMapping, cat, layer, norm, same
 from megalm.family.hf_class import GELU_NAMES, GELUS, Keys, Needs, Settings
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.hf.decoder import Decoder
@@ -66,12 +57,10 @@ class Gpt2(Decoder):
 
     def adapter(self, config: GptConfig) -> StateDictAdapter:
         """It stores a layer's matrices transposed."""
-        width, positions = config.hidden_size, config.max_positions or 0
+        width, places = config.hidden_size, config.max_positions or 0
         mappings = {
             WORDS: same("transformer.wte.weight", config.vocabulary, width),
-            "embedding.position_embeddings.weight": same(
-                "transformer.wpe.weight", positions, width
-            ),
+            "embedding.position_embeddings.weight": same("transformer.wpe.weight", places, width),
         }
         for n in range(config.layers):
             ours, theirs = f"decoder.layers.{n}", f"transformer.h.{n}"
@@ -81,7 +70,9 @@ class Gpt2(Decoder):
                 mappings[key] = mapping.transposed()
         mappings |= norm("decoder.final_layernorm", "transformer.ln_f", config)
         lacking = [key for key in mappings if ".linear_" in key and key.endswith(".bias")]
-        return with_zeros_for(lacking * (not config.bias), mappings | self.output_layer(config))
+        return StateDictAdapter.of(
+            mappings | self.output_layer(config), lacking * (not config.bias)
+        )
 
     def with_optional_parts(
         self, config: GptConfig, names: Collection[str], like: GptConfig | None
