@@ -108,8 +108,10 @@ def print_table(cases: list[str], results: dict[str, Result]) -> None:
         if (result := results.get(case)) is None:
             table.add_row(case, "failed")
             continue
-        rivals = [results[p] for p in PEERS if p in results and workload_of(p) == workload_of(case)]
-        fastest = max(rivals, key=lambda rival: rival["tokens_per_s"], default=None)
+        candidates = [
+            results[p] for p in PEERS if p in results and workload_of(p) == workload_of(case)
+        ]
+        fastest = max(candidates, key=lambda candidate: candidate["tokens_per_s"], default=None)
         ratio = fastest and result["tokens_per_s"] / fastest["tokens_per_s"]
         verdict = f"{TARGETS[case]}x" if case in TARGETS else ""
         if verdict and fastest and ratio:

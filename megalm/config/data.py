@@ -37,7 +37,7 @@ class DataConfig(Section):
     test: Annotated[Blend | None, EXECUTION] = None
     """The test data, in the same forms. The split's test part is then trained on."""
     split: Annotated[str, SAMPLE_ORDER] = "980,10,10"
-    """The shares of each source's documents that go to training, validation and test."""
+    """The relative weights by which each source's documents go to training, validation and test."""
     split_order: Annotated[Literal["file", "random"], SAMPLE_ORDER] = "file"
     """`file` holds out each source's last documents, and `random` a seeded choice of them."""
     seq_length: Annotated[PositiveInt, SAMPLE_ORDER] = 512

@@ -25,8 +25,8 @@ META_FORMAT = "megalm.models.blt.meta"  # reads and writes the one format that i
 @cache
 def families() -> dict[str, "type[Spec[Any]]"]:
     """By `model.family`. An installed package adds its own as `megalm.families` entry points."""
-    installed = {entry.name: entry.value for entry in entry_points(group="megalm.families")}
-    return {name: resolve_name(place) for name, place in (_FAMILIES | installed).items()}
+    installed = {own.name.lower(): own.value for own in entry_points(group="megalm.families")}
+    return {name: resolve_name((installed | _FAMILIES)[name]) for name in _FAMILIES | installed}
 
 
 def register_family(name: str, spec: "type[Spec[Any]]") -> None:

@@ -59,7 +59,7 @@ class LayerConfig(Section):
     ffn_scale: Annotated[PositiveFloat, RECIPE] = 1.0
     """A factor on the default of `model.ffn_size`."""
     ffn_multiple: Annotated[PositiveInt | None, RECIPE] = None
-    """Rounds that default up to a multiple of so many channels. Default: 1; with SwiGLU 256."""
+    """Rounds the default FFN size up to a multiple of this. Default: 1; with SwiGLU 256."""
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
     """The MLP's activation: `gelu` (exact), its approximation `gelu_tanh`, or `swiglu`."""
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"

@@ -28,7 +28,7 @@ class ModelConfig(LayerConfig):
     """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
     saved. Default: the tokenizer's."""
     vocab_multiple: Annotated[PositiveInt, RECIPE] = 1
-    """Rounds that default up to a multiple of so many tokens."""
+    """Rounds the tokenizer's size up to a multiple of so many tokens."""
 
     @property
     def head_sizes(self) -> set[int]:
@@ -97,7 +97,7 @@ class StackConfig(ModelConfig):
     init_std: Annotated[PositiveFloat, RECIPE] = 0.02
     """The standard deviation of the initial weights. Biases start at 0, and norm gains at 1."""
     scale_residual_init: Annotated[bool, RECIPE] = True
-    """Divides that deviation by sqrt(2 x layers) in the two matrices that end a residual branch."""
+    """Divides the initial deviation by sqrt(2 x layers) in the matrices that end a branch."""
 
     def derived_defaults(self, seq_length: int, start: Section | None) -> dict[str, object]:
         learnt = start.max_positions if isinstance(start, StackConfig) else None

@@ -26,7 +26,7 @@ class OptimizerConfig(Section):
     decay_all: bool | None = None
     """Whether weight decay also applies to biases and norms. Default: false; BLT: true."""
     decay_ignores_peak: bool = False
-    """Multiplies the weight decay by learning rate / peak instead, as Composer's optimizer does."""
+    """Makes each update shrink the weights by the weight decay x learning rate / peak rate."""
     clip: NonNegativeFloat = 1.0
     """Gradient clipping: the largest global norm that a gradient keeps; 0 for no limit."""
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
@@ -46,7 +46,7 @@ class ScheduleConfig(Section):
     warmup_steps: NonNegativeInt = 100
     """Steps over which the learning rate rises linearly from 0 to its peak."""
     warmup_share: Share | None = None
-    """The warm-up as a share of the schedule, in place of `schedule.warmup_steps`."""
+    """The warm-up as a share of the schedule, 0 to 1, in place of `schedule.warmup_steps`."""
     warmup_from_zero: bool = True
     """Whether the first update has a learning rate of 0. If not, update *k*, counted from 0, has
     (*k* + 1) / (warm-up + 1) of the peak."""
@@ -57,9 +57,9 @@ class ScheduleConfig(Section):
     floor_steps: NonNegativeInt = 0
     """Steps at the end of the run that stay at the final learning rate."""
     floor_share: Share | None = None
-    """Those steps as a share of the run, in place of `schedule.floor_steps`."""
+    """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
-    """For the `wsd` kinds, the share of the steps in which the learning rate decays."""
+    """For the `wsd` kinds, the share of the steps, 0 to 1, in which the learning rate decays."""
     cycle_share: PositiveFloat = 1.0
     """For `cosine` and `wsd_inverse`, the length of one cycle as a share of the run."""
     power: PositiveFloat | None = None

@@ -48,9 +48,9 @@ class TrainConfig(Section):
     steps: PositiveInt | None = None
     """The run's length in optimizer steps, which the learning-rate schedule spans. Of steps, epochs
     and hours, the first that is reached ends the run. An override of the steps replaces the
-    file's epochs, and the reverse. Default: 1000, without the next two."""
+    file's epochs, and the reverse. Default: 1000, unless epochs or hours are set."""
     epochs: PositiveFloat | None = None
-    """The run's length in epochs over the training data; for pre-masked data, in shards."""
+    """The run's length in epochs. For pre-masked data, one is `data.shards_per_epoch` shards."""
     hours: PositiveFloat | None = None
     """The run's length in hours of training, summed over all of its jobs."""
     stop_after: Annotated[PositiveInt | None, ONE_START] = None
@@ -83,7 +83,7 @@ class TrainConfig(Section):
     skip_steps: StepRange | None = None
     """Skips the samples of these steps, given as first and last, as in `1101-1300`."""
     accept_changes: Annotated[tuple[Literal["model", "tokenizer", "data"], ...], ONE_START] = ()
-    """Lets a run [resume](cluster.md#resuming) despite a changed `model`, `tokenizer` or `data`."""
+    """Lets a run [resume](cluster.md#resuming) despite changes, as in `model,tokenizer,data`."""
 
     @field_validator("accept_changes", mode="before")
     @classmethod
@@ -137,7 +137,7 @@ class ParallelConfig(Section):
 
 class CheckpointConfig(Section):
     every: PositiveInt = 500
-    """Steps between checkpoints. The last step is always saved."""
+    """Steps between checkpoints. A job that ends without a fault also saves its last step."""
     keep: PositiveInt | None = 3
     """The number of the latest checkpoints that are kept; `null` keeps all."""
     keep_every: PositiveInt | None = None

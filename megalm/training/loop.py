@@ -1,7 +1,9 @@
 """The training loop: steps, evaluations and saves, until there is a reason to end."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
@@ -13,7 +15,7 @@ from megalm.errors import TrainingError
 from megalm.nn import Batch
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.faults.divergence import Divergence, check_updated, lag
-from megalm.training.faults.stopping import Stopper
+from megalm.training.faults.stopping import TIME_LIMIT, Stopper
 from megalm.training.loader import Loader
 from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
@@ -37,8 +39,6 @@ class Loop:
     watchdog: Watchdog
     profiler: Profiler
     is_held: bool  # by a user's script, which is handed each step
-    is_left: bool = False  # by that script, on this rank
-    is_over: bool = False  # with its last step saved
     interruption: str | None = None
 
     def __post_init__(self) -> None:
@@ -47,6 +47,7 @@ class Loop:
         self._good_batches: list[Batch] | None = None  # the latest without a loss spike
         self._validation_loss: float | None = None  # of this step
         self._abort: TrainingError | None = None
+        self._is_left = self._is_over = False  # by this rank's script; with its last step saved
         self._first, self._save_is_due = self.trainer.progress.step + 1, False
 
     def steps(self) -> Iterator[Step]:
@@ -63,12 +64,27 @@ class Loop:
             self._save_if_due(result, batches)
         self._finish()
 
+    @contextmanager
+    def lent(self) -> Iterator[Iterator[Step]]:
+        """The steps, for a script. Those that it leaves are taken on exit."""
+        steps: Any = self.steps()
+        try:
+            with suppress(GeneratorExit):  # of a script's own generator: it acts as a `break`
+                yield chain(steps)  # which the script cannot close
+        except (Exception, SystemExit):
+            if steps.gi_suspended:  # the script failed, and an earlier step's save may be under way
+                self.saver.finish()
+            raise
+        self._is_left = True
+        deque(steps, maxlen=0)
+        if not self._is_over:
+            raise TrainingError("The script went on after the loop had failed.")
+
     def _batches(self) -> Iterable[Any]:
         """Each step's micro-batches, with the next step's if there is one."""
-        start, last = self.trainer.progress, self._config.train.last_step
-        steps = self.loader.training(
-            self.job.datasets.train, start.samples, last - start.step, start.step
-        )
+        start, data = self.trainer.progress, self.job.datasets.train
+        count = self._config.train.last_step - start.step
+        steps = self.loader.training(data, start.samples, count, start.step)
         return pairwise(chain(self._watched(self.reporter.timed(steps)), [None]))
 
     def _step(self, batches: list[Batch], upcoming: list[Batch] | None) -> StepResult:
@@ -112,7 +128,7 @@ class Loop:
         with self.reporter.clock_stopped():
             self.watchdog.tick()
             yield step
-            if self.is_left:
+            if self._is_left:
                 step.stop()
             logged, saves, stops = requests_of(step, self.stopper.voters)
         if logged:
@@ -136,14 +152,15 @@ class Loop:
             self._save_is_due = False
 
     def _finish(self) -> None:
-        self.interruption = self.stopper.last_reason() or self.interruption
+        if (reason := self.stopper.last_reason()) != TIME_LIMIT or not self.interruption:
+            self.interruption = reason or self.interruption
         self.saver.start(self.trainer, self._validation_loss)
         self.saver.judge(is_good=True)
         self.watchdog.tick()
         self.saver.finish()
         if self._abort:
             raise self._abort
-        self.is_over = True
+        self._is_over = True
 
     def _watched(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
         for batches in steps:

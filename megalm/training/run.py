@@ -3,7 +3,6 @@
 import gc
 import logging
 import re
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -76,12 +75,9 @@ def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterat
 
         interruption = None
         if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
-            with _loop(job, coordinator, stopper, watchdog, copier, begin, is_held) as loop:
-                yield (steps := loop.steps())
-                loop.is_left = True
-                deque(steps, maxlen=0)
-                if not loop.is_over:
-                    raise TrainingError("The script went on after the loop had failed.")
+            opened = _loop(job, coordinator, stopper, watchdog, copier, begin, is_held)
+            with opened as loop, loop.lent() as steps:
+                yield steps
             interruption = loop.interruption
         else:
             check_nothing_asked(job.resume_from, job.config, job.datasets)

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import time
 from contextlib import suppress
 from importlib import import_module
 
@@ -10,6 +11,7 @@ import torch
 
 import megalm
 from megalm import TrainingError, UserError
+from megalm.checkpoint import checksums
 from megalm.cli import main
 from megalm.config.families import families
 from megalm.plan.parameters import parameter_count
@@ -134,3 +136,36 @@ def test_a_failure_that_the_script_swallows_is_still_one(file, tmp_path, monkeyp
     ):
         list(steps)
     assert (tmp_path / "run/status").read_text() == "started\n"
+
+
+def test_a_break_out_of_the_scripts_own_generators_still_saves(file, tmp_path):
+    def passed_on(steps):
+        yield from steps
+
+    def opened():
+        with megalm.open_run(megalm.load_config(file)) as steps:
+            yield from passed_on(steps)
+
+    for _ in opened():
+        break
+    assert saved_steps(tmp_path / "run") == [1]
+    assert (tmp_path / "run/status").read_text() == "stopped\n"
+
+
+def test_an_exit_waits_for_the_save_of_the_step_before(file, tmp_path, monkeypatch):
+    def slowly(*arguments, seal=checksums.seal):
+        time.sleep(1)
+        seal(*arguments)
+
+    monkeypatch.setattr(checksums, "seal", slowly)
+    with pytest.raises(SystemExit), megalm.open_run(megalm.load_config(file)) as steps:
+        next(steps).save()
+        next(steps)
+        sys.exit()
+    assert saved_steps(tmp_path / "run") == [1]
+
+
+def test_a_scripts_stop_is_no_interruption_at_the_time_limit(file, tmp_path):
+    with megalm.open_run(megalm.load_config(file, ["run.time_limit_minutes=1e-6"])) as steps:
+        next(steps).stop()
+    assert (tmp_path / "run/status").read_text() == "stopped\n"

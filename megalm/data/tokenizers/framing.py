@@ -24,14 +24,13 @@ class Framing:
     def backend(self) -> tokenizers.Tokenizer:
         backend, start = portable(self.tokenizer), self.start
         if self.tokenizer.template() != (start, []):
-            spellings = [self.tokenizer.pieces[token] for token in start]
-            mark = {"id": "start", "ids": start, "tokens": spellings}
-            backend.post_processor = (
-                processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [mark])
-                if start
-                else processors.Sequence([])
-            )
+            forms = "start $A", "start $A start:1 $B:1", [self.mark("start", start)]
+            template = processors.TemplateProcessing(*forms) if start else processors.Sequence([])
+            backend.post_processor = template
         return backend
+
+    def mark(self, name: str, ids: list[int]) -> dict[str, object]:
+        return {"id": name, "ids": ids, "tokens": [self.tokenizer.pieces[at] for at in ids]}
 
     def special_ids(self) -> dict[str, int | None]:
         """By the roles of `transformers`."""

@@ -21,8 +21,7 @@ class MaskingConfig(Section):
     most: PositiveInt | None = None
     """The most tokens that are masked in one sample."""
     within_room: bool = False
-    """Also masks no more than the rate x the text tokens that the sample was trimmed to, rounded
-    down, as NeMo does."""
+    """Caps the masked tokens at floor(rate x the trimmed text's length), as NeMo does."""
 
 
 class BertConfig(StackConfig):
@@ -49,11 +48,11 @@ class BertConfig(StackConfig):
     """Adds sentence-order prediction (SOP): a head that tells whether the sample's two halves were
     swapped. It takes the place of next-sentence prediction."""
     gather_sentences: Annotated[bool, RECIPE] = False
-    """Builds samples from whole sentences even without that head."""
+    """Builds samples from whole sentences even without `model.sentence_order`."""
     longest_sentence: Annotated[PositiveInt | None, RECIPE] = None
     """Skips each document that has a sentence of more tokens than this."""
     short_rows: Annotated[Share, RECIPE] = 0.0
-    """The share of the samples of sentences that get a random shorter length, rounded to 1/n."""
+    """The share of sentence-based samples that are randomly shortened, rounded to 1/2, 1/3..."""
     masking: Annotated[MaskingConfig, RECIPE] = MaskingConfig()
 
     @model_validator(mode="after")

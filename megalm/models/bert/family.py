@@ -70,10 +70,8 @@ class BertFamily(Family[BertConfig, BertSample]):
         if self.model_config.sentence_order:
             room = self.config.train.micro_batch_size
             swapped = np.array([sample.swapped for sample in samples], dtype=bool)
-            arrays |= {
-                "sample_starts": pack([starts], room),
-                "swapped": pack([swapped], room, NO_TARGET),
-            }
+            arrays["sample_starts"] = pack([starts], room)
+            arrays["swapped"] = pack([swapped], room, NO_TARGET)
             counts["sentence_order"] = len(samples)
         flops = stack_flops(self.model_config, lengths)
         flops += matrix_flops(self._head_weights, counts["masked_lm"])

@@ -23,14 +23,9 @@ class BertFraming(Framing):
     def backend(self) -> tokenizers.Tokenizer:
         tokenizer, (cls, sep, mask) = self.tokenizer, self._roles
         backend, second = portable(tokenizer), int(self.has_token_types)
-        backend.post_processor = processors.TemplateProcessing(
-            single="cls $A sep",
-            pair=f"cls $A sep $B:{second} sep:{second}",
-            special_tokens=[
-                {"id": role, "ids": [token], "tokens": [tokenizer.pieces[token]]}
-                for role, token in (("cls", cls), ("sep", sep))
-            ],
-        )
+        marks = [self.mark("cls", [cls]), self.mark("sep", [sep])]
+        pair = f"cls $A sep $B:{second} sep:{second}"
+        backend.post_processor = processors.TemplateProcessing("cls $A sep", pair, marks)
         known = backend.get_added_tokens_decoder()
         roles = [at for at in tokenizer.special.values() if at != mask and at not in known]
         backend.add_special_tokens([tokenizer.pieces[token] for token in roles])

@@ -37,9 +37,8 @@ class PremaskedSamples:
 
     def sample(self, item: int, epoch_seed: int, sample_seed: int) -> BertSample:
         start, end = self._corpus.document_starts[self._documents[item] :][:2]
-        ids, types, targets = (
-            c.read(start, end) for c in (self._corpus, self._types, self._targets)
-        )
+        ids, types = self._corpus.read(start, end), self._types.read(start, end)
+        targets = self._targets.read(start, end)
         at = np.flatnonzero(targets)
         if len(at) == self._full:  # the only samples that their own trainer caps
             at = at[: self._most]

@@ -83,7 +83,7 @@ class LocalConfig(Section):
     kv_heads: PositiveInt | None = None
     """The number of key and value heads in both local stacks. Default: each stack's heads."""
     ffn_size: PositiveInt | None = None
-    """The inner width of their MLPs, in channels. Default: 8/3 x their width, rounded alike."""
+    """The inner width of the local MLPs, in channels. Default: 8/3 x local width, rounded up."""
     encoder_layers: PositiveInt = 1
     """The number of layers over bytes before they are pooled into patches."""
     decoder_layers: PositiveInt = 6
@@ -132,7 +132,7 @@ class BltConfig(GatedStack, ModelConfig):
     ngrams: NgramConfig = NgramConfig()
     patching: Annotated[PatchingConfig, RESULT] = PatchingConfig()  # the data's identity has it
     row_bytes: Annotated[PositiveInt | None, RECIPE] = None
-    """The most bytes in a sample. Default: 6 x `data.seq_length`; static: the patch size x."""
+    """The most bytes in a sample. Default: `data.seq_length` x 6, or x a static patch's size."""
     packing: Annotated[Literal["carry", "meta"], RECIPE, KEPT] = "carry"
     """`carry` puts the bytes that do not fit [a sample](blt.md#samples) into the next; `meta` drops
     them, as Meta's trainer does. A resumed run keeps its own choice."""
@@ -143,7 +143,7 @@ class BltConfig(GatedStack, ModelConfig):
     divided by sqrt(2 x the layer's number) (`layer`), sqrt(2 x (layers + 1)) (`stack`), width /
     4096 (`width`) or 1 (`none`)."""
     global_init_std: Annotated[PositiveFloat | None, RECIPE] = None
-    """One standard deviation for all initial matrices of the global stack, in place of that."""
+    """One standard deviation for all initial matrices of the global stack, without scaling."""
 
     @model_validator(mode="after")
     def _local_heads_are_consistent(self) -> Self:

@@ -21,7 +21,7 @@ class SamplesConfig(Section):
     append_end: bool = True
     """Ends each document with the end-of-text (EOS) token, unless it already does."""
     score_end: bool = True
-    """Whether the loss includes the prediction of that token."""
+    """Whether the loss includes the prediction of the end-of-text token."""
 
 
 class GptConfig(StackConfig):

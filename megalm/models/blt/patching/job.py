@@ -136,9 +136,8 @@ def _check_free(paths: list[Path]) -> None:
 
 def _index(job: PatchJob) -> None:
     options = IndexOptions(join_sentences=True)
-    raw = IndexJob(
-        job.name, job.files, ByteTokenizer(), options, job.reading, skip_bad=job.skip_bad
-    )
+    source = job.name, job.files, ByteTokenizer()
+    raw = IndexJob(*source, options, job.reading, skip_bad=job.skip_bad)
     log.info("Indexed %s", tally := write_index(raw, job.prefix))
     warn_of_losses(job.name, job.prefix, tally.counts())
 

@@ -92,9 +92,8 @@ def blocks(corpus: Corpus, with_entropies: bool, most: int | None = None) -> Ite
     for edges in runs[:: -(-len(runs) // (most or len(runs)))]:
         start, end = edges[0], edges[-1]
         bits = entropies.read(start, end).astype(np.uint16) if entropies else None
-        yield Block(
-            corpus.read(start, end), None if bits is None else bits.view(np.float16), edges - start
-        )
+        values = None if bits is None else bits.view(np.float16)
+        yield Block(corpus.read(start, end), values, edges - start)
 
 
 def copy_stored_entropies(source: Corpus, prefix: Path) -> None:
