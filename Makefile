@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
 NULL := -n 2 -m null_gpu tests/cuda/test_null_gpu.py
 
-.PHONY: setup demo test test-cuda lint
+.PHONY: setup demo test test-extra test-cuda lint
 
 setup: $(VENV)/installed
 
@@ -13,6 +13,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-extra: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m extra $(ARGS)
 
 # The CUDA path on a null GPU. The second half needs Transformer Engine's binding from ../shared.
 test-cuda: setup

@@ -1,4 +1,15 @@
+import gc
 import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """What outlives a test, such as the modules that it imported, need not be searched again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_configure(config):

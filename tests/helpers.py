@@ -1,5 +1,9 @@
+import atexit
+import functools
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +105,18 @@ def write_config(directory, family):
 def train(file, *overrides, ranks=1):
     config = megalm.load_config(file, overrides)
     return megalm.train(config) if ranks == 1 else run_ranks(ranks, megalm.train, config)[0]
+
+
+def shared_run(file, *overrides, ranks=1):
+    """As `train` of a file that `write_config` wrote, once for all tests. They only read it."""
+    return _trained(file.stem, overrides, ranks)
+
+
+@functools.cache
+def _trained(family, overrides, ranks):
+    directory = Path(tempfile.mkdtemp(prefix="megalm-tests-"))
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    return train(write_config(directory, family), *overrides, ranks=ranks)
 
 
 def metrics(run):

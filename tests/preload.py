@@ -1,8 +1,11 @@
 """Imported once by the test process, and once by the server that forks its ranks."""
 
+import gc
 import importlib
 
 from megalm.runtime.libraries import import_megatron
 
 import_megatron()
 importlib.import_module("megalm.training.run")
+
+gc.freeze()  # so that the collections between runs are quick

@@ -29,6 +29,7 @@ os.register_at_fork(after_in_child=gc.freeze)
 @contextmanager
 def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
     """Join the launcher's other processes and divide them as `layout` says."""
+    gc.collect()  # an earlier run's groups keep their threads, and its model its memory, until then
     join = _alone if launch.world_size() == 1 else _launched
     with cpu_shim.installed(), join("nccl" if current_device().type == "cuda" else "gloo"):
         # From torch 2.15 the default group binds its GPU. All ranks would then take part in making

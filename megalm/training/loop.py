@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
 
-from torch.nn import ModuleList
+import torch
 
 from megalm.checkpoint.folder import Progress
 from megalm.errors import TrainingError
@@ -90,7 +90,7 @@ class Loop:
     def _step(self, batches: list[Batch], upcoming: list[Batch] | None) -> StepResult:
         self.profiler.before(number := self.trainer.progress.step + 1)
         result = self.trainer.step(batches, upcoming)
-        if number == self._first:
+        if number == self._first and torch.cuda.is_available():
             gc.freeze()  # else collections walk the compiler's objects, and all ranks wait
         # A step's loss is of the weights before its update, which a save may be holding.
         if is_good := not self._divergence.is_spike(result.scores.loss):
@@ -124,7 +124,7 @@ class Loop:
     def _hand_over(self, number: int, metrics: Metrics) -> Iterator[Step]:
         self.trainer.gather_weights()
         stages = self.trainer.models
-        step = Step(number, metrics, stages[0] if len(stages) == 1 else ModuleList(stages))
+        step = Step(number, metrics, stages[0] if len(stages) == 1 else torch.nn.ModuleList(stages))
         with self.reporter.clock_stopped():
             self.watchdog.tick()
             yield step

@@ -124,7 +124,8 @@ def _loop(
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
         job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
         cleanup.callback(job.kernels.close)
-        cleanup.callback(gc.unfreeze)
+        if torch.cuda.is_available():  # where the loop freezes them
+            cleanup.callback(gc.unfreeze)
         watchdog.tick()
         trainer = Trainer(job, groups)
         watchdog.tick()

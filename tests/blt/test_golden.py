@@ -14,7 +14,7 @@ from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.dialects import blt_model
 from megalm.dialects.blt_model import config_of_weights
 from megalm.family.base import family_of
-from megalm.kernels.attention import grouped_attention
+from megalm.kernels.attention import Options, grouped_attention
 from megalm.kernels.segments import Segments
 from megalm.models.blt.batches import byte_segments, ngram_rows, sample_arrays
 from megalm.models.blt.config import BltConfig, NgramConfig, PatchingConfig
@@ -166,7 +166,7 @@ def test_local_mask():
     lengths = byte_segments(row_of([*case["ids"], 9], [1, 8]))
     segments, same = Segments.of(lengths, 8, torch.device("cpu")), torch.zeros(8, 1, 8)
     weights = grouped_attention(
-        same, same, torch.eye(8)[:, None], segments, True, case["window"], 0.0, 1.0
+        same, same, torch.eye(8)[:, None], segments, Options(True, case["window"], 0.0, 1.0)
     )
     assert (weights[:, 0] > 0).int().tolist() == case["allowed_query_by_key"]
 

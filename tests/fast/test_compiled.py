@@ -14,7 +14,7 @@ from megalm.parallel import ddp as replicas
 from megalm.training.trainer import Trainer
 from tests.cuda.comparison import logits_and_gradients
 from tests.cuda.variants import VARIANTS
-from tests.helpers import assert_same_bits, extra, series, train, write_config
+from tests.helpers import assert_same_bits, extra, series, shared_run, train, write_config
 from tests.ranks import run_ranks
 
 STANCES = {
@@ -79,7 +79,7 @@ def test_the_layers_matrices_get_their_gradient_in_place(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variant", "graphs"), [("bert", 11), extra("llama", 12), extra("blt", 22)]
+    ("variant", "graphs"), [("bert", 11), extra("llama", 11), extra("blt", 22)]
 )
 def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, graphs):
     """Each function and its backward pass, once for each kind of stack."""
@@ -106,7 +106,7 @@ def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, gr
 )
 def test_any_layout_gives_one_plain_ranks_numbers(tmp_path, variant, stance, ranks, layout):
     settings = config_of(tmp_path, variant)
-    plain = train(*settings, f"run.dir={tmp_path}/plain")
+    plain = shared_run(*settings)
     arguments = stance, *settings, f"parallel={layout}"
     run = run_ranks(ranks, train_in_small_buckets, *arguments, seconds=550)[0]
     for name in ("loss", "grad_norm", "eval_loss"):

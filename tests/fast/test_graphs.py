@@ -12,7 +12,7 @@ from megalm.training import graphs
 from megalm.training.trainer import Trainer
 from tests.cuda.variants import VARIANTS
 from tests.fast.recording import graphs_on_cpu
-from tests.helpers import assert_same_bits, extra, series, train, write_config
+from tests.helpers import assert_same_bits, extra, series, shared_run, train, write_config
 from tests.ranks import run_ranks
 
 DROPOUT = "model={dropout: 0.2, attention_dropout: 0.2}"
@@ -50,7 +50,7 @@ def train_with_graphs(*arguments, free_bytes=100):
 def test_replayed_passes_give_the_plain_numbers(tmp_path, variant, ranks, setting):
     scale = "optimizer={initial_loss_scale: 64, loss_scale_window: 2}"
     settings = *config_of(tmp_path, variant), "train.steps=8", setting, scale
-    plain = train(*settings, f"run.dir={tmp_path}/plain")
+    plain = shared_run(*settings)
     run, replays = run_ranks(ranks, train_with_graphs, *settings)[0]
     assert replays >= 7
     for name in ("loss", "grad_norm", "eval_loss"):
@@ -85,7 +85,7 @@ def train_with_one_rank_unable_to_record(*arguments):
 
 def test_a_rank_that_cannot_record_stays_in_step_with_one_that_replays(tmp_path):
     settings = *config_of(tmp_path, "blt"), "model={layers: 3, row_bytes: 48}"
-    plain = train(*settings, f"run.dir={tmp_path}/plain")
+    plain = shared_run(*settings)
     (run, replays), (_, none) = run_ranks(2, train_with_one_rank_unable_to_record, *settings)
     assert replays and not none
     assert series(run, "grad_norm") == pytest.approx(series(plain, "grad_norm"), abs=2e-5)

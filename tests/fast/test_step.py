@@ -16,7 +16,7 @@ from megalm.training import prepare
 from megalm.training.loader import Loader
 from megalm.training.trainer import Trainer
 from tests.fast.recording import HOST_READS, HostCopies
-from tests.helpers import ROOT, assert_same_bits, extra, series, train, write_config
+from tests.helpers import ROOT, assert_same_bits, extra, series, shared_run, train, write_config
 
 
 class HostReads(TorchDispatchMode):
@@ -50,12 +50,12 @@ def test_the_chosen_steps_are_traced_and_the_run_is_the_same(tmp_path):
         trace = json.loads(gzip.decompress((run / f"profile/{stem}.json.gz").read_bytes()))
         assert sum(e.get("name") == "c10d::broadcast_" for e in trace["traceEvents"]) == steps
         assert "aten::mm" in (run / f"profile/{stem}.txt").read_text()
-    assert_same_bits(run, train(file, small, "train.steps=5", f"run.dir={tmp_path}/plain"))
+    assert_same_bits(run, shared_run(file, small, "train.steps=5"))
 
 
 def test_loader_processes_give_the_same_batches_and_their_wait_is_logged(tmp_path):
     file = write_config(tmp_path, "bert")
-    run, plain = train(file, "data.workers=2"), train(file, f"run.dir={tmp_path}/plain")
+    run, plain = train(file, "data.workers=2"), shared_run(file)
     assert series(run, "loss") == series(plain, "loss")
     *shares, last = series(run, "data_wait_share")  # batches are fetched a step ahead
     assert [0 < share < 1 for share in shares] == [True] * 4 and last < 1

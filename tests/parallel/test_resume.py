@@ -6,6 +6,7 @@ from tests.helpers import (
     assert_same_bits,
     extra,
     series,
+    shared_run,
     train,
     write_config,
 )
@@ -45,7 +46,7 @@ def test_same_layout_resumes_to_the_same_bits(tmp_path, family, ranks, settings)
 def test_another_layout_goes_on_along_the_same_curve(tmp_path, family, model):
     file = write_config(tmp_path, family)
     settings = (model, "train.steps=8", "train.micro_batch_size=2")
-    unbroken = train(file, *settings, f"run.dir={tmp_path}/unbroken")
+    unbroken = shared_run(file, *settings)
     train(file, *settings, "train.stop_after=2", "parallel.tensor=2", ranks=4)
     train(file, *settings, "train.stop_after=4", ranks=3)
     train(file, *settings, "train.stop_after=6", "parallel={pipeline: 2, interleave: 2}", ranks=2)

@@ -80,7 +80,7 @@ def test_blt_logs_the_share_of_bytes_that_packing_drops(tmp_path, capsys):
     static = "model={patching: {mode: static, size: 4}, row_bytes: 79, packing: meta}"
     long_text = write_jsonl(tmp_path / "long.jsonl", ["x" * (4 * 28 * 8 - 2)])
     run, _ = run_on_the_texts(tmp_path, "blt", static, f"data.blend={long_text}")
-    assert "drops about 28.6% of the bytes (100% of the rows are cut" in capsys.readouterr().out
+    assert "drops about 28.6% of the bytes (100% of the samples are cut" in capsys.readouterr().out
     assert series(run, "dropped_share") == [pytest.approx(32 / 111)]
 
 

@@ -18,7 +18,7 @@ from megalm.plan.parameters import parameter_count
 from megalm.runtime import launch
 from megalm.training.resume.saving import Saver
 from tests.faults.jobs import saved_steps
-from tests.helpers import ROOT, assert_same_bits, metrics, series, train, write_config
+from tests.helpers import ROOT, assert_same_bits, metrics, series, shared_run, train, write_config
 from tests.ranks import run_ranks
 
 
@@ -67,7 +67,7 @@ def test_a_loop_that_asks_for_nothing_is_train(file, tmp_path):
     for expected in ([1, 2, 3, 4, 5], []):
         with megalm.open_run(megalm.load_config(file)) as steps:
             assert [step.number for step in steps] == expected
-    assert_same_bits(tmp_path / "run", train(file, f"run.dir={tmp_path}/plain"))
+    assert_same_bits(tmp_path / "run", shared_run(file))
     assert (tmp_path / "run/status").read_text() == "finished\n"
 
 
@@ -112,7 +112,7 @@ def test_a_family_from_outside_trains_in_any_layout(own_family, file, tmp_path, 
         assert series(split, name) == pytest.approx(series(run, name), abs=1e-4)
 
     idle = train_lookahead(file, "model.lookahead_weight=0", f"run.dir={tmp_path}/idle")
-    plain = series(train(file, f"run.dir={tmp_path}/plain"), "loss")
+    plain = series(shared_run(file), "loss")
     assert series(idle, "loss") == pytest.approx(plain, abs=1e-5)
     assert series(run, "loss") != pytest.approx(plain, abs=1e-3)
 

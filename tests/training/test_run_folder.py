@@ -214,3 +214,11 @@ def test_tensorboard_and_wandb_get_the_same_losses(file, tmp_path, monkeypatch):
     (record,) = run.glob("wandb/offline-run-*/*.wandb")
     assert record.name == f"run-{(run / 'wandb_id').read_text()}.wandb"
     assert all(f"{loss:.12f}"[:10].encode() in record.read_bytes() for loss in series(run, "loss"))
+
+
+def test_a_programs_earlier_runs_leave_no_threads_behind(file, tmp_path):
+    counts = []
+    for n in range(3):
+        train(file, "train.steps=1", f"run.dir={tmp_path}/{n}")
+        counts.append(len(list(Path("/proc/self/task").iterdir())))
+    assert counts[2] < counts[0] + 10

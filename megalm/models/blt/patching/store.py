@@ -10,6 +10,7 @@ Both have one sequence for each document.
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -132,10 +133,8 @@ def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patche
         patcher = replace(stored, rule=_completed(wanted, stored.rule, corpus.name))
         if patcher == stored and has_patches(corpus, stored):
             return corpus.sibling(_PATCHES), patcher
-    patches = corpus.derived_corpus(
-        "patches", [patcher.identity], lambda at: _write_patches(corpus, patcher, at)
-    )
-    return patches, patcher
+    write = partial(_write_patches, corpus, patcher)
+    return corpus.derived_corpus("patches", [patcher.identity], write), patcher
 
 
 def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> PatchingConfig:
