@@ -12,6 +12,10 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their objects as leaked
+
+
 def pytest_configure(config):
     """The other tests see no GPU: they run several ranks, and NCCL wants one GPU each."""
     if config.option.markexpr not in ("gpu", "null_gpu"):

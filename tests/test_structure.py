@@ -36,5 +36,5 @@ def public_names():
 
 
 def test_every_released_key_flag_and_call_keeps_its_name():
-    released = (ROOT / "tests/fixtures/released_names.txt").read_text().splitlines()
+    released = (ROOT / "tests/released_names.txt").read_text().splitlines()
     assert len(released) > 300 and not set(released) - public_names()

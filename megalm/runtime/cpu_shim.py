@@ -81,6 +81,8 @@ def patches() -> dict[str, list[Patch]]:
 def installed() -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
+            with torch.device("cpu"):  # torch lists its constructors once, and must not find ours
+                torch.empty(0)
             for group in patches().values():
                 for owner, attribute, replacement in group:
                     stack.enter_context(patch.object(owner, attribute, replacement))

@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+import torch.utils._device
 from megatron.core import tensor_parallel
 
 import megalm
@@ -75,3 +76,16 @@ def test_nothing_is_patched_beside_a_gpu(monkeypatch):
     before = torch.empty
     with cpu_shim.installed():
         assert torch.empty is before
+
+
+def device_of_a_meta_tensor_after_the_shim():
+    torch.utils._device._device_constructors.cache_clear()
+    with cpu_shim.installed(), torch.device("meta"):
+        torch.ones(1)
+    with torch.device("meta"):
+        return torch.arange(3).device.type
+
+
+def test_transformers_can_still_build_on_meta_tensors_afterwards():
+    """Otherwise `from_pretrained` leaves its buffers, such as RoPE's frequencies, unset."""
+    assert run_ranks(1, device_of_a_meta_tensor_after_the_shim) == ["meta"]
