@@ -81,6 +81,12 @@ class Corpus:
     def read(self, start: int, end: int) -> np.ndarray:
         return self._stored(int(start), int(end)).astype(np.int32, copy=False)
 
+    def runs(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+        """Many short ones. A small corpus is read once for all of them."""
+        whole = self.read(0, self.tokens) if self._bin.size <= _SMALL_PAIR else None
+        edges = zip(starts.tolist(), ends.tolist(), strict=True)
+        return [self.read(a, b) if whole is None else whole[a:b] for a, b in edges]
+
     def document_blocks(self, tokens: int) -> Iterator[np.ndarray]:
         """Runs of whole documents with about this many tokens, as slices of `document_starts`."""
         cuts = self.document_starts.searchsorted(np.arange(tokens, self.tokens, tokens))
@@ -127,10 +133,9 @@ class Corpus:
 
         def take() -> np.ndarray:
             digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
-            whole = self.read(0, self.tokens) if self._bin.size <= _SMALL_PAIR else None
-            for at in range(0, self.tokens, max(self.tokens // _FINGERPRINT_SAMPLES, 1)):
-                end = min(at + _FINGERPRINT_TOKENS, self.tokens)
-                digest.update((self.read(at, end) if whole is None else whole[at:end]).data)
+            starts = np.arange(0, self.tokens, max(self.tokens // _FINGERPRINT_SAMPLES, 1))
+            for run in self.runs(starts, np.minimum(starts + _FINGERPRINT_TOKENS, self.tokens)):
+                digest.update(run.data)
             return np.frombuffer(digest.digest(), np.uint8)
 
         return self.derived("fingerprint", [], take).tobytes().hex()[:16]

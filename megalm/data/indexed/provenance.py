@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -92,16 +92,16 @@ class TokenizerCheck:
 
     def _signs(self, corpus: Corpus) -> Signs:
         chosen = np.array(spread(int(corpus.first_sequences()[-1]), _SAMPLED_SEQUENCES))
-        edges = zip(corpus.sequence_starts(chosen), corpus.sequence_starts(chosen + 1), strict=True)
-        places = [(start, end) for start, end in edges if start < end]
-        sample = [corpus.read(a, min(b, a + _SAMPLED_TOKENS)).tolist() for a, b in places]
-        counts = Counter(token for ids in sample for token in ids)
-        lasts = {int(corpus.read(end - 1, end)[0]) for _, end in places}
+        edges = corpus.sequence_starts(np.stack([chosen, chosen + 1]))
+        starts, ends = edges[:, edges[0] < edges[1]]
+        sample = [x.tolist() for x in corpus.runs(starts, ends.clip(max=starts + _SAMPLED_TOKENS))]
+        counts, lasts = Counter(chain(*sample)), {x.item() for x in corpus.runs(ends - 1, ends)}
         is_foreign = len(lasts) == 1 and len({*map(tuple, sample)}) >= _FEWEST_SEQUENCES
-        is_foreign &= lasts.isdisjoint(self._marks.union(*(ids[:-1] for ids in sample)))
+        is_foreign = is_foreign and lasts.isdisjoint(self._marks.union(*(x[:-1] for x in sample)))
         starts = corpus.document_starts[spread(corpus.documents, _SAMPLED_SEQUENCES)]
-        firsts = Counter(int(corpus.read(at, at + 1)[0]) for at in starts if at < corpus.tokens)
-        first = next((token for token, n in firsts.items() if n > 0.9 * firsts.total()), -1)
+        starts = starts[starts < corpus.tokens]
+        firsts = Counter(x.item() for x in corpus.runs(starts, starts + 1))
+        first = next((t for t, n in firsts.most_common(1) if n > 0.9 * firsts.total()), -1)
         # Evenly drawn ids, as for a benchmark, are no text under any tokenizer.
         times = np.array([n for token, n in counts.items() if token not in self._marks] or [0])
         is_text = times.sum() >= _FEWEST_TOKENS and times.var() > _LEAST_DISPERSION * times.mean()

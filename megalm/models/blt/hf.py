@@ -124,9 +124,8 @@ class HfBlt(HfClass[BltConfig]):
     def complete(self, bundle: "Bundle", loaded: Any) -> None:
         rule, differences = loaded.patcher.rule, bundle.differences
         bundle.settings.update(patching_settings(rule))
-        differences.append(
-            "`transformers`' Blt attends across an end token, so give it one document at a time."
-        )
+        across = "`transformers`' Blt attends across an end token"
+        differences.append(f"{across}, so give it one document at a time.")
         if window := loaded.config.model.local.window:
             differences.append(
                 f"The local layers attend to a sliding window of {window} bytes. `transformers`' "

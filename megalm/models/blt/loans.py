@@ -51,9 +51,8 @@ class Loans:
         wanted: list[Tensor] = []
         places: list[Tensor] = []
         for some in [lookups] if self._per_step else [[one] for one in lookups]:
-            distinct, at = _distinct(
-                torch.cat([nothing, *(x.flatten() for x in some)]), ranks * span
-            )
+            addresses = torch.cat([nothing, *(x.flatten() for x in some)])
+            distinct, at = _distinct(addresses, ranks * span)
             wanted.append(distinct)
             places += map(Tensor.view_as, at.split([x.numel() for x in some]), some) if some else ()
         edges = span * torch.arange(ranks + 1, device=device)

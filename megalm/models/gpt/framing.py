@@ -83,13 +83,13 @@ def _is_packed(corpus: Corpus, end: int | None) -> bool:
     """Whether another tool has cut a stream of ended texts into what its index calls documents."""
     if end is None or Sidecar.read(corpus.prefix):
         return False
-    within = ended = 0
-    for document in (sampled := spread(corpus.documents, _SAMPLED_DOCUMENTS)):
-        first, last = corpus.document_starts[document : document + 2]
-        if first < last:
-            within += end in corpus.read(first, min(last, first + _SAMPLED_TOKENS))[1:-1]
-            ended += end in corpus.read(last - 1, last)
-    return 4 * within > len(sampled) > 2 * ended
+    sampled = np.array(spread(corpus.documents, _SAMPLED_DOCUMENTS))
+    edges = corpus.document_starts[np.stack([sampled, sampled + 1])]
+    starts, ends = edges[:, edges[0] < edges[1]]
+    runs = corpus.runs(starts, ends.clip(max=starts + _SAMPLED_TOKENS))
+    if 4 * sum(end in run.tolist()[1:-1] for run in runs) <= len(sampled):
+        return False
+    return 2 * sum(run.item() == end for run in corpus.runs(ends - 1, ends)) < len(sampled)
 
 
 def start_kind(

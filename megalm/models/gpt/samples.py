@@ -73,11 +73,10 @@ class DocumentSamples:
 
     def __init__(self, corpus: Corpus | Framed, documents: Spans, length: int) -> None:
         self._corpus, self._length = corpus, length
-        scorable = corpus.derived(
+        self._documents = corpus.derived(
             "scorable", [], lambda: np.flatnonzero(np.diff(corpus.document_starts) > 1)
         )
-        self._documents = scorable
-        self._own = corpus.mapped(documents, ["scorable"], scorable.searchsorted)
+        self._own = corpus.mapped(documents, ["scorable"], self._documents.searchsorted)
         self.notes = [f"a sample is one document, cut off after {length:,} tokens"]
         if skipped := len(documents) - len(self._own):
             self.notes.append(f"{skipped:,} documents skipped: fewer than two tokens")

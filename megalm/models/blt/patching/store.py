@@ -140,11 +140,9 @@ def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patche
 def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> PatchingConfig:
     if wanted.threshold is not None:
         if stored.threshold not in (None, wanted.threshold):
-            log.warning(
-                "%s was patched at the threshold %g, and is cut anew at %g. "
-                "model.patching.threshold=null would keep its own.",
-                *(name, stored.threshold, wanted.threshold),
-            )
+            change = f"the threshold {stored.threshold:g}, and is cut anew at {wanted.threshold:g}"
+            advice = "model.patching.threshold=null would keep its own"
+            log.warning("%s was patched at %s. %s.", name, change, advice)
         return wanted
     if stored.threshold is None:
         raise UserError(
