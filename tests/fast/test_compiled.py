@@ -88,6 +88,7 @@ def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, gr
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 + graphs  # after a probe
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("variant", "stance", "ranks", "layout"),
     [
@@ -97,11 +98,11 @@ def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, gr
         ("bert-post-norm", "as-written", 2, "{tensor: 2}"),
         ("blt", "as-written", 4, "{tensor: 2, sequence: true, pipeline: 2}"),
         ("bert-post-norm", "as-written", 2, "{pipeline: 2, interleave: 2}"),
-        extra("bert", "inductor", 2, "{}"),
-        extra("bert", "inductor", 4, "{tensor: 2, pipeline: 2}"),
-        extra("llama", "inductor", 4, "{pipeline: 2, interleave: 2}"),
-        extra("blt", "inductor", 2, "{pipeline: 2}"),
-        extra("blt", "inductor", 2, "{tensor: 2, sequence: true}"),
+        ("bert", "inductor", 2, "{}"),
+        ("bert", "inductor", 4, "{tensor: 2, pipeline: 2}"),
+        ("llama", "inductor", 4, "{pipeline: 2, interleave: 2}"),
+        ("blt", "inductor", 2, "{pipeline: 2}"),
+        ("blt", "inductor", 2, "{tensor: 2, sequence: true}"),
     ],
 )
 def test_any_layout_gives_one_plain_ranks_numbers(tmp_path, variant, stance, ranks, layout):

@@ -119,6 +119,7 @@ def test_a_run_resumes_to_the_same_bits_and_in_another_layout(tmp_path, family):
     assert series(wide, "loss") != series(unbroken, "loss")
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("sequence", [True, False])
 def test_tensor_ranks_multiply_in_fp8_too(tmp_path, sequence):
     settings, layout = config_of(tmp_path, "gpt"), f"parallel={{tensor: 2, sequence: {sequence}}}"

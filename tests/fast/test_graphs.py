@@ -12,7 +12,7 @@ from megalm.training import graphs
 from megalm.training.trainer import Trainer
 from tests.cuda.variants import VARIANTS
 from tests.fast.recording import graphs_on_cpu
-from tests.helpers import assert_same_bits, extra, series, shared_run, train, write_config
+from tests.helpers import assert_same_bits, series, shared_run, train, write_config
 from tests.ranks import run_ranks
 
 DROPOUT = "model={dropout: 0.2, attention_dropout: 0.2}"
@@ -35,6 +35,7 @@ def train_with_graphs(*arguments, free_bytes=100):
     return run, own.replays if own else 0
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("variant", "ranks", "setting"),
     [
@@ -43,8 +44,8 @@ def train_with_graphs(*arguments, free_bytes=100):
         ("gpt", 2, "train={steps: 10, global_batch_size: 6}"),  # one micro-batch on each
         ("blt", 1, "model.row_bytes=48"),
         ("blt", 2, "model.row_bytes=48"),
-        extra("bert", 2, "parallel.overlap=false"),
-        extra("gpt", 1, "train.precision=fp16"),
+        ("bert", 2, "parallel.overlap=false"),
+        ("gpt", 1, "train.precision=fp16"),
     ],
 )
 def test_replayed_passes_give_the_plain_numbers(tmp_path, variant, ranks, setting):

@@ -92,6 +92,7 @@ def test_a_broken_kernel_is_named_and_the_plain_path_trains(
     assert last_start(train_as_on_a_gpu(file, "train.steps=3"))["compiled"]  # it was not kept
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_sound_kernels_pass_although_a_cpu_sums_in_16_bits(tmp_path, precision):
     batch = f"train={{precision: {precision}, micro_batch_size: 400, global_batch_size: 400}}"
@@ -103,6 +104,7 @@ def train_with_rank_1_broken(broken, *arguments):
     return train_as_on_a_gpu(*arguments, broken=broken, on_rank=1)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("layout", "broken"),
     [
@@ -240,6 +242,7 @@ def test_tensor_ranks_count_on_one_size_only_where_all_rows_are_full(
     assert fixed_size(megalm.load_config(write_config(tmp_path, family), [layout, setting])) == size
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("broken", [None, ("activate", wrong_value), ("activate", crash)])
 def test_eval_and_patch_take_the_fast_path_if_it_gives_the_plain_result(tmp_path, capsys, broken):
     def results(name):

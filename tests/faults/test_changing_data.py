@@ -24,13 +24,14 @@ def changing(change, file, rank):
     Trainer.step, corpus._CHECK_SECONDS = step, 0
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("family", "change", "name", "ranks", "workers"),
     [
         ("gpt", rewrite, "source0.bin", 2, 1),
         ("bert", cut_short, "source0.idx", 1, 0),
-        extra("bert", cut_short, "source1.bin", 2, 0),
-        extra("gpt", replace, "source0.bin", 1, 2),
+        ("bert", cut_short, "source1.bin", 2, 0),
+        ("gpt", replace, "source0.bin", 1, 2),
     ],
 )
 def test_the_job_ends_with_the_files_name_and_takes_no_step_on_it(

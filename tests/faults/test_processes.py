@@ -116,13 +116,14 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
     assert len(series(train(file), "loss")) == 5
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("rank", "number", "message"),
     [
         (1, signal.SIGKILL, "Rank 1 died"),
         (0, signal.SIGKILL, "Rank 0 is dead"),
         (2, signal.SIGSTOP, "Rank 2 is dead or frozen"),
-        extra(0, signal.SIGSTOP, "Rank 0 is dead"),
+        (0, signal.SIGSTOP, "Rank 0 is dead"),
     ],
 )
 def test_a_dead_rank_is_named_and_ends_the_others(tmp_path, rank, number, message):
@@ -142,12 +143,13 @@ def hang(place, rank):
         patch(f"megalm.{place}", read_from_a_lost_mount).start()
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     "place",
     [
-        extra("data.sampling.mixture.Mixture.sample_many"),
+        "data.sampling.mixture.Mixture.sample_many",
         "training.trainer.Trainer._forward_backward",
-        extra("checkpoint.checksums.flush"),
+        "checkpoint.checksums.flush",
     ],
 )
 def test_a_stuck_rank_is_named_with_its_place(tmp_path, place):
@@ -166,6 +168,7 @@ def hold_the_interpreters_lock(rank):
     Trainer._forward_backward = launch_a_kernel
 
 
+@pytest.mark.extra
 def test_a_rank_whose_threads_are_all_frozen_is_killed_with_its_place(tmp_path):
     file = write_config(tmp_path, "gpt")
     with started(file, IMPATIENT, ranks=1, fault=hold_the_interpreters_lock) as job:
@@ -223,6 +226,7 @@ def dawdle(rank):
         step, Trainer.step = Trainer.step, compiling
 
 
+@pytest.mark.extra
 def test_indexing_and_compiling_are_not_stuck(tmp_path):
     with started(write_config(tmp_path, "gpt"), IMPATIENT, fault=dawdle) as job:
         assert job.statuses() == [0, 0], job.output
@@ -236,6 +240,7 @@ def run_out_of_memory(error, rank):
         Trainer._forward_backward = allocate
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     "error",
     [

@@ -47,6 +47,7 @@ def held_by(config, tokenizer, ranks, rank):
     )
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [

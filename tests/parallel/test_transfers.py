@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import p2p_communication as p2p
 
 from megalm.nn import layer as layers
 from megalm.training.trainer import Trainer
-from tests.helpers import extra, train, write_config
+from tests.helpers import train, write_config
 from tests.ranks import run_ranks
 
 
@@ -85,18 +85,19 @@ def hangs(traces):
     return any(programs) or any(queues.values())
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("stages", "interleave", "micro_batches", "flushes_early"),
     [
         (4, 2, 8, False),
         (4, 2, 8, True),  # which shows that the replay can hang
         (4, 1, 6, False),
-        extra(2, 2, 4, False),
-        extra(4, 2, 4, False),
-        extra(4, 3, 12, False),
-        extra(8, 2, 8, False),
-        extra(8, 2, 16, False),
-        extra(8, 2, 16, True),
+        (2, 2, 4, False),
+        (4, 2, 4, False),
+        (4, 3, 12, False),
+        (8, 2, 8, False),
+        (8, 2, 16, False),
+        (8, 2, 16, True),
     ],
 )
 def test_no_schedule_hangs(tmp_path, stages, interleave, micro_batches, flushes_early):
