@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(file: Path, suffix: str = ".partial") -> Iterator[Path]:
+def replacing(file: Path, suffix: str = ".megalm-partial") -> Iterator[Path]:
     """Yields the place to write. Writers that may race each need their own `suffix`."""
     yield (partial := file.with_name(file.name + suffix))
     flush(partial)

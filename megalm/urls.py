@@ -1,20 +1,20 @@
 """URLs without their credentials and query, for all that megalm shows or stores."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 HIDDEN = "***"
 
-# Other schemes use `?` in globs, and `container@account` or `user@host` for a place.
-_PORT = r"(?:(?<=http://)|(?<=https://)|(?=localhost|[^\s/:]*\.))[^\s/:]*:\d+/"
-_CREDENTIALS = re.compile(
-    rf"(?<=://)(?!{_PORT})[^\s/:'\"]*:(?!:\w+://)[^\s@]*(?:@[^\s/@'\"]*)*(?=@)"
-    r"|(?:(?<=http://)|(?<=https://)|(?<=hf://|s3://|gs://))[^\s/?'\"]+(?=@)",
-    re.IGNORECASE,
-)
+# A password may hold any character, so credentials reach to the last `@` before the next URL.
+_BEFORE_LAST_AT = re.compile(r"(\w*)://((?:(?!(?:::|,['\"]?)[a-z]\w+://)\S)+)@")
+_WEB = ("http", "https")
+_HOST = re.compile(r"(?:localhost|[^:]*\.[^:]*|\[.*\])(:\d+)?")
+_CONTAINER_AT_ACCOUNT = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")
 _IN_LINE = r"(?:(?!://)[^\n?])*"  # a URL may go on after a space
+# Other schemes use `?` in globs.
 _QUERY = re.compile(
-    rf"(https?://[^\s?]*\?|://{_IN_LINE}\?(?=[^\s/]*=))"
+    rf"(https?://[^\s?]*\?|://(?:(?!://).)*?\?(?=[^\s/]*=))"
     rf"((?:{_IN_LINE}&(?=[\w-]+=))?\S*?)(?=['\"),.:;\]]*(?:\s|$))",
     re.IGNORECASE,
 )
@@ -48,13 +48,31 @@ def tree_without_secrets(tree: Any) -> Any:
     return note_url(tree) if isinstance(tree, str) else tree
 
 
-def _hidden(text: str) -> str:
-    def hidden(part: str) -> str:
-        return part if _ONLY_VARIABLES.fullmatch(part) else HIDDEN
-
-    text = _CREDENTIALS.sub(lambda found: hidden(found[0]), text)
-    return _QUERY.sub(lambda found: found[1] + hidden(found[2]), text)
-
-
 def has_lost_secrets(url: str) -> bool:
-    return f"://{HIDDEN}@" in url or ("://" in url and f"?{HIDDEN}" in url)
+    return f"://{HIDDEN}" in url or ("://" in url and f"?{HIDDEN}" in url)
+
+
+def _hidden(text: str) -> str:
+    """With `?` in a password or `@` in a query, the two overlap and are hidden as one."""
+    spans = [*_credentials(text), *(found.span(2) for found in _QUERY.finditer(text))]
+    shown, done = [], 0
+    for start, stop in sorted(spans):
+        if not _ONLY_VARIABLES.fullmatch(text[start:stop]):
+            shown += [text[done:start], HIDDEN] * (start > done)
+            done = max(done, stop)
+    return "".join(shown) + text[done:]
+
+
+def _credentials(text: str) -> Iterator[tuple[int, int]]:
+    for found in _BEFORE_LAST_AT.finditer(text):
+        scheme, before = found[1].lower(), found[2]
+        first, slash, path = before.partition("/")
+        if scheme in _CONTAINER_AT_ACCOUNT:
+            is_place = ":" not in first
+        elif host := slash and "@" not in first and _HOST.fullmatch(first):
+            # What reads as a port may begin a password, unless `@` begins a name or is in a query.
+            is_place = not host[1] or bool(re.search(r"/$|\?.*=", slash + path))
+        else:  # a bucket, or a secret with a slash in it
+            is_place = bool(slash) and scheme not in _WEB and not {":", "@"} & {*first}
+        if not is_place:
+            yield found.span(2)

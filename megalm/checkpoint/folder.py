@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -16,9 +16,12 @@ from torch import Tensor
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.checksums import MANIFEST
+from megalm.checkpoint.lineage import Exposure, Split, merged
 from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
+from megalm.config.data import parse_blend
 from megalm.config.training import TrainConfig
+from megalm.data.locating import location
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
@@ -60,11 +63,20 @@ class Checkpoint:
     started_in: str  # the folder that the config's paths are relative to
     validation_loss: float | None = None  # if this step was evaluated
     held_out: dict[str, list[dict[str, Any]]] | None = None  # each part's sources, if recorded
+    earlier: Sequence[Exposure] = ()  # the data that these weights saw before `data`
     lacking: ClassVar[tuple[str, ...]] = ()
 
     @property
     def tensors(self) -> Path:
         return self.folder / "tensors"
+
+    def exposure(self) -> Exposure:
+        sources = zip(parse_blend(self.config.data.blend), self.data, strict=False)
+        places = [(location(source.name, self.started_in), own) for source, own in sources]
+        return Exposure(split=Split.of(self.config), sources=places)
+
+    def lineage(self) -> list[Exposure]:
+        return merged([*self.earlier, self.exposure()])
 
     def tokenizer(self) -> Tokenizer:
         return open_tokenizer(self.folder / "tokenizer", self.config.tokenizer.name)
@@ -85,6 +97,7 @@ class Checkpoint:
             older = {k: v for k, v in model.unrecorded.items() if k not in model.model_fields_set}
             config = config.changed(model=model.changed(**older))
             plain = {name: manifest[name] for name in _PLAIN_FIELDS}
+            plain["earlier"] = [Exposure(**own) for own in manifest.get("earlier", ())]
             return cls(folder, config=config, progress=Progress(**manifest["progress"]), **plain)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -99,6 +112,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "progress": asdict(self.progress),
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            "earlier": [own.model_dump(mode="json") for own in self.earlier],
             "config": self.config.without_secrets().model_dump(mode="json"),
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))

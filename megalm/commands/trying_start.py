@@ -45,18 +45,22 @@ def try_start(config: RunConfig) -> list[str]:
 
 def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
     """As much of `held_out.check_unseen` as the names and the splits tell."""
-    from megalm.training.held_out import blend_shares, seen_error, trained_sources, would_hold_out
+    from megalm.checkpoint.lineage import Split
+    from megalm.training.held_out import seen_error, would_hold_out
 
-    trained, splits = dict(trained_sources(start)), any(blend_shares(config)[1:])
+    split, trained = Split.of(config), [(own.split, dict(own.sources)) for own in start.lineage()]
     untold = []
     for name, key in named_sources(config.data):
-        if key == "data.blend" and not splits:
+        if key == "data.blend" and not any(split.shares[1:]):
             continue
-        record = trained.get(location(name))
-        if record is None or (not config.model.causal and _may_be_premasked(name, key)):
+        place = location(name)
+        records = [(before, sources[place]) for before, sources in trained if place in sources]
+        if not records or (not config.model.causal and _may_be_premasked(name, key)):
             untold.append(without_secrets(name))
-        elif key != "data.blend" or would_hold_out(start.config, record["documents"], config):
-            raise seen_error(start, f"documents of {without_secrets(name)}")
+            continue
+        for before, record in records:
+            if key != "data.blend" or would_hold_out(before, record["documents"], split):
+                raise seen_error(start, before, f"documents of {without_secrets(name)}")
     return [
         f"Only the data can tell whether {start.folder} was trained on what this run holds out of "
         f"{name}. `megalm data prepare` checks that."

@@ -12,6 +12,7 @@ from megalm.config.messages import explain
 from megalm.config.run import RunConfig
 from megalm.config.values import as_texts, is_setting, typed
 from megalm.errors import UserError
+from megalm.urls import tree_without_secrets
 
 _NULLS = ("", "null", "Null", "NULL")
 
@@ -32,8 +33,9 @@ def parse_config(tree: dict[str, Any], origin: str) -> RunConfig:
         raise UserError("\n".join(f"{origin}: {line}" for line in explain(error, family))) from None
 
 
-def dump_config(config: RunConfig, *, only_given: bool = False) -> str:
+def dump_config(config: RunConfig, *, only_given: bool = False, hide: bool = False) -> str:
     tree = config.model_dump(mode="json", exclude_unset=only_given)
+    tree = tree_without_secrets(tree) if hide else tree
     tree["model"] = {"family": config.model.family} | tree["model"]
     return OmegaConf.to_yaml({name: section for name, section in tree.items() if section})
 

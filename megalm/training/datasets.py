@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint, Progress
+from megalm.checkpoint.lineage import HELD_OUT, Exposure, Split
 from megalm.config import RunConfig
 from megalm.config.data import Source, parse_blend
 from megalm.data.indexed.corpus import Corpus
@@ -19,7 +21,7 @@ from megalm.errors import UserError
 from megalm.family.base import Family
 from megalm.runtime.seeds import derive_seed
 from megalm.training import held_out
-from megalm.training.held_out import HELD_OUT, Part
+from megalm.training.held_out import Part
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Datasets:
     test: Mixture[Any] | None
     identity: list[dict[str, Any]]  # unlike the paths, this stays when the files move
     held_out: dict[str, list[dict[str, Any]]]  # likewise, of the other two parts
+    earlier: Sequence[Exposure]  # what else the weights were trained on
 
 
 def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
@@ -43,14 +46,14 @@ def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
     indexing = family.index_options, family.after_indexing
     samples = config.train.most_steps * config.train.global_batch_size
     read = samples * config.model.most_tokens(data.seq_length)
-    trained_share, *held_shares = held_out.blend_shares(config)
+    trained_share, *held_shares = Split.of(config).shares
     tokens, total = read / trained_share, sum(s.weight or 0 for s in sources)
 
     parts: list[list[Part]] = [[], [], []]
     for source in sources:
         weight = source.weight / total if source.weight else 1
         corpus = corpus_of(source, "data.blend", float(tokens * weight))
-        for own, documents in zip(parts, held_out.cut(corpus, config), strict=True):
+        for own, documents in zip(parts, held_out.cut(corpus, Split.of(config)), strict=True):
             if documents is not None:
                 own.append(Part(source, corpus, documents))
     named = []
@@ -68,8 +71,10 @@ def build_datasets(
 ) -> Datasets:
     """`start` has the weights that the job starts from."""
     train, validation, test = open_parts(config, family)
+    earlier: Sequence[Exposure] = ()
     if start:
         may_differ = not resumes or "data" in config.train.accept_changes
+        earlier = start.lineage() if may_differ else start.earlier
         held_out.check_unseen(start, validation + test, may_differ)
     for part in () if resumes else train:
         check_known(part.corpus, family.tokenizer)
@@ -102,7 +107,7 @@ def build_datasets(
         for component, (_, corpus, documents) in zip(training_mix.components, train, strict=True)
     ]
     others = dict(zip(HELD_OUT, map(held_out.identity_of, (validation, test)), strict=True))
-    return Datasets(training_mix, validation_mix, test_mix, identity, others)
+    return Datasets(training_mix, validation_mix, test_mix, identity, others, earlier)
 
 
 def brief(identity: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.config import RunConfig
-from megalm.config.data import Source, parse_blend, parse_split
+from megalm.checkpoint.lineage import Exposure, Split
+from megalm.config.data import Source
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import Input, Sidecar
 from megalm.data.indexed.spans import Spans
@@ -19,9 +19,7 @@ from megalm.data.locating import location
 from megalm.data.preprocessing.premasked import PremaskedShards
 from megalm.data.sampling.split import split_documents, split_sizes
 from megalm.errors import UserError
-from megalm.runtime.seeds import derive_seed
 
-HELD_OUT = ("validation", "test")
 _MANY = 10_000  # held-out documents; drawing more takes longer than a look into the cache
 _LARGE = 10**6  # documents; a split of this many stands for that of more
 
@@ -47,26 +45,15 @@ class _Readers[T]:
             yield from (reader for other, reader in self._of_file[own.file] if own.overlaps(other))
 
 
-def blend_shares(config: RunConfig) -> list[Fraction]:
-    """What the split would have held out for a part with sources of its own is trained on."""
-    shares = zip(HELD_OUT, parse_split(config.data.split)[1:], strict=True)
-    held = [share * (getattr(config.data, use) is None) for use, share in shares]
-    return [Fraction(1) - sum(held), *held]
-
-
-def split_seed(config: RunConfig) -> int | None:
-    return derive_seed(config.run.seed, "split") if config.data.split_order == "random" else None
-
-
-def cut(corpus: Corpus, config: RunConfig) -> list[Spans | None]:
+def cut(corpus: Corpus, split: Split) -> list[Spans | None]:
     """A blended source's documents for training, validation and test. None for no such part."""
-    shares = blend_shares(config)
+    shares = split.shares
     shards = PremaskedShards.read(corpus.prefix)
     if shards and shards.training_rows < corpus.documents:  # its files' names divide it
         edges = [0, shards.training_rows, corpus.documents]
         train, validation = (Spans(np.array(pair)) for pair in pairwise(edges))
         return [train, validation if shares[1] else None, None]
-    parts = _split(corpus, shares, split_seed(config))
+    parts = _split(corpus, shares, split.seed)
     return [part if share else None for part, share in zip(parts, shares, strict=True)]
 
 
@@ -108,28 +95,31 @@ def check_distinct(train: Sequence[Part], own: Sequence[tuple[str, Part]], split
             )
 
 
-def trained_sources(saved: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
-    """Where each lay, and what the checkpoint records of it."""
-    pairs = zip(parse_blend(saved.config.data.blend), saved.data, strict=False)
-    return [(location(source.name, saved.started_in), record) for source, record in pairs]
-
-
 def check_unseen(saved: Checkpoint, held_out: Sequence[Part], may_differ: bool) -> None:
     """That the weights which a job starts from were not trained on what it holds out.
 
     Unless its sources `may_differ` from the checkpoint's, one that does is refused elsewhere.
     """
-    trained = {source["fingerprint"] for source in saved.data}
+    for exposure in saved.earlier:
+        _check_unexposed(saved, exposure, held_out, may_differ=True)
+    _check_unexposed(saved, saved.exposure(), held_out, may_differ)
+
+
+def _check_unexposed(
+    saved: Checkpoint, exposure: Exposure, held_out: Sequence[Part], may_differ: bool
+) -> None:
+    records = [record for _, record in exposure.sources]
+    trained = {record["fingerprint"] for record in records}
     named, readers = defaultdict[str, list[int]](list), _Readers[int]()
-    for at, (place, record) in enumerate(trained_sources(saved) if may_differ else ()):
+    for at, (place, record) in enumerate(exposure.sources if may_differ else ()):
         named[place].append(at)
         readers.add([Input(*own) for own in record.get("inputs", ())], at)
     for source, corpus, documents in (part for part in held_out if len(part.documents)):
         akin = {*named[location(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
         fingerprint = corpus.fingerprint()
-        others = [saved.data[n] for n in akin if saved.data[n]["fingerprint"] != fingerprint]
+        others = [records[n] for n in akin if records[n]["fingerprint"] != fingerprint]
         is_trained = others or fingerprint in trained
-        if not (is_trained and (before := cut(corpus, saved.config)[0])):
+        if not (is_trained and (before := cut(corpus, exposure.split)[0])):
             continue
         if not all(_has_same_documents(record, corpus, before) for record in others):
             raise UserError(
@@ -139,30 +129,29 @@ def check_unseen(saved: Checkpoint, held_out: Sequence[Part], may_differ: bool) 
                 "data.validation and data.test."
             )
         if count := _count_common(corpus, before, documents):
-            raise seen_error(saved, f"{count:,} document(s) of {corpus.name}")
+            raise seen_error(saved, exposure.split, f"{count:,} document(s) of {corpus.name}")
 
 
-def seen_error(saved: Checkpoint, documents: str) -> UserError:
-    data = saved.config.data
+def seen_error(saved: Checkpoint, split: Split, documents: str) -> UserError:
     return UserError(
-        f"{saved.folder} was trained on {documents} that this run would hold out. It had "
-        f"data.split={data.split}, data.split_order={data.split_order} and run.seed="
-        f"{saved.config.run.seed}. Keep those, or name unseen text in data.validation and "
+        f"{saved.folder} was trained on {documents} that this run would hold out. It, or a run "
+        f"that it started from, then had data.split={split.split}, data.split_order={split.order} "
+        f"and run.seed={split.run_seed}. Keep those, or name unseen text in data.validation and "
         "data.test."
     )
 
 
-def would_hold_out(before: RunConfig, trained: int, config: RunConfig) -> bool:
-    """Whether `config` is sure to hold out some of the documents that `before` trained on, of a
+def would_hold_out(before: Split, trained: int, now: Split) -> bool:
+    """Whether `now` is sure to hold out some of the documents that `before` trained on, of a
     source of which only their count is known."""
-    old, new = blend_shares(before), blend_shares(config)
+    old, new = before.shares, now.shares
     near = min(round(trained / old[0]), _LARGE)
     totals = range(max(near - 3, 1), near + 4 + int(1 / old[0]))
     fitting = [total for total in totals if split_sizes(total, old)[0] == trained]
 
     def overlaps(total: int) -> bool:
-        seen = split_documents(total, old, split_seed(before))[0]
-        _, *held = split_documents(total, new, split_seed(config))
+        seen = split_documents(total, old, before.seed)[0]
+        _, *held = split_documents(total, new, now.seed)
         return any(_common(seen, part) for part in held)
 
     return all(map(overlaps, fitting or [near]))

@@ -159,6 +159,9 @@ def test_only_the_same_input_replaces_a_dataset(tmp_path, corpus, capsys):
     notes = save(tmp_path / "ours_text_document.partial/notes.txt", "mine")
     assert pair(preprocess("in/0.jsonl", tmp_path / "ours")) == expected(tmp_path, ["mended"])
     assert list(notes.parent.iterdir()) == [notes]
+    values = save(notes.with_name("values"), "mine")
+    assert "did not write" in refused(capsys, preprocess, "in/0.jsonl", tmp_path / "ours")
+    assert values.read_text() == "mine"
 
 
 @pytest.mark.parametrize("has_sidecars", [True, False])

@@ -63,8 +63,8 @@ def train_as_on_a_gpu(file, *settings, broken=None, on_rank=0):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
 
 
 def last_start(run):

@@ -8,6 +8,7 @@ import pytest
 
 from megalm import UserError, load_config
 from megalm.cli import main
+from megalm.commands.trying_start import try_start
 from megalm.data.indexed import corpus
 from megalm.data.indexed.spans import Spans
 from megalm.training import held_out
@@ -86,6 +87,21 @@ def test_what_was_trained_on_does_not_become_held_out(file, tmp_path, change):
         with pytest.raises(UserError, match=r"was trained on \d+ document\(s\) of \S*source"):
             train(file, change, *start)
     assert len(series(train(file, "data.split=90,5,5", "train.accept_changes=data"), "loss")) == 5
+
+
+@pytest.mark.parametrize(
+    "goes_on", [["train.init_from=run", "run.dir=b"], ["train.accept_changes=data"]]
+)
+def test_nor_does_what_an_earlier_run_or_blend_trained_on(file, goes_on):
+    train(file, "train.steps=1")
+    train(file, "data.blend=source0", "train.steps=2", *goes_on)
+    second = train(file, "data.blend=source0", "train.steps=3", *goes_on[1:])
+    third = [f"train.init_from={second}", "run.dir=c", "data={blend: source0, validation: source1}"]
+    with pytest.raises(UserError, match=r"was trained on \d+ document\(s\) of source1"):
+        prepare_data(load_config(file, third))
+    with pytest.raises(UserError, match="was trained on documents of source1"):
+        try_start(load_config(file, third))
+    prepare_data(load_config(file, third[:2]))
 
 
 def test_the_best_checkpoint_is_chosen_among_those_scored_on_the_same_text(file, tmp_path, capsys):

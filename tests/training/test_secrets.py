@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import random
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -11,7 +12,7 @@ import pytest
 
 import megalm
 from megalm.cli import main
-from megalm.urls import tree_without_secrets, without_secrets
+from megalm.urls import has_lost_secrets, tree_without_secrets, without_secrets
 from tests.helpers import series, train, write_config, write_short_texts
 
 SECRET = "S3CRET"
@@ -30,7 +31,16 @@ SECRET = "S3CRET"
         ("hf://token@datasets/me/set", "hf://***@datasets/me/set"),
         ("no http://h/my file?sig=x here", "no http://h/my file?*** here"),
         ("no http://h/a?a=b c&sig=x here", "no http://h/a?*** here"),
-        ("sftp://me@host.example:22/a@b", None),
+        ("sftp://me@host.example:22/a", "sftp://***@host.example:22/a"),
+        ("https://me:p@s/s@host/a", "https://***@host/a"),
+        ("https://me:12/ss@host/a", "https://***@host/a"),
+        ("https://m.e:12/ss@host/a", "https://***@host/a"),
+        ("https://to/ken@host/a", "https://***@host/a"),
+        ("https://me:p?s@host/a?k=v", "https://***"),
+        ("https://a.example:80/a?to=me@b.example&sig=x", "https://a.example:80/a?***"),
+        ("https://a.example/set@v1/a", None),
+        ("s3://bucket/a@b", None),
+        ("s3://bucket/part-?/a?sig=x", "s3://bucket/part-?/a?***"),
         ("az://box/a?sv=1&sig=x", "az://box/a?***"),
         ("zip://*.txt::https://me:pw@host/a.zip?k=v", "zip://*.txt::https://***@host/a.zip?***"),
         ("failed (url='http://h/a?k=v'), sorry?", "failed (url='http://h/a?***'), sorry?"),
@@ -38,7 +48,7 @@ SECRET = "S3CRET"
         ("https://$USER:$PASS@host/a?sig=${SIG}&$REST", None),
         ("s3://bucket/part-?.jsonl", None),
         ("hf://datasets/me/set@main/a.jsonl", None),
-        ("http://host:8080/people/@me", None),
+        ("http://host.example:8080/people/@me", None),
         ("abfs://box@account.example/a", None),
     ],
 )
@@ -57,6 +67,30 @@ def test_what_is_hidden(text, shown):
 def test_a_value_is_one_whole_url(url, shown):
     assert tree_without_secrets({"blend": [url]}) == {"blend": [shown]}
     assert str(megalm.UserError(f"{url} is missing.")) == f"{shown} is missing."
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_part_of_any_password_is_shown(seed):
+    rng = random.Random(seed)
+    for _ in range(300):
+        scheme, user = (
+            rng.choice(["https", "s3", "sftp", "az"]),
+            rng.choice(["me", "m.e", "m@e.se"]),
+        )
+        pieces = rng.choices(["12", "Z", *"@/:?#&=. '%"], k=rng.randrange(6))
+        url = f"{scheme}://{user}:{''.join(pieces)}Z@host.example/a{rng.choice(['', '?k=Z'])}"
+        shown = tree_without_secrets(url)
+        assert not {*"Z12"} & {*shown}, url
+        assert has_lost_secrets(shown)
+
+
+def test_convert_shows_none(tmp_path, capsys):
+    url = f"https://me:{SECRET}@host.example/a.jsonl?sig={SECRET}"
+    main(["convert", f"--config={write_config(tmp_path, 'gpt')}", f"data.blend={url}"])
+    out, err = capsys.readouterr()
+    assert "https://***@host.example/a.jsonl?***" in out
+    assert SECRET not in out + err
+    assert "environment variable" in err
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 18
 _PARTS = ("values", "lengths", "ends", "rejects")
-_OWN_FILES = (*_PARTS, "index", "progress.*", "companion.*", "lock")
+_OWN_FILES = (*_PARTS, "index", "progress.json*", "companion.[0-9]", "lock")
 _PROGRESS_VERSION = 1
 
 
@@ -89,6 +89,7 @@ class PairWriter:
     def __enter__(self) -> Self:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            self._check_room()
             with ExitStack() as stack:
                 stack.enter_context(locked(self.folder / "lock", wait=False))
                 self._files = {name: (self.folder / name).open("ab") for name in _PARTS}
@@ -105,7 +106,7 @@ class PairWriter:
             with suppress(OSError):  # only after a failure is anything left to flush
                 file.close()
         if error is None or not self.keeps_progress:
-            for own in [file for name in _OWN_FILES for file in self.folder.glob(name)]:
+            for own in self._own_files():
                 with suppress(OSError):
                     own.unlink()
         self._lock.close()
@@ -151,6 +152,18 @@ class PairWriter:
         rejects_file(self._prefix).unlink(missing_ok=True)
         for written, final in moves.items():
             written.replace(final)
+
+    def _check_room(self) -> None:
+        """A job's empty lock file comes before its other files, and goes after them."""
+        taken, lock = self._own_files(), self.folder / "lock"
+        if taken and not (lock.is_file() and lock.stat().st_size == 0):
+            raise UserError(
+                f"{self.folder} holds {', '.join(file.name for file in taken)}, which megalm did "
+                "not write and would replace. Move that folder, or choose another prefix."
+            )
+
+    def _own_files(self) -> list[Path]:
+        return [file for name in _OWN_FILES for file in self.folder.glob(name)]
 
     def _rewind(self) -> None:
         sizes, progress = dict.fromkeys(_PARTS, 0), self.folder / "progress.json"

@@ -74,6 +74,7 @@ class Saver:
             str(Path.cwd()),
             validation_loss,
             job.datasets.held_out,
+            job.datasets.earlier,
         )
         self._verdict = Future()
         state = snapshot(trainer.models, optimizer.slices())

@@ -1,0 +1,57 @@
+"""What some weights were trained on, back through every `train.init_from` and change of data."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from megalm.config import RunConfig
+from megalm.config.data import parse_split
+from megalm.runtime.seeds import derive_seed
+
+HELD_OUT = ("validation", "test")
+
+
+class Split(BaseModel, frozen=True):
+    """All that decides which of a blended source's documents are trained on."""
+
+    split: str
+    order: str
+    run_seed: int
+    named: tuple[str, ...]  # the parts with sources of their own
+
+    @classmethod
+    def of(cls, config: RunConfig) -> Self:
+        data = config.data
+        named = tuple(use for use in HELD_OUT if getattr(data, use) is not None)
+        return cls(
+            split=str(data.split), order=data.split_order, run_seed=config.run.seed, named=named
+        )
+
+    @property
+    def shares(self) -> list[Fraction]:
+        """What it would have held out for a part with sources of its own is trained on."""
+        shares = zip(HELD_OUT, parse_split(self.split)[1:], strict=True)
+        held = [share * (use not in self.named) for use, share in shares]
+        return [Fraction(1) - sum(held), *held]
+
+    @property
+    def seed(self) -> int | None:
+        return derive_seed(self.run_seed, "split") if self.order == "random" else None
+
+
+class Exposure(BaseModel, frozen=True):
+    """Sources that were trained on under one split."""
+
+    split: Split
+    sources: list[tuple[str, dict[str, Any]]]  # where each lay, and its identity
+
+
+def merged(exposures: Iterable[Exposure]) -> list[Exposure]:
+    """One for each split, with each source once."""
+    sources: dict[Split, dict[tuple[str, str], tuple[str, dict[str, Any]]]] = {}
+    for exposure in exposures:
+        own = sources.setdefault(exposure.split, {})
+        own |= {(place, of["fingerprint"]): (place, of) for place, of in exposure.sources}
+    return [Exposure(split=split, sources=[*own.values()]) for split, own in sources.items()]
