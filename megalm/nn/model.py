@@ -60,6 +60,10 @@ class Model(LanguageModule):
         """For a matrix or bias that starts uniform instead, its largest size."""
         return None
 
+    def learning_rate_factor(self, key: str) -> float:
+        """On the learning rate of the tensor with this checkpoint key."""
+        return 1.0
+
     def unreplicated_shards(self) -> Sequence[Shard]:
         """Weights that no other rank holds. They are fp32, and no parameters of this module."""
         return ()
