@@ -7,9 +7,12 @@ from typing import Any
 HIDDEN = "***"
 
 # A password may hold any character, so credentials reach to the last `@` before the next URL.
-_BEFORE_LAST_AT = re.compile(r"(\w*)://((?:(?!(?:::|,['\"]?)[a-z]\w+://)\S)+)@")
-_WEB = ("http", "https")
-_HOST = re.compile(r"(?:localhost|[^:]*\.[^:]*|\[.*\])(:\d+)?")
+_NEXT_URL = r"(?:::\w+|https?|s3a?|gc?s|hf|s?ftp|az|abfss?|file)://"
+_BEFORE_LAST_AT = re.compile(rf"://(?=((?:(?!{_NEXT_URL})\S)+)@)", re.IGNORECASE)
+_SCHEME = re.compile(r"[a-z][a-z\d]*$", re.IGNORECASE)
+_SERVER = re.compile(r"([\w.-]+|\[[^/]*\])(:\d+)?")
+_NAMED_HOST = r"(?:localhost|[\w.-]+\.[a-z]{2,}|[\d.]{7,}|\[[^/]*\])(?::\d+)?"
+_AT_HOST = re.compile(rf"@{_NAMED_HOST}/", re.IGNORECASE)
 _CONTAINER_AT_ACCOUNT = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")
 _IN_LINE = r"(?:(?!://)[^\n?])*"  # a URL may go on after a space
 # Other schemes use `?` in globs.
@@ -54,7 +57,8 @@ def has_lost_secrets(url: str) -> bool:
 
 def _hidden(text: str) -> str:
     """With `?` in a password or `@` in a query, the two overlap and are hidden as one."""
-    spans = [*_credentials(text), *(found.span(2) for found in _QUERY.finditer(text))]
+    queries = _QUERY.finditer(text) if "?" in text else ()
+    spans = [*_credentials(text), *(found.span(2) for found in queries)]
     shown, done = [], 0
     for start, stop in sorted(spans):
         if not _ONLY_VARIABLES.fullmatch(text[start:stop]):
@@ -65,14 +69,22 @@ def _hidden(text: str) -> str:
 
 def _credentials(text: str) -> Iterator[tuple[int, int]]:
     for found in _BEFORE_LAST_AT.finditer(text):
-        scheme, before = found[1].lower(), found[2]
-        first, slash, path = before.partition("/")
-        if scheme in _CONTAINER_AT_ACCOUNT:
-            is_place = ":" not in first
-        elif host := slash and "@" not in first and _HOST.fullmatch(first):
-            # What reads as a port may begin a password, unless `@` begins a name or is in a query.
-            is_place = not host[1] or bool(re.search(r"/$|\?.*=", slash + path))
-        else:  # a bucket, or a secret with a slash in it
-            is_place = bool(slash) and scheme not in _WEB and not {":", "@"} & {*first}
-        if not is_place:
-            yield found.span(2)
+        scheme = _SCHEME.search(text[max(found.start() - 8, 0) : found.start()])
+        if _holds_credentials(scheme[0].lower() if scheme else "", found):
+            yield found.span(1)
+
+
+def _holds_credentials(scheme: str, found: re.Match[str]) -> bool:
+    """Or else its `@` is part of a path, as in `set@v1`."""
+    first, slash, _ = found[1].partition("/")
+    if scheme in _CONTAINER_AT_ACCOUNT:
+        return ":" in first
+    user, at, _ = first.rpartition("@")
+    if not (slash and _SERVER.fullmatch(first)):
+        return not (at and _ONLY_VARIABLES.fullmatch(user))
+    has_port = ":" in first.rpartition("]")[2]
+    if scheme not in ("http", "https"):
+        return has_port
+    # A secret with a slash in it reads as a host, or as a port, and a path.
+    is_named = re.fullmatch(_NAMED_HOST, first, re.IGNORECASE)
+    return bool(_AT_HOST.match(found.string, found.end(1)) or (has_port and not is_named))

@@ -10,7 +10,7 @@ import torch
 import megalm
 from megalm.cli import main
 from megalm.commands.trying_start import try_start
-from megalm.config import Layout
+from megalm.config import Layout, spec_of
 from megalm.parallel.shards import shards
 from megalm.plan.memory import memory_by_rank
 from megalm.plan.parameters import parameter_count
@@ -51,6 +51,20 @@ def test_parameters_are_those_of_the_built_model(tmp_path, shape):
         assert parameter_count(job.config.model) == sum(p.data.numel() for p in shards(model))
         held = [*model.parameters(), *(piece.parameter for piece in model.unreplicated_shards())]
     assert planned.parameters == sum(parameter.numel() for parameter in held)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "their_class"),
+    [
+        ("modernbert-base", 149_655_232, "ModernBert"),
+        ("llama-1b", 1_100_048_384, "Llama"),
+        ("llama3-8b", 8_030_261_248, "Llama"),
+    ],
+)
+def test_a_recipe_has_its_published_size_and_class(capsys, name, count, their_class):
+    assert f"{count:,}" in check(capsys, name, "--world-size=8")
+    config = megalm.load_config(CONFIGS / f"{name}.yaml")
+    assert spec_of(config.model).hf_class(config.data.seq_length).name == their_class
 
 
 @pytest.mark.parametrize("family", ["gpt", "blt"])

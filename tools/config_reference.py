@@ -16,6 +16,7 @@ from typing import Any
 from megalm.config import RunConfig
 from megalm.config.families import families
 from megalm.config.section import Section
+from megalm.config.values import section_in
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
 MARK = "<!-- tools/config_reference.py writes the rest of this page from the schema. -->"
@@ -58,9 +59,9 @@ def _most_shared_first(item: tuple[tuple[str, str], dict[str, str]]) -> tuple[bo
 def _keys(section: type[Section], prefix: str) -> list[Entry]:
     meanings, entries = dict(_meanings(section)), []
     for name, field in section.model_fields.items():
-        key, kind = f"{prefix}.{name}", field.annotation
-        if isinstance(kind, type) and issubclass(kind, Section):
-            entries += _keys(kind, key)
+        key = f"{prefix}.{name}"
+        if inner := section_in(field.annotation):
+            entries += _keys(inner, key)
             continue
         meaning, _, derived = meanings[name].partition("Default: ")
         default = "required" if field.is_required() else _shown(field.default)

@@ -16,12 +16,11 @@ from torch import Tensor
 
 from megalm.checkpoint import checksums
 from megalm.checkpoint.checksums import MANIFEST
-from megalm.checkpoint.lineage import Exposure, Split, merged
+from megalm.checkpoint.lineage import Exposure, Split, merged, place_of
 from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
 from megalm.config.data import parse_blend
 from megalm.config.training import TrainConfig
-from megalm.data.locating import location
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
@@ -72,7 +71,7 @@ class Checkpoint:
 
     def exposure(self) -> Exposure:
         sources = zip(parse_blend(self.config.data.blend), self.data, strict=False)
-        places = [(location(source.name, self.started_in), own) for source, own in sources]
+        places = [(place_of(source.name, self.started_in), own) for source, own in sources]
         return Exposure(split=Split.of(self.config), sources=places)
 
     def lineage(self) -> list[Exposure]:

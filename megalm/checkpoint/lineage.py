@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from megalm.config import RunConfig
 from megalm.config.data import parse_split
+from megalm.data.cache import digest
+from megalm.data.locating import location
 from megalm.runtime.seeds import derive_seed
 
 HELD_OUT = ("validation", "test")
@@ -45,7 +47,12 @@ class Exposure(BaseModel, frozen=True):
     """Sources that were trained on under one split."""
 
     split: Split
-    sources: list[tuple[str, dict[str, Any]]]  # where each lay, and its identity
+    sources: list[tuple[str, dict[str, Any]]]  # the `place_of` each, and its identity
+
+
+def place_of(name: str, folder: str = ".") -> str:
+    """A digest of where a source lies, as a variable in its name may hold a secret."""
+    return digest([location(name, folder)])
 
 
 def merged(exposures: Iterable[Exposure]) -> list[Exposure]:

@@ -14,7 +14,6 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from megalm import hub
-from megalm.config.model import FP32
 from megalm.errors import UserError
 from megalm.family.adapter import Shapes
 
@@ -64,10 +63,17 @@ def _read_file(file: Path) -> dict[str, Tensor]:
 
 
 def write_tensors(
-    folder: Path, shapes: Shapes, values: Iterable[Tensor], shard_bytes: float = math.inf
+    folder: Path,
+    shapes: Shapes,
+    values: Iterable[Tensor],
+    shard_bytes: float = math.inf,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """As fp32 safetensors, a shard at a time. `values` follow `shapes`, or runs of their rows."""
-    values, sizes = iter(values), {name: FP32 * math.prod(shape) for name, shape in shapes.items()}
+    """As safetensors, a shard at a time. `values` follow `shapes`, or runs of their rows."""
+    values, sizes = (
+        iter(values),
+        {name: dtype.itemsize * math.prod(shape) for name, shape in shapes.items()},
+    )
     most = max(int(min(shard_bytes, 2**62)), 1)
     plan = split_state_dict_into_shards_factory(
         sizes,
@@ -76,7 +82,7 @@ def write_tensors(
         max_shard_size=most,
     )
     for file, names in plan.filename_to_tensors.items():
-        tensors = {name: torch.empty(shapes[name]) for name in names}
+        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
         for left in tensors.values():
             while len(left):
                 rows = next(values)

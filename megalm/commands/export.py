@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--to", type=arguments.path, required=True, metavar="DIR")
     formats, about = ("transformers", "meta"), "meta: the files of Meta's code for byte models"
     add("--format", type=str.lower, choices=formats, default="transformers", help=about)
+    add("--dtype", type=str.lower, choices=("fp32", "bf16"), default="fp32", help="of the weights")
     add("--no-check", action="store_true", help="do not load the result and compare its logits")
     add("--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR")
     add("--shard-gb", type=arguments.number(float, 0), default=5.0, help="of a file; default: 5")
@@ -28,5 +29,7 @@ def run(args: Namespace) -> None:
     path = loading.chosen_path(args)
     from megalm.export.job import Options, export
 
-    options = Options(args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb)
+    options = Options(
+        args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb, args.dtype
+    )
     export(path, args.entropy_model, args.to, options)

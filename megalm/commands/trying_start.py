@@ -45,7 +45,7 @@ def try_start(config: RunConfig) -> list[str]:
 
 def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
     """As much of `held_out.check_unseen` as the names and the splits tell."""
-    from megalm.checkpoint.lineage import Split
+    from megalm.checkpoint.lineage import Split, place_of
     from megalm.training.held_out import seen_error, would_hold_out
 
     split, trained = Split.of(config), [(own.split, dict(own.sources)) for own in start.lineage()]
@@ -53,7 +53,7 @@ def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
     for name, key in named_sources(config.data):
         if key == "data.blend" and not any(split.shares[1:]):
             continue
-        place = location(name)
+        place = place_of(name)
         records = [(before, sources[place]) for before, sources in trained if place in sources]
         if not records or (not config.model.causal and _may_be_premasked(name, key)):
             untold.append(without_secrets(name))

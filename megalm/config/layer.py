@@ -8,12 +8,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from megalm.config.rope import Rope, RopeScaling
 from megalm.config.section import RECIPE, RESULT, BelowOne, Section
 from megalm.errors import UserError
 
 Dropout = Annotated[BelowOne, RESULT]
+Reach = Annotated[Literal["local", "global"], BeforeValidator(lambda value: str(value).lower())]
+_OF_ROPE = ("rope_scaling", "rope_pattern", "local_rope_base")
 _SIZES = ("layers", "hidden_size", "heads", "ffn_size", "ffn_scale", "ffn_multiple", "norm_eps")
 
 
@@ -49,33 +52,54 @@ class LayerConfig(Section):
     hidden_size: PositiveInt = 768
     """The width of the residual stream, in channels."""
     heads: PositiveInt = 12
-    """The number of attention heads. It must divide the hidden size."""
+    """The number of attention heads. Without `model.head_dim`, it must divide the hidden size."""
+    head_dim: PositiveInt | None = None
+    """The channels of each attention head. Default: hidden size / heads."""
     kv_heads: PositiveInt | None = None
     """The number of key and value heads. Fewer than `model.heads` gives grouped-query attention
     (GQA). Default: `model.heads`."""
     ffn_size: PositiveInt | None = None
-    """The inner width of the MLP, in channels; with SwiGLU, of the gate and of the value each.
-    Default: 4 x hidden size; with SwiGLU 8/3 x."""
+    """The inner width of the MLP, in channels; if it is gated, of the gate and of the value each.
+    Default: 4 x hidden size; gated 8/3 x."""
     ffn_scale: Annotated[PositiveFloat, RECIPE] = 1.0
     """A factor on the default of `model.ffn_size`."""
     ffn_multiple: Annotated[PositiveInt | None, RECIPE] = None
-    """Rounds the default FFN size up to a multiple of this. Default: 1; with SwiGLU 256."""
-    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
-    """The MLP's activation: `gelu` (exact), its approximation `gelu_tanh`, or `swiglu`."""
+    """Rounds the default FFN size up to a multiple of this. Default: 1; gated 256."""
+    activation: Literal["gelu", "gelu_tanh", "swiglu", "geglu"] = "gelu"
+    """The MLP's activation: `gelu` (exact), its approximation `gelu_tanh`, or the gated `swiglu` or
+    `geglu`."""
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     """The kind of normalization: `layernorm` or `rmsnorm`."""
     norm_eps: PositiveFloat = 1e-5
     """The epsilon that every norm adds to the variance."""
     norm_position: Literal["pre", "post"] = "pre"
     """`pre` normalizes each branch's input and adds a final norm; `post`, each residual sum."""
+    norm_bias: bool = True
+    """Whether a `layernorm` has a bias."""
+    skip_first_norm: bool = False
+    """Leaves out the first layer's first norm, where the embeddings' norm comes just before it."""
+    qk_norm: bool = False
+    """QK-norm: each head's queries and keys get a norm of the model's kind, before RoPE."""
     bias: bool = True
     """Whether the layers' linear maps have biases."""
+    qkv_bias: bool = False
+    """Gives queries, keys and values a bias even without `model.bias`."""
     positions: Literal["learned", "rope"] = "learned"
     """`learned` adds a table of position embeddings; `rope` uses rotary embeddings (RoPE)."""
     rope_base: PositiveFloat = 10_000.0
     """The base of RoPE's wavelengths, also called theta."""
+    rope_scaling: RopeScaling | None = None
+    rope_pattern: Annotated[tuple[bool, ...], Field(min_length=1)] | None = None
+    """Which layers have RoPE, repeated over the stack: `[true, true, true, false]` leaves it out of
+    every fourth. Default: all."""
     window: PositiveInt | None = None
-    """Sliding window attention: each token sees so many tokens, itself included."""
+    """Sliding window attention: a token sees those fewer than so many positions away, so in a
+    decoder so many tokens with itself, and in an encoder as far to each side."""
+    window_pattern: Annotated[tuple[Reach, ...], Field(min_length=1)] | None = None
+    """Which layers have the window, repeated over the stack, as in `[global, local, local]`.
+    Default: all."""
+    local_rope_base: PositiveFloat | None = None
+    """RoPE's base in the `local` layers of `model.window_pattern`. Default: `model.rope_base`."""
     dropout: Dropout = 0.0
     """The probability of dropout on the embeddings and on the residual branches."""
     attention_dropout: Dropout = 0.0
@@ -86,18 +110,48 @@ class LayerConfig(Section):
         self.check_heads("hidden_size", "heads", "kv_heads")
         return self
 
+    @model_validator(mode="after")
+    def _options_have_what_they_need(self) -> Self:
+        needs = dict.fromkeys(_OF_ROPE, ("model.positions=rope", self.positions == "rope")) | {
+            "window_pattern": ("model.window", self.window is not None),
+            "skip_first_norm": ("model.norm_position=pre", self.norm_position == "pre"),
+        }
+        for key, (what, is_there) in needs.items():
+            if getattr(self, key) and not is_there:
+                raise ValueError(f"model.{key} needs {what}")
+        if self.local_rope_base and not self.window_pattern:
+            raise ValueError("model.local_rope_base needs model.window_pattern")
+        return self
+
     def check_heads(self, width_key: str, heads_key: str, kv_key: str) -> None:
-        check_multiple(width_key, self.hidden_size, heads_key, self.heads)
+        if self.head_dim is None:
+            check_multiple(width_key, self.hidden_size, heads_key, self.heads)
         check_multiple(heads_key, self.heads, kv_key, self.key_value_heads)
         if self.positions == "rope" and self.head_size % 2:
+            size = "model.head_dim" if self.head_dim else f"model.{width_key} / model.{heads_key}"
             raise ValueError(
-                f"RoPE rotates pairs of channels, so model.{width_key} / model.{heads_key} must be "
-                f"even, not {self.head_size}"
+                f"RoPE rotates pairs of channels, so {size} must be even, not {self.head_size}"
             )
 
     @property
     def head_size(self) -> int:
-        return self.hidden_size // self.heads
+        return self.head_dim or self.hidden_size // self.heads
+
+    @property
+    def reach(self) -> int | None:
+        """The window, if every layer has it."""
+        return self.window if all(map(self.window_of, range(self.layers))) else None
+
+    def window_of(self, layer: int) -> int | None:
+        return (
+            self.window if _of_layer(self.window_pattern or ("local",), layer) == "local" else None
+        )
+
+    def rope_of(self, layer: int) -> Rope | None:
+        if self.positions != "rope" or not _of_layer(self.rope_pattern or (True,), layer):
+            return None
+        base = (self.window_of(layer) and self.local_rope_base) or self.rope_base
+        return Rope(self.head_size, base, self.rope_scaling, self.rope_interleaved)
 
     @property
     def key_value_heads(self) -> int:
@@ -105,7 +159,7 @@ class LayerConfig(Section):
 
     @property
     def is_gated(self) -> bool:
-        return self.activation == "swiglu"
+        return self.activation in ("swiglu", "geglu")
 
     @property
     def ffn_width(self) -> int:
@@ -118,8 +172,9 @@ class LayerConfig(Section):
         """By their modules' names in Megatron's layer."""
         width, ffn, bias = self.hidden_size, self.ffn_width, self.bias
         queries, keys = self.head_size * self.heads, self.head_size * self.key_value_heads
+        qkv = Matrix((queries, keys, keys), width, True, bias or self.qkv_bias)
         return {
-            "self_attention.linear_qkv": Matrix((queries, keys, keys), width, True, bias),
+            "self_attention.linear_qkv": qkv,
             "self_attention.linear_proj": Matrix((width,), queries, False, bias),
             "mlp.linear_fc1": Matrix((ffn,) * (1 + self.is_gated), width, True, bias),
             "mlp.linear_fc2": Matrix((width,), ffn, False, bias),
@@ -130,12 +185,17 @@ class LayerConfig(Section):
         return sum(sum(matrix.outputs) * matrix.inputs for matrix in self.matrices.values())
 
     @property
+    def has_norm_bias(self) -> bool:
+        return self.norm == "layernorm" and self.norm_bias
+
+    @property
     def norm_parameters(self) -> Count:
-        return Count(0, self.hidden_size * (1 if self.norm == "rmsnorm" else 2))
+        return Count(0, self.hidden_size * (1 + self.has_norm_bias))
 
     @property
     def layer_parameters(self) -> Count:
         count = Count(self.layer_matrix_weights) + self.norm_parameters * 2
+        count += Count(0, self.head_size * (1 + self.has_norm_bias)) * (2 * self.qk_norm)
         for matrix in self.matrices.values():
             biases = sum(matrix.outputs) * matrix.has_bias
             count += Count(biases) if matrix.is_column_parallel else Count(0, biases)
@@ -146,6 +206,7 @@ class LayerConfig(Section):
         qkv = sum(self.matrices["self_attention.linear_qkv"].outputs)
         return {
             "the hidden size": self.hidden_size // tensor,
+            "the joint size of the heads": self.heads * self.head_size // tensor,
             "the FFN size": self.ffn_width // tensor,
             "the joint size of queries, keys and values": qkv // tensor,
         }
@@ -153,13 +214,26 @@ class LayerConfig(Section):
     def options(self) -> dict[str, Any]:
         """The value of every option; that is, of all but the sizes, which any layer has."""
         values = {key: getattr(self, key) for key in LayerConfig.model_fields if key not in _SIZES}
-        return values | ({} if self.key_value_heads < self.heads else {"kv_heads": None})
+        layers, reach = range(self.layers), self.reach
+        is_idle = {
+            "kv_heads": self.key_value_heads == self.heads,
+            "head_dim": self.head_size * self.heads == self.hidden_size,
+            "qkv_bias": self.bias,
+            "norm_bias": self.norm == "rmsnorm",
+            "rope_pattern": all(map(self.rope_of, layers)),
+            "window_pattern": reach is not None,
+        }
+        return values | {k: LayerConfig.model_fields[k].default for k in is_idle if is_idle[k]}
 
     def require(self, supported: Collection[str], implementation: str) -> None:
         """Refuses each option that is in use, and not among the `supported`."""
         for key, value in self.options().items():
             if key not in supported and value != LayerConfig.model_fields[key].default:
                 raise UserError(f"model.{key} is {value}, which {implementation} does not support.")
+
+
+def _of_layer[T](pattern: tuple[T, ...], layer: int) -> T:
+    return pattern[layer % len(pattern)]
 
 
 def rounded_up(size: int, multiple: int) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import PositiveFloat, PositiveInt
 
 from megalm.config.layer import LayerConfig, rounded_up
-from megalm.config.section import RECIPE, RESULT, BelowOne, Section
+from megalm.config.section import EXECUTION, KEPT, RECIPE, RESULT, BelowOne, Section
 
 BYTE_TOKENIZER, BYTE_IDS = "bytes", 260
 FP32 = 4  # bytes
@@ -46,7 +46,7 @@ class ModelConfig(LayerConfig):
         `start` is the model whose weights the run starts from.
         """
         heads = {"kv_heads": self.key_value_heads} if "kv_heads" in type(self).model_fields else {}
-        return {"ffn_size": self.ffn_width, **heads}
+        return {"ffn_size": self.ffn_width, "head_dim": self.options()["head_dim"], **heads}
 
     def tensor_split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism divides, by key."""
@@ -66,8 +66,14 @@ class ModelConfig(LayerConfig):
         return 0.0, 0.5
 
     def shallow(self) -> Self:
-        """With few layers of the same widths, which run the same kernels."""
-        return self.changed(layers=min(self.layers, 2))
+        """With few layers of the same widths and kinds, which run the same kernels."""
+        kinds = {(self.window_of(n), self.rope_of(n)): n for n in range(self.layers)}
+        patterns = {
+            key: tuple(pattern[n % len(pattern)] for n in kinds.values())
+            for key in ("window_pattern", "rope_pattern")
+            if (pattern := getattr(self, key))
+        }
+        return self.changed(layers=min(self.layers, max(len(kinds), 2)), **patterns)
 
     def min_seq_length(self) -> int:
         return 1
@@ -86,6 +92,9 @@ class StackConfig(ModelConfig):
     max_positions: PositiveInt | None = None
     """The longest sequence that the model takes, in tokens. By default it is no shorter than that
     of `train.init_from`. Default: `data.seq_length`."""
+    hf_class: Annotated[str | None, EXECUTION, KEPT] = None
+    """The `model_type` to [export](hugging-face.md#exporting) as, such as `roberta`, where several
+    classes fit the model. Default: that of `train.init_from`, or else the first that fits."""
     tie_embeddings: bool = True
     """Whether the output layer shares its weights with the word embeddings."""
     embedding_dropout: Annotated[BelowOne | None, RESULT] = None

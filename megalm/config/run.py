@@ -69,6 +69,13 @@ class RunConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _the_class_is_of_the_family(self) -> Self:
+        known = [own.model_type for own in families()[self.model.family].hf_classes]
+        if (name := getattr(self.model, "hf_class", None)) and name.lower() not in known:
+            raise ValueError(f"model.hf_class is {name}; choose among {', '.join(known)}")
+        return self
+
+    @model_validator(mode="after")
     def _widths_suit_fp8(self) -> Self:
         widths = self.model.matrix_widths(self.parallel.tensor)
         odd = [f"{name} is {size}" for name, size in widths.items() if size % _FP8_MULTIPLE]

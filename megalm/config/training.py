@@ -65,6 +65,9 @@ class TrainConfig(Section):
     precision: Precision = "bf16"
     """The arithmetic: `fp32`, or mixed precision in `bf16`, `fp16` or [`fp8`](kernels.md#fp8).
     Gradient sums, master weights and AdamW's moments are always fp32."""
+    z_loss: NonNegativeFloat = 0.0
+    """The weight of the z-loss, the squared log of the softmax's denominator, which keeps the
+    logits small. It enters the gradient, and not the reported loss."""
     kernels: Annotated[Literal["auto", "te", "torch"], EXECUTION] = "auto"
     """The [kernel set](kernels.md): Transformer Engine (`te`), `torch`, or the fastest (`auto`)."""
     compile: Annotated[bool | None, EXECUTION] = None

@@ -6,6 +6,7 @@ YAML would guess: `1e-4` and `007` are numbers to it even as a folder's name, an
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from types import UnionType
 from typing import Any, ClassVar, get_args
 
 import yaml
@@ -63,8 +64,8 @@ def fields_of(family: str) -> Iterator[tuple[str, Any]]:
             key = prefix + name
             kind: Any = families()[family].config_class if key == "model" else field.annotation
             yield key, kind
-            if _is_section(kind):
-                yield from walk(kind, f"{key}.")
+            if inner := section_in(kind):
+                yield from walk(inner, f"{key}.")
 
     return walk(RunConfig, "")
 
@@ -79,7 +80,7 @@ def _kinds() -> dict[str, set[type]]:
 @cache
 def _kinds_of(*names: str) -> dict[str, set[type]]:
     fields = (field for family in names for field in fields_of(family))
-    return {key: set(_scalars(kind)) for key, kind in fields if not _is_section(kind)}
+    return {key: set(_scalars(kind)) for key, kind in fields if not section_in(kind)}
 
 
 def _scalars(kind: Any) -> Iterator[type]:
@@ -91,5 +92,7 @@ def _scalars(kind: Any) -> Iterator[type]:
         yield from _scalars(part)
 
 
-def _is_section(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Section)
+def section_in(kind: Any) -> type[Section] | None:
+    """Of a field that is a section, or may be one."""
+    parts = get_args(kind) if isinstance(kind, UnionType) else [kind]
+    return next((p for p in parts if isinstance(p, type) and issubclass(p, Section)), None)

@@ -18,11 +18,16 @@ from megalm.family.adapter import StateDictAdapter
 Check = Callable[[Path, Any], object]  # of the written folder, and the model loaded from it
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
 class Bundle:
     settings: dict[str, Any]  # for config.json
     contents: list[tuple[Weights, StateDictAdapter]]  # their tensors go into the same files
     shard_bytes: float = math.inf
+    dtype: torch.dtype = torch.float32
     subfolders: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # their writers
     differences: list[str] = field(default_factory=list)  # in what the target computes
     checks: list[Check] = field(default_factory=list)  # beside that of the logits
@@ -30,7 +35,7 @@ class Bundle:
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         shapes = {name: s for _, adapter in self.contents for name, s in adapter.shapes.items()}
-        write_tensors(folder, shapes, self._values(), self.shard_bytes)
+        write_tensors(folder, shapes, self._values(), self.shard_bytes, self.dtype)
         (folder / hub.CONFIG).write_text(json.dumps(self.settings, indent=1))
         for name, write in self.subfolders.items():
             write(folder / name)

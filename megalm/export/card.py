@@ -18,13 +18,15 @@ _PUBLISHED: dict[str, Any] = {
     "run": {"seed"},
     "model": True,
     "data": {"split", "split_order", "seq_length"},
-    "train": {"steps", "epochs", "hours", "global_batch_size", "precision"},
+    "train": {"steps", "epochs", "hours", "global_batch_size", "precision", "z_loss"},
     "optimizer": True,
     "schedule": True,
 }
 
 
-def card(weights: Weights, name: str, their_class: str | None, differences: Sequence[str]) -> str:
+def card(
+    weights: Weights, name: str, their_class: str | None, differences: Sequence[str], precision: str
+) -> str:
     """`their_class` is None for Meta's format. Paths are cut to their last part and URLs left
     out, as the card is meant to be published."""
     config = weights.config
@@ -43,7 +45,7 @@ def card(weights: Weights, name: str, their_class: str | None, differences: Sequ
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(name)}",
         f"A {config.model.family.upper()} model of {parameter_count(config.model):,} "
-        f"parameters, exported by megalm in fp32 under {form}.",
+        f"parameters, exported by megalm in {precision} under {form}.",
         _block("python", f"{imports}\n\n{loading}"),
     ]
     if differences:

@@ -1,30 +1,38 @@
 """A model as `transformers` loads it."""
 
 import json
+import logging
 import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megalm import hub
 from megalm.checkpoint.weights import TensorFiles, Weights
 from megalm.config import spec_of
 from megalm.data.tokenizers.files import has_tokenizer
-from megalm.export.bundle import Bundle
+from megalm.export.bundle import Bundle, name_of
 from megalm.inference.model import LoadedModel
+
+log = logging.getLogger(__name__)
 
 _TEMPLATES = "additional_chat_templates"
 _WITH_PLACES = ("tokenizer_config.json", hub.GENERATION_CONFIG)  # of whoever saved them
 
 
-def bundle_of(loaded: LoadedModel, shard_bytes: float) -> Bundle:
+def bundle_of(loaded: LoadedModel, shard_bytes: float, dtype: torch.dtype) -> Bundle:
     weights, config, length = loaded.weights, loaded.config.model, loaded.config.data.seq_length
     hf_class, imported = spec_of(config).hf_class(length), imported_settings(weights)
     ids = imported or {f"{role}_token_id": at for role, at in loaded.framing.special_ids().items()}
-    settings = hf_class.write(config, length)
-    settings |= {"architectures": [hf_class.architecture(config)], "dtype": "float32"}
-    settings |= {key: ids.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    bundle = Bundle(settings, [(weights, hf_class.adapter(config))], shard_bytes)
+    hf_class = hf_class.with_token_ids(ids)
+    if (wanted := getattr(config, "hf_class", None)) and wanted.lower() != hf_class.model_type:
+        log.warning("model.hf_class is %s, which cannot express this model.", wanted)
+    settings = {f"{role}_token_id": ids.get(f"{role}_token_id") for role in hf_class.token_roles}
+    settings |= hf_class.write(config, length)
+    settings |= {"architectures": [hf_class.architecture(config)], "dtype": name_of(dtype)}
+    bundle = Bundle(settings, [(weights, hf_class.adapter(config))], shard_bytes, dtype)
     if not imported:
         bundle.differences.extend(loaded.framing.differences())
     elif (weights.folder / _TEMPLATES).is_dir():

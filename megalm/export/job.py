@@ -10,6 +10,7 @@ from pathlib import Path
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights, find_weights
+from megalm.config import Precision
 from megalm.config.families import META_FORMAT
 from megalm.errors import UserError
 from megalm.export import hf
@@ -19,6 +20,7 @@ from megalm.export.verifying import verify
 from megalm.family.base import family_class
 from megalm.history import EXPORT_STAMP
 from megalm.inference.model import open_model
+from megalm.runtime.devices import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +33,18 @@ class Options:
     check: bool
     overwrite: bool
     shard_bytes: float
+    precision: Precision = "fp32"
 
 
 def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -> None:
     is_hf, weights = options.format == "transformers", _as_trained(find_weights(path))
     loaded = open_model(weights, str(path), entropy_model)
     check_place(to, weights.folder, options.overwrite)
+    dtype = DTYPES[options.precision]
     if is_hf:
-        bundle = hf.bundle_of(loaded, options.shard_bytes)
+        bundle = hf.bundle_of(loaded, options.shard_bytes, dtype)
     else:
-        bundle = import_module(META_FORMAT).bundle_of(loaded)
+        bundle = replace(import_module(META_FORMAT).bundle_of(loaded), dtype=dtype)
     their_class = bundle.settings["architectures"][0] if is_hf else None
     stamp: dict[str, object] = {"format_version": FORMAT_VERSION, "folders": [*bundle.subfolders]}
     if isinstance(weights, Checkpoint):
@@ -50,11 +54,11 @@ def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -
         bundle.write(folder)
         if is_hf:
             hf.save_tokenizer(loaded, folder)
-        text = card(weights, to.resolve().name, their_class, bundle.differences)
+        text = card(weights, to.resolve().name, their_class, bundle.differences, options.precision)
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
         if options.check:
-            difference = verify(loaded, folder, is_hf, bundle.checks)
+            difference = verify(loaded, folder, is_hf, bundle)
             reader = "transformers" if is_hf else "megalm's reader of this format"
             log.info("Checked in %s: the logits differ by at most %.1e", reader, difference)
     log.info("Exported %s to %s as %s", weights.folder, to, their_class or "Meta's files")

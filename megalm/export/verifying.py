@@ -1,7 +1,6 @@
 """Loading an export as its users will, and comparing it with the model that it came from."""
 
 import gc
-from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,32 @@ import transformers
 from torch import Tensor
 
 from megalm.errors import TrainingError
-from megalm.export.bundle import Check
+from megalm.export.bundle import Bundle
 from megalm.export.hf import imported_settings
 from megalm.export.ids import trained_ids
 from megalm.inference.model import LoadedModel, load_model
+from megalm.parallel.groups import solitary
+from megalm.parallel.shards import shards
 
 _TOLERANCE = 1e-4  # of the largest logit, or of 1
+_ROUNDING_TOLERANCE = 5e-2  # likewise, of what 16-bit weights change
 _LENGTH = 48
 
 
 @torch.no_grad()
-def verify(loaded: LoadedModel, folder: Path, is_hf: bool, checks: Sequence[Check] = ()) -> float:
+def verify(loaded: LoadedModel, folder: Path, is_hf: bool, bundle: Bundle) -> float:
     """The largest difference in the logits of a padded batch. One model is in memory at a time."""
     inputs = loaded.probe(_LENGTH)
-    expected, real = loaded.logits(**inputs), inputs["attention_mask"].bool()
+    if isinstance(pad := bundle.settings.get("pad_token_id"), int):  # some count no position for it
+        ids = inputs["input_ids"]
+        ids[ids == pad] = (pad + 1) % loaded.config.model.vocabulary
+    unrounded = expected = loaded.logits(**inputs)
+    real = inputs["attention_mask"].bool()
+    if bundle.dtype != torch.float32:  # so that the rounding cannot hide a fault
+        with solitary():
+            for shard in shards(loaded.module):
+                shard.data.copy_(shard.data.to(bundle.dtype))
+        expected = loaded.logits(**inputs)
     del loaded.module
     gc.collect()
     if is_hf:
@@ -33,16 +44,18 @@ def verify(loaded: LoadedModel, folder: Path, is_hf: bool, checks: Sequence[Chec
         found = model(**inputs, **({"use_cache": False} if causal else {})).logits
     else:
         found = (model := load_model(folder)).logits(**inputs)
-    for check in checks:
+    for check in bundle.checks:
         check(folder, model)
-    return require_close(found[real], expected[real], "logits")
+    require_close(found[real], expected[real], "logits")
+    what = "logits, through the rounding of the weights,"
+    return require_close(found[real], unrounded[real], what, _ROUNDING_TOLERANCE)
 
 
 def _their_model(folder: Path, causal: bool) -> Any:
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, loading = auto.from_pretrained(folder, output_loading_info=True)
+    model, loading = auto.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     if missing := loading["missing_keys"]:
         raise _unlike(f"transformers misses {', '.join(sorted(missing))}")
     return model
@@ -69,9 +82,11 @@ def _compare_ids(loaded: LoadedModel, folder: Path) -> None:
             )
 
 
-def require_close(found: Tensor, expected: Tensor, what: str) -> float:
+def require_close(
+    found: Tensor, expected: Tensor, what: str, tolerance: float = _TOLERANCE
+) -> float:
     difference = float((found - expected).abs().max())
-    if not difference <= _TOLERANCE * max(1.0, float(expected.abs().max())):  # also if it is NaN
+    if not difference <= tolerance * max(1.0, float(expected.abs().max())):  # also if it is NaN
         raise _unlike(f"its {what} differ by up to {difference:.2g}")
     return difference
 

@@ -81,6 +81,19 @@ def grouped(groups: int, shapes: Shapes) -> TensorMapping:
     return TensorMapping(shapes, join, split)
 
 
+def end_to_end(parts: TensorMapping, name: str) -> TensorMapping:
+    """Where they keep those tensors as one, each after the other."""
+    rows, columns = (
+        [size[0] for size in parts.shapes.values()],
+        next(iter(parts.shapes.values()))[1:],
+    )
+    return TensorMapping(
+        {name: (sum(rows), *columns)},
+        lambda theirs: parts.join(*theirs.split(rows)),
+        lambda ours: [cat(parts.split(ours))],
+    )
+
+
 def linear(
     ours: str, rows: Mapping[str, int], inputs: int, groups: int = 1, bias: bool = True
 ) -> Mappings:
@@ -91,7 +104,7 @@ def linear(
 
 
 def norm(ours: str, theirs: str, stack: LayerConfig) -> Mappings:
-    kinds = ("weight", "bias") if stack.norm == "layernorm" else ("weight",)
+    kinds = ("weight", "bias") if stack.has_norm_bias else ("weight",)
     return {f"{ours}.{kind}": same(f"{theirs}.{kind}", stack.hidden_size) for kind in kinds}
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -79,6 +80,7 @@ def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any, Any]:
 
 def build_stage(config: RunConfig, context: StageContext) -> Model:
     """On this rank's device. It is all zeros, which vocabulary padding stays."""
+    context = replace(context, z_loss=config.train.z_loss)
     model = family_class(config.model).build_model(config.model, config.data.seq_length, context)
     for parameter in model.to(current_device(), DTYPES[context.precision]).parameters():
         parameter.data.zero_()

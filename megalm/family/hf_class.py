@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from megalm.config import LayerConfig, ModelConfig
 from megalm.config.tracked import TrackedConfig
@@ -34,10 +34,15 @@ class HfClass[C: ModelConfig](ABC):
     told_apart_by: ClassVar[str] = ""  # the option that sets it apart within its family
     alternative: ClassVar[str] = ""  # advice for a model that it cannot express
 
+    token_roles: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad")  # whose ids its config has
     tied: ClassVar[tuple[str, ...]] = ("lm_head.weight",)  # absent if tied; the weight comes first
     head: ClassVar[str] = "lm_head."  # the start of its language head's names
     optional_parts: ClassVar[tuple[str, ...]] = ()  # of its base model
     carried: ClassVar[tuple[str, ...]] = ()  # the start of the names of another model inside it
+
+    def with_token_ids(self, settings: Settings) -> Self:
+        """For a model with these special tokens, if its tensors depend on them."""
+        return self
 
     def read(self, file: TrackedConfig) -> None:
         """What only the weights can tell, such as which heads there are, is left out."""
@@ -59,7 +64,7 @@ class HfClass[C: ModelConfig](ABC):
     def needs(self, config: C, seq_length: int) -> Needs:
         options = config.options()
         if (config.window or 0) >= (config.max_seq_length() or seq_length):
-            options["window"] = None  # no sequence reaches it
+            options["window"] = options["window_pattern"] = None  # no sequence reaches it
         return {
             key: (value, self.fixed.get(key, LayerConfig.model_fields[key].default))
             for key, value in options.items()

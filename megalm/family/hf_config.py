@@ -22,7 +22,7 @@ def class_of(raw: Settings, origin: str) -> tuple[str, HfClass[Any]]:
     known = {own.model_type: (name, own) for name, spec in rows for own in spec.hf_classes}
     if (kind := str(raw["model_type"])) not in known:
         raise UserError(f"{origin} is of a {kind} model. megalm reads {', '.join(sorted(known))}.")
-    return known[kind]
+    return known[kind][0], known[kind][1].with_token_ids(raw)
 
 
 def model_settings(raw: Settings, origin: str) -> Settings:
@@ -41,7 +41,8 @@ def read_settings(
 ) -> Settings:
     offered = families()[family].config_class.model_fields
     file.set({"model.family": family})
-    file.set({f"model.{key}": value for key, value in hf_class.fixed.items() if key in offered})
+    own = hf_class.fixed | {"hf_class": hf_class.model_type}
+    file.set({f"model.{key}": value for key, value in own.items() if key in offered})
     hf_class.read(file)
     return file.result.settings(origin)
 

@@ -65,7 +65,12 @@ class Spec[C: ModelConfig](ABC):
         if not self.hf_classes:
             raise UserError(f"transformers has no class for a {self.config.family} model.")
         unmet = {own: own.unmet(self.config, seq_length) for own in self.hf_classes}
-        best = min(unmet, key=lambda own: (own.told_apart_by in unmet[own], len(unmet[own])))
+        wanted = str(getattr(self.config, "hf_class", None)).lower()
+
+        def distance(own: HfClass[C]) -> tuple[int, ...]:
+            return own.told_apart_by in unmet[own], len(unmet[own]), own.model_type != wanted
+
+        best = min(unmet, key=distance)
         if unmet[best]:
             raise UserError(
                 f"transformers' {best.name} cannot express this model: "

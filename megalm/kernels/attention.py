@@ -21,7 +21,7 @@ _WINDOW_QUERIES = 256
 
 class Options(NamedTuple):
     causal: bool
-    window: int | None  # of a sliding window, the keys that a query sees
+    window: int | None  # a query sees the keys fewer than so many positions away
     dropout: float
     scale: float
 
@@ -29,8 +29,15 @@ class Options(NamedTuple):
 class Attention(torch.nn.Module):
     """A `core_attention` for Megatron's `SelfAttention`."""
 
-    def __init__(self, config: TransformerConfig, attn_mask_type: AttnMaskType, **_: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        attn_mask_type: AttnMaskType,
+        softmax_scale: float | None = None,
+        **_: Any,
+    ) -> None:
         super().__init__()
+        self.scale = softmax_scale or config.kv_channels**-0.5
         self.causal = attn_mask_type == AttnMaskType.causal
         self.window = config.window_size[0] + 1 if config.window_size else None
         self.dropout = config.attention_dropout
@@ -46,7 +53,8 @@ class Attention(torch.nn.Module):
             seen = cache.add(self, k, v, self.window)
             if packed_seq_params.first_position:
                 q, k, v = (x.transpose(0, 1)[None] for x in (q, *seen))
-                return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)[0].transpose(0, 1)
+                out = F.scaled_dot_product_attention(q, k, v, scale=self.scale, enable_gqa=True)
+                return out[0].transpose(0, 1)
         dropout = self.dropout if self.training else 0.0
         channels = q.shape[-1]
         if spare := -channels % 8:  # the fused kernels need a multiple of 8; zeros add nothing
@@ -55,7 +63,7 @@ class Attention(torch.nn.Module):
         if len(packed_seq_params.lengths) * packed_seq_params.max_seqlen_q == len(q):
             attend = attend if self.window else full_attention
         with get_cuda_rng_tracker().fork() if dropout and self.forks else nullcontext():
-            how = Options(self.causal, self.window, dropout, channels**-0.5)
+            how = Options(self.causal, self.window, dropout, self.scale)
             out = attend(q, k, v, packed_seq_params, how)
         return out[..., :channels] if spare else out
 
@@ -85,7 +93,10 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Op
     """One call of the operator under `varlen_attn`, which in torch 2.11 offers no dropout."""
     causal, window, dropout, scale = how
     ends, longest = segments.cu_seqlens_q, segments.max_seqlen_q
-    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    sides = {"window_size_left": 1, "window_size_right": not causal}
+    reach = (
+        {} if window is None else {side: is_seen * (window - 1) for side, is_seen in sides.items()}
+    )
     return torch.ops.aten._flash_attention_forward(
         q, k, v, ends, ends, longest, longest, dropout, causal, False, scale=scale, **reach
     )[0]
@@ -106,7 +117,7 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: 
             # [segments, heads, length, channels]
             q, k, v = (torch.stack([x[m] for m in members]).transpose(1, 2) for x in parts)
             if window is not None and window < length:
-                out = _windowed(q, k, v, window, dropout, scale)
+                out = _windowed(q, k, v, window, how)
             else:
                 out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
             outputs.update(zip(members, out.transpose(1, 2).unbind(), strict=True))
@@ -119,17 +130,18 @@ def _for_each_query(q: Tensor, *shared: Tensor) -> list[Tensor]:
     return [x.repeat_interleave(copies, dim=1) if copies > 1 else x for x in shared]
 
 
-def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float) -> Tensor:
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, how: Options) -> Tensor:
     """A block of queries at a time, against only the blocks of keys that it can reach."""
-    size = _WINDOW_QUERIES
+    size, ahead = _WINDOW_QUERIES, 0 if how.causal else window - 1
     queries, keys, values = (x.split(size, dim=2) for x in (q, k, v))
     outputs = []
     for block, query in enumerate(queries):
         first = max(0, (block * size - window + 1) // size)
-        key, value = (torch.cat(x[first : block + 1], dim=2) for x in (keys, values))
+        end = block + 1 + -(-ahead // size)
+        key, value = (torch.cat(x[first:end], dim=2) for x in (keys, values))
         own = (block - first) * size  # the key that stands where the block's first query does
         band = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=q.device)
-        band = band.tril(own).triu(own - window + 1)
-        out = F.scaled_dot_product_attention(query, key, value, band, dropout, scale=scale)
+        band = band.tril(own + ahead).triu(own - window + 1)
+        out = F.scaled_dot_product_attention(query, key, value, band, how.dropout, scale=how.scale)
         outputs.append(out)
     return torch.cat(outputs, dim=2)

@@ -14,6 +14,7 @@ from megalm.kernels.linear import operand
 
 Narrow = torch.dtype | None
 Results = tuple[Any, ...]
+Pair = tuple[Any, ...]  # for queries and for keys
 
 
 class Norm(NamedTuple):
@@ -140,6 +141,57 @@ def heads_backward(
         q, k = _rotated(q, cosines, -sines, heads), _rotated(k, cosines, -sines, heads)
     joint = torch.cat([x.unflatten(1, (heads.groups, -1)) for x in (q, k, v)], dim=2).flatten(1)
     return joint.float().sum(dim=0) if has_bias else None, *operand(joint, narrow)
+
+
+def normed_heads(
+    joint: Tensor,
+    cosines: Tensor | None,
+    sines: Tensor | None,
+    heads: Heads,
+    norm: Norm,
+    gains: Pair,
+    shifts: Pair,
+) -> Results:
+    """Queries and keys after QK-norm and any RoPE, and the values."""
+    *pair, v = split_heads(joint, heads)
+    pair = [_biased(_unit(x, norm) * gains[n], shifts[n]) for n, x in enumerate(pair)]
+    if cosines is not None and sines is not None:
+        pair = [_rotated(x, cosines, sines, heads) for x in pair]
+    return *(x.to(joint.dtype) for x in pair), v.contiguous()
+
+
+def normed_heads_backward(
+    of_heads: tuple[Tensor, ...],
+    joint: Tensor,
+    cosines: Tensor | None,
+    sines: Tensor | None,
+    heads: Heads,
+    norm: Norm,
+    gains: Pair,
+    has_bias: bool,
+    narrow: Narrow,
+) -> Results:
+    """The gradients of the two gains and the two shifts, and what `heads_backward` gives."""
+    of_gains, of_shifts, of_inputs = [], [], []
+    for n, x in enumerate(split_heads(joint, heads)[:2]):
+        gradient = of_heads[n].float()
+        if cosines is not None and sines is not None:
+            gradient = _rotated(gradient, cosines, -sines, heads)
+        unit, pull_back = torch.func.vjp(lambda x: _unit(x, norm), x.float())[:2]
+        of_gains.append((gradient * unit).sum(dim=(0, 1)))
+        of_shifts.append(None if norm.is_rms else gradient.sum(dim=(0, 1)))
+        of_inputs.append(pull_back(gradient * gains[n])[0].to(joint.dtype))
+    q, k = of_inputs
+    return (
+        of_gains,
+        of_shifts,
+        *heads_backward(q, k, of_heads[2], None, None, heads, has_bias, narrow),
+    )
+
+
+def _unit(x: Tensor, norm: Norm) -> Tensor:
+    centred = _centred(x, None if norm.is_rms else x.float().mean(dim=-1, keepdim=True))
+    return centred * (centred.square().mean(dim=-1, keepdim=True) + norm.eps).rsqrt()
 
 
 def _activated(x: Tensor, function: Callable[..., Tensor], gated: bool) -> Tensor:

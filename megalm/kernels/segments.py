@@ -17,7 +17,7 @@ class Segments(PackedSeqParams):
     lengths: Sequence[int] = ()
     cache: "KeyValueCache | None" = None  # only the `torch` kernels read it
     first_position: int = 0
-    _cos_sin: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    rotations: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # RoPE's, by kind
 
     @classmethod
     def of(cls, lengths: Sequence[int], longest: int, device: torch.device) -> Self:
@@ -37,14 +37,11 @@ class Segments(PackedSeqParams):
             lengths=lengths,
         )
 
-    def cos_sin(self, angles: Tensor) -> tuple[Tensor, Tensor]:
-        """From RoPE's angles by position to each token's cosines and sines, once for a stack."""
-        if (channels := angles.shape[-1]) not in self._cos_sin:
-            ends, tokens = self.cu_seqlens_q, sum(self.lengths)
-            starts = ends[:-1].repeat_interleave(ends.diff().long(), output_size=tokens)
-            own = angles[:, 0].index_select(0, torch.arange(tokens, device=ends.device) - starts)
-            self._cos_sin[channels] = own.cos(), own.sin()
-        return self._cos_sin[channels]
+    def positions(self) -> Tensor:
+        """Of each token, within its segment."""
+        ends, tokens = self.cu_seqlens_q, sum(self.lengths)
+        starts = ends[:-1].repeat_interleave(ends.diff().long(), output_size=tokens)
+        return torch.arange(tokens, device=ends.device) - starts
 
 
 class KeyValueCache:

@@ -17,6 +17,7 @@ from megalm.runtime.devices import current_device
 
 # Releases without this argument find the layout from the pointers, and do not warn of it.
 _TAKES_JOINT = "qkv_layer" in inspect.signature(DotProductAttention.forward).parameters
+_LONG = 8192  # tokens; cuDNN has the same kernels for any more
 
 
 class EngineAttention:
@@ -28,21 +29,22 @@ class EngineAttention:
 
         Transformer Engine would then build the whole score matrix, so torch's attention serves.
         """
-        found: dict[AttnMaskType, bool] = {}  # the layers of a block share their settings
+        found: dict[object, bool] = {}  # the layers of a block differ only in their windows
 
         def build(config: TransformerConfig, attn_mask_type: AttnMaskType, **rest: Any) -> Any:
             engine = _Attention(config=config, attn_mask_type=attn_mask_type, **rest)
-            if attn_mask_type not in found:
-                found[attn_mask_type] = has_cudnn_kernel(engine, attn_mask_type, longest)
-            self._on_cudnn[config.kv_channels, config.window_size, longest] = found[attn_mask_type]
-            return engine if found[attn_mask_type] else Attention(config, attn_mask_type)
+            if (window := config.window_size) not in found:
+                found[window] = has_cudnn_kernel(engine, attn_mask_type, min(longest, _LONG))
+            self._on_cudnn[config.kv_channels, window, longest] = found[window]
+            return engine if found[window] else Attention(config, attn_mask_type, **rest)
 
         return build
 
     def describe(self) -> str:
         if all(self._on_cudnn.values()):
             return "cuDNN attention"
-        return "torch attention, as cuDNN has none for these settings on this GPU"
+        where = " in some layers" * any(self._on_cudnn.values())
+        return f"torch attention{where}, as cuDNN has none for these settings on this GPU"
 
 
 class _UnderMegatron(DotProductAttention):

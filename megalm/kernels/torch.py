@@ -47,13 +47,16 @@ class _Specs(LocalSpecProvider):
         self._apex_norm = apex_norm
 
     def layer_norm(self, rms_norm: bool = False, **_: Any) -> Callable[..., torch.nn.Module]:
-        return fused_layer_norm.FusedLayerNorm if self._apex_norm and not rms_norm else _norm
+        return fused_layer_norm.FusedLayerNorm if self._apex_norm and not rms_norm else torch_norm
 
 
-def _norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:
+def torch_norm(
+    config: TransformerConfig, hidden_size: int, eps: float, bias: bool = True
+) -> torch.nn.Module:
     """Megatron's wrapper of these refuses sequence parallelism, which needs only this flag."""
-    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
-    norm = kind(hidden_size, eps=eps)
+    norm: torch.nn.Module = torch.nn.LayerNorm(hidden_size, eps, bias=bias)
+    if config.normalization == "RMSNorm":
+        norm = torch.nn.RMSNorm(hidden_size, eps)
     for parameter in norm.parameters():
         parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return norm

@@ -25,12 +25,13 @@ class Batch:
     target_bytes: int = 0  # the text that the targets stand for, if the model predicts all of it
     dropped_tokens: int = 0  # read for these samples, and left out of them
     inner_size: int = 0  # rows of a stack that are not the tokens, such as patches
+    longest: int = 0  # a bound on its sequences, where the model's own is looser
     staged: dict[str, Tensor] = field(default_factory=dict)  # the arrays, pinned or on the device
 
     @property
     def shape(self) -> tuple[object, ...]:
         """Batches of one shape take the same kernels, on tensors of the same sizes."""
-        return self.inner_size, *(array.shape for array in self.arrays.values())
+        return self.inner_size, self.longest, *(array.shape for array in self.arrays.values())
 
     @property
     def bulk(self) -> tuple[int, int]:

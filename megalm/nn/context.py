@@ -18,6 +18,7 @@ class StageContext:
     chunk: int | None = None  # which of this rank's interleaved stages
     activation_checkpointing: str = "none"
     overlap: bool = False
+    z_loss: float = 0.0
 
     @property
     def stage(self) -> int:

@@ -1,5 +1,6 @@
 """Floating-point operations of a forward and backward pass, counting only needed work."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,13 @@ def stack_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:
 
 def attention_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:
     sizes = np.asarray(lengths, dtype=np.int64)
-    reach = np.minimum(sizes, stack.window) if stack.window else sizes
-    pairs = reach * (reach + 1) // 2 + (sizes - reach) * reach if stack.causal else sizes**2
-    return stack.layers * matrix_flops(2 * stack.head_size * stack.heads, int(pairs.sum()))
+    windows = Counter(map(stack.window_of, range(stack.layers)))
+    pairs = sum(n * _pairs(sizes, window, stack.causal) for window, n in windows.items())
+    return matrix_flops(2 * stack.head_size * stack.heads, pairs)
+
+
+def _pairs(sizes: np.ndarray, window: int | None, causal: bool) -> int:
+    """Of a query and a key that it sees."""
+    reach = np.minimum(sizes, window) if window else sizes
+    backwards = reach * (reach + 1) // 2 + (sizes - reach) * reach
+    return int((backwards if causal else 2 * backwards - sizes).sum())

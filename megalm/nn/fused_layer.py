@@ -27,7 +27,9 @@ class FusedLayer(TransformerLayer):
 
     OPTIONS = (  # that its two passes implement
         *("kv_heads", "activation", "norm", "norm_position", "bias", "positions", "rope_base"),
-        *("window", "dropout", "attention_dropout"),
+        *("head_dim", "qk_norm", "qkv_bias", "norm_bias", "skip_first_norm", "rope_scaling"),
+        *("rope_pattern", "window", "window_pattern", "local_rope_base"),
+        *("dropout", "attention_dropout"),
     )
 
     def __init__(self, *, kernels: Kernels, stack: LayerConfig, in_fp8: bool, **rest: Any) -> None:
@@ -39,7 +41,7 @@ class FusedLayer(TransformerLayer):
         self.qkv, self.proj, self.fc1, self.fc2 = self._linears
         norms: list[Any] = [self.input_layernorm, self.pre_mlp_layernorm]
         first, middle, last = [None, *norms] if self.post_norm else [*norms, None]
-        self.entry = _Junction(self, None, first, self.qkv) if first else None
+        self.entry = _Junction(self, None, first, self.qkv) if hasattr(first, "weight") else None
         self.middle = _Junction(self, self.proj, middle, self.fc1)
         self.exit = _Junction(self, self.fc2, last, None)
         groups = attention.num_query_groups_per_partition
@@ -49,6 +51,7 @@ class FusedLayer(TransformerLayer):
         self.activate_backward = kernels.fused(elementwise.activate_backward)
         self.rotated_heads: Any = kernels.fused(elementwise.rotated_heads)
         self.heads_backward = kernels.fused(elementwise.heads_backward)
+        self.qk_norm = _QkNorm(self) if stack.qk_norm else None
         self.in_fp8 = self.has_new_weights = in_fp8
         self._own_parameters = tuple(self.parameters())
 
@@ -58,8 +61,8 @@ class FusedLayer(TransformerLayer):
             self.has_new_weights = False
             for linear in self._linears:
                 linear.convert_weight()
-        angles, segments = given["rotary_pos_emb"], given["packed_seq_params"]
-        cos_sin = (None, None) if angles is None else segments.cos_sin(angles)
+        angles, segments = self.self_attention.angles, given["packed_seq_params"]
+        cos_sin = angles.cos_sin(segments) if angles else (None, None)
         stream, q, k, v = _BeforeAttention.apply(self, hidden_states, *cos_sin)
 
         def attend(*qkv: Tensor) -> Tensor:
@@ -87,6 +90,9 @@ class _BeforeAttention(torch.autograd.Function):
         joint, x = layer.qkv.forward(x, layer.qkv.bias)
         context.layer, context.cos_sin, context.kept = layer, cos_sin, [at_entry, x]
         stream = hidden.squeeze(1)  # a new view: one that is kept would keep this node alive
+        if layer.qk_norm:
+            context.kept.append(joint)
+            return stream, *layer.qk_norm.forward(joint, cos_sin)
         if cos_sin[0] is None:
             return stream, *elementwise.split_heads(joint, layer.heads)
         return stream, *layer.rotated_heads(joint, *cos_sin, layer.heads)
@@ -94,10 +100,18 @@ class _BeforeAttention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, of_stream: Tensor, *of_heads: Tensor) -> tuple[Tensor | None, ...]:
         layer, kept, qkv = context.layer, context.kept, context.layer.qkv
-        of_bias, *gradient = layer.heads_backward(
-            *of_heads, *context.cos_sin, layer.heads, qkv.bias is not None, qkv.gradient_dtype
-        )
-        of_x, added = qkv.backward(Operand(*gradient), kept.pop()), [(qkv.bias, of_bias)]
+        added: list[Any] = []
+        wanted = qkv.bias is not None, qkv.gradient_dtype
+        if layer.qk_norm:
+            of_bias, *gradient = layer.qk_norm.backward(
+                of_heads, kept.pop(), context.cos_sin, wanted, added
+            )
+        else:
+            of_bias, *gradient = layer.heads_backward(
+                *of_heads, *context.cos_sin, layer.heads, *wanted
+            )
+        of_x = qkv.backward(Operand(*gradient), kept.pop())
+        added.append((qkv.bias, of_bias))
         if layer.entry:
             of_stream, _ = layer.entry.backward(of_stream, of_x, kept.pop(), added)
         else:
@@ -182,6 +196,31 @@ class _Junction:
         )
         added += (self._gain, of_gain), (self._shift, of_shift), (self._bias, of_bias)
         return of_stream, Operand(*of_branch)
+
+
+class _QkNorm:
+    def __init__(self, layer: FusedLayer) -> None:
+        config, attention = layer.config, layer.self_attention
+        norms: list[Any] = [attention.q_layernorm, attention.k_layernorm]
+        self._gains = tuple(norm.weight for norm in norms)
+        self._shifts = tuple(getattr(norm, "bias", None) for norm in norms)
+        kind = elementwise.Norm(config.layernorm_epsilon, config.normalization == "RMSNorm", False)
+        self._settings = layer.heads, kind, self._gains
+        self._forward: Any = layer.kernels.fused(elementwise.normed_heads)
+        self._backward: Any = layer.kernels.fused(elementwise.normed_heads_backward)
+
+    def forward(self, joint: Tensor, cos_sin: Any) -> tuple[Tensor, ...]:
+        return self._forward(joint, *cos_sin, *self._settings, self._shifts)
+
+    def backward(
+        self, of_heads: Any, joint: Tensor, cos_sin: Any, wanted: Any, added: list[Any]
+    ) -> list[Any]:
+        """As `heads_backward`. Its parameters' gradients go to `added`."""
+        of_gains, of_shifts, *rest = self._backward(
+            of_heads, joint, *cos_sin, *self._settings, *wanted
+        )
+        added += zip((*self._gains, *self._shifts), (*of_gains, *of_shifts), strict=True)
+        return rest
 
 
 def _finish_gradients(linears: Sequence[Linear], vectors: Sequence[tuple[Any, Any]]) -> None:

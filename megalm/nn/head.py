@@ -20,10 +20,16 @@ _LIFT = 256.0  # keeps small probabilities above fp16's subnormal numbers
 
 
 class Head(tensor_parallel.ColumnParallelLinear):
-    """Rows of the weight beyond `vocab_size` are padding, and take no part in the softmax."""
+    """Rows of the weight beyond `vocab_size` are padding, and take no part in the softmax.
 
-    def __init__(self, *sizes: int, vocab_size: int, kernels: Kernels, **rest: Any) -> None:
+    The z-loss enters the gradient alone.
+    """
+
+    def __init__(
+        self, *sizes: int, vocab_size: int, kernels: Kernels, z_loss: float, **rest: Any
+    ) -> None:
         super().__init__(*sizes, **rest)
+        self.z_loss = z_loss
         self.first_id = self.tp_group.rank() * self.output_size_per_partition
         self.real_rows = vocab_size - self.first_id
         self.summary, self.gradient = kernels.fused(_summary), kernels.fused(_gradient)
@@ -61,7 +67,8 @@ class _Loss(torch.autograd.Function):
             log_total, wanted = _over_ranks(*head.summary(logits, ids, head.real_rows), head)
             loss += torch.where(is_scored, log_total - wanted, 0.0).sum()
             if learns:
-                logits = head.gradient(logits, ids, head.real_rows, log_total, is_scored)
+                pull = 1 + 2 * head.z_loss * log_total if head.z_loss else None
+                logits = head.gradient(logits, ids, head.real_rows, log_total, is_scored, pull)
                 torch.mm(logits, weight, out=of_hidden[rows])
                 add_product(of_weight, logits.T, hidden[rows])
                 if of_bias is not None:
@@ -93,9 +100,17 @@ def _summary(logits: Tensor, ids: Tensor, real_rows: int) -> tuple[Tensor, Tenso
 
 
 def _gradient(
-    logits: Tensor, ids: Tensor, real_rows: int, log_total: Tensor, is_scored: Tensor
+    logits: Tensor,
+    ids: Tensor,
+    real_rows: int,
+    log_total: Tensor,
+    is_scored: Tensor,
+    pull: Tensor | None,
 ) -> Tensor:
+    """`pull` is each row's derivative by its log-sum-exp, where that is not 1."""
     probabilities = (_without_padding(logits, real_rows) - log_total[:, None]).exp()
+    if pull is not None:
+        probabilities = probabilities * pull[:, None]
     is_target = torch.arange(logits.shape[1], device=ids.device) == ids[:, None]
     errors = torch.where(is_target, probabilities - 1, probabilities)
     return torch.where(is_scored[:, None], _LIFT * errors, 0.0).to(logits.dtype)

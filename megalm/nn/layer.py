@@ -1,6 +1,8 @@
 """Megatron's `TransformerConfig` and `TransformerBlock`, from our settings and kernel set."""
 
+import copy
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,11 +10,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
@@ -21,14 +23,28 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
 from megalm.config import LayerConfig
+from megalm.config.rope import Rope
+from megalm.kernels.base import Kernels
+from megalm.kernels.torch import torch_norm
 from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
+from megalm.nn.rope import Angles, RotatingAttention
 from megalm.runtime.devices import DTYPES
+
+Builder = Callable[..., torch.nn.Module]
 
 # The layer options that this file passes on to Megatron.
 _OPTIONS = (
     *("kv_heads", "activation", "norm", "norm_position", "bias", "positions", "rope_base"),
-    *("window", "dropout", "attention_dropout"),
+    *("head_dim", "qk_norm", "qkv_bias", "norm_bias", "skip_first_norm", "rope_scaling"),
+    *(
+        "rope_pattern",
+        "window",
+        "window_pattern",
+        "local_rope_base",
+        "dropout",
+        "attention_dropout",
+    ),
 )
 # Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
 _PLAIN_NAMES = {
@@ -50,10 +66,12 @@ def transformer_config(config: LayerConfig, context: StageContext) -> Transforme
         ffn_hidden_size=config.ffn_width,
         num_attention_heads=config.heads,
         num_query_groups=config.key_value_heads,
-        window_size=(config.window - 1, 0) if config.window else None,
+        kv_channels=config.head_size,
+        qk_layernorm=config.qk_norm,
         hidden_dropout=config.dropout,
         attention_dropout=config.attention_dropout,
         add_bias_linear=config.bias,
+        add_qkv_bias=config.qkv_bias,
         normalization="RMSNorm" if config.norm == "rmsnorm" else "LayerNorm",
         layernorm_epsilon=config.norm_eps,
         perform_initialization=False,  # `init.initialize` does it, alike in every layout
@@ -88,12 +106,14 @@ _CHECKPOINTING: dict[str, dict[str, Any]] = {
 
 
 def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
-    function: Any = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": _gelu_tanh}[name]
+    function: Any = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "gelu_tanh": _gelu_tanh}[
+        name
+    ]
     is_fused = fuses and (name == "swiglu" or (name == "gelu_tanh" and bias))
     return {
         # Asked to fuse F.gelu, Megatron computes the tanh form.
         "activation_func": F.gelu if is_fused and name == "gelu_tanh" else function,
-        "gated_linear_unit": name == "swiglu",
+        "gated_linear_unit": name in ("swiglu", "geglu"),
         "bias_activation_fusion": is_fused,
     }
 
@@ -134,36 +154,15 @@ def transformer_block(
 
     A `bare` block has no final norm, and takes its input as an argument on every stage.
     """
-    specs, post_norm = context.kernels.specs, stack.norm_position == "post"
-    norm = specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
-    if specs.fuse_layernorm_and_linear() and not post_norm:
-        column = specs.column_parallel_layer_norm_linear()
-        norms = {"sharded_state_dict_keys_map": _PLAIN_NAMES}
-    else:
-        column = specs.column_parallel_linear()
-        norms = {"input_layernorm": norm, "pre_mlp_layernorm": norm}
-    row = specs.row_parallel_linear()
-    mask = {"attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding}
+    first = sum(context.layout.stage_layers[: context.stage])
+    layers = range(first, first + context.layout.stage_layers[context.stage])
+    angles = {rope: Angles(rope, context.groups.cp) for rope in map(stack.rope_of, layers) if rope}
     core = context.kernels.core_attention(longest)
-    parts = SelfAttentionSubmodules(linear_qkv=column, core_attention=core, linear_proj=row)
-    first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
-    mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
-    kind, options = PostNormLayer if post_norm else TransformerLayer, {}
-    if context.kernels.fuses_layers:
-        kind = FusedLayer
-        options = {"kernels": context.kernels, "stack": stack, "in_fp8": context.precision == "fp8"}
-    modules = TransformerLayerSubmodules(
-        self_attention=ModuleSpec(SelfAttention, params=mask, submodules=parts),
-        self_attn_bda=get_bias_dropout_add,
-        mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
-        mlp_bda=get_bias_dropout_add,
-        **norms,
-    )
-    layer = ModuleSpec(kind, params=options, submodules=modules)
+    specs = [_layer(stack, n, config, context, core, angles) for n in layers]
     return TransformerBlock(
         config,
-        TransformerBlockSubmodules([layer] * context.layout.stage_layers[context.stage], norm),
-        post_layer_norm=not (post_norm or bare),
+        TransformerBlockSubmodules(specs, norm_builder(stack, context.kernels)),
+        post_layer_norm=not (stack.norm_position == "post" or bare),
         pre_process=context.is_first or bare,
         post_process=context.is_last,
         pg_collection=context.groups,
@@ -171,9 +170,83 @@ def transformer_block(
     )
 
 
-def rotary_embedding(stack: LayerConfig, context: StageContext) -> RotaryEmbedding:
-    size, pairing, group = stack.head_size, stack.rope_interleaved, context.groups.cp
-    return RotaryEmbedding(size, 1.0, pairing, rotary_base=stack.rope_base, cp_group=group)
+def norm_builder(stack: LayerConfig, kernels: Kernels) -> Builder:
+    if _lacks_norm_bias(stack):
+        return partial(torch_norm, bias=False)
+    return kernels.specs.layer_norm(rms_norm=stack.norm == "rmsnorm")
+
+
+def changed(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    """`dataclasses.replace` would validate again, which Megatron's config does not survive."""
+    config = copy.copy(config)
+    vars(config).update(changes)
+    return config
+
+
+def _lacks_norm_bias(stack: LayerConfig) -> bool:
+    """Transformer Engine's LayerNorm and Apex's always have one."""
+    return stack.norm == "layernorm" and not stack.norm_bias
+
+
+def _layer(
+    stack: LayerConfig,
+    number: int,
+    config: TransformerConfig,
+    context: StageContext,
+    core: Builder,
+    angles: dict[Rope, Angles],
+) -> ModuleSpec:
+    specs, post_norm = context.kernels.specs, stack.norm_position == "post"
+    norm, rope = norm_builder(stack, context.kernels), stack.rope_of(number)
+    skips_norm = stack.skip_first_norm and number == 0
+    if specs.fuse_layernorm_and_linear() and not (
+        post_norm or skips_norm or _lacks_norm_bias(stack)
+    ):
+        column = specs.column_parallel_layer_norm_linear()
+        norms: dict[str, Any] = {"sharded_state_dict_keys_map": _PLAIN_NAMES}
+    else:
+        column = specs.column_parallel_linear()
+        norms = {"input_layernorm": IdentityOp if skips_norm else norm, "pre_mlp_layernorm": norm}
+    row, of_heads = specs.row_parallel_linear(), norm if stack.qk_norm else None
+    attention = ModuleSpec(
+        RotatingAttention,
+        params={
+            "attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding,
+            "angles": angles[rope] if rope else None,
+        },
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=column,
+            core_attention=partial(_core_of_layer, core, stack, number),
+            linear_proj=row,
+            q_layernorm=of_heads,
+            k_layernorm=of_heads,
+        ),
+    )
+    first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
+    mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
+    kind, options = PostNormLayer if post_norm else TransformerLayer, {}
+    if context.kernels.fuses_layers:
+        kind = FusedLayer
+        options = {"kernels": context.kernels, "stack": stack, "in_fp8": context.precision == "fp8"}
+    modules = TransformerLayerSubmodules(
+        self_attention=attention,
+        self_attn_bda=get_bias_dropout_add,
+        mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
+        mlp_bda=get_bias_dropout_add,
+        **norms,
+    )
+    return ModuleSpec(kind, params=options, submodules=modules)
+
+
+def _core_of_layer(
+    core: Builder, stack: LayerConfig, number: int, config: TransformerConfig, **rest: Any
+) -> torch.nn.Module:
+    """With its own window. YaRN's factor on queries and keys goes into the softmax's scale."""
+    window, rope = stack.window_of(number), stack.rope_of(number)
+    sides = (window - 1, 0 if stack.causal else window - 1) if window else None
+    magnitude = rope.scaling.magnitude if rope and rope.scaling else 1.0
+    scale = {"softmax_scale": magnitude**2 * stack.head_size**-0.5}
+    return core(config=changed(config, window_size=sides), **rest | scale)
 
 
 def _adding_its_bias(linear: Any, *sizes: int, **options: Any) -> Any:
@@ -202,8 +275,8 @@ class PostNormLayer(TransformerLayer):
 
     def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         add = get_bias_dropout_add(self.training, self.config.bias_dropout_fusion)
-        x, places = hidden_states, {k: given[k] for k in ("packed_seq_params", "rotary_pos_emb")}
-        branch = self.self_attention(x, attention_mask=None, **places)
+        x, segments = hidden_states, given["packed_seq_params"]
+        branch = self.self_attention(x, attention_mask=None, packed_seq_params=segments)
         x = self.input_layernorm(add(branch, x, self.hidden_dropout))
         x = self.pre_mlp_layernorm(add(self.mlp(x), x, self.hidden_dropout))
         return make_viewless_tensor(x, requires_grad=x.requires_grad, keep_graph=True), None

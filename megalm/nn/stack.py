@@ -1,8 +1,6 @@
 """A model of embeddings, one stack of layers, and a head over the vocabulary."""
 
-import copy
 import math
-from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -16,7 +14,7 @@ from megalm.kernels.segments import KeyValueCache, Segments
 from megalm.nn.batch import Batch, PaddedInputs
 from megalm.nn.context import StageContext
 from megalm.nn.head import Head
-from megalm.nn.layer import dropout, rotary_embedding, transformer_block
+from megalm.nn.layer import changed, dropout, norm_builder, transformer_block
 from megalm.nn.model import Model
 from megalm.parallel.shards import Shard
 
@@ -32,14 +30,15 @@ class Stack(Model):
         """With `normed`, a norm follows the embeddings."""
         super().__init__(config, context)
         self.model_config, self.token_types, self._kernels = config, token_types, context.kernels
+        self._z_loss = context.z_loss
         self.longest, has_rope = config.max_positions or 0, config.positions == "rope"
         self.share_embeddings_and_output_weights = config.tie_embeddings
         self.initial_cutoff = 3.0 if config.init == "fan_in" else None
         self.padded_vocab_size = config.stored_vocabulary(context.layout.tensor)
-        unfused = _changed(self.config, gradient_accumulation_fusion=False)
+        unfused = changed(self.config, gradient_accumulation_fusion=False)
         if context.is_first:
             self.embedding = LanguageModelEmbedding(
-                _changed(unfused, hidden_dropout=0.0),  # `_embed` applies it, after the norm
+                changed(unfused, hidden_dropout=0.0),  # `_embed` applies it, after the norm
                 self.padded_vocab_size,
                 self.longest,
                 position_embedding_type="rope" if has_rope else "learned_absolute",
@@ -48,13 +47,12 @@ class Stack(Model):
                 pg_collection=context.groups,
             )
             self.embedding_norm = self.norm(self.config) if normed else None
-        self.rope = rotary_embedding(config, context) if has_rope else None
         self.decoder = transformer_block(config, self.config, context, self.longest)
         # The head works on whole sequences, which every tensor rank holds alike.
-        self.head_config = _changed(unfused, sequence_parallel=False)
+        self.head_config = changed(unfused, sequence_parallel=False)
 
     def norm(self, config: TransformerConfig) -> torch.nn.Module:
-        kind = self._kernels.specs.layer_norm(rms_norm=config.normalization == "RMSNorm")
+        kind = norm_builder(self.model_config, self._kernels)
         return kind(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
     def add_output_layer(self, bias: bool) -> None:
@@ -64,6 +62,7 @@ class Stack(Model):
                 self.padded_vocab_size,
                 vocab_size=self.vocab_size,
                 kernels=self._kernels,
+                z_loss=self._z_loss,
                 config=self.head_config,
                 init_method=self.config.init_method,
                 bias=bias,
@@ -100,7 +99,7 @@ class Stack(Model):
         if self.pre_process:
             types = batch.tensor("token_types") if self.token_types else None
             embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
-        hidden = self._transform(embedded, batch.segments("lengths", self.longest))
+        hidden = self._transform(embedded, batch.segments("lengths", batch.longest or self.longest))
         if self.post_process and self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False, group=self.tp_group
@@ -125,7 +124,7 @@ class Stack(Model):
     def logits(self, inputs: PaddedInputs) -> Tensor:
         ids, real, token_types = inputs.ids, inputs.real, inputs.token_types
         length = ids.shape[1]
-        if self.rope is None and length > self.longest:
+        if self.model_config.positions == "learned" and length > self.longest:
             raise UserError(
                 f"The sequences have {length} tokens; the model has {self.longest} positions."
             )
@@ -159,21 +158,9 @@ class Stack(Model):
         return dropout(hidden, self.config, self.training, self.model_config.embedding_dropout)
 
     def _transform(self, embedded: Tensor | None, segments: Segments) -> Tensor:
-        angles = None
-        if self.rope is not None:
-            angles = self.rope(segments.max_seqlen_q, segments.first_position, packed_seq=True)
-        return self.decoder(
-            embedded, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=segments
-        )
+        return self.decoder(embedded, attention_mask=None, packed_seq_params=segments)
 
     def _head(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
         is_tied = self.model_config.tie_embeddings
         tied = self.shared_embedding_or_output_weight() if is_tied else None
         return self.output_layer(self.before_output_layer(hidden).squeeze(1), tied, targets)
-
-
-def _changed(config: TransformerConfig, **changes: Any) -> TransformerConfig:
-    """`dataclasses.replace` would validate again, which Megatron's config does not survive."""
-    changed = copy.copy(config)
-    vars(changed).update(changes)
-    return changed

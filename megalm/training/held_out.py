@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.checkpoint.lineage import Exposure, Split
+from megalm.checkpoint.lineage import Exposure, Split, place_of
 from megalm.config.data import Source
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import Input, Sidecar
 from megalm.data.indexed.spans import Spans
-from megalm.data.locating import location
 from megalm.data.preprocessing.premasked import PremaskedShards
 from megalm.data.sampling.split import split_documents, split_sizes
 from megalm.errors import UserError
@@ -115,7 +114,7 @@ def _check_unexposed(
         named[place].append(at)
         readers.add([Input(*own) for own in record.get("inputs", ())], at)
     for source, corpus, documents in (part for part in held_out if len(part.documents)):
-        akin = {*named[location(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
+        akin = {*named[place_of(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
         fingerprint = corpus.fingerprint()
         others = [records[n] for n in akin if records[n]["fingerprint"] != fingerprint]
         is_trained = others or fingerprint in trained

@@ -75,6 +75,18 @@ def test_a_run_saves_and_resumes_and_waits_once_in_a_step(
     assert starts == [(0, kernels, True, has_graphs), (STOP, kernels, True, has_graphs)]
 
 
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("variant", ["qwen", "modern-bert"])
+def test_todays_layers_are_compiled_and_wait_once_too(tmp_path, capfd, variant, kernels):
+    file = write_config(tmp_path, VARIANTS[variant]["family"])
+    model = f"model={json.dumps(SHAPE | VARIANTS[variant])}", "data.seq_length=32"
+    path = f"train={{precision: bf16, kernels: {kernels}, z_loss: 0.01}}"
+    assert set(stopped_and_resumed(file, *model, path)) == {(1, 4)}
+    assert_quiet("".join(capfd.readouterr()))
+    starts = read_starts(tmp_path / "run")
+    assert {(start["kernels"], start["compiled"]) for start in starts} == {(kernels, True)}
+
+
 @needs_engine
 def test_with_the_engine_every_set_is_timed_and_a_resumed_run_keeps_its_own(tmp_path, capfd):
     steps = stopped_and_resumed(*config_of(tmp_path, "bert"), "train.precision=bf16")

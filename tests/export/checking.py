@@ -44,10 +44,10 @@ def load_theirs(folder, is_bert):
 
 
 @torch.no_grad()
-def largest_difference(ours, theirs, length=20):
+def largest_difference(ours, theirs, length=20, lowest=4):
     """On a padded batch."""
     shape, generator = ours.config.model, torch.Generator().manual_seed(1)
-    ids = torch.randint(4, shape.vocab_size, (3, length), generator=generator)
+    ids = torch.randint(lowest, shape.vocab_size, (3, length), generator=generator)
     real = torch.arange(length) < torch.tensor([[length], [7], [12]])
     inputs = {"input_ids": ids, "attention_mask": real.long()}
     if getattr(shape, "token_types", 0) > 1:

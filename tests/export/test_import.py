@@ -308,7 +308,11 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
 @pytest.mark.extra
 @pytest.mark.parametrize(
     "name",
-    ["google-bert/bert-base-cased", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+    [
+        *("google-bert/bert-base-cased", "openai-community/gpt2", "FacebookAI/roberta-base"),
+        *("HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"),
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+    ],
 )
 def test_a_model_of_the_hub_gives_its_logits_and_comes_back_equal(tmp_path, name):
     try:
@@ -317,11 +321,13 @@ def test_a_model_of_the_hub_gives_its_logits_and_comes_back_equal(tmp_path, name
         if "did not provide" not in str(error):
             raise
         pytest.skip(str(error))
-    theirs = load_theirs(name, "bert" in name)
+    theirs = load_theirs(name, "bert" in name.lower())
     print(name, difference := largest_difference(ours, theirs, length=128))
-    assert difference < 1e-3
+    assert difference < 5e-4
     folder = export(name, tmp_path / "back")
-    back = load_theirs(folder, "bert" in name)
+    back = load_theirs(folder, "bert" in name.lower())
+    if "roberta" in name:  # no real token has these positions
+        theirs.roberta.embeddings.position_embeddings.weight.data[:2] = 0
     torch.testing.assert_close(back.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     text = "Åsa's 12 naïve cats,\n didn't  purr."
     assert (

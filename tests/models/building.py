@@ -18,7 +18,7 @@ from tests.helpers import PIECES, write_vocabulary
 
 
 @contextmanager
-def built(directory, model, length, weights=None, kernels=None, precision="fp32"):
+def built(directory, model, length, weights=None, kernels=None, precision="fp32", z_loss=0):
     """The family and its model. `weights` are whole tensors by checkpoint key, all of them used."""
     vocabulary = "bytes"
     if model["family"] != "blt":
@@ -28,6 +28,7 @@ def built(directory, model, length, weights=None, kernels=None, precision="fp32"
         "model": {"dropout": 0, "attention_dropout": 0} | model,
         "tokenizer": {"name": str(vocabulary)},
         "data": {"blend": "unused", "seq_length": length},
+        "train": {"z_loss": z_loss},
     }
     tokenizer = load_tokenizer(str(vocabulary))
     config = parse_config(tree, "test").resolved(len(tokenizer))

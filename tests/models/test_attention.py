@@ -8,15 +8,15 @@ from megalm.kernels.segments import Segments
 
 LENGTHS = [5, 600, 1, 5, 300]
 CASES = [(False, None), (True, None), (True, 1), (True, 4), (True, 257), (True, 300)]
+CASES += [(False, 4), (False, 258)]
 
 
 def dense_attention(q, k, v, lengths, causal, window):
     """The definition, with the whole mask."""
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     back = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    visible = (
-        (segment[:, None] == segment) & ((back >= 0) | (not causal)) & (back < (window or len(q)))
-    )
+    is_near = back.abs() < (window or len(q))
+    visible = (segment[:, None] == segment) & ((back >= 0) | (not causal)) & is_near
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhc,khc->hqk", q, k) * q.shape[-1] ** -0.5
     weights = scores.masked_fill(~visible.to(q.device), -torch.inf).softmax(-1)

@@ -40,6 +40,11 @@ SECRET = "S3CRET"
         ("https://a.example:80/a?to=me@b.example&sig=x", "https://a.example:80/a?***"),
         ("https://a.example/set@v1/a", None),
         ("s3://bucket/a@b", None),
+        ("http://127.0.0.1:80/en/set@v1/a", None),
+        ("https://$U:$P@host/set@v1/a", None),
+        ("https://tok.en/s@127.0.0.1/a", "https://***@127.0.0.1/a"),
+        ("https://first.last:12/s/@a.example/a", "https://***@a.example/a"),
+        ("https://a.example/by/https://me:s@h/a", "https://a.example/by/https://***@h/a"),
         ("s3://bucket/part-?/a?sig=x", "s3://bucket/part-?/a?***"),
         ("az://box/a?sv=1&sig=x", "az://box/a?***"),
         ("zip://*.txt::https://me:pw@host/a.zip?k=v", "zip://*.txt::https://***@host/a.zip?***"),
@@ -62,6 +67,7 @@ def test_what_is_hidden(text, shown):
         ("http://h/my file?x", "http://h/my file?***"),
         ("http://h/a?k=v w", "http://h/a?***"),
         ("http://me:p w@h/a", "http://***@h/a"),
+        ("1 s3://b/a 1 https://me:s@h/b", "1 s3://b/a 1 https://***@h/b"),
     ],
 )
 def test_a_value_is_one_whole_url(url, shown):
@@ -78,10 +84,23 @@ def test_no_part_of_any_password_is_shown(seed):
             rng.choice(["me", "m.e", "m@e.se"]),
         )
         pieces = rng.choices(["12", "Z", *"@/:?#&=. '%"], k=rng.randrange(6))
-        url = f"{scheme}://{user}:{''.join(pieces)}Z@host.example/a{rng.choice(['', '?k=Z'])}"
+        url = f"{scheme}://{user}:{''.join(pieces)}@host.example/a{rng.choice(['', '?k=Z'])}"
         shown = tree_without_secrets(url)
         assert not {*"Z12"} & {*shown}, url
         assert has_lost_secrets(shown)
+
+
+def test_the_record_of_earlier_sources_holds_no_variables_value(tmp_path, host, monkeypatch):
+    monkeypatch.setenv("TOKEN", SECRET)
+    (tmp_path / "served" / SECRET).symlink_to(tmp_path / "served")
+    file, settings = write_config(tmp_path, "gpt"), ("tokenizer.name=bytes", "train.steps=1")
+    url = f"data.blend=http://{host}/$TOKEN/short.jsonl"
+    first = train(file, *settings, url, "data.on_error=skip")
+    anew = f"train.init_from={first}", f"run.dir={tmp_path}/b", "data.blend=demo:text"
+    manifest = (
+        train(file, *settings, *anew) / "checkpoints/step_00000001/manifest.json"
+    ).read_text()
+    assert json.loads(manifest)["earlier"] and SECRET not in manifest
 
 
 def test_convert_shows_none(tmp_path, capsys):

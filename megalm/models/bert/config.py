@@ -27,16 +27,10 @@ class MaskingConfig(Section):
 class BertConfig(StackConfig):
     causal = False
     kv_heads: ClassVar = None
-    norm: ClassVar = "layernorm"
-    bias: ClassVar = True
-    positions: ClassVar = "learned"
-    rope_base: ClassVar = 10_000.0
-    window: ClassVar = None
 
     family: str = "bert"
     dropout: Dropout = 0.1
     attention_dropout: Dropout = 0.1
-    activation: Literal["gelu", "gelu_tanh"] = "gelu"
     embedding_norm: bool | None = None
     """Whether a norm follows the embeddings, before their dropout. Default: true if
     `model.norm_position` is `post`."""

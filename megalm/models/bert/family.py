@@ -75,4 +75,4 @@ class BertFamily(Family[BertConfig, BertSample]):
             counts["sentence_order"] = len(samples)
         flops = stack_flops(self.model_config, lengths)
         flops += matrix_flops(self._head_weights, counts["masked_lm"])
-        return Batch(arrays, size, counts, sum(lengths), flops)
+        return Batch(arrays, size, counts, sum(lengths), flops, longest=self.config.data.seq_length)

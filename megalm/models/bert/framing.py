@@ -17,7 +17,8 @@ class BertFraming(Framing):
 
     def __init__(self, tokenizer: Tokenizer, config: BertConfig) -> None:
         super().__init__(tokenizer, [], config.max_positions)
-        self.has_token_types = config.token_types != 1  # one without any is exported with two
+        is_given_two = not config.token_types and config.positions == "learned"  # by its export
+        self.has_token_types = config.token_types > 1 or is_given_two
         self._roles = [tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask")]
 
     def backend(self) -> tokenizers.Tokenizer:

@@ -18,7 +18,7 @@ class Bert(Stack):
             if config.sentence_order:
                 self.pooler = torch.nn.Linear(width, width)
                 self.order_head = torch.nn.Linear(width, 2)
-            self.head_dense = torch.nn.Linear(width, width)
+            self.head_dense = torch.nn.Linear(width, width, bias=config.bias)
             self.head_norm = self.norm(self.head_config)
         self.add_output_layer(bias=config.output_bias)
 

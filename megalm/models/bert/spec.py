@@ -11,13 +11,21 @@ from megalm.models.bert.config import BertConfig
 from megalm.models.bert.framing import BertFraming
 from megalm.models.bert.hf.bert import HfBert
 from megalm.models.bert.hf.megatron_bert import MegatronBert
+from megalm.models.bert.hf.modern_bert import ModernBert
+from megalm.models.bert.hf.roberta import Roberta, XlmRoberta
 from megalm.plan.memory import Activations
 
 
 class BertSpec(StackSpec[BertConfig]):
     config_class = BertConfig
     family = "megalm.models.bert.family:BertFamily"
-    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (HfBert(), MegatronBert())
+    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (
+        HfBert(),
+        MegatronBert(),
+        ModernBert(),
+        Roberta(),
+        XlmRoberta(),
+    )
     eval_keys = ("sentence_order", "masking.unit", "masking.rate")
 
     def last_stage_activations(self, sizes: Activations) -> float:
@@ -27,8 +35,12 @@ class BertSpec(StackSpec[BertConfig]):
         config, width = self.config, self.config.hidden_size
         first, last, tied = super().parameters(vocabulary)
         norm, dense = config.norm_parameters, Count(0, width * width + width)
-        first += Count(0, config.token_types * width) + norm * config.has_embedding_norm
-        last += dense + norm + Count(config.output_bias * vocabulary)
+        first += Count(0, config.token_types * width) + norm * (
+            config.has_embedding_norm - config.skip_first_norm
+        )
+        last += (
+            Count(0, width * (width + config.bias)) + norm + Count(config.output_bias * vocabulary)
+        )
         return Parts(first, last + (dense + Count(0, 2 * width + 2)) * config.sentence_order, tied)
 
     def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:

@@ -69,6 +69,10 @@ class GatedStack(LayerConfig):
     activation: ClassVar = "swiglu"
     norm: ClassVar = "rmsnorm"
     norm_position: ClassVar = "pre"
+    norm_bias: ClassVar = True
+    skip_first_norm: ClassVar = False
+    window_pattern: ClassVar = None
+    local_rope_base: ClassVar = None
     bias: ClassVar = False
     positions: ClassVar = "rope"
 
@@ -250,7 +254,8 @@ class BltConfig(GatedStack, ModelConfig):
         return 2
 
     def _local_stack(self, layers: int, heads: int) -> GatedStack:
-        """It has the global stack's layer options, but for those that `local` sets."""
+        """It has the global stack's layer options, but for its sizes and its stretched context."""
         values = {key: getattr(self, key) for key in GatedStack.model_fields}
+        values |= dict.fromkeys(("head_dim", "rope_scaling", "rope_pattern"))
         values |= self.local.model_dump(include=set(values))
         return GatedStack.model_construct(None, **values | {"layers": layers, "heads": heads})

@@ -5,7 +5,7 @@ from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from megalm.config.model import BYTE_IDS
+from megalm.config.model import BYTE_IDS, FP32
 from megalm.config.tracked import TrackedConfig
 from megalm.dialects import blt_model
 from megalm.family.adapter import WORDS, Mappings, StateDictAdapter, TensorMapping, twice
@@ -15,7 +15,7 @@ from megalm.models.blt.config import BltConfig, GatedStack, PatchingConfig
 from megalm.models.blt.patching.patcher import MODEL_FOLDER
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.hf.decoder import Decoder
-from megalm.models.gpt.hf.llama import GATED, SILU, gated_settings, read_gated
+from megalm.models.gpt.hf.llama import GATED, GATED_OPTIONS, SILU, gated_settings, read_gated
 
 if TYPE_CHECKING:
     from megalm.export.bundle import Bundle
@@ -41,7 +41,7 @@ _RENAMINGS = {
 class HfBlt(HfClass[BltConfig]):
     name, model_type = "Blt", "blt"
     fixed: ClassVar[Settings] = GATED | {"bias": False}
-    handled = ("kv_heads", "rope_base")
+    handled = GATED_OPTIONS
     alternative = " `megalm export --format meta` may serve."
     optional_parts, carried = ("patcher",), (PATCHER,)
     keys: ClassVar[Keys] = {"vocab_size": ("vocab_size", BYTE_IDS)}
@@ -54,6 +54,9 @@ class HfBlt(HfClass[BltConfig]):
             middle.map(f"model.{ours}", theirs, default)
         eps = middle.map("model.norm_eps", "rms_norm_eps", 1e-5)
         read_gated(middle, 500_000.0)
+        middle.only(
+            head_dim=(None, settings["model.hidden_size"] // max(settings["model.heads"], 1))
+        )
         width = encoder.map("model.local.hidden_size", "hidden_size", 1024)
         heads = encoder.map("model.local.heads", "num_attention_heads", 16)
         ffn = encoder.map("model.local.ffn_size", "intermediate_size", int(8 * width / 3))
@@ -73,6 +76,8 @@ class HfBlt(HfClass[BltConfig]):
         decoder.choose("intermediate_size", {ffn: None}, 2816)
         for side in (encoder, decoder):
             side.only(hidden_act=SILU, num_key_value_heads=heads)
+            for section in ("rope_parameters", "rope_scaling"):
+                side.under(section).only(rope_type="default", type="default")
             side.choose("rms_norm_eps", {eps: None}, 1e-5)
             base = side.get("rope_theta", 500_000.0)
             side.choose("rope_parameters.rope_theta", {settings["model.rope_base"]: None}, base)
@@ -141,8 +146,8 @@ class HfBlt(HfClass[BltConfig]):
         ):
             bundle.subfolders[MODEL_FOLDER] = loaded.entropy_model.save
             lack = (
-                f"`transformers`' Blt cannot run this entropy model and rule ({rule}); megalm can, "
-                f"from `{MODEL_FOLDER}/`."
+                f"`transformers`' Blt cannot run this entropy model and rule ({rule}), or would "
+                f"round its weights; megalm can, from `{MODEL_FOLDER}/`."
             )
         else:
             return
@@ -199,7 +204,8 @@ def patching_settings(rule: PatchingConfig) -> Settings:
 def _embed(entropy: Any, bundle: "Bundle") -> bool:
     """Puts an `EntropyModel` inside the Blt, which then patches by itself, if it can be."""
     config, patcher = entropy.weights.config.model, HfPatcher()
-    if patcher.unmet(config, entropy.context):
+    # Rounded weights would move the patches' ends.
+    if patcher.unmet(config, entropy.context) or bundle.dtype.itemsize < FP32:
         return False
     settings = patcher.write(config, entropy.context)
     bundle.settings.update(patch_in_forward=True, patcher_config=settings)

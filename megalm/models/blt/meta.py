@@ -60,7 +60,7 @@ def bundle_of(loaded: LoadedModel) -> Bundle:
     elif entropy := loaded.entropy_model:
         inner = bundle_of(own := LoadedModel(entropy.weights))
         bundle.subfolders[MODEL_FOLDER] = inner.write
-        bundle.checks.append(lambda folder, _: verify(own, folder / MODEL_FOLDER, False))
+        bundle.checks.append(lambda folder, _: verify(own, folder / MODEL_FOLDER, False, inner))
         bundle.differences.extend(f"In `{MODEL_FOLDER}/`: {line}" for line in inner.differences)
     return bundle
 

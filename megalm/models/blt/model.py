@@ -27,7 +27,7 @@ from megalm.models.blt.samples import BltSample
 from megalm.models.blt.tables import NgramTables
 from megalm.nn import Model, StageContext
 from megalm.nn.batch import NO_TARGET, Batch, PaddedInputs
-from megalm.nn.layer import dropout, rotary_embedding, transformer_block, transformer_config
+from megalm.nn.layer import dropout, transformer_block, transformer_config
 from megalm.nn.packing import padded_size
 from megalm.parallel.shards import Shard
 
@@ -42,9 +42,7 @@ class Blt(Model):
         self._longest = config.most_tokens(seq_length), seq_length  # in bytes, in patches
         self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
-        stacks = config.encoder, config, config.decoder
-        ropes = {str(stack.head_size): rotary_embedding(stack, context) for stack in stacks}
-        self._ropes = torch.nn.ModuleDict(ropes)
+        self._z_loss = context.z_loss
         self.tables = None
         if config.ngrams.tables and not context.chunk:  # a share, with each rank's first stage
             self.tables = NgramTables(config.ngrams, self._local_width, context)
@@ -146,6 +144,11 @@ class Blt(Model):
             return output
         targets = self._own(batch.tensor("targets"))
         loss = F.cross_entropy(output, targets, ignore_index=NO_TARGET, reduction="sum")
+        if self._z_loss:
+            penalty = (
+                self._z_loss * (output.logsumexp(dim=1).square() * (targets != NO_TARGET)).sum()
+            )
+            loss = loss + (penalty - penalty.detach())
         if self.config.sequence_parallel:
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, self.tp_group)
         return {"next_byte": loss}
@@ -223,10 +226,7 @@ class Blt(Model):
         return self.output_layer(self.final_norm(hidden))[:, 0].float()
 
     def through(self, block: TransformerBlock, hidden: Tensor, segments: Segments) -> Tensor:
-        """Positions restart with each segment, which RoPE's relative angles do not notice."""
-        rope = self._ropes[str(block.config.kv_channels)]
-        angles = rope(segments.max_seqlen_q, segments.first_position, packed_seq=True)
-        return block(hidden, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=segments)
+        return block(hidden, attention_mask=None, packed_seq_params=segments)
 
     def _gathered(self, share: Tensor, partial_gradients: bool) -> Tensor:
         return tensor_parallel.gather_from_sequence_parallel_region(

@@ -26,6 +26,7 @@ class SamplesConfig(Section):
 
 class GptConfig(StackConfig):
     norm_position: ClassVar = "pre"
+    skip_first_norm: ClassVar = False
 
     family: str = "gpt"
     isolate_documents: Annotated[bool, RECIPE] = False

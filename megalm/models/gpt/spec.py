@@ -8,12 +8,22 @@ from megalm.family.spec import StackSpec
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.hf.gpt2 import Gpt2
 from megalm.models.gpt.hf.llama import Llama
+from megalm.models.gpt.hf.mistral import Mistral
+from megalm.models.gpt.hf.qwen import Qwen2, Qwen3
+from megalm.models.gpt.hf.smollm3 import SmolLM3
 
 
 class GptSpec(StackSpec[GptConfig]):
     config_class = GptConfig
     family = "megalm.models.gpt.family:GptFamily"
-    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (Gpt2(), Llama())
+    hf_classes: ClassVar[Sequence[HfClass[Any]]] = (
+        Gpt2(),
+        Llama(),
+        Mistral(),
+        Qwen2(),
+        Qwen3(),
+        SmolLM3(),
+    )
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
         kind, bos = self.config.rows.start, [] if tokenizer.bos is None else [tokenizer.bos]

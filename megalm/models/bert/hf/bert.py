@@ -16,15 +16,19 @@ _MATRICES = (
     *(f"attention.self.{x}" for x in ("query", "key", "value")),
     *("attention.output.dense", "intermediate.dense", "output.dense"),
 )
-_BIASES = ("cls.predictions.decoder.bias", "cls.predictions.bias")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 class HfBert(HfClass[BertConfig]):
     name, model_type = "Bert", "bert"
     fixed: ClassVar[Settings] = {"norm_position": "post"}
-    handled, told_apart_by = ("activation",), "norm_position"
-    tied, head = ("cls.predictions.decoder.weight", _BIASES[0]), "cls.predictions."
+    handled, told_apart_by = ("activation", "rope_base"), "norm_position"
+    base, head, head_modules = (
+        "bert",
+        "cls.predictions.",
+        ("transform.dense", "transform.LayerNorm"),
+    )
+    tied = ("cls.predictions.decoder.weight", "cls.predictions.decoder.bias")
     optional_parts = ("pooler",)
     layer_norms = ("attention.output.LayerNorm", "output.LayerNorm")
     outer_norm = ("embedding_norm", "bert.embeddings.LayerNorm")  # ours and theirs
@@ -37,6 +41,11 @@ class HfBert(HfClass[BertConfig]):
         "dropout": ("hidden_dropout_prob", 0.1),
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
     }
+
+    @property
+    def _biases(self) -> tuple[str, str]:
+        """The two names of the output layer's."""
+        return self.tied[1], f"{self.head}bias"
 
     def read(self, file: TrackedConfig) -> None:
         super().read(file)
@@ -60,28 +69,31 @@ class HfBert(HfClass[BertConfig]):
 
     def needs(self, config: BertConfig, seq_length: int) -> Needs:
         own = config.has_embedding_norm, self.outer_norm[0] == "embedding_norm"
-        return super().needs(config, seq_length) | {"embedding_norm": own}
+        activation = config.activation, "gelu" if config.is_gated else config.activation
+        return super().needs(config, seq_length) | {"embedding_norm": own, "activation": activation}
 
     def adapter(self, config: BertConfig) -> StateDictAdapter:
         width, vocabulary = config.hidden_size, config.vocabulary
         mappings, types = Mappings(), config.token_types or _ADDED_TOKEN_TYPES
         sizes = {"word": vocabulary, "position": config.max_positions or 0, "token_type": types}
         for kind, rows in sizes.items():
-            theirs = same(f"bert.embeddings.{kind}_embeddings.weight", rows, width)
+            theirs = same(f"{self.base}.embeddings.{kind}_embeddings.weight", rows, width)
             mappings[f"embedding.{kind.replace('_', '')}_embeddings.weight"] = theirs
         modules = (*self.layer_norms, *_MATRICES)
         for n in range(config.layers):
-            mappings |= layer(f"decoder.layers.{n}", f"bert.encoder.layer.{n}", modules, config)
+            mappings |= layer(
+                f"decoder.layers.{n}", f"{self.base}.encoder.layer.{n}", modules, config
+            )
         mappings |= norm(*self.outer_norm, config)
         if config.sentence_order:
             mappings |= linear("pooler", {"bert.pooler.dense": width}, width)
             mappings |= linear("order_head", {"cls.seq_relationship": 2}, width)
-        mappings |= linear("head_dense", {"cls.predictions.transform.dense": width}, width)
-        mappings |= norm("head_norm", "cls.predictions.transform.LayerNorm", config)
-        mappings["output_layer.bias"] = same(_BIASES[1], vocabulary)
+        mappings |= linear("head_dense", {self.head + self.head_modules[0]: width}, width)
+        mappings |= norm("head_norm", self.head + self.head_modules[1], config)
+        mappings["output_layer.bias"] = same(self._biases[1], vocabulary)
         if not config.tie_embeddings:  # which there also unties the two names of the bias
             mappings["output_layer.weight"] = same(self.tied[0], vocabulary, width)
-            mappings["output_layer.bias"] = twice(_BIASES, vocabulary)
+            mappings["output_layer.bias"] = twice(self._biases, vocabulary)
         lacking = ["embedding.tokentype_embeddings.weight"] * (not config.token_types)
         lacking += ["output_layer.bias"] * (not config.output_bias)
         return StateDictAdapter.of(mappings, lacking)
@@ -89,8 +101,8 @@ class HfBert(HfClass[BertConfig]):
     def modernised(self, tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
         for old, new in _OLD_NAMES.items():
             tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        used = next((name for name in _BIASES if name in tensors), None)
-        return tensors | (dict.fromkeys(_BIASES, tensors[used]) if used else {})
+        used = next((name for name in self._biases if name in tensors), None)
+        return tensors | (dict.fromkeys(self._biases, tensors[used]) if used else {})
 
     def with_optional_parts(
         self, config: BertConfig, names: Collection[str], like: BertConfig | None

@@ -36,7 +36,7 @@ def context_of(config: RunConfig) -> int:
     """With RoPE and a window that training filled, every position looks like a trained one."""
     model_config, length = config.model, config.data.seq_length
     assert isinstance(model_config, GptConfig)
-    slides = model_config.positions == "rope" and (model_config.window or length + 1) <= length
+    slides = model_config.positions == "rope" and (model_config.reach or length + 1) <= length
     return max(ENTROPY_CONTEXT, length) if slides else length
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from megalm.config.tracked import TrackedConfig
-from megalm.family.adapter import WORDS, StateDictAdapter, TensorMapping, cat, layer, norm, same
+from megalm.family.adapter import WORDS, StateDictAdapter, end_to_end, layer, norm, same
 from megalm.family.hf_class import GELU_NAMES, GELUS, Keys, Needs, Settings
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.hf.decoder import Decoder
@@ -66,7 +66,7 @@ class Gpt2(Decoder):
             ours, theirs = f"decoder.layers.{n}", f"transformer.h.{n}"
             for key, mapping in layer(ours, theirs, _LAYER, config.changed(bias=True)).items():
                 if "linear_qkv" in key:
-                    mapping = _end_to_end(mapping, f"{theirs}.attn.c_attn.{key.rpartition('.')[2]}")
+                    mapping = end_to_end(mapping, f"{theirs}.attn.c_attn.{key.rpartition('.')[2]}")
                 mappings[key] = mapping.transposed()
         mappings |= norm("decoder.final_layernorm", "transformer.ln_f", config)
         lacking = [key for key in mappings if ".linear_" in key and key.endswith(".bias")]
@@ -78,12 +78,3 @@ class Gpt2(Decoder):
         self, config: GptConfig, names: Collection[str], like: GptConfig | None
     ) -> GptConfig:
         return config.changed(bias=like.bias) if like else config
-
-
-def _end_to_end(qkv: TensorMapping, name: str) -> TensorMapping:
-    rows, *columns = next(iter(qkv.shapes.values()))
-    return TensorMapping(
-        {name: (3 * rows, *columns)},
-        lambda theirs: qkv.join(*theirs.chunk(3)),
-        lambda ours: [cat(qkv.split(ours))],
-    )

@@ -1,16 +1,18 @@
-"""`transformers`' Llama: RoPE, RMSNorm and SwiGLU."""
+"""`transformers`' Llama: RoPE, RMSNorm and SwiGLU. The later decoders are variants of it."""
 
 from typing import ClassVar
 
 from megalm.config import LayerConfig
 from megalm.config.tracked import TrackedConfig
 from megalm.family.adapter import WORDS, StateDictAdapter, layer, norm, same
-from megalm.family.hf_class import Keys, Settings, stack_keys
+from megalm.family.hf_attention import read_rope_scaling, rope_parameters
+from megalm.family.hf_class import Keys, Needs, Settings, stack_keys
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.hf.decoder import Decoder
 
 SILU = ("silu", "swish")
 GATED = {"positions": "rope", "norm": "rmsnorm", "activation": "swiglu"}
+GATED_OPTIONS = ("kv_heads", "rope_base", "rope_scaling")  # of `read_gated` and `gated_settings`
 _LAYER = (
     *("input_layernorm", "post_attention_layernorm"),
     *(f"self_attn.{x}_proj" for x in "qkvo"),
@@ -18,52 +20,80 @@ _LAYER = (
 )
 
 
-class Llama(Decoder):
-    name, model_type = "Llama", "llama"
-    fixed: ClassVar[Settings] = GATED
-    handled: ClassVar[tuple[str, ...]] = ("kv_heads", "rope_base")
-    keys: ClassVar[Keys] = {
-        **stack_keys(32, 4096, 32, 11008),
-        "vocab_size": ("vocab_size", 32_000),
-        "max_positions": ("max_position_embeddings", 2048),
+def gated_keys(stack: Keys, vocabulary: int, positions: int, tied: bool = False) -> Keys:
+    """The arguments are a class's defaults."""
+    return {
+        **stack,
+        "vocab_size": ("vocab_size", vocabulary),
+        "max_positions": ("max_position_embeddings", positions),
         "norm_eps": ("rms_norm_eps", 1e-6),
-        "tie_embeddings": ("tie_word_embeddings", False),
-        "bias": ("attention_bias", False),
+        "tie_embeddings": ("tie_word_embeddings", tied),
         "attention_dropout": ("attention_dropout", 0.0),
     }
 
+
+class GatedDecoder(Decoder):
+    fixed: ClassVar[Settings] = GATED | {"bias": False}
+    handled: ClassVar[tuple[str, ...]] = (*GATED_OPTIONS, "head_dim")
+    # The class's defaults.
+    kv_heads: ClassVar[int | None] = None
+    head_dim: ClassVar[int | None] = None
+    rope_base: ClassVar[float] = 10_000.0
+
     def read(self, file: TrackedConfig) -> None:
         super().read(file)
-        read_gated(file, 10_000.0)
+        read_gated(file, self.rope_base, self.kv_heads)
+        file.map("model.head_dim", "head_dim", self.head_dim, int)
         file.only(is_causal=True)
-        file.choose("mlp_bias", {file.result.native["model.bias"]: None}, False)
+        if "bias" in self.keys:
+            file.choose("mlp_bias", {file.result.native["model.bias"]: None}, False)
 
     def write(self, config: GptConfig, seq_length: int) -> Settings:
-        own = gated_settings(config, config.max_positions) | {"mlp_bias": config.bias}
+        own = gated_settings(config, config.max_positions) | {"head_dim": config.head_size}
+        own |= {"mlp_bias": config.bias} if "bias" in self.keys else {}
         return super().write(config, seq_length) | own
 
     def adapter(self, config: GptConfig) -> StateDictAdapter:
         mappings = {WORDS: same("model.embed_tokens.weight", config.vocabulary, config.hidden_size)}
         for n in range(config.layers):
-            mappings |= layer(f"decoder.layers.{n}", f"model.layers.{n}", _LAYER, config)
+            ours, theirs = f"decoder.layers.{n}", f"model.layers.{n}"
+            mappings |= layer(ours, theirs, _LAYER, config)
+            for x in "qk" * config.qk_norm:
+                gain = same(f"{theirs}.self_attn.{x}_norm.weight", config.head_size)
+                mappings[f"{ours}.self_attention.{x}_layernorm.weight"] = gain
         mappings |= norm("decoder.final_layernorm", "model.norm", config)
         return StateDictAdapter(mappings | self.output_layer(config))
 
 
-def read_gated(file: TrackedConfig, rope_base: float) -> None:
+class Llama(GatedDecoder):
+    name, model_type = "Llama", "llama"
+    fixed: ClassVar[Settings] = GATED
+    keys: ClassVar[Keys] = {
+        **gated_keys(stack_keys(32, 4096, 32, 11008), 32_000, 2048),
+        "bias": ("attention_bias", False),
+    }
+
+    def needs(self, config: GptConfig, seq_length: int) -> Needs:
+        width = config.hidden_size  # its config insists, even with a head size of its own
+        own = width, width - width % config.heads
+        return super().needs(config, seq_length) | {"hidden_size": own}
+
+
+def read_gated(file: TrackedConfig, rope_base: float, kv_heads: int | None = None) -> None:
     """What every stack of such layers has beside its sizes."""
-    settings = file.result.native
-    file.map("model.kv_heads", "num_key_value_heads")
+    is_null = file.peek("num_key_value_heads", 0) is None  # which means one for each head
+    file.map("model.kv_heads", "num_key_value_heads", None if is_null else kv_heads)
     rope = "rope_scaling" if file.peek("rope_scaling") else "rope_parameters"
     file.map("model.rope_base", f"{rope}.rope_theta", file.get("rope_theta", rope_base))
-    head_size = settings["model.hidden_size"] // max(settings["model.heads"], 1)
-    file.only(hidden_act=SILU, head_dim=(None, head_size), partial_rotary_factor=1.0)
-    for section in ("rope_parameters", "rope_scaling"):
-        file.under(section).only(rope_type="default", type="default", partial_rotary_factor=1.0)
+    positions = file.get("max_position_embeddings", file.result.native.get("model.max_positions"))
+    file.set({"model.rope_scaling": read_rope_scaling(file, rope, positions or 4096)})
+    file.only(hidden_act=SILU, partial_rotary_factor=1.0)
 
 
 def gated_settings(stack: LayerConfig, positions: int | None) -> Settings:
-    return {
+    # Releases before 5, and most servers, look for the base and the scaling by themselves.
+    older = {"rope_scaling": stack.rope_scaling.settings()} if stack.rope_scaling else {}
+    return older | {
         "num_hidden_layers": stack.layers,
         "hidden_size": stack.hidden_size,
         "num_attention_heads": stack.heads,
@@ -72,6 +102,6 @@ def gated_settings(stack: LayerConfig, positions: int | None) -> Settings:
         "max_position_embeddings": positions,
         "hidden_act": "silu",
         "rms_norm_eps": stack.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": stack.rope_base},
-        "rope_theta": stack.rope_base,  # where releases before 5, and most servers, look for it
+        "rope_parameters": rope_parameters(stack, stack.rope_base),
+        "rope_theta": stack.rope_base,
     }

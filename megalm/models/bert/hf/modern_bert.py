@@ -1,0 +1,135 @@
+"""`transformers`' ModernBert: RoPE, a gated MLP, and local layers between the global ones."""
+
+from typing import ClassVar
+
+from megalm.config.tracked import TrackedConfig
+from megalm.family.adapter import WORDS, StateDictAdapter, end_to_end, layer, linear, norm, same
+from megalm.family.hf_attention import (
+    LAYER_TYPES,
+    layer_types,
+    read_rope_scaling,
+    read_windows,
+    rope_parameters,
+)
+from megalm.family.hf_class import HfClass, Keys, Needs, Settings, stack_keys
+from megalm.models.bert.config import BertConfig
+
+_LAYER = ("attn_norm", "mlp_norm", "q", "k", "v", "attn.Wo", "gate", "value", "mlp.Wo")
+_JOINT = {"self_attention.linear_qkv": "attn.Wqkv", "mlp.linear_fc1": "mlp.Wi"}
+_GATES = {"gelu": "geglu", "silu": "swiglu"}
+_BASES = {"global": 160_000.0, "local": 10_000.0}
+
+
+class ModernBert(HfClass[BertConfig]):
+    name, model_type = "ModernBert", "modernbert"
+    fixed: ClassVar[Settings] = {"positions": "rope", "skip_first_norm": True}
+    handled = (
+        *("activation", "rope_base", "rope_scaling"),
+        *("window", "window_pattern", "local_rope_base"),
+    )
+    told_apart_by = "positions"
+    token_roles = ("bos", "eos", "pad", "cls", "sep")
+    tied, head = ("decoder.weight",), "decoder."
+    keys: ClassVar[Keys] = {
+        **stack_keys(22, 768, 12, 1152),
+        "vocab_size": ("vocab_size", 50_368),
+        "max_positions": ("max_position_embeddings", 8192),
+        "norm_eps": ("norm_eps", 1e-5),
+        "norm_bias": ("norm_bias", False),
+        "bias": ("attention_bias", False),
+        "output_bias": ("decoder_bias", True),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "dropout": ("mlp_dropout", 0.0),
+        "embedding_dropout": ("embedding_dropout", 0.0),
+        "attention_dropout": ("attention_dropout", 0.0),
+    }
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        settings = file.result.native
+        file.set({"model.activation": file.choose("hidden_activation", _GATES, "gelu")})
+        file.set({"model.embedding_norm": True, "model.token_types": 0})
+        file.set({"model.sentence_order": False})
+        file.only(classifier_activation="gelu")
+        for key in ("mlp_bias", "classifier_bias"):
+            file.choose(key, {settings["model.bias"]: None}, False)
+        every = max(file.get("global_attn_every_n_layers", 3), 1)
+        usual = [n % every > 0 for n in range(settings["model.layers"])]
+        read_windows(file, file.get("local_attention", 128) // 2 + 1, usual)
+        self._read_rope(file)
+
+    def _read_rope(self, file: TrackedConfig) -> None:
+        settings, bases, scalings = file.result.native, {}, {}
+        for theirs, kind in LAYER_TYPES.items():
+            section = f"rope_parameters.{theirs}"
+            older = file.get(f"{kind}_rope_theta", _BASES[kind])
+            bases[kind] = file.get(f"{section}.rope_theta", older)
+            section = "rope_scaling" if file.peek("rope_scaling") else section
+            scalings[kind] = read_rope_scaling(file, section, settings["model.max_positions"])
+        alternates = "model.window_pattern" in settings
+        kind = "local" if "model.window" in settings and not alternates else "global"
+        file.set({"model.rope_base": bases[kind], "model.rope_scaling": scalings[kind]})
+        if alternates:
+            file.set({"model.local_rope_base": bases["local"]})
+            if scalings["local"] != scalings["global"]:
+                file.refuse("rope_parameters", "megalm scales local and global layers alike")
+
+    def write(self, config: BertConfig, seq_length: int) -> Settings:
+        bases = {"global": config.rope_base, "local": config.local_rope_base or config.rope_base}
+        own = {
+            "hidden_activation": {ours: name for name, ours in _GATES.items()}[config.activation],
+            "classifier_activation": "gelu",
+            "classifier_pooling": "mean",  # pretraining gives the first token no task
+            "mlp_bias": config.bias,
+            "classifier_bias": config.bias,
+            "layer_types": layer_types(config),
+            "local_attention": 2 * ((config.window or 65) - 1),
+            "rope_parameters": {
+                theirs: rope_parameters(config, bases[kind]) for theirs, kind in LAYER_TYPES.items()
+            },
+        }
+        if config.embedding_dropout is None:
+            own["embedding_dropout"] = config.dropout
+        return super().write(config, seq_length) | own | _older_keys(config, bases)
+
+    def architecture(self, config: BertConfig) -> str:
+        return "ModernBertForMaskedLM"
+
+    def needs(self, config: BertConfig, seq_length: int) -> Needs:
+        gate = config.activation if config.is_gated else "geglu"
+        return super().needs(config, seq_length) | {
+            "activation": (config.activation, gate),
+            "embedding_norm": (config.has_embedding_norm, True),
+            "token_types": (config.token_types, 0),
+            "sentence_order": (config.sentence_order, False),
+        }
+
+    def adapter(self, config: BertConfig) -> StateDictAdapter:
+        width, vocabulary = config.hidden_size, config.vocabulary
+        mappings = {WORDS: same("model.embeddings.tok_embeddings.weight", vocabulary, width)}
+        mappings |= norm("embedding_norm", "model.embeddings.norm", config)
+        for n in range(config.layers):
+            ours, theirs = f"decoder.layers.{n}", f"model.layers.{n}"
+            for key, mapping in layer(ours, theirs, _LAYER, config).items():
+                module, _, kind = key.removeprefix(f"{ours}.").rpartition(".")
+                if module in _JOINT:
+                    mapping = end_to_end(mapping, f"{theirs}.{_JOINT[module]}.{kind}")
+                if (n, module) != (0, "input_layernorm"):
+                    mappings[key] = mapping
+        mappings |= norm("decoder.final_layernorm", "model.final_norm", config)
+        mappings |= linear("head_dense", {"head.dense": width}, width, bias=config.bias)
+        mappings |= norm("head_norm", "head.norm", config)
+        if config.output_bias:
+            mappings["output_layer.bias"] = same("decoder.bias", vocabulary)
+        if not config.tie_embeddings:
+            mappings["output_layer.weight"] = same(self.tied[0], vocabulary, width)
+        return StateDictAdapter(mappings)
+
+
+def _older_keys(config: BertConfig, bases: dict[str, float]) -> Settings:
+    """For releases before 5, and most servers. They know only evenly spaced global layers."""
+    is_local = [bool(config.window_of(n)) for n in range(config.layers)]
+    spacings = range(1, config.layers + 1)
+    every = [n for n in spacings if is_local == [at % n > 0 for at in range(config.layers)]]
+    own: Settings = {f"{kind}_rope_theta": base for kind, base in bases.items()}
+    return own | ({"global_attn_every_n_layers": every[0]} if every else {})

@@ -1,0 +1,47 @@
+"""`transformers`' Qwen2, with a bias on QKV alone, and Qwen3, with QK-norm."""
+
+from typing import ClassVar
+
+from megalm.config.tracked import TrackedConfig
+from megalm.family.hf_attention import layer_types, read_windows
+from megalm.family.hf_class import Keys, Settings, stack_keys
+from megalm.models.gpt.config import GptConfig
+from megalm.models.gpt.hf.llama import GatedDecoder, gated_keys
+
+
+class AlternatingDecoder(GatedDecoder):
+    """Any of its layers may have the window."""
+
+    handled: ClassVar[tuple[str, ...]] = (*GatedDecoder.handled, "window", "window_pattern")
+
+    def write(self, config: GptConfig, seq_length: int) -> Settings:
+        return super().write(config, seq_length) | {
+            "use_sliding_window": bool(config.window),
+            "sliding_window": config.window,
+            "layer_types": layer_types(config),
+        }
+
+
+class Qwen2(AlternatingDecoder):
+    name, model_type = "Qwen2", "qwen2"
+    fixed: ClassVar[Settings] = GatedDecoder.fixed | {"qkv_bias": True}
+    keys: ClassVar[Keys] = gated_keys(stack_keys(32, 4096, 32, 22016), 151_936, 32_768)
+    kv_heads: ClassVar[int | None] = 32
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        window = (
+            file.peek("sliding_window", 4096) if file.get("use_sliding_window", False) else None
+        )
+        layers, first = file.result.native["model.layers"], file.get("max_window_layers", 28)
+        read_windows(file, window, [layer >= first for layer in range(layers)])
+
+
+class Qwen3(Qwen2):
+    name, model_type = "Qwen3", "qwen3"
+    fixed: ClassVar[Settings] = GatedDecoder.fixed | {"qk_norm": True}
+    head_dim: ClassVar[int | None] = 128
+
+    def read(self, file: TrackedConfig) -> None:
+        super().read(file)
+        file.only(attention_bias=False)
