@@ -82,9 +82,8 @@ def _holds_credentials(scheme: str, found: re.Match[str]) -> bool:
     user, at, _ = first.rpartition("@")
     if not (slash and _SERVER.fullmatch(first)):
         return not (at and _ONLY_VARIABLES.fullmatch(user))
-    has_port = ":" in first.rpartition("]")[2]
     if scheme not in ("http", "https"):
-        return has_port
+        return ":" in first
     # A secret with a slash in it reads as a host, or as a port, and a path.
     is_named = re.fullmatch(_NAMED_HOST, first, re.IGNORECASE)
-    return bool(_AT_HOST.match(found.string, found.end(1)) or (has_port and not is_named))
+    return bool(_AT_HOST.match(found.string, found.end(1)) or not is_named)
