@@ -11,6 +11,7 @@ from torch.nn.utils import get_total_norm
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
 from megalm.config import Precision
 from megalm.config.optimizer import OptimizerConfig
+from megalm.optim.groups import groups_of, overrides
 from megalm.parallel.ddp import Replica
 from megalm.runtime.devices import DTYPES, current_device
 
@@ -22,8 +23,12 @@ class Optimizer:
         self, replicas: list[Replica], config: OptimizerConfig, precision: Precision
     ) -> None:
         self._replicas, models = replicas, [replica.module for replica in replicas]
+        groups = groups_of(models, config)
         self._chain = optimizer.get_megatron_optimizer(
-            _megatrons(config, precision), replicas, use_gloo_process_groups=False
+            _megatrons(config, precision),
+            replicas,
+            overrides(groups),
+            use_gloo_process_groups=False,
         )
         (self._sharded,) = self._chain.chained_optimizers
         self._adam, self._clip = self._sharded.optimizer, config.clip
@@ -31,16 +36,15 @@ class Optimizer:
         self._unreplicated = [p.parameter for model in models for p in model.unreplicated_shards()]
         for parameter in self._unreplicated:
             parameter.tensor_model_parallel = True  # type: ignore[attr-defined]  # no duplicate
-        if self._unreplicated:
-            self._adam.add_param_group({"params": self._unreplicated, "wd_mult": 1.0})
+        for own in dict.fromkeys(groups[parameter] for parameter in self._unreplicated):
+            members = [parameter for parameter in self._unreplicated if groups[parameter] == own]
+            self._adam.add_param_group({"params": members, **own._asdict()})
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
         decay = config.weight_decay
         if config.decay_ignores_peak and config.lr:
             decay /= config.lr  # AdamW multiplies it by the learning rate
         for group in self._adam.param_groups:
-            # Megatron marks biases and norms with wd_mult=0, and leaves applying it to a scheduler.
-            share = 1.0 if config.decay_all else group["wd_mult"]
-            group["weight_decay"] = decay * share
+            group["weight_decay"] = decay * group["wd_mult"]
             if self._is_torch:
                 group["fused"] = True
         self._sharded.init_state_fn(self._adam)
@@ -86,7 +90,7 @@ class Optimizer:
         if factor != 1 and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, factor)
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_mult"]
         return self._chain.step_with_ready_grads()
 
     def _gradients(self) -> list[Tensor]:
