@@ -12,6 +12,7 @@ from megalm.runtime import launch
 
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
+    loading.add_threshold(parser)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")
     text.add_argument("--data", metavar="FILE", help="a raw file or an indexed prefix, in full")

@@ -10,6 +10,7 @@ _NEW_TOKENS, _GUESSES = 200, 5
 
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
+    loading.add_threshold(parser)
     add, number = parser.add_argument, arguments.number
     add("--prompt", type=arguments.text, default="", help="a text to continue, or one with [MASK]s")
     add("--max-tokens", type=number(int, 1), help=f"new tokens, or bytes; default: {_NEW_TOKENS}")

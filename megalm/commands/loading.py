@@ -20,6 +20,11 @@ def add_run(parser: ArgumentParser) -> None:
     add("--entropy-model", type=path, metavar="FOLDER", help=about)
 
 
+def add_threshold(parser: ArgumentParser) -> None:
+    about = "for a model that is patched by entropy: in nats, in place of its own"
+    parser.add_argument("--threshold", type=arguments.number(float), help=about)
+
+
 def chosen_path(args: Namespace) -> Path:
     """This imports Megatron."""
     import_megatron()
@@ -35,7 +40,10 @@ def load(args: Namespace) -> "LoadedModel":
     from megalm.runtime.devices import claim_device
 
     claim_device("fp32")
-    return load_model(path, args.entropy_model)
+    loaded = load_model(path, args.entropy_model)
+    if args.threshold is not None:
+        loaded.change_threshold(args.threshold)
+    return loaded
 
 
 def _step(given: str) -> int | str:

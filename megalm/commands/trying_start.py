@@ -27,7 +27,11 @@ def try_start(config: RunConfig) -> list[str]:
     import_megatron()
     from megalm.checkpoint.folder import Checkpoint
     from megalm.checkpoint.weights import find_weights, unfetched_weights
-    from megalm.training.resume.compatibility import check_weights
+    from megalm.training.resume.compatibility import (
+        check_weights,
+        gives_only_layers,
+        only_layers_note,
+    )
 
     name = str(config.train.init_from)
     path = expand_path(name, "train.init_from")
@@ -36,11 +40,13 @@ def try_start(config: RunConfig) -> list[str]:
     tokenizer = spec_of(config.model).prepare_tokenizer(load_tokenizer(config.tokenizer.name))
     config.check_vocabulary(len(tokenizer))
     check_weights(start, config.resolved(len(tokenizer), start.config.model), tokenizer)
+    notes = [only_layers_note(config)] * gives_only_layers(start, config)
     if unfetched:
-        return [f"The config and tokenizer of {name} fit. Its weights are not on this machine yet."]
-    if start.lacking:
+        fitting = f"layers of {name}" if notes else f"config and tokenizer of {name}"
+        return [*notes, f"The {fitting} fit. Its weights are not on this machine yet."]
+    if start.lacking and not notes:
         return [f"{name} lacks these, which start at random: {', '.join(start.lacking)}."]
-    return _check_unseen(start, config) if isinstance(start, Checkpoint) else []
+    return notes + (_check_unseen(start, config) if isinstance(start, Checkpoint) else [])
 
 
 def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:

@@ -9,6 +9,7 @@ from megalm import history, hub
 from megalm.config.data import DataConfig
 from megalm.config.families import families
 from megalm.config.files import leaves, merge, nested
+from megalm.config.layer import LayerConfig
 from megalm.config.paths import expand_path
 from megalm.config.tracked import Tree
 from megalm.errors import UserError
@@ -44,7 +45,11 @@ def inherit(tree: Tree) -> list[str]:
             raise UserError(f"train.init_from: {error}") from None
     if not settings:
         return [f"{start} is no Hugging Face model, so no settings are taken from it."]
-    if "model.family" in given and settings["model.family"] != family:
+    if spec and settings["model.family"] in spec.takes_layers_of:
+        offered = LayerConfig.model_fields.keys() & spec.config_class.model_fields.keys()
+        places = tuple(f"model.{key}." for key in offered)
+        settings = {key: value for key, value in settings.items() if f"{key}.".startswith(places)}
+    elif "model.family" in given and settings["model.family"] != family:
         raise UserError(
             f"train.init_from: {start} is a {settings['model.family']} model, and model.family is "
             f"{family}."

@@ -44,7 +44,8 @@ _ENDED_BY = {
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share"],
     "model.patching.mode": [
-        f"model.patching.{k}" for k in ("threshold", "monotonic", "min_rise", "size")
+        f"model.patching.{k}"
+        for k in ("threshold", "monotonic", "min_rise", "size", "entropy_model")
     ],
 }
 _ENDED_IN_A_DIALECT = {

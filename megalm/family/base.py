@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from megalm.config import ModelConfig, RunConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
@@ -17,6 +17,19 @@ from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.nn import Batch, LossTerm, Model, StageContext
 from megalm.runtime.devices import DTYPES, current_device
+
+if TYPE_CHECKING:
+    from megalm.checkpoint.weights import Weights
+
+
+class Start(Protocol):
+    """The weights of a new run."""
+
+    @property
+    def lacking(self) -> Sequence[str]:
+        """The keys of the tensors that `load_into` leaves to be drawn at random."""
+
+    def load_into(self, model: Model) -> None: ...
 
 
 class Family[C: ModelConfig, Sample](ABC):
@@ -45,6 +58,14 @@ class Family[C: ModelConfig, Sample](ABC):
     def as_trained(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
         """With the keys that an older checkpoint lacks, where its data still shows them."""
         return config.model
+
+    @staticmethod
+    def start_from_layers(config: RunConfig, weights: "Weights") -> Start:
+        """Of a family in its spec's `takes_layers_of`, whose layers are known to fit."""
+        raise NotImplementedError
+
+    def take_preparation(self, start: "Weights", resumes: bool) -> None:  # noqa: B027
+        """Before `accept`: what `save_preparation` stored with the job's first weights."""
 
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
         """Prepare all sources for `samples`. Returns what a resumed run must find the same."""

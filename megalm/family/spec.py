@@ -31,6 +31,7 @@ class Spec[C: ModelConfig](ABC):
     loaded_model: ClassVar[str] = "megalm.inference.model:LoadedModel"
     hf_classes: ClassVar[Sequence[HfClass[Any]]] = ()
     eval_keys: ClassVar[tuple[str, ...]] = ()  # of `model`, which `megalm eval` may override
+    takes_layers_of: ClassVar[tuple[str, ...]] = ()  # the other families that can start its stack
 
     def __init__(self, config: C) -> None:
         self.config = config

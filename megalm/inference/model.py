@@ -84,6 +84,10 @@ class LoadedModel:
         assert isinstance(model, Stack)
         return lambda ids: model.continued_logits(torch.as_tensor(ids, device=device), cache)
 
+    def change_threshold(self, threshold: float) -> None:
+        """Of the entropy above which a patch starts."""
+        raise UserError("This model is not patched by entropy, so it takes no --threshold.")
+
     def for_scoring(self, corpus: Corpus) -> Corpus:
         """With what the family needs beside the tokens."""
         return corpus

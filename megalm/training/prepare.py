@@ -1,6 +1,7 @@
 """Everything that can be checked and built before a process group exists."""
 
 import importlib.util
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import fetch_tokenizer, folded_like
 from megalm.errors import UserError
-from megalm.family.base import Family, family_class, family_of
+from megalm.family.base import Family, Start, family_class, family_of
 from megalm.kernels.base import Kernels
 from megalm.kernels.choice import Choice, candidates, why_no_graphs, why_these
 from megalm.nn import StageContext
@@ -27,6 +28,8 @@ from megalm.runtime.coordinator import ALONE, Coordinator
 from megalm.runtime.devices import claim_device
 from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
 from megalm.training.resume import compatibility
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Job:
     family: Family[Any, Any]
     datasets: Datasets
     resume_from: Checkpoint | None
-    init_from: Weights | None
+    init_from: Start | None
     layout: Layout
     candidates: list[list[Kernels]]
     choice: Choice  # the first of them, until they have been checked
@@ -68,7 +71,11 @@ def prepare(
     family = family_of(config, tokenizer)
     datasets = _datasets(config, family, saved, initial)
     counted, steps = with_steps(config, datasets.train), config.train.steps
-    return Job(counted, steps, tokenizer, family, datasets, saved, initial, layout, tiers, choice)
+    start: Start | None = initial
+    if initial and compatibility.gives_only_layers(initial, config):
+        log.info("%s", compatibility.only_layers_note(config))
+        start = family.start_from_layers(config, initial)
+    return Job(counted, steps, tokenizer, family, datasets, saved, start, layout, tiers, choice)
 
 
 def prepare_data(config: RunConfig) -> None:
@@ -106,8 +113,9 @@ def _resolved(
         source = expand_path(config.train.init_from, "train.init_from")
         initial = find_weights(source, coordinator, like=config.model)
         learnt = initial.config.model
-        with suppress(NoTokenizer):
-            earlier = initial.tokenizer()
+        if not compatibility.gives_only_layers(initial, config):
+            with suppress(NoTokenizer):
+                earlier = initial.tokenizer()
     tokenizer = (sources := Sources(config)).fitted(tokenizer, earlier)
     config = config.changed(model=family.for_new_run(config.model, tokenizer, sources, learnt))
     config = config.resolved(len(tokenizer), learnt)
@@ -119,6 +127,8 @@ def _resolved(
 def _datasets(
     config: RunConfig, family: Family[Any, Any], saved: Checkpoint | None, initial: Weights | None
 ) -> Datasets:
+    if weights := saved or initial:
+        family.take_preparation(weights, bool(saved))
     start = initial if isinstance(initial, Checkpoint) else saved
     datasets = build_datasets(config, family, start, bool(saved))
     if saved and "data" not in config.train.accept_changes:

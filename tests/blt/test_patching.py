@@ -189,7 +189,7 @@ def test_sources_must_be_patched_alike():
     for settings, cause in [
         ("data.blend=[a, b]", "patched differently.*above 3.0.*above 3.5"),
         ("data={blend: a, validation: c}", "patched differently.*judge.*other"),
-        ("data.blend=[a, text.jsonl]", "text.jsonl has no entropies.*megalm patch"),
+        ("data.blend=text.jsonl", "text.jsonl has no entropies.*entropy_model.*megalm patch"),
     ]:
         with pytest.raises(megalm.UserError, match=cause):
             train(TINY, *SHORT, settings)

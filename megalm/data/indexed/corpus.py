@@ -69,9 +69,12 @@ class Corpus:
     def tokens_of(self, documents: Spans) -> Spans:
         return self.mapped(documents, ["tokens"], self.document_starts.take)
 
-    def derived_corpus(self, kind: str, key: list[object], write: Build) -> "Corpus":
+    def derived_corpus(
+        self, kind: str, key: list[object], write: Build, resumes: bool = False
+    ) -> "Corpus":
         """An indexed dataset that is written once, at the prefix that `write` is given."""
-        entry = self._cache.entry(kind, [*self._identity, *key], lambda at: write(at / kind))
+        whole_key = [*self._identity, *key]
+        entry = self._cache.entry(kind, whole_key, lambda at: write(at / kind), resumes)
         return Corpus(self.name, entry / kind, self._cache)
 
     def sibling(self, suffix: str) -> "Corpus":

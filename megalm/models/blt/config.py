@@ -7,13 +7,13 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megalm.config.layer import LayerConfig, check_multiple
 from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER, ModelConfig
-from megalm.config.section import KEPT, RECIPE, RESULT, Section
+from megalm.config.section import EXECUTION, KEPT, RECIPE, RESULT, Section
 
 HASH_PRIMES = (
     *(1000000007, 5915587277, 1500450271, 3267000013, 5754853343, 4093082899),
     *(9576890767, 3628273133, 2860486313, 5463458053, 3367900313),
 )
-_USUAL_PATCH_SIZE = 4.5
+USUAL_PATCH_SIZE = 4.5
 _ROOM_PER_PATCH = 6
 
 
@@ -24,7 +24,8 @@ class PatchingConfig(Section):
     """[The rule](blt.md#patch-rules) that ends a patch: high `entropy`, a `space`, or a `static`
     number of bytes."""
     threshold: float | None = None
-    """The entropy above which a new patch starts, in nats. Default: the data's."""
+    """The entropy above which a new patch starts, in nats. Default: that of the patched data or of
+    `train.init_from`; else the one that gives patches of 4.5 bytes."""
     monotonic: bool = False
     """Compares the threshold with the entropy's rise since the last byte, not with the entropy."""
     min_rise: float | None = None
@@ -33,10 +34,13 @@ class PatchingConfig(Section):
     """The length of a static patch, in bytes. Default: 4."""
     max_length: PositiveInt | None = None
     """Cuts each patch that is longer than this, in bytes."""
+    entropy_model: Annotated[str | None, EXECUTION] = None
+    """The run or folder of the entropy model that [patches raw text](blt.md#raw-text). Default:
+    that of a patched source, of the run's checkpoint or of `train.init_from`."""
 
     @model_validator(mode="after")
     def _keys_belong_to_the_mode(self) -> Self:
-        owners = dict.fromkeys(("threshold", "monotonic", "min_rise"), "entropy")
+        owners = dict.fromkeys(("threshold", "monotonic", "min_rise", "entropy_model"), "entropy")
         for key, owner in (owners | {"size": "static"}).items():
             value = getattr(self, key)
             if value is not None and value is not False and self.mode != owner:
@@ -50,6 +54,16 @@ class PatchingConfig(Section):
     @property
     def static_size(self) -> int:
         return self.size or 4
+
+    @property
+    def rule(self) -> Self:
+        """Without the place of the entropy model, which says nothing of how text is cut."""
+        return self.changed(entropy_model=None)
+
+    def completed(self, earlier: Self) -> Self:
+        """For a config without a threshold: with the rule that earlier text was cut by."""
+        longest = self.max_length or earlier.max_length
+        return earlier.changed(max_length=longest, entropy_model=self.entropy_model)
 
     def __str__(self) -> str:
         if self.mode == "space":
@@ -126,7 +140,7 @@ class BltConfig(GatedStack, ModelConfig):
     required_tokenizer = BYTE_TOKENIZER
     seq_unit = "patches"
     decays_all = True
-    unrecorded: ClassVar = {"packing": "meta"}
+    unrecorded: ClassVar = {"packing": "meta", "global_lr_factor": 1.0}
     window: ClassVar = None
 
     family: str = "blt"
@@ -148,6 +162,9 @@ class BltConfig(GatedStack, ModelConfig):
     4096 (`width`) or 1 (`none`)."""
     global_init_std: Annotated[PositiveFloat | None, RECIPE] = None
     """One standard deviation for all initial matrices of the global stack, without scaling."""
+    global_lr_factor: Annotated[PositiveFloat | None, RESULT] = None
+    """A factor on the global stack's learning rate. A resumed run keeps its own. Default: 0.1 if
+    the stack [starts from a decoder](blt.md#starting-from-a-llama); else 1."""
 
     @model_validator(mode="after")
     def _local_heads_are_consistent(self) -> Self:
@@ -199,7 +216,9 @@ class BltConfig(GatedStack, ModelConfig):
         local = {"decoder_heads": self.decoder.heads, "ffn_size": self.encoder.ffn_width}
         if self.encoder.key_value_heads == self.decoder.key_value_heads:
             local["kv_heads"] = self.encoder.key_value_heads
+        kept = start.global_lr_factor if isinstance(start, BltConfig) else None
         return super().derived_defaults(seq_length, start) | {
+            "global_lr_factor": self.global_lr_factor or kept or 1.0,
             "local": self.local.changed(**local),
             "cross": self.cross.changed(heads=self.cross_heads),
             "row_bytes": self.most_tokens(seq_length),
@@ -235,7 +254,7 @@ class BltConfig(GatedStack, ModelConfig):
         )
 
     def end_costs(self, seq_length: int) -> tuple[float, float]:
-        size = self.patching.static_size if self.patching.mode == "static" else _USUAL_PATCH_SIZE
+        size = self.patching.static_size if self.patching.mode == "static" else USUAL_PATCH_SIZE
         keys = min(self.local.window or size * seq_length, size * seq_length / 2)
         attention = 2 * self.local.hidden_size * keys * size
         layer = self.layer_matrix_weights + self.hidden_size * seq_length

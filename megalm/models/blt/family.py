@@ -1,29 +1,34 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from megalm import history
-from megalm.config import RunConfig
+from megalm.checkpoint.weights import Weights
+from megalm.config import ModelConfig, RunConfig
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import Spans
 from megalm.data.sampling.mixture import SampleSet
+from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
-from megalm.errors import UserError
-from megalm.family.base import Family
+from megalm.family.base import Family, Start
 from megalm.models.blt.batches import byte_segments, patch_segments, sample_arrays
 from megalm.models.blt.config import BltConfig
+from megalm.models.blt.loaded import LoadedBlt
 from megalm.models.blt.model import Blt
 from megalm.models.blt.patching.arrow import keep_entropies
 from megalm.models.blt.patching.patcher import Patcher, folder_beside
-from megalm.models.blt.patching.store import open_patches
+from megalm.models.blt.patching.sources import named_patcher, patch_sources
 from megalm.models.blt.pipeline import sent_rows
 from megalm.models.blt.samples import BltSample, MetasSamples, ScoredSamples, TrainingSamples
+from megalm.models.blt.start import DecoderStart
 from megalm.nn import Batch, LossTerm, StageContext
 from megalm.nn.flops import attention_flops, matrix_flops, stack_flops
 from megalm.nn.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)
+
+_PRETRAINED_LR_FACTOR = 0.1  # as in the BLT paper
 
 
 class BltFamily(Family[BltConfig, BltSample]):
@@ -34,7 +39,25 @@ class BltFamily(Family[BltConfig, BltSample]):
         self._longest = config.model.most_tokens(config.data.seq_length), config.data.seq_length
         self.after_indexing = keep_entropies
         self._patches: dict[Corpus, Corpus] = {}
-        self._patcher = Patcher(self.model_config.patching)
+        self._patcher = Patcher(self.model_config.patching.rule)
+        self._start: LoadedBlt | None = None  # it may hold its entropy model in a temporary folder
+        self._keeps_entropy_model = False
+
+    @staticmethod
+    def for_new_run(
+        config: BltConfig, tokenizer: Tokenizer, sources: Sources, start: ModelConfig | None
+    ) -> BltConfig:
+        usual = 1.0 if start is None or isinstance(start, BltConfig) else _PRETRAINED_LR_FACTOR
+        return config.changed(global_lr_factor=config.global_lr_factor or usual)
+
+    @staticmethod
+    def start_from_layers(config: RunConfig, weights: Weights) -> Start:
+        return DecoderStart(weights, config.run.seed)
+
+    @staticmethod
+    def as_trained(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
+        """An export does not tell where the entropy model lay."""
+        return config.model.changed(patching=cast(BltConfig, config.model).patching.rule)
 
     @staticmethod
     def for_resumed_run(config: BltConfig, checkpoint: Path) -> BltConfig:
@@ -42,24 +65,30 @@ class BltFamily(Family[BltConfig, BltSample]):
         rule, saved = config.patching, Patcher.read(checkpoint / history.PATCHER)
         if not saved or rule.threshold is not None or {rule.mode, saved.rule.mode} != {"entropy"}:
             return config
-        longest = rule.max_length or saved.rule.max_length
-        return config.changed(patching=saved.rule.changed(max_length=longest))
+        return config.changed(patching=rule.completed(saved.rule))
 
     @staticmethod
     def build_model(config: BltConfig, seq_length: int, context: StageContext) -> Blt:
         return Blt(config, seq_length, context)
 
+    def take_preparation(self, start: Weights, resumes: bool) -> None:
+        patching, earlier = self.model_config.patching, start.config.model
+        if patching.mode == "entropy" and isinstance(earlier, BltConfig):
+            self._start = LoadedBlt(start, str(start.folder))
+            # What the config names may be gone by now, or trained further.
+            is_same = resumes and patching.entropy_model == earlier.patching.entropy_model
+            self._keeps_entropy_model = is_same and bool(self._start.patcher.model_folder)
+
     def accept(self, corpora: Sequence[Corpus]) -> dict[str, Any]:
-        rule, patchers = self.model_config.patching, []
-        for corpus in corpora:
-            self._patches[corpus], patcher = open_patches(corpus, rule)
+        rule = self.model_config.patching
+        start = self._start.patcher_for_data() if self._start else None
+        named = None
+        if rule.entropy_model is not None:
+            named = start if self._keeps_entropy_model else named_patcher(rule.entropy_model)
+        patchers = []
+        for corpus, (lengths, patcher) in patch_sources(corpora, rule, start, named).items():
+            self._patches[corpus] = lengths
             patchers.append(patcher)
-            if patcher.identity != patchers[0].identity:
-                raise UserError(
-                    f"The sources are patched differently. {corpora[0].name}: {patchers[0]}. "
-                    f"{corpus.name}: {patcher}. Run `megalm patch` on all of them with one "
-                    "--entropy-model and one --threshold."
-                )
             if rule.mode != "entropy" and folder_beside(corpus.prefix).exists():
                 log.warning("%s has entropies, which %s patching ignores.", corpus.name, rule.mode)
         self._patcher = max(patchers, key=lambda patcher: patcher.model_folder is not None)

@@ -16,23 +16,21 @@ from megalm.checkpoint.tensor_files import read_tensors
 from megalm.checkpoint.weights import Weights, save_tensor_files, tensor_maker
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.tracked import TrackedConfig
-from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
-from megalm.data.indexed.pair import copy_pair
 from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
 from megalm.family.hf_config import imported_config, read_settings
 from megalm.inference.model import Extend, LoadedModel, integers
-from megalm.models.blt.config import BltConfig, PatchingConfig
+from megalm.models.blt.config import BltConfig
 from megalm.models.blt.continuation import BltContinuation
 from megalm.models.blt.hf import PATCHER, HfBlt, HfPatcher
 from megalm.models.blt.model import Blt
 from megalm.models.blt.patching import store
 from megalm.models.blt.patching.entropy import EntropyModel
-from megalm.models.blt.patching.job import batch_tokens
 from megalm.models.blt.patching.online import GrowingPatches, OnlinePatcher
 from megalm.models.blt.patching.patcher import MODEL_FOLDER, Patcher
 from megalm.models.blt.patching.rules import ends_of
+from megalm.models.blt.patching.sources import scored
 from megalm.models.gpt.config import GptConfig
 
 
@@ -40,15 +38,28 @@ class LoadedBlt(LoadedModel):
     def __init__(self, weights: Weights, name: str = "", entropy_model: Path | None = None) -> None:
         super().__init__(weights)
         model = cast(BltConfig, weights.config.model)
-        self._window, patcher = model.local.window, Patcher(model.patching)
+        self._window, patcher = model.local.window, Patcher(model.patching.rule)
         if isinstance(weights, Checkpoint):
             patcher = Patcher.read(weights.folder / history.PATCHER) or patcher
         if entropy_model and patcher.rule.mode != "entropy":
             super().__init__(weights, name, entropy_model)  # which refuses it
         folder = entropy_model or patcher.model_folder or self._exported_entropy_model()
-        self.patcher = replace(patcher, model_folder=folder and folder.absolute())
-        self.online = OnlinePatcher(self.patcher, name)
-        self.config = self.config.changed(model=model.changed(patching=patcher.rule))
+        self._name = name
+        self._patch_with(replace(patcher, model_folder=folder and folder.absolute()))
+
+    def change_threshold(self, threshold: float) -> None:
+        rule = self.patcher.rule
+        if rule.mode != "entropy":
+            super().change_threshold(threshold)  # which refuses it
+        self._patch_with(replace(self.patcher, rule=rule.changed(threshold=threshold)))
+
+    def _patch_with(self, patcher: Patcher) -> None:
+        self.patcher, self.online = patcher, OnlinePatcher(patcher, self._name)
+        self.config = self.config.changed(model=self.config.model.changed(patching=patcher.rule))
+
+    def patcher_for_data(self) -> Patcher:
+        """With a name for an entropy model that came without one."""
+        return replace(self.patcher, model_name=self.patcher.model_name or f"of {self._name}")
 
     @property
     def entropy_model(self) -> EntropyModel | None:
@@ -66,23 +77,7 @@ class LoadedBlt(LoadedModel):
             return corpus
         if (model := self.entropy_model) is None:
             return corpus
-        size, patcher = (
-            batch_tokens(model),
-            Patcher(PatchingConfig(), "of the run", model.fingerprint),
-        )
-
-        def write(prefix: Path) -> None:
-            copy_pair(corpus.prefix, prefix)
-            parts = (
-                model.of_chunks(block.ids, model.chunk_lengths(np.diff(block.edges)), size)
-                for block in store.blocks(corpus, with_entropies=False)
-            )
-            with TemporaryDirectory() as scratch:
-                store.write_entropies(
-                    Corpus(corpus.name, prefix, Cache(Path(scratch))), parts, patcher
-                )
-
-        return corpus.derived_corpus("scored", [model.fingerprint], write)
+        return scored(corpus, model, str(self.patcher_for_data().model_name), "fp32")
 
     def probe(self, length: int) -> dict[str, Tensor]:
         """Within one document and one sliding window, as `transformers` may have neither."""

@@ -34,6 +34,7 @@ from megalm.parallel.shards import Shard
 
 class Blt(Model):
     initial_cutoff = 3.0
+    global_keys = "global_stack."  # how the checkpoint keys of that stack begin
     share_embeddings_and_output_weights = False
 
     def __init__(self, config: BltConfig, seq_length: int, context: StageContext) -> None:
@@ -120,6 +121,10 @@ class Blt(Model):
             "none": 1.0,
         }
         return std / divisors[config.init_scaling]
+
+    def learning_rate_factor(self, key: str) -> float:
+        factor = self.model_config.global_lr_factor
+        return factor if factor and key.startswith(self.global_keys) else 1.0
 
     def unreplicated_shards(self) -> Sequence[Shard]:
         return self.tables.shards if self.tables else ()

@@ -18,6 +18,8 @@ class BltSpec(Spec[BltConfig]):
     family = "megalm.models.blt.family:BltFamily"
     loaded_model = "megalm.models.blt.loaded:LoadedBlt"
     hf_classes: ClassVar[Sequence[HfClass[Any]]] = (HfBlt(),)
+    eval_keys = ("patching.threshold",)
+    takes_layers_of = ("gpt",)
 
     def parameters(self, vocabulary: int) -> Parts:
         config, width = self.config, self.config.local.hidden_size

@@ -1,17 +1,22 @@
 """Whether a checkpoint belongs to the run that would start from it."""
 
 import logging
+import shlex
+from dataclasses import replace
 from typing import Any
+
+from pydantic_core import to_json
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import NoTokenizer, Weights
-from megalm.config import RunConfig
+from megalm.config import LayerConfig, RunConfig, spec_of
 from megalm.config.data import parse_split
 from megalm.config.files import leaves
 from megalm.config.section import ARCHITECTURE, ONE_START, RECIPE, RESULT, SAMPLE_ORDER, Effect
 from megalm.data.locating import named_sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
+from megalm.family.base import family_class
 from megalm.optim.schedule import learning_rate
 from megalm.training.datasets import Datasets, brief, is_same_data
 from megalm.urls import has_lost_secrets
@@ -52,7 +57,7 @@ def check_whole_urls(config: RunConfig) -> None:
 
 def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets) -> None:
     """Of a job that has no step left to take: that the saved run is the one it describes."""
-    changes = _changes(saved, config, ARCHITECTURE, RECIPE, SAMPLE_ORDER, RESULT)
+    changes = _changes(_as_resumed(saved), config, ARCHITECTURE, RECIPE, SAMPLE_ORDER, RESULT)
     if not is_same_data(saved.data, datasets.identity):
         changes.append("data.blend gave other training data")
     if saved.held_out and saved.held_out != datasets.held_out:
@@ -84,7 +89,7 @@ def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -
 
 def describe_changes(saved: Checkpoint, config: RunConfig) -> list[str]:
     """Of a run that may resume."""
-    changes = _changes(saved, config, *set(Effect) - {ONE_START})
+    changes = _changes(_as_resumed(saved), config, *set(Effect) - {ONE_START})
     at = saved.progress.updates, saved.progress.hours
     old, new = learning_rate(saved.config, *at), learning_rate(config, *at)
     return changes + [f"the learning rate jumps from {old:.3g} to {new:.3g}"] * (old != new)
@@ -97,7 +102,26 @@ def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
         raise _refusal(saved, {"data": [change]})
 
 
+def gives_only_layers(saved: Weights, config: RunConfig) -> bool:
+    return saved.config.model.family in spec_of(config.model).takes_layers_of
+
+
+def only_layers_note(config: RunConfig) -> str:
+    return (
+        f"The {config.model.layers} layers of {config.train.init_from} start the main stack. Its "
+        "embeddings, final norm and output layer are not used, and all else starts at random."
+    )
+
+
 def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> None:
+    if gives_only_layers(saved, config):
+        return _check_layers(saved, config)
+    if (theirs := saved.config.model.family) != config.model.family:
+        fitting = " or ".join([config.model.family, *spec_of(config.model).takes_layers_of])
+        raise UserError(
+            f"train.init_from: {config.train.init_from} is a {theirs} model, and model.family is "
+            f"{config.model.family}. Name a {fitting} model."
+        )
     unused = "model.rope_base" if config.model.positions == "learned" else "model.max_positions"
     changes = [c for c in _changes(saved, config, ARCHITECTURE) if not c.startswith(unused)]
     try:
@@ -112,6 +136,42 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
         )
 
 
+def _check_layers(saved: Weights, config: RunConfig) -> None:
+    theirs, ours = _layer_settings(saved.config.model), _layer_settings(config.model)
+    differing = [key for key in theirs if theirs[key] != ours[key]]
+
+    def listed(keys: list[str]) -> str:
+        pairs = ((key, _as_typed(theirs[key]), _as_typed(ours[key])) for key in keys)
+        return "; ".join(
+            f"model.{key} is {there} there and {here} here" for key, there, here in pairs
+        )
+
+    subject = f"train.init_from: the layers of {config.train.init_from}"
+    if fixed := [key for key in differing if key not in type(config.model).model_fields]:
+        raise UserError(
+            f"{subject} have options that a {config.model.family} model does not offer: "
+            f"{listed(fixed)}. Start from a model without them, such as a Llama."
+        )
+    if differing:
+        overrides = shlex.join(f"model.{key}={_as_typed(theirs[key])}" for key in differing)
+        raise UserError(f"{subject} differ: {listed(differing)}. Add to the command: {overrides}")
+
+
+def _layer_settings(stack: LayerConfig) -> dict[str, Any]:
+    """Those that decide what a layer's weights compute, with the sizes that may be left out."""
+    sizes = {"kv_heads": stack.key_value_heads, "ffn_size": stack.ffn_width}
+    values = stack.options() | sizes | {"head_dim": stack.head_size}
+    return {
+        key: values.get(key, getattr(stack, key))
+        for key, field in LayerConfig.model_fields.items()
+        if all(mark is ARCHITECTURE for mark in field.metadata if isinstance(mark, Effect))
+    }
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value).decode()
+
+
 def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
     listed = "; ".join(change for own in changes.values() for change in own)
     places = "run.dir and checkpoint.copy_to" if saved.config.checkpoint.copy_to else "run.dir"
@@ -119,6 +179,12 @@ def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
         f"Cannot resume from {saved.folder}: {listed}. Restore the old settings, give the new run "
         f"another {places}, or go on regardless with train.accept_changes={','.join(changes)}."
     )
+
+
+def _as_resumed(saved: Checkpoint) -> Checkpoint:
+    """What a run decided at its start is no change, though its stored config leaves it open."""
+    model = family_class(saved.config.model).for_resumed_run(saved.config.model, saved.folder)
+    return replace(saved, config=saved.config.changed(model=model))
 
 
 def _changes(saved: Weights, config: RunConfig, *effects: Effect) -> list[str]:

@@ -8,13 +8,11 @@ from megalm.commands import arguments, reading
 from megalm.data.locating import indexed_prefix
 from megalm.data.readers.files import list_files
 from megalm.errors import UserError
-from megalm.models.blt.config import PatchingConfig
+from megalm.models.blt.config import USUAL_PATCH_SIZE, PatchingConfig
 from megalm.models.blt.patching.patcher import Patcher, folder_beside
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
-
-_USUAL_PATCH_SIZE = 4.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +68,7 @@ def _patch(args: Namespace) -> None:
 
     claim_device(args.precision or "fp32")
     (shard, shards), ranks = args.shard or (0, 1), launch.world_size()
-    size = None if args.threshold is not None else args.patch_size or _USUAL_PATCH_SIZE
+    size = None if args.threshold is not None else args.patch_size or USUAL_PATCH_SIZE
     job = PatchJob(
         name=args.input,
         files=files,

@@ -33,9 +33,8 @@ from megalm.models.blt.patching import patcher, store
 from megalm.models.blt.patching.arrow import copy_entropies
 from megalm.models.blt.patching.entropy import EntropyModel
 from megalm.models.blt.patching.patcher import MODEL_FOLDER, RECORD, Patcher, folder_beside
-from megalm.models.blt.patching.scoring import Scoring, Share
-from megalm.models.blt.patching.threshold import find_threshold
-from megalm.runtime.devices import has_bf16
+from megalm.models.blt.patching.scoring import Scoring, Share, usual_precision
+from megalm.models.blt.patching.threshold import NoThreshold, find_threshold
 from megalm.runtime.locks import locked
 
 log = logging.getLogger(__name__)
@@ -178,7 +177,7 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
         model_name=str(job.entropy_model),
         model_fingerprint=model.fingerprint,
         text_fingerprint=corpus.fingerprint(),
-        precision=job.precision or ("bf16" if has_bf16() else "fp32"),
+        precision=job.precision or usual_precision(),
     )
     begun = Patcher.read(job.work_folder)
     if begun is None:
@@ -229,7 +228,11 @@ def _cut(job: PatchJob, corpus: Corpus) -> None:
     stored, rule = store.stored_patcher(corpus), job.rule
     assert stored is not None
     if job.patch_size is not None:
-        rule = rule.changed(threshold=find_threshold(corpus, rule, job.patch_size))
+        try:
+            rule = rule.changed(threshold=find_threshold(corpus, rule, job.patch_size))
+        except NoThreshold as error:
+            advice = "Its entropies are stored, so another --patch-size takes no scoring."
+            raise UserError(f"{error} {advice}") from None
     wanted = replace(stored, rule=rule)
     if wanted != stored or not store.has_patches(corpus, stored):
         store.store_patches(corpus, wanted)

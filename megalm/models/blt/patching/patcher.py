@@ -70,7 +70,7 @@ class Patcher:
     def record(self) -> str:
         record = {
             "format_version": FORMAT_VERSION,
-            "rule": self.rule.model_dump(),
+            "rule": self.rule.model_dump(exclude={"entropy_model"}),
             "entropy_model": {"name": self.model_name, "fingerprint": self.model_fingerprint},
             "text_fingerprint": self.text_fingerprint,
             "precision": self.precision,

@@ -12,16 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
+from megalm.config import Precision
 from megalm.data.indexed.corpus import Corpus
 from megalm.files import replacing
 from megalm.models.blt.patching.entropy import EntropyModel
 from megalm.progress import ProgressDisplay
 from megalm.runtime import launch
+from megalm.runtime.devices import has_bf16
 
 log = logging.getLogger(__name__)
 
 _LEAST_PART_TOKENS = 1 << 16
 _MOST_PARTS = 1 << 14
+
+
+def usual_precision() -> Precision:
+    return "bf16" if has_bf16() else "fp32"
 
 
 @dataclass(frozen=True)

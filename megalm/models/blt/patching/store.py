@@ -121,15 +121,10 @@ def store_patches(corpus: Corpus, patcher: Patcher) -> None:
 
 def open_patches(corpus: Corpus, wanted: PatchingConfig) -> tuple[Corpus, Patcher]:
     """The patch lengths: the stored ones if they follow `wanted`, else new ones in the cache."""
-    check_documents(corpus)
     patcher = Patcher(wanted)
     if wanted.mode == "entropy":
         stored = stored_patcher(corpus)
-        if stored is None:
-            raise UserError(
-                f"{corpus.name} has no entropies to be patched by. Run `megalm patch` on it and "
-                "name the result, or set model.patching.mode to space or static."
-            )
+        assert stored is not None, "it must be scored first"
         patcher = replace(stored, rule=_completed(wanted, stored.rule, corpus.name))
         if patcher == stored and has_patches(corpus, stored):
             return corpus.sibling(_PATCHES), patcher
@@ -149,7 +144,7 @@ def _completed(wanted: PatchingConfig, stored: PatchingConfig, name: str) -> Pat
             f"{name} has entropies, but no threshold. Set model.patching.threshold, or let "
             "`megalm patch --patch-size` find one."
         )
-    return stored.changed(max_length=wanted.max_length or stored.max_length)
+    return wanted.completed(stored)
 
 
 def _write_patches(

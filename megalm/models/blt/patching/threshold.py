@@ -11,6 +11,10 @@ _HALVINGS = 20  # to 6e-5, which is below float16's spacing from 1/8 up
 _TOLERANCE = 0.05
 
 
+class NoThreshold(UserError):
+    pass
+
+
 def find_threshold(corpus: Corpus, rule: PatchingConfig, patch_size: float) -> float:
     """By bisection: under every form of the rule, a higher threshold never gives more patches."""
     sample = list(blocks(corpus, with_entropies=True, most=_SAMPLE_BLOCKS))
@@ -26,9 +30,8 @@ def find_threshold(corpus: Corpus, rule: PatchingConfig, patch_size: float) -> f
         low, high = (middle, high) if size_at(middle) < patch_size else (low, middle)
     best = min(low, high, key=lambda threshold: abs(size_at(threshold) - patch_size))
     if abs(size_at(best) / patch_size - 1) > _TOLERANCE:
-        raise UserError(
+        raise NoThreshold(
             f"No threshold gives {corpus.name} a mean patch size of {patch_size:g} under this "
-            f"rule; the nearest is {size_at(best):.2f}. Its entropies are stored, so another "
-            "--patch-size takes no scoring."
+            f"rule; the nearest is {size_at(best):.2f}."
         )
     return best
