@@ -21,6 +21,7 @@ _NOT_INHERITED = (
     "model.row_bytes",
     "model.patching.",
 )
+_SCALING = "model.rope_scaling."  # its keys belong to one type
 
 
 class _Absent(UserError):
@@ -55,10 +56,13 @@ def inherit(tree: Tree) -> list[str]:
             f"{family}."
         )
     written = {key for key, _ in leaves(tree)} & {"model.local.window"}  # where null is a value
+    sections = {key.rpartition(".")[0] for key in given}
+    has_own_scaling = given.keys() & {f"{_SCALING}rope_type", f"{_SCALING}type"}
+    left_alone = (*_NOT_INHERITED, _SCALING) if has_own_scaling else _NOT_INHERITED
     taken = {
         key: value
-        for key, value in settings.items()
-        if key not in {*given, *written} and not key.startswith(_NOT_INHERITED)
+        for key, value in leaves(nested(settings))
+        if key not in {*given, *written, *sections} and not key.startswith(left_alone)
     }
     merge(nested(taken), tree)
     listed = ", ".join(f"{key}={value}" for key, value in taken.items())

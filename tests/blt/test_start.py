@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from tests.helpers import BLT, extra, saved_tensors, train
 
 SHAPE = {"layers": 2, "hidden_size": 32, "heads": 4, "kv_heads": 2, "ffn_size": 48}
 GATED = {"activation": "swiglu", "norm": "rmsnorm", "bias": False, "positions": "rope"}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
 STILL = "optimizer={lr: 1e-30}"  # so that a checkpoint has the weights of the start
 
 
@@ -38,13 +41,18 @@ def llama(tmp_path, monkeypatch):
     """Without a tokenizer, which a BLT has no use for."""
     monkeypatch.chdir(tmp_path)
     write("blt.json", {"family": "blt", **{k: v for k, v in BLT.items() if k != "ffn_size"}})
+    return saved_decoder("Llama", "llama")
+
+
+def saved_decoder(kind, folder, **options):
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 300}
+    sizes |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 300, "rms_norm_eps": 1e-2}
     torch.manual_seed(0)
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, rms_norm_eps=1e-2, rope_theta=50.0))
+    config = getattr(hf, f"{kind}Config")(**sizes, rope_theta=50.0, **options)
+    model = hf.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         weight.data.normal_(float(weight.ndim == 1), 0.25)
-    model.save_pretrained("llama")
+    model.save_pretrained(folder)
     return model.eval()
 
 
@@ -78,6 +86,15 @@ def test_the_global_stack_gives_llamas_hidden_states_and_the_rest_is_random(llam
     afresh, ours = saved_tensors(train("blt.json", STILL, *shape)), saved_tensors(run)
     rest = [key for key in ours if key.startswith("weights.") and ".global_stack." not in key]
     assert len(rest) > 30 and all(torch.equal(ours[key], afresh[key]) for key in rest)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("Qwen3", {"head_dim": 12}), extra("Qwen2", {}), extra("Llama", {"rope_scaling": LLAMA3})],
+)
+def test_qk_norm_biases_and_scaled_rope_carry_over(kind, options):
+    theirs = saved_decoder(kind, "decoder", **deepcopy(options))
+    assert_hidden_states_of(theirs, started("decoder", STILL))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +138,13 @@ def test_what_differs_or_is_not_offered_is_named():
     assert message.endswith("Add to the command: model.rope_base=50.0")
     message = refusal(f"train.init_from={gpt_run('model.window=5', 'model.bias=true')}")
     assert "does not offer: model.bias is true there and false here; model.window is 5" in message
+    saved_decoder("Llama", "scaled", rope_scaling=dict(LLAMA3))
+    other = "train.init_from=scaled", "model.rope_scaling.factor=2"
+    advice = shlex.split(refusal(*other).partition("Add to the command:")[2])
+    assert try_start(megalm.load_config("blt.json", [*other, *advice]))
+    own = "model.rope_scaling={rope_type: linear, factor: 2}"
+    for source in ("llama", "scaled"):
+        assert '{"rope_type":"linear"' in refusal(f"train.init_from={source}", own)
     (note,) = try_start(megalm.load_config("blt.json", ["train.init_from=llama"]))
     assert "all else starts at random" in note
 
