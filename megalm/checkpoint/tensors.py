@@ -1,6 +1,6 @@
 """A checkpoint's tensors, in Megatron's distributed format.
 
-It holds the fp32 weights and Adam's two moments as whole, named tensors. Each rank reads and
+It holds the fp32 weights and the optimizer's moments as whole, named tensors. Each rank reads and
 writes only its own slice of them, so any layout can load what any other saved. Megatron's own
 optimizer formats either gather the whole state on a rank or fix the tensor and pipeline sizes.
 """
@@ -46,6 +46,26 @@ class Slice:
 
     start: int
     tensors: Mapping[str, Tensor]  # flat: WEIGHTS and each moment
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of elements in a slice that is a rectangle of a whole tensor."""
+
+    start: int  # in the slice
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]  # in the whole tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def in_slice(self, flat: Tensor) -> Tensor:
+        return flat.narrow(0, self.start, self.size).view(self.shape)
+
+    def in_whole(self, whole: Tensor) -> Tensor:
+        sides = zip(self.offset, self.shape, strict=True)
+        return whole[tuple(slice(at, at + length) for at, length in sides)]
 
 
 Slices = Mapping[torch.nn.Parameter, Slice]
@@ -160,16 +180,21 @@ def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
     for shard in (shard for model in models for shard in shards(model)):
         if (held := slices.get(shard.parameter)) is None:
             continue
-        width = math.prod(shard.parameter.shape[1:])
-        shard_start = shard.rows.start * width
-        start = max(held.start, shard_start)
-        end = min(held.start + len(held.tensors[WEIGHTS]), shard.rows.stop * width)
-        for at, shape in rectangles(start, end, width):
-            corner = divmod(at - shard_start, width)
-            offset = tuple(a + b for a, b in zip(shard.offset, corner, strict=False))
+        for piece in pieces(shard, held):
             for kind, flat in held.tensors.items():
-                data = flat.narrow(0, at - held.start, math.prod(shape))
-                yield _sharded(kind, shard, data.view(shape[: len(offset)]), offset)
+                yield _sharded(kind, shard, piece.in_slice(flat), piece.offset)
+
+
+def pieces(shard: Shard, held: Slice) -> Iterator[Piece]:
+    """What a slice of the shard's parameter has of the shard."""
+    width = math.prod(shard.parameter.shape[1:])
+    shard_start = shard.rows.start * width
+    start = max(held.start, shard_start)
+    end = min(held.start + len(held.tensors[WEIGHTS]), shard.rows.stop * width)
+    for at, shape in rectangles(start, end, width):
+        corner = divmod(at - shard_start, width)
+        offset = tuple(a + b for a, b in zip(shard.offset, corner, strict=False))
+        yield Piece(at - held.start, shape[: len(offset)], offset)
 
 
 def rectangles(start: int, end: int, width: int) -> Iterator[tuple[int, tuple[int, int]]]:

@@ -1,6 +1,6 @@
 """The `optimizer` and `schedule` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,12 +11,17 @@ from pydantic import (
     model_validator,
 )
 
-from megalm.config.section import BelowOne, Section, Share
+from megalm.config.section import RECIPE, BelowOne, Section, Share
 
 
 class OptimizerConfig(Section):
+    name: Annotated[Literal["adamw", "muon"], RECIPE] = "adamw"
+    """`adamw`, or [`muon`](training.md#muon) for the matrices of attention and MLPs and AdamW for
+    the rest."""
     lr: NonNegativeFloat = 6e-4
-    """AdamW's peak learning rate."""
+    """The peak learning rate, of AdamW and Muon alike."""
+    momentum: BelowOne = 0.95
+    """The decay rate of Muon's momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """The decay rates of AdamW's first and second moment."""
     eps: PositiveFloat = 1e-8
@@ -25,6 +30,9 @@ class OptimizerConfig(Section):
     """Each update shrinks the weights by this x the learning rate."""
     decay_all: bool | None = None
     """Whether weight decay also applies to biases and norms. Default: false; BLT: true."""
+    decay_embeddings: bool = True
+    """Whether weight decay applies to the embedding tables, BLT's n-gram tables among them. An
+    untied output layer always decays."""
     decay_ignores_peak: bool = False
     """Makes each update shrink the weights by the weight decay x learning rate / peak rate."""
     clip: NonNegativeFloat = 1.0
@@ -33,6 +41,18 @@ class OptimizerConfig(Section):
     """The factor on the loss at the start of an fp16 run. It halves at each overflow."""
     loss_scale_window: PositiveInt = 1000
     """Steps without an overflow after which the loss scale doubles."""
+
+    @model_validator(mode="after")
+    def _momentum_is_muons(self) -> Self:
+        if (
+            self.name != "muon"
+            and self.momentum != OptimizerConfig.model_fields["momentum"].default
+        ):
+            raise ValueError(
+                "optimizer.momentum applies only with optimizer.name=muon; AdamW's is the first of "
+                "optimizer.betas"
+            )
+        return self
 
 
 class ScheduleConfig(Section):

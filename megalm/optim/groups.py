@@ -37,4 +37,6 @@ def overrides(groups: dict[Parameter, Group]) -> dict[ParamKey, Any]:
 
 
 def _decays(shard: Shard, config: OptimizerConfig) -> bool:
+    if shard.role == "embedding" and not shard.key.startswith("output_layer."):
+        return config.decay_embeddings
     return bool(config.decay_all) or shard.role not in ("norm", "bias")

@@ -1,27 +1,30 @@
-"""AdamW in Megatron's distributed optimizer (ZeRO-1), over a rank's stages."""
+"""AdamW and Muon in Megatron's distributed optimizer (ZeRO-1), over a rank's stages."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import optimizer
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.utils import get_total_norm
 
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
-from megalm.config import Precision
+from megalm.config import Precision, RunConfig
 from megalm.config.optimizer import OptimizerConfig
 from megalm.optim.groups import groups_of, overrides
+from megalm.optim.muon import MOMENTUM, Input, Muon, is_for_muon
 from megalm.parallel.ddp import Replica
+from megalm.parallel.shards import shards
 from megalm.runtime.devices import DTYPES, current_device
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq", MOMENTUM)  # a tensor has AdamW's two, or Muon's one
 
 
 class Optimizer:
-    def __init__(
-        self, replicas: list[Replica], config: OptimizerConfig, precision: Precision
-    ) -> None:
+    def __init__(self, replicas: list[Replica], run: RunConfig) -> None:
+        config, precision = run.optimizer, run.train.precision
         self._replicas, models = replicas, [replica.module for replica in replicas]
         groups = groups_of(models, config)
         self._chain = optimizer.get_megatron_optimizer(
@@ -47,15 +50,35 @@ class Optimizer:
             group["weight_decay"] = decay * group["wd_mult"]
             if self._is_torch:
                 group["fused"] = True
-        self._sharded.init_state_fn(self._adam)
+        self._on_muon: dict[Parameter, tuple[Tensor, dict[str, Any]]] = {}  # its slice and group
+        self._muon = self._start_muon(run) if config.name == "muon" else None
+        self._sharded.init_state_fn(self._adam)  # of the slices that have no state yet
         self._set_update_count(0)
 
         for model in models:
             model.config.grad_scale_func = self._chain.scale_loss
 
+    def _start_muon(self, run: RunConfig) -> Muon:
+        """Its slices stay in Adam's groups, so that Megatron measures, copies and gathers them."""
+        places = self._sharded.model_param_group_index_map
+        models = [replica.module for replica in self._replicas]
+        own = [
+            s for model in models for s in shards(model) if s.parameter in places and is_for_muon(s)
+        ]
+        for parameter in dict.fromkeys(shard.parameter for shard in own):
+            number, at = places[parameter]
+            group = self._adam.param_groups[number]
+            flat = group["params"][at]
+            self._adam.state[flat] = {MOMENTUM: torch.zeros_like(flat)}
+            self._on_muon[parameter] = flat, group
+        # fp16 has too little range for it, and is meant for GPUs that lack bf16.
+        dtype = torch.bfloat16 if DTYPES[run.train.precision] == torch.bfloat16 else torch.float32
+        stage = models[0].pg_collection.tp_dp_cp
+        return Muon(own, self.slices(), run.model, run.optimizer.momentum, dtype, stage)
+
     def describe(self) -> str:
-        kind = type(self._adam)
-        return f"{kind.__name__} from {kind.__module__.partition('.')[0]}, distributed"
+        kind, muon = type(self._adam), "Muon and " if self._muon else ""
+        return f"{muon}{kind.__name__} from {kind.__module__.partition('.')[0]}, distributed"
 
     def zero_grad(self) -> None:
         for replica in self._replicas:
@@ -91,6 +114,13 @@ class Optimizer:
             torch._foreach_mul_(gradients, factor)
         for group in self._adam.param_groups:
             group["lr"] = lr * group["lr_mult"]
+        if self._muon:
+            inputs = {}
+            for parameter, (flat, group) in self._on_muon.items():
+                assert flat.grad is not None
+                inputs[parameter] = Input(flat.grad, group["lr"], group["weight_decay"])
+                flat.grad = None  # so that Adam passes over it
+            self._muon.step(inputs)
         return self._chain.step_with_ready_grads()
 
     def _gradients(self) -> list[Tensor]:
@@ -100,12 +130,12 @@ class Optimizer:
         sharded, slices = self._sharded, {}
         for parameter in sharded.model_param_group_index_map:
             state = sharded._get_main_param_and_optimizer_states(parameter)
-            tensors = {WEIGHTS: state["param"]} | {name: state[name] for name in _MOMENTS}
+            tensors = {WEIGHTS: state["param"]} | _moments(state)
             start = sharded._get_model_param_range_map(parameter)["param"].start
             slices[parameter] = Slice(start, tensors)
         for parameter in self._unreplicated:
             state = self._adam.state[parameter]
-            tensors = {WEIGHTS: parameter.data} | {name: state[name] for name in _MOMENTS}
+            tensors = {WEIGHTS: parameter.data} | _moments(state)
             slices[parameter] = Slice(0, {name: x.view(-1) for name, x in tensors.items()})
         return slices
 
@@ -131,6 +161,10 @@ class Optimizer:
                 continue
             for shard in group["params"]:
                 self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+
+
+def _moments(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: state[name] for name in _MOMENTS if name in state}
 
 
 def _megatrons(settings: OptimizerConfig, precision: Precision) -> optimizer.OptimizerConfig:

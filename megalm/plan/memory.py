@@ -32,17 +32,41 @@ def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
 
     def of_rank(rank: int) -> RankMemory:
         held = held_by_rank(config.model, layout, rank)
+        muon = muon_buffers(config, layout, rank) - FP32 * _muon_share(config, layout, rank)
         return RankMemory(
             ranks=(rank * peers, (rank + 1) * peers - 1),
             parameters=held + tables,
             weights=held * activations.value,
             gradients=held * FP32,
-            optimizer=held * state // layout.data,
+            optimizer=held * state // layout.data + muon,
             tables=tables * 4 * FP32,
             activations=round(activations.of_rank(rank)),
         )
 
     return list(map(of_rank, range(layout.pipeline)))
+
+
+def muon_buffers(config: RunConfig, layout: Layout, rank: int) -> int:
+    """What a rank sends in one exchange, the tensor that it owns, and an iteration's products."""
+    if not (share := _muon_share(config, layout, rank)):
+        return 0
+    matrices = config.model.matrices.values()
+    whole = max(sum(matrix.outputs) * matrix.inputs for matrix in matrices)
+    sides = [(rows, matrix.inputs) for matrix in matrices for rows in matrix.outputs]
+    products = max(2 * m * n + 2 * min(m, n) ** 2 for m, n in sides)
+    value = 2 if config.train.precision in ("bf16", "fp8") else FP32
+    return value * (min(share, whole * layout.data) + 2 * whole + products)
+
+
+def _muon_share(config: RunConfig, layout: Layout, rank: int) -> int:
+    """The weights of which a rank keeps one moment, and not two."""
+    if config.optimizer.name != "muon":
+        return 0
+    # Without a vocabulary, all that the tensor ranks divide beside the layers is such matrices.
+    model, parts = config.model, spec_of(config.model).parameters(0)
+    count = model.layer_matrix_weights * sum(layout.stage_layers[rank :: layout.pipeline])
+    count += parts.first.split * (rank == 0) + parts.last.split * (rank == layout.pipeline - 1)
+    return count // (layout.data * layout.tensor)
 
 
 class Activations:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megalm.checkpoint.folder import Progress
 from megalm.checkpoint.tensors import load_state
+from megalm.errors import UserError
 from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
 from megalm.nn import Batch, Model
@@ -53,9 +54,14 @@ class Trainer:
         self._stream = self.graphs.own_stream if self.graphs else nullcontext
         with self._stream():
             self.replicas = replicate(self.models, job.config.parallel.overlap)
-            precision = job.config.train.precision
-            self.optimizer = Optimizer(self.replicas, job.config.optimizer, precision)
+            self.optimizer = Optimizer(self.replicas, job.config)
         if saved := job.resume_from:
+            if (name := saved.config.optimizer.name) != job.config.optimizer.name:
+                raise UserError(
+                    f"{saved.folder} holds the state of optimizer.name={name}, which no other "
+                    "optimizer can go on from. To keep only its weights, name it in "
+                    "train.init_from, with another run.dir."
+                )
             load_state(self.models, self.optimizer.slices(), saved.tensors)
             self.optimizer.resume(saved.progress.updates, saved.loss_scale)
             self.progress = saved.progress

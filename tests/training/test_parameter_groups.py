@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megalm.models.blt.model import Blt
-from tests.helpers import saved_tensors, train, write_config
+from tests.helpers import extra, saved_tensors, train, write_config
 
 
 def weights_after_a_step(file, name, *settings):
@@ -12,15 +12,33 @@ def weights_after_a_step(file, name, *settings):
     return {k: v for k, v in saved_tensors(run).items() if k.startswith("weights.")}
 
 
-@pytest.mark.parametrize("name", ["adamw"])
+@pytest.mark.parametrize("name", ["adamw", extra("muon")])
 def test_a_models_factor_scales_the_update_of_its_tensor(tmp_path, monkeypatch, name):
     def factor(key):
         return 0.25 if "global_stack." in key or "ngrams.1." in key else 1.0
 
-    file = write_config(tmp_path, "blt")
-    usual = weights_after_a_step(file, "usual")
-    slow = weights_after_a_step(file, "slow", f"optimizer.lr={3e-3 / 4}")
+    file, chosen = write_config(tmp_path, "blt"), f"optimizer.name={name}"
+    usual = weights_after_a_step(file, "usual", chosen)
+    slow = weights_after_a_step(file, "slow", chosen, f"optimizer.lr={3e-3 / 4}")
     monkeypatch.setattr(Blt, "learning_rate_factor", lambda _, key: factor(key))
-    for key, found in weights_after_a_step(file, "mixed").items():
+    for key, found in weights_after_a_step(file, "mixed", chosen).items():
         assert not torch.equal(usual[key], slow[key])
         assert torch.equal(found, (usual if factor(key) == 1 else slow)[key]), key
+
+
+@pytest.mark.parametrize(
+    ("family", "tables"),
+    [
+        ("gpt", {"embedding.word_embeddings", "embedding.position_embeddings"}),
+        extra("blt", {"embedding", "ngrams.0", "ngrams.1"}),
+    ],
+)
+def test_only_the_embedding_tables_are_exempt_from_decay(tmp_path, family, tables):
+    file = write_config(tmp_path, family)
+    untied = ["model.tie_embeddings=false"] * (family == "gpt")
+    usual = weights_after_a_step(file, "usual", *untied)
+    never = weights_after_a_step(file, "never", *untied, "optimizer.weight_decay=0")
+    found = weights_after_a_step(file, "exempt", *untied, "optimizer.decay_embeddings=false")
+    exempt = {f"weights.{table}.weight" for table in tables}
+    assert {key for key in found if not torch.equal(found[key], usual[key])} == exempt
+    assert all(torch.equal(found[key], never[key]) for key in exempt)

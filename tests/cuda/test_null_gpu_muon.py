@@ -1,0 +1,40 @@
+"""Muon on the null GPU. The models are those of `test_null_gpu.py`, so nothing new is compiled."""
+
+import pytest
+import torch
+
+from megalm.config import Layout
+from megalm.optim.muon import Muon
+from megalm.plan.memory import muon_buffers
+from megalm.training.trainer import Trainer
+from tests.cuda import test_null_gpu as usual
+from tests.cuda.null_runs import stopped_and_resumed
+
+pytestmark = usual.pytestmark
+MUON = "optimizer.name=muon"
+
+
+@pytest.mark.parametrize("kernels", usual.SETS)
+def test_a_step_waits_once_and_its_buffers_are_as_check_says(tmp_path, monkeypatch, kernels):
+    peaks, planned = [], []
+
+    def building(trainer, job, groups, build=Trainer.__init__):
+        planned.append(muon_buffers(job.config, Layout.of(job.config, 1), 0))
+        build(trainer, job, groups)
+
+    def measuring(*arguments, step=Muon.step):
+        torch.cuda.reset_peak_memory_stats()
+        step(*arguments)
+        peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+
+    monkeypatch.setattr(Trainer, "__init__", building)
+    monkeypatch.setattr(Muon, "step", measuring)
+    path = f"train={{precision: bf16, kernels: {kernels}}}"
+    assert set(stopped_and_resumed(*usual.config_of(tmp_path, "gpt"), path, MUON)) == {(1, 4)}
+    assert peaks[-1] == pytest.approx(planned[-1], rel=0.1)
+
+
+def test_the_ranks_exchanges_agree(tmp_path):
+    settings = *usual.config_of(tmp_path, "gpt"), "train={precision: bf16, global_batch_size: 6}"
+    for steps in usual.on_ranks(tmp_path, 2, *settings, MUON):
+        assert steps and all(waits == 1 for waits, _ in steps)
