@@ -98,7 +98,7 @@ def test_files_as_people_save_them(tmp_path):
     [
         ("model.layer=2", "unknown key model.layer; the nearest known key is model.layers"),
         ("trian.steps=2", "unknown key trian; the nearest known key is train"),
-        ("optimizer.name=muon", "unknown key optimizer.name; optimizer has lr, betas,"),
+        ("optimizer.kind=muon", "unknown key optimizer.kind; optimizer has name, lr,"),
         ("optimizer.learning_rate=1", "the nearest known key is optimizer.lr"),
         ("train.seq_lenght=8", "the nearest known key is data.seq_length"),
         ("train.lr=0.1", "the nearest known key is optimizer.lr"),

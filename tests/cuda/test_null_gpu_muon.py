@@ -14,6 +14,12 @@ pytestmark = usual.pytestmark
 MUON = "optimizer.name=muon"
 
 
+def passing_bytes(function, *arguments):
+    torch.cuda.reset_peak_memory_stats()
+    function(*arguments)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
 @pytest.mark.parametrize("kernels", usual.SETS)
 def test_a_step_waits_once_and_its_buffers_are_as_check_says(tmp_path, monkeypatch, kernels):
     peaks, planned = [], []
@@ -23,9 +29,9 @@ def test_a_step_waits_once_and_its_buffers_are_as_check_says(tmp_path, monkeypat
         build(trainer, job, groups)
 
     def measuring(*arguments, step=Muon.step):
-        torch.cuda.reset_peak_memory_stats()
-        step(*arguments)
-        peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+        small = torch.ones(8, 8, dtype=torch.bfloat16, device="cuda")
+        workspace = passing_bytes(torch.mm, small, small)  # cuBLAS's, which any product takes
+        peaks.append(passing_bytes(step, *arguments) - workspace)
 
     monkeypatch.setattr(Trainer, "__init__", building)
     monkeypatch.setattr(Muon, "step", measuring)
