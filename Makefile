@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
-NULL := -n 2 -m null_gpu tests/cuda/test_null_gpu.py
+NULL := -n 2 -m null_gpu $(wildcard tests/cuda/test_null_gpu*.py)
 
 .PHONY: setup demo test test-extra test-cuda lint
 

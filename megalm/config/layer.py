@@ -180,6 +180,13 @@ class LayerConfig(Section):
             "mlp.linear_fc2": Matrix((width,), ffn, False, bias),
         }
 
+    def joined_in(self, key: str) -> tuple[tuple[int, ...], int] | None:
+        """Of a layer's weight with this checkpoint key: the rows of each matrix that it joins, and
+        the groups that those rows are dealt into."""
+        module = ".".join(key.split(".")[-3:-1])
+        groups = self.key_value_heads if module.endswith("qkv") else 1
+        return (self.matrices[module].outputs, groups) if module in self.matrices else None
+
     @property
     def layer_matrix_weights(self) -> int:
         return sum(sum(matrix.outputs) * matrix.inputs for matrix in self.matrices.values())

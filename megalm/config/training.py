@@ -64,7 +64,7 @@ class TrainConfig(Section):
     """Lowers the micro-batch size until it divides each replica's share of the global batch."""
     precision: Precision = "bf16"
     """The arithmetic: `fp32`, or mixed precision in `bf16`, `fp16` or [`fp8`](kernels.md#fp8).
-    Gradient sums, master weights and AdamW's moments are always fp32."""
+    Gradient sums, master weights and the optimizer's moments are always fp32."""
     z_loss: NonNegativeFloat = 0.0
     """The weight of the z-loss, the squared log of the softmax's denominator, which keeps the
     logits small. It enters the gradient, and not the reported loss."""

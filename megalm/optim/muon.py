@@ -5,7 +5,6 @@ owner among the ranks of its stage, and the result comes back the same way.
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from itertools import batched
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from megalm.checkpoint.tensors import WEIGHTS, Piece, Slices, pieces
-from megalm.config import LayerConfig, ModelConfig
+from megalm.config import ModelConfig
 from megalm.parallel.groups import host_group
 from megalm.parallel.shards import Shard
 from megalm.runtime.devices import current_device
@@ -150,14 +149,8 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
 
 
 def _whole(shard: Shard, model: ModelConfig) -> _Whole:
-    key, shape, path = shard.key, shard.whole_shape, shard.key.split(".")
-    if path[-2] == "linear_kv":  # of a cross-attention
-        return _Whole(key, shape, (shape[-2] // 2,) * 2, model.cross_heads)  # type: ignore[attr-defined]
-    local = re.match(r"(encoder|decoder)_\d", key)  # stacks with sizes of their own
-    stack: LayerConfig = getattr(model, local[1]) if local else model
-    matrix = stack.matrices.get(".".join(path[-3:-1]))
-    groups = stack.key_value_heads if path[-2] == "linear_qkv" else 1
-    return _Whole(key, shape, matrix.outputs if matrix else (shape[-2],), groups)
+    key, shape = shard.key, shard.whole_shape
+    return _Whole(key, shape, *(model.joined_in(key) or ((shape[-2],), 1)))
 
 
 def _of_each_rank[T](own: T, group: dist.ProcessGroup) -> list[T]:

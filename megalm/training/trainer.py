@@ -16,7 +16,6 @@ from torch import Tensor
 
 from megalm.checkpoint.folder import Progress
 from megalm.checkpoint.tensors import load_state
-from megalm.errors import UserError
 from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
 from megalm.nn import Batch, Model
@@ -56,12 +55,6 @@ class Trainer:
             self.replicas = replicate(self.models, job.config.parallel.overlap)
             self.optimizer = Optimizer(self.replicas, job.config)
         if saved := job.resume_from:
-            if (name := saved.config.optimizer.name) != job.config.optimizer.name:
-                raise UserError(
-                    f"{saved.folder} holds the state of optimizer.name={name}, which no other "
-                    "optimizer can go on from. To keep only its weights, name it in "
-                    "train.init_from, with another run.dir."
-                )
             load_state(self.models, self.optimizer.slices(), saved.tensors)
             self.optimizer.resume(saved.progress.updates, saved.loss_scale)
             self.progress = saved.progress

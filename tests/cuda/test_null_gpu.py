@@ -139,6 +139,7 @@ def test_tensor_2_x_pipeline_2_agree_and_wait_once(tmp_path, family, precision, 
         *config_of(tmp_path, family, layers=4),
         f"train={{precision: {precision}, kernels: {kernels}}}",
         f"parallel={{tensor: 2, pipeline: 2, {layout}}}",
+        f"optimizer.name={'muon' if family == 'gpt' else 'adamw'}",
     )
     steps = on_ranks(tmp_path, 4, *settings, UB_SKIPMC="1")  # the null GPU has no multicast
     assert steps == [[[1, 0]] * (STEPS - STOP - 2)] * 4

@@ -38,9 +38,3 @@ def test_a_step_waits_once_and_its_buffers_are_as_check_says(tmp_path, monkeypat
     path = f"train={{precision: bf16, kernels: {kernels}}}"
     assert set(stopped_and_resumed(*usual.config_of(tmp_path, "gpt"), path, MUON)) == {(1, 4)}
     assert peaks[-1] == pytest.approx(planned[-1], rel=0.1)
-
-
-def test_the_ranks_exchanges_agree(tmp_path):
-    settings = *usual.config_of(tmp_path, "gpt"), "train={precision: bf16, global_batch_size: 6}"
-    for steps in usual.on_ranks(tmp_path, 2, *settings, MUON):
-        assert steps and all(waits == 1 for waits, _ in steps)

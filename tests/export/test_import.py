@@ -202,13 +202,13 @@ def test_a_pickle_is_never_run(tmp_path, zipped, why):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("bert", {"model_type": "roberta"}, "roberta model. megalm reads bert,"),
+        ("bert", {"model_type": "albert"}, "albert model. megalm reads bert,"),
         ("bert", {"position_embedding_type": "relative_key"}, "is relative_key"),
         ("bert", {"hidden_act": "relu"}, "hidden_act is relu"),
         ("bert", {"num_hidden_layers": 1}, "layer.1.* has no place"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is true"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type is llama3"),
-        ("llama", {"head_dim": 8}, "head_dim is 8"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type is longrope"),
+        ("llama", {"head_dim": 8}, "do not fit their config"),
         ("llama", {"is_causal": False}, "is_causal is false"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],

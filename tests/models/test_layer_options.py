@@ -18,6 +18,7 @@ from megalm.nn.fused_layer import FusedLayer
 from megalm.parallel.shards import fill
 from tests.cuda.comparison import SIZE, logits_and_gradients, random_rows
 from tests.cuda.variants import LLAMA, VARIANTS
+from tests.helpers import train, write_config
 from tests.models.building import built, gpt_rows, mean_losses
 
 ROPE = {"positions": "rope"}
@@ -136,3 +137,10 @@ def test_the_z_loss_enters_the_gradient_and_not_the_loss(tmp_path, family):
         plain = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
         total = plain + 0.1 * logits.logsumexp(dim=1).square().mean()
         torch.testing.assert_close((loss, found), (plain, *torch.autograd.grad(total, weight)))
+
+
+def test_a_resume_without_its_rope_scaling_is_refused(tmp_path):
+    settings = write_config(tmp_path, "gpt"), "model.positions=rope"
+    train(*settings, "model.rope_scaling={type: linear, factor: 2}", "train.stop_after=1")
+    with pytest.raises(UserError, match=r"rope_scaling\.rope_type was linear and is now None"):
+        train(*settings)

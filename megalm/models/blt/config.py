@@ -231,6 +231,12 @@ class BltConfig(GatedStack, ModelConfig):
             for name, size in stack.matrix_widths(tensor).items()
         }
 
+    def joined_in(self, key: str) -> tuple[tuple[int, ...], int] | None:
+        if ".linear_kv." in key:  # of a cross-attention
+            return (self.local.hidden_size,) * 2, self.cross_heads
+        local = {"encoder": self.encoder, "decoder": self.decoder}.get(key.partition("_")[0])
+        return local.joined_in(key) if local else super().joined_in(key)
+
     def tensor_split_sizes(self) -> dict[str, int]:
         return super().tensor_split_sizes() | {
             "local.heads": self.encoder.heads,

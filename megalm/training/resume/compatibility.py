@@ -71,6 +71,12 @@ def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets
 
 
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
+    if (name := saved.config.optimizer.name) != config.optimizer.name:
+        raise UserError(
+            f"{saved.folder} holds the state of optimizer.name={name}, which no other optimizer "
+            "can go on from. To keep only its weights, name it in train.init_from, with another "
+            "run.dir."
+        )
     changes = {
         "model": _changes(saved, config, ARCHITECTURE, RECIPE),
         "tokenizer": _tokenizer_change(saved, tokenizer),
@@ -190,10 +196,13 @@ def _as_resumed(saved: Checkpoint) -> Checkpoint:
 def _changes(saved: Weights, config: RunConfig, *effects: Effect) -> list[str]:
     """Of the keys that have one of these marks."""
     old, new = _flat(saved.config), _flat(config)
-    keys = [key for key, effect in config.effects() if effect in effects]
+    marks = dict(saved.config.effects()) | dict(config.effects())  # a section may be in one alone
+    keys = [key for key, effect in marks.items() if effect in effects]
     if old["model.family"] != new["model.family"]:
         keys = [key for key in keys if key == "model.family"]
-    return [f"{k} was {old.get(k)} and is now {new[k]}" for k in keys if old.get(k) != new[k]]
+    return [
+        f"{k} was {old.get(k)} and is now {new.get(k)}" for k in keys if old.get(k) != new.get(k)
+    ]
 
 
 def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
