@@ -32,7 +32,7 @@ import_megatron()
 
 from megatron.core.datasets import bert_dataset, indexed_dataset, utils  # noqa: E402
 
-from megalm.training.datasets import open_parts  # noqa: E402
+from megalm.training.blends import open_parts  # noqa: E402
 from megalm.training.loader import Loader  # noqa: E402
 from megalm.training.prepare import Job, prepare  # noqa: E402
 
@@ -127,7 +127,7 @@ def measure(rivals: dict[str, Work], seconds: float) -> dict[str, Any]:
 
 def compare(source: Path, tokenizer: str, seconds: float, folder: Path) -> None:
     pairs = job_of(source, tokenizer, True, folder)
-    ((_, corpus, _),), *_ = open_parts(pairs.config, pairs.family)
+    corpus = open_parts(pairs.config, pairs.family).train[0].corpus
     # From raw text this job would index whole documents, which Megatron cannot cut into rows.
     passages = job_of(corpus.prefix, tokenizer, False, folder)
     for job, head in ((pairs, True), (passages, False)):

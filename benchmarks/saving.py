@@ -73,7 +73,7 @@ def measure(config: RunConfig, coordinator: Coordinator) -> dict[str, object]:
             trainer.step(batches)
             with peak_growth(saving):
                 start = time.perf_counter()
-                saver.start(trainer, None)
+                saver.start(trainer, job, None)
                 pauses.append(time.perf_counter() - start)
                 saver.judge(is_good=True)
                 saver.finish()

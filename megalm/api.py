@@ -60,7 +60,7 @@ def open_run(config: RunConfig) -> "AbstractContextManager[Iterator[Step]]":
 
 def _running(config: RunConfig, is_held: bool) -> "AbstractContextManager[Iterator[Step]]":
     print_log()
-    check_sources(config.data)
+    check_sources(config)
     config = config.fitted(launch.world_size())
     layout = Layout.of(config, launch.world_size())
     if config.export.at_end:

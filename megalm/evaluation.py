@@ -15,7 +15,9 @@ from megalm.checkpoint.checksums import MANIFEST
 from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config, spec_of
 from megalm.config.files import leaves, merge, parse_overrides
+from megalm.config.phases import Phase, PhaseData
 from megalm.config.training import ParallelConfig, Precision, TrainConfig
+from megalm.config.values import plain_key
 from megalm.data.indexed.provenance import TokenizerCheck
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.spans import Spans
@@ -30,7 +32,7 @@ from megalm.inference.whole import fast_model
 from megalm.nn import Batch, Model
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import has_bf16
-from megalm.training.datasets import open_parts
+from megalm.training.blends import open_parts
 from megalm.training.held_out import Part, identity_of
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ _FOR_OTHER_TEXT = (
 )
 _CHANGEABLE = (
     *_FOR_OTHER_TEXT[:-1],
-    *("data.blend", "data.validation", "data.test"),  # where they are now
+    *("data.blend", "data.validation", "data.test", "phases"),  # where they are now
     *("data.seq_length", "data.cache_dir", "train.micro_batch_size"),
 )
 
@@ -62,7 +64,7 @@ def evaluate(
         config = _changed(_scoring_config(loaded, Path(scratch), own_data), overrides, own_data)
         family = family_of(config, tokenizer := loaded.tokenizer)
         if data is None:
-            train, validation, test = open_parts(config, family)
+            train, validation, test, _ = open_parts(config, family)
             own = test if split == "test" else validation
             assert isinstance(loaded.weights, Checkpoint)
             _check_same_sources(loaded.weights, train, split, own)
@@ -108,7 +110,7 @@ def _changed(config: RunConfig, overrides: Sequence[str], own_data: bool) -> Run
     changes, spec = parse_overrides(overrides), spec_of(config.model)
     allowed = [*_CHANGEABLE, *(f"model.{key}" for key in spec.eval_keys)]
     for key, _ in leaves(changes):
-        if key not in allowed:
+        if plain_key(key).removeprefix("phases.") not in allowed:
             raise UserError(f"megalm eval cannot change {key}. It takes only {', '.join(allowed)}.")
         if own_data and key in _FOR_OTHER_TEXT:
             raise UserError(f"{key} applies only to another text. Name one with --data.")
@@ -121,13 +123,13 @@ def _folder_of_sources(loaded: LoadedModel, overrides: Sequence[str]) -> str:
     """Where training started, unless the sources have moved since."""
     if not isinstance(loaded.weights, Checkpoint):
         raise UserError(f"{loaded.weights.folder} names no data. Name a text with --data.")
-    data = _changed(loaded.config, overrides, own_data=True).data
-    is_moved = named_sources(data) != named_sources(loaded.config.data)
+    config = _changed(loaded.weights.whole_config, overrides, own_data=True)
+    is_moved = named_sources(config) != named_sources(loaded.weights.whole_config)
     with suppress(OSError, UserError), chdir("." if is_moved else loaded.weights.started_in):
-        check_sources(data)
+        check_sources(config)
         return str(Path.cwd())
     try:
-        check_sources(data)
+        check_sources(config)
     except UserError as error:
         raise UserError(f"{error} To score another text, name it with --data.") from None
     return "."
@@ -146,7 +148,7 @@ def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: l
                     "held-out text with --data."
                 )
     written = (saved.folder / MANIFEST).stat().st_mtime
-    for name, key in named_sources(saved.config.data) if not saved.held_out else ():
+    for name, key in named_sources(saved.config) if not saved.held_out else ():
         for file in map(Path, places_of(name, key) if key == f"data.{split}" else ()):
             if file.exists() and file.stat().st_mtime > written:  # all that there is to go by
                 raise UserError(
@@ -156,7 +158,16 @@ def _check_same_sources(saved: Checkpoint, train: list[Part], split: str, own: l
 
 
 def _scoring_config(loaded: LoadedModel, scratch: Path, own_data: bool) -> RunConfig:
-    config = loaded.config.changed(parallel=ParallelConfig())
+    config, saved = loaded.config.changed(parallel=ParallelConfig()), loaded.weights
+    if own_data and isinstance(saved, Checkpoint) and (whole := saved.phased):
+        # The held-out text is that of all phases' sources.
+        blends = [
+            Phase(from_step=n, data=PhaseData(blend=own.data.blend))
+            for n, own in enumerate(whole.phases, 1)
+        ]
+        config = config.changed(
+            data=config.data.changed(blend=whole.data.blend), phases=tuple(blends)
+        )
     if own_data and config.cache_dir.is_dir():
         return config
     return config.changed(data=config.data.changed(cache_dir=str(scratch)))

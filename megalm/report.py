@@ -4,6 +4,7 @@ Names never enter the plots, whose library would read some of them as mathematic
 """
 
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -75,9 +76,29 @@ class Run:
         values = self.curve(key)[1]
         return format(values[-1], form) if len(values) else ""
 
+    def phases(self) -> list[tuple[float, str]]:
+        """Of those that it has reached: the last step before each, and what it sets."""
+        found, (steps, tokens) = [], np.hstack([np.zeros((2, 1)), self.curve("tokens")])
+        for phase in self.settings.get("phases") or ():
+            changes = dict(leaves(phase))
+            if first := changes.pop("from_step", None):
+                step = first - 1
+            else:  # between two lines of the metrics
+                step = np.ceil(np.interp(changes.pop("from_tokens", 0), tokens, steps))
+            if step < steps[-1]:
+                found.append((step, ", ".join(f"{key}={own}" for key, own in changes.items())))
+        return found
+
+    def source_curves(self) -> dict[str, np.ndarray]:
+        points = defaultdict(list)
+        for line in self.lines:
+            for name, loss in (line.get("eval_loss_by_source") or {}).items():
+                points[name].append((line["step"], loss))
+        return {name: np.array(own, dtype=float).T for name, own in points.items()}
+
     @property
     def label(self) -> str:
-        return f'<span style="color:{self.colour}">&#9632;</span>&nbsp;{escape(self.name)}'
+        return _label(self.name, self.colour)
 
 
 def page(folders: Sequence[Path]) -> str:
@@ -86,10 +107,11 @@ def page(folders: Sequence[Path]) -> str:
     palette = matplotlib.colormaps["tab10" if len(folders) <= 10 else "tab20"]
     colours = (to_hex(palette(number % palette.N)) for number in range(len(folders)))
     runs = list(map(Run.read, folders, names, colours))
-    figures = (
+    figures = [
         f"<figure><figcaption>{title}</figcaption>{_plot(runs, key)}</figure>"
         for key, title in _PLOTS.items()
-    )
+    ]
+    figures += [_by_source(run) for run in runs if len(run.source_curves()) > 1]
     parts = [
         '<!DOCTYPE html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -98,7 +120,7 @@ def page(folders: Sequence[Path]) -> str:
         _summary(runs),
         f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>',
     ]
-    return "\n".join([*parts, *_restarts(runs), *_settings(runs), "</html>"])
+    return "\n".join([*parts, *_phases(runs), *_restarts(runs), *_settings(runs), "</html>"])
 
 
 def _summary(runs: Sequence[Run]) -> str:
@@ -115,6 +137,17 @@ def _summary(runs: Sequence[Run]) -> str:
         for run in runs
     )
     return _table(["Run", "Status", *columns], rows)
+
+
+def _phases(runs: Sequence[Run]) -> Iterator[str]:
+    rows = [
+        [run.label, f"{step + 1:,.0f}", escape(changes)]
+        for run in runs
+        for step, changes in run.phases()
+    ]
+    if rows:
+        yield "<h2>Phases</h2><p>They begin at the dotted lines above.</p>"
+        yield _table(["Run", "From step", "Settings"], rows)
 
 
 def _restarts(runs: Sequence[Run]) -> Iterator[str]:
@@ -150,19 +183,49 @@ def _table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f'<div class="wide"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _plot(runs: Sequence[Run], key: str) -> str:
+def _by_source(run: Run) -> str:
+    figure, axes = _figure()
+    palette, labels = matplotlib.colormaps["Dark2"], []
+    for number, (name, curve) in enumerate(run.source_curves().items()):
+        axes.plot(
+            *_thinned(curve),
+            ".-",
+            color=(colour := to_hex(palette(number % palette.N))),
+            linewidth=1.2,
+        )
+        labels.append(_label(name, colour))
+    _mark(axes, run)
+    caption = f"<figcaption>Validation loss by source: {run.label}</figcaption>"
+    return f"<figure>{caption}{_svg(figure, run.colour)}<p>{' '.join(labels)}</p></figure>"
+
+
+def _label(name: str, colour: str) -> str:
+    return f'<span style="color:{colour}">&#9632;</span>&nbsp;{escape(name)}'
+
+
+def _figure() -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
-    for run in runs:
-        _draw(axes, run, key)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _plot(runs: Sequence[Run], key: str) -> str:
+    figure, axes = _figure()
+    for run in runs:
+        _draw(axes, run, key)
     if key != "loss":
         axes.set_ylim(bottom=0)
     if key == "tokens_per_s":
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    return _svg(figure, key)
+
+
+def _svg(figure: Figure, key: str) -> str:
+    """`key` keeps its ids apart from the other figures'."""
     file, no_metadata = io.StringIO(), dict.fromkeys(("Date", "Creator", "Type", "Format"))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": key}):
         figure.savefig(file, format="svg", metadata=no_metadata)
@@ -174,6 +237,12 @@ def _draw(axes: Axes, run: Run, key: str) -> None:
     axes.plot(steps, values, color=run.colour, linewidth=1.2, marker="." if len(steps) < 3 else "")
     if key == "loss":
         axes.plot(*_thinned(run.curve("eval_loss")), "o", color=run.colour, markeredgecolor="white")
+    _mark(axes, run)
+
+
+def _mark(axes: Axes, run: Run) -> None:
+    for step, _ in run.phases():
+        axes.axvline(step, color=run.colour, linestyle=":", linewidth=1.2)
     for step in {start["step"] for start in run.restarts}:
         axes.axvline(step, color=run.colour, linestyle="--", linewidth=0.8, alpha=0.7)
 

@@ -58,8 +58,9 @@ def test_swedish_bert(capsys):
     for n, name in enumerate(("wikipedia", "news")):
         articles = [f"{text} Stockholm är Sveriges huvudstad." for text in demo.documents()[n:40:2]]
         write_jsonl(Path(f"corpora/{name}.jsonl"), articles)
-    tiny = [*TINY, "train={global_batch_size: 8, micro_batch_size: 1}"]
+    tiny = [*TINY, "train={global_batch_size: 8, micro_batch_size: 1}", "phases.0.from_step=2"]
     names = follow("swedish-bert.md", {"bert-swedish": tiny})
+    assert names["fill"].model.config.max_position_embeddings == 512
     assert names["fill"].tokenizer.tokenize("är") == ["är"]
     assert re.search(r"corpora/news.jsonl: .*sentence order accuracy", capsys.readouterr().out)
     assert "language: sv" in Path("bert-swedish/README.md").read_text().split("---")[1]

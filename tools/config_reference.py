@@ -28,7 +28,7 @@ def page() -> str:
     introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
     lines = [introduction + MARK]
     for name, field in RunConfig.model_fields.items():
-        section: Any = field.annotation
+        section: Any = section_in(field.annotation)
         tables = _model() if name == "model" else {name: _keys(section, name)}
         for title, entries in tables.items():
             lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
@@ -60,7 +60,7 @@ def _keys(section: type[Section], prefix: str) -> list[Entry]:
     meanings, entries = dict(_meanings(section)), []
     for name, field in section.model_fields.items():
         key = f"{prefix}.{name}"
-        if inner := section_in(field.annotation):
+        if (inner := section_in(field.annotation)) and name not in meanings:
             entries += _keys(inner, key)
             continue
         meaning, _, derived = meanings[name].partition("Default: ")

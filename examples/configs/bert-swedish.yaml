@@ -1,4 +1,5 @@
-# BERT-base on a blend of Swedish corpora, by NeMo's megatron_bert recipe.
+# BERT-base on a blend of Swedish corpora, by NeMo's megatron_bert recipe, but at 128 tokens until
+# the last tenth of the steps.
 #   megalm tokenizer --input 'corpora/*.jsonl' --kind wordpiece --vocab-size 32000 --to swedish-wordpiece
 #   torchrun --nproc-per-node 8 examples/pretrain_bert.py --config examples/configs/bert-swedish.yaml
 model:
@@ -12,19 +13,22 @@ model:
   gather_sentences: true  # keeps samples of whole sentences if the head is turned off
   longest_sentence: 512  # in tokens; a document with a longer sentence is skipped
   short_rows: 0.1
-  masking: {unit: ngram, rate: 0.15, within_room: true}  # 76 targets in a full sample
+  masking: {unit: ngram, rate: 0.15, within_room: true}  # 76 targets in a sample of 512
 tokenizer:
   name: swedish-wordpiece
 data:
   blend: [1, corpora/wikipedia.jsonl, 1, corpora/news.jsonl]  # equal shares, whatever the sizes
   language: sv
   split: "980,10,10"
-  seq_length: 512
+  seq_length: 128
 train:
   steps: 100000
   global_batch_size: 7936
   micro_batch_size: 62
   precision: fp16
+phases:
+  - from_step: 90001
+    data: {seq_length: 512}
 optimizer:
   lr: 6.0e-4
   betas: [0.9, 0.98]

@@ -1,5 +1,5 @@
 # TinyLlama-1.1B, of 1,100,048,384 parameters. The model, batch, peak rate and schedule are those in the
-# README of github.com/jzhang38/TinyLlama, which trains for 1,430,000 steps. These take 22 billion tokens.
+# README of github.com/jzhang38/TinyLlama, which trains on 3 trillion tokens.
 #   torchrun --nproc-per-node 8 examples/pretrain_gpt.py \
 #     --config examples/configs/llama-1b.yaml data.blend=corpus.jsonl
 model:
@@ -22,7 +22,7 @@ data:
   split: "998,1,1"
   seq_length: 2048
 train:
-  steps: 10500
+  tokens: 2.2e+10
   global_batch_size: 1024
   micro_batch_size: 8
   precision: bf16

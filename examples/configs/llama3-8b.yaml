@@ -1,6 +1,6 @@
 # Llama-3-8B, of 8,030,261,248 parameters. The sizes, initial deviation, batch and optimizer are those of
 # examples/llama/train_llama3_8b_h100_fp8.sh in github.com/NVIDIA/Megatron-LM, and the RoPE base is that
-# of the published model. The run is shorter: 160 billion tokens. The tokenizer needs a hub login.
+# of the published model. The run is shorter. The tokenizer needs a hub login.
 #   torchrun --nproc-per-node 8 examples/pretrain_gpt.py \
 #     --config examples/configs/llama3-8b.yaml data.blend=corpus.jsonl
 model:
@@ -26,7 +26,7 @@ data:
   split: "998,1,1"
   seq_length: 8192
 train:
-  steps: 152600
+  tokens: 1.6e+11
   global_batch_size: 128
   micro_batch_size: 1
   precision: bf16

@@ -35,8 +35,9 @@ data:
   split_order: random
   seq_length: 1024
 train:
-  steps: 364000
+  tokens: 1.719e+12
   global_batch_size: 4608
+  rampup_batch_size: [384, 384, 48828125]  # over 50 billion tokens of full samples
   micro_batch_size: 48
   precision: bf16
 optimizer:
@@ -47,7 +48,7 @@ optimizer:
   decay_ignores_peak: true
 schedule:
   kind: constant
-  warmup_steps: 640
+  warmup_share: 0.001745  # 3 billion tokens
 checkpoint:
   every: 4000
 eval:

@@ -2,12 +2,11 @@
 
 import json
 import logging
-import math
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,7 +19,8 @@ from megalm.checkpoint.lineage import Exposure, Split, merged, place_of
 from megalm.checkpoint.tensors import load_weights, read_weights
 from megalm.config import RunConfig, parse_config
 from megalm.config.data import parse_blend
-from megalm.config.training import TrainConfig
+from megalm.config.progress import Progress
+from megalm.data.sampling.bookmark import Bookmark
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import open_tokenizer
 from megalm.errors import UserError
@@ -32,7 +32,16 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # The fields of a `Checkpoint` that its manifest holds as they are.
-_PLAIN_FIELDS = ("run_id", "loss_scale", "data", "started_in", "validation_loss", "held_out")
+_PLAIN_FIELDS = (
+    "run_id",
+    "loss_scale",
+    "data",
+    "started_in",
+    "validation_loss",
+    "held_out",
+    "names",
+)
+_IN_OLDER_ONES = {"held_out": None, "names": ()}
 
 
 class NoGoodCheckpoint(UserError):
@@ -40,22 +49,10 @@ class NoGoodCheckpoint(UserError):
 
 
 @dataclass(frozen=True)
-class Progress:
-    step: int = 0
-    updates: int = 0  # steps, less those skipped for a gradient that was not finite
-    samples: int = 0  # the position in the data
-    tokens: int = 0
-    hours: float = field(default=0.0, compare=False)  # on the clock, over all starts
-
-    def completes(self, train: TrainConfig) -> bool:
-        return self.step >= train.most_steps or self.hours >= (train.hours or math.inf)
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     run_id: str  # drawn at the run's first start
-    config: RunConfig
+    config: RunConfig  # as in its last step's phase
     progress: Progress
     loss_scale: dict[str, float]
     data: list[dict[str, Any]]  # the share, size and fingerprint of each training source
@@ -63,15 +60,27 @@ class Checkpoint:
     validation_loss: float | None = None  # if this step was evaluated
     held_out: dict[str, list[dict[str, Any]]] | None = None  # each part's sources, if recorded
     earlier: Sequence[Exposure] = ()  # the data that these weights saw before `data`
+    bookmark: Bookmark | None = None  # older ones have only `progress.samples`
+    names: Sequence[str] = ()  # of the sources in `data`; older ones have only the config's blend
+    phased: RunConfig | None = None  # the whole config, if it has phases
     lacking: ClassVar[tuple[str, ...]] = ()
 
     @property
     def tensors(self) -> Path:
         return self.folder / "tensors"
 
+    @property
+    def whole_config(self) -> RunConfig:
+        return self.phased or self.config
+
+    @property
+    def sources(self) -> list[str]:
+        """A name for each in `data`."""
+        return list(self.names or (source.name for source in parse_blend(self.config.data.blend)))
+
     def exposure(self) -> Exposure:
-        sources = zip(parse_blend(self.config.data.blend), self.data, strict=False)
-        places = [(place_of(source.name, self.started_in), own) for source, own in sources]
+        sources = zip(self.sources, self.data, strict=False)
+        places = [(place_of(name, self.started_in), own) for name, own in sources]
         return Exposure(split=Split.of(self.config), sources=places)
 
     def lineage(self) -> list[Exposure]:
@@ -90,13 +99,15 @@ class Checkpoint:
     def read(cls, folder: Path) -> Self:
         file = folder / MANIFEST
         try:
-            manifest = {"held_out": None} | json.loads(file.read_bytes())  # older ones lack it
+            manifest = _IN_OLDER_ONES | json.loads(file.read_bytes())
             config = parse_config(manifest["config"], str(file))
             model = config.model
             older = {k: v for k, v in model.unrecorded.items() if k not in model.model_fields_set}
             config = config.changed(model=model.changed(**older))
             plain = {name: manifest[name] for name in _PLAIN_FIELDS}
             plain["earlier"] = [Exposure(**own) for own in manifest.get("earlier", ())]
+            plain["bookmark"] = (own := manifest.get("bookmark")) and Bookmark(**own)
+            plain["phased"] = (own := manifest.get("phased")) and parse_config(own, str(file))
             return cls(folder, config=config, progress=Progress(**manifest["progress"]), **plain)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -112,6 +123,8 @@ class Checkpoint:
             "progress": asdict(self.progress),
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             "earlier": [own.model_dump(mode="json") for own in self.earlier],
+            "bookmark": self.bookmark and self.bookmark.model_dump(mode="json"),
+            "phased": self.phased and self.phased.without_secrets().model_dump(mode="json"),
             "config": self.config.without_secrets().model_dump(mode="json"),
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
@@ -168,8 +181,8 @@ def look_for(path: Path, coordinator: Coordinator = ALONE) -> Checkpoint | None:
     return newest_good([path] if is_one else saved_folders(path), coordinator)
 
 
-def find(path: Path) -> Checkpoint:
-    if found := look_for(path):
+def find(path: Path, coordinator: Coordinator = ALONE) -> Checkpoint:
+    if found := look_for(path, coordinator):
         return found
     problem = "holds no megalm checkpoint" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Name a run folder, or a step folder in its checkpoints.")

@@ -6,23 +6,29 @@ import re
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from megalm.commands import arguments
-from megalm.config import Layout, RunConfig, spec_of
+from megalm.config import Layout, RunConfig, parse_config, spec_of
 from megalm.config.paths import expand_path
+from megalm.config.progress import Progress
+from megalm.config.timeline import planned_steps, timeline, unreached
 from megalm.config.training import RUN_LENGTHS
 from megalm.data.locating import NO_DATA, check_source, named_sources
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.files import load_tokenizer
 from megalm.dialects.loading import read_config
 from megalm.errors import TrainingError, UserError
-from megalm.optim.schedule import learning_rate, misfits, warmup_length
+from megalm.optim.schedule import annealing, learning_rate, misfits, warmup_length
+from megalm.plan.epochs import epochs_by_source
 from megalm.plan.memory import RankMemory, memory_by_rank
 from megalm.plan.parameters import parameter_count
+from megalm.urls import without_secrets
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,12 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     config, report = read_config(args.config, args.overrides)
     ranks = args.world_size or config.parallel.replica_ranks
-    config = config.fitted(ranks)
+    config = _with_anneal(config.fitted(ranks))
     layout, notes = Layout.of(config, ranks), _missing_files(config)
     if config.export.at_end:
         spec_of(config.model).hf_class(config.data.seq_length)
     notes += _try_start(config)
-    vocab_size = config.model.vocab_size
+    vocab_size, tokenizer = config.model.vocab_size, None
     try:
         tokenizer = load_tokenizer(config.tokenizer.name, download=vocab_size is None)
         size = len(spec_of(config.model).prepare_tokenizer(tokenizer))
@@ -53,24 +59,89 @@ def run(args: Namespace) -> None:
     parameters, memory = None, []
     if vocab_size:
         config = config.resolved(vocab_size)
-        parameters, memory = parameter_count(config.model), memory_by_rank(config, layout)
+        needs = (_memory(span.config, ranks) for span in timeline(config))
+        memory = max(needs, key=lambda own: max(rank.total for rank in own))
+        parameters = parameter_count(config.model)
     else:
         notes.append("Parameters and memory depend on the tokenizer, or on model.vocab_size.")
     train, updates = config.train, args.lr_at or _landmarks(config)
-    plan = {
+    plan: dict[str, Any] = {
         "family": config.model.family,
         "dialect": report.dialect,
         "parameters": parameters,
-        "steps": None if train.epochs or train.hours else train.steps,
+        "steps": None if train.epochs or train.hours else planned_steps(config),
         "global_batch_size": train.global_batch_size,
         "micro_batch_size": train.micro_batch_size,
         "lr": {str(update): _learning_rate(config, update) for update in updates},
-        "notes": notes + misfits(config) + report.notes(),
+        "notes": notes + misfits(config) + unreached(config) + report.notes(),
     }
+    if config.has_phases:
+        plan["phases"] = list(_phases(config, ranks, tokenizer))
     if args.json:
         print(json.dumps(plan | {"memory": [asdict(m) | {"total": m.total} for m in memory]}))
     else:
         print(*_lines(plan, config, layout, memory), sep="\n")
+
+
+def _with_anneal(config: RunConfig) -> RunConfig:
+    """As it begins. Only the checkpoint's manifest is read."""
+    if (given := config.anneal.checkpoint) is None:
+        return config
+    path = expand_path(given, "anneal.checkpoint")
+    files = [*sorted(path.glob("checkpoints/step_*/manifest.json")), *path.glob("manifest.json")]
+    try:
+        manifest = json.loads(files[-1].read_bytes())
+        saved = parse_config(manifest.get("phased") or manifest["config"], str(files[-1]))
+        return annealing(config, saved, Progress(**manifest["progress"]), begins=True)
+    except (IndexError, OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"anneal.checkpoint: {path} holds no readable megalm checkpoint.") from None
+
+
+def _memory(phase: RunConfig, ranks: int) -> list[RankMemory]:
+    return memory_by_rank(phase := phase.fitted(ranks), Layout.of(phase, ranks))
+
+
+def _phases(config: RunConfig, ranks: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    spans = list(timeline(config))
+    epochs = epochs_by_source(config, spans, tokenizer) if config.data.blend else repeat({})
+    for span, by_source in zip(spans, epochs, strict=False):
+        own = span.config
+        memory = (
+            [rank.total / 2**30 for rank in _memory(own, ranks)] if own.model.vocab_size else []
+        )
+        yield {
+            "first_step": span.start.step + 1,
+            "steps": span.steps,
+            "tokens": span.steps and span.steps * span.step_tokens,
+            "seq_length": own.data.seq_length,
+            "global_batch_size": own.train.global_batch_size,
+            "memory_gib": max(memory, default=None),
+            "epochs": {without_secrets(name): count for name, count in by_source.items()},
+        }
+
+
+def _phase_lines(phases: list[dict[str, Any]]) -> Iterator[str]:
+    def shown(value: float | None, form: str) -> str:
+        return "?" if value is None else format(value, form)
+
+    table = [["steps", "length", "batch", "tokens", "GiB"]]
+    for own in phases:
+        last = own["steps"] and own["first_step"] + own["steps"] - 1
+        sizes = (shown(own[key], ",") for key in ("seq_length", "global_batch_size", "tokens"))
+        table.append(
+            [f"{own['first_step']:,}-{shown(last, ',')}", *sizes, shown(own["memory_gib"], ".2f")]
+        )
+    epochs = (
+        ", ".join(f"{name} {shown(n, '.3g')}" for name, n in own["epochs"].items())
+        for own in phases
+    )
+    yield "Phases, if all samples are full:"
+    yield from map("  ".join, zip(_aligned(table), ["epochs, about", *epochs], strict=True))
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
+    return ["".join(map(str.rjust, row, widths)) for row in table]
 
 
 def _learning_rate(config: RunConfig, update: int) -> float | None:
@@ -83,7 +154,9 @@ def _learning_rate(config: RunConfig, update: int) -> float | None:
 
 
 def _landmarks(config: RunConfig) -> list[int]:
-    steps, warmup = config.train.steps, int(warmup_length(config))
+    steps, warmup = planned_steps(config), int(warmup_length(config))
+    if steps and (first := config.anneal.after_step):
+        return sorted({first, (first + steps) // 2, steps - 1})
     if steps is None:
         if config.schedule.warmup_share:
             return [0]
@@ -103,7 +176,7 @@ def _missing_files(config: RunConfig) -> list[str]:
     data, notes = config.data, [] if config.data.blend else [NO_DATA]
     paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir}
     paths["train.init_from"] = config.train.init_from
-    checks: list[Callable[[], object]] = [partial(check_source, *s) for s in named_sources(data)]
+    checks: list[Callable[[], object]] = [partial(check_source, *s) for s in named_sources(config)]
     checks += [partial(expand_path, path, key) for key, path in paths.items() if path]
     for check in checks:
         try:
@@ -115,7 +188,7 @@ def _missing_files(config: RunConfig) -> list[str]:
 
 def _try_start(config: RunConfig) -> list[str]:
     """Refuses the weights that `train` would. That takes torch, and so a process of its own."""
-    if (start := config.train.init_from) is None:
+    if (start := config.train.init_from) is None or config.anneal.checkpoint:
         return []
     try:
         expand_path(start, "train.init_from")
@@ -146,7 +219,9 @@ def _lines(
     train, model = config.train, config.model
     limits = [f"{value:,.12g} {key}" for key in RUN_LENGTHS if (value := getattr(train, key))]
     unit, per_step = model.seq_unit, train.global_batch_size * config.data.seq_length
-    total = f", up to {per_step * plan['steps']:,} {unit} in all" if plan["steps"] else ""
+    spans = [(span.steps or 0, span.config) for span in timeline(config)]
+    whole = sum(steps * own.train.global_batch_size * own.data.seq_length for steps, own in spans)
+    total = f", up to {whole:,} {unit} in all" if plan["steps"] else ""
     lines = [
         f"Config: {plan['dialect']}",
         f"Model: {model.family}, {model.layers} layers of {model.hidden_size}, {count} parameters",
@@ -156,8 +231,11 @@ def _lines(
         f"Learning rate, {_learning_rates(plan, config)}",
         f"Layout: {layout}",
     ]
+    if "phases" in plan:
+        lines += _phase_lines(plan["phases"])
     if memory:
-        lines.append(f"Memory of each rank in {config.train.precision}, in GiB:")
+        when = ", in the phase that needs most" * config.has_phases
+        lines.append(f"Memory of each rank in {config.train.precision}{when}, in GiB:")
         kinds = ("weights", "gradients", "optimizer", "tables", "activations", "total")
         columns = [name for name in kinds if any(getattr(m, name) for m in memory)]
         table = [["ranks", "parameters", *columns]]
@@ -165,8 +243,7 @@ def _lines(
             ranks = "-".join(map(str, dict.fromkeys(m.ranks)))
             sizes = (f"{getattr(m, name) / 2**30:.2f}" for name in columns)
             table.append([ranks, f"{m.parameters:,}", *sizes])
-        widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
-        lines += ["".join(map(str.rjust, row, widths)) for row in table]
+        lines += _aligned(table)
         lines.append("Activations are an estimate. CUDA, NCCL and the allocator need more.")
     return lines + [f"Note: {note}" for note in plan["notes"]]
 

@@ -93,7 +93,7 @@ def run_merge(args: Namespace) -> None:
 def run_prepare(args: Namespace) -> None:
     print_log()
     config = load_config(args.config, args.overrides)
-    check_sources(config.data)
+    check_sources(config)
     import_megatron()
     from megalm.training.prepare import prepare_data
 

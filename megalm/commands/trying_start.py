@@ -56,7 +56,7 @@ def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
 
     split, trained = Split.of(config), [(own.split, dict(own.sources)) for own in start.lineage()]
     untold = []
-    for name, key in named_sources(config.data):
+    for name, key in named_sources(config):
         if key == "data.blend" and not any(split.shares[1:]):
             continue
         place = place_of(name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator
 
 from megalm.config.section import EXECUTION, KEPT, SAMPLE_ORDER, Section
 from megalm.urls import note_url
@@ -22,6 +22,15 @@ _LANGUAGE_NAMES = {  # those that Megatron-LM's --lang takes
 Blend = str | list[int | float | str]
 
 
+def _checked(blend: Any) -> Any:
+    if blend is not None:
+        parse_blend(blend)
+    return blend
+
+
+CheckedBlend = Annotated[Blend, BeforeValidator(_checked)]
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -29,12 +38,12 @@ class Source:
 
 
 class DataConfig(Section):
-    blend: Annotated[Blend | None, EXECUTION] = None
+    blend: Annotated[CheckedBlend | None, EXECUTION] = None
     """The training data: a [source](data.md#sources), a list of sources, or weight and source in
     turn. Default: required to train."""
-    validation: Annotated[Blend | None, EXECUTION] = None
+    validation: Annotated[CheckedBlend | None, EXECUTION] = None
     """The validation data, in the same forms. The split's validation part is then trained on."""
-    test: Annotated[Blend | None, EXECUTION] = None
+    test: Annotated[CheckedBlend | None, EXECUTION] = None
     """The test data, in the same forms. The split's test part is then trained on."""
     split: Annotated[str, SAMPLE_ORDER] = "980,10,10"
     """The relative weights by which each source's documents go to training, validation and test."""
@@ -60,13 +69,6 @@ class DataConfig(Section):
     """The [cache](data.md#the-cache) of indexed text. Default: `.megalm-cache` beside `run.dir`."""
     workers: Annotated[NonNegativeInt | None, EXECUTION] = None
     """The number of loader processes for each rank. Default: its spare cores, 1 to 8; CPU: 0."""
-
-    @field_validator("blend", "validation", "test", mode="before")
-    @classmethod
-    def _is_a_blend(cls, value: Any) -> Any:
-        if value is not None:
-            parse_blend(value)
-        return value
 
     @field_validator("split", mode="before")
     @classmethod

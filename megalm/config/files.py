@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from megalm.config.families import families
 from megalm.config.messages import explain
 from megalm.config.run import RunConfig
-from megalm.config.values import as_texts, is_setting, typed
+from megalm.config.values import as_texts, is_setting, plain_key, typed
 from megalm.errors import UserError
 from megalm.urls import tree_without_secrets
 
@@ -49,7 +49,11 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
             raise UserError(
                 f"An override has the form key=value, as in train.steps=10; got {override}"
             )
-        is_plain = is_setting(key) and not text.startswith(tuple("[{'\"")) and text not in _NULLS
+        is_plain = (
+            is_setting(plain_key(key))
+            and not text.startswith(tuple("[{'\""))
+            and text not in _NULLS
+        )
         try:
             value = text if is_plain else as_texts(text)
         except yaml.YAMLError as error:
@@ -81,5 +85,12 @@ def merge(update: dict[str, Any], tree: dict[str, Any]) -> None:
     for name, value in update.items():
         if isinstance(value, dict) and isinstance(tree.get(name), dict):
             merge(value, tree[name])
+        elif name == "phases" and isinstance(value, dict) and isinstance(tree.get(name), list):
+            numbered = {str(number): phase for number, phase in enumerate(tree[name])}
+            if unknown := value.keys() - numbered.keys():
+                last = len(numbered) - 1
+                raise UserError(f"phases.{min(unknown)}: the phases are numbered 0 to {last}.")
+            merge(value, numbered)
+            tree[name] = list(numbered.values())
         else:
             tree[name] = value

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from megalm.config.run import RunConfig
+from megalm.config.timeline import timeline
 from megalm.errors import UserError
 
 
@@ -42,6 +43,12 @@ class Layout:
             )
         sequence = parallel.sequence and parallel.tensor > 1
         micro_batches = _micro_batches(config, data)
+        for span in timeline(config) if config.has_phases else ():
+            _micro_batches(
+                span.config.fitted(world_size), data, f"From step {span.start.step + 1:,}, "
+            )
+        for number, phase in enumerate(config.in_each_phase()[1:]):
+            _micro_batches(phase.fitted(world_size), data, f"In phases.{number}, ")
         return cls(stage_layers, data, parallel.tensor, parallel.pipeline, sequence, micro_batches)
 
     def __str__(self) -> str:
@@ -97,19 +104,19 @@ def _balanced(layers: int, stages: int, first_cost: float, last_cost: float) -> 
     return tuple(counts)
 
 
-def _micro_batches(config: RunConfig, data: int) -> int:
+def _micro_batches(config: RunConfig, data: int, when: str = "") -> int:
     train, parallel = config.train, config.parallel
     micro_batches, spare = divmod(train.global_batch_size, train.micro_batch_size * data)
     if spare:
         raise UserError(
-            f"train.global_batch_size ({train.global_batch_size}) does not divide by "
+            f"{when}train.global_batch_size ({train.global_batch_size}) does not divide by "
             f"train.micro_batch_size ({train.micro_batch_size}) x {data} data-parallel rank(s). "
             f"Make it a multiple of {train.micro_batch_size * data}, or change the micro-batch."
         )
     if parallel.interleave > 1 and micro_batches % parallel.pipeline:
         raise UserError(
-            f"parallel.interleave needs the micro-batches of a step ({micro_batches} on each rank) "
-            f"to divide by parallel.pipeline ({parallel.pipeline}). Change train.micro_batch_size "
-            "or train.global_batch_size."
+            f"{when}parallel.interleave needs the micro-batches of a step ({micro_batches} on each "
+            f"rank) to divide by parallel.pipeline ({parallel.pipeline}). Change "
+            "train.micro_batch_size or train.global_batch_size."
         )
     return micro_batches

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from megalm.config.families import families
-from megalm.config.values import fields_of
+from megalm.config.values import fields_of, plain_key
 
 # Names that say little without their section, and what other trainers call some keys.
 _VAGUE = ("name", "kind", "mode", "size", "sizes", "dir", "every", "unit", "rate", "start")
@@ -27,7 +27,7 @@ def explain(error: ValidationError, family: str) -> Iterator[str]:
         path = [str(part) for part in problem["loc"]]
         key = ".".join(path)
         if problem["type"] in ("extra_forbidden", "invalid_key"):
-            yield f"unknown key {key}{_hint(key, family)}"
+            yield f"unknown key {key}{_hint(plain_key(key), family)}"
         elif problem["type"] == "missing":
             yield f"{key} is required"
         elif problem["type"] == "value_error":
@@ -50,6 +50,8 @@ def _hint(key: str, family: str) -> str:
     parts = [(other, *other.rpartition(".")[::2]) for other in known]
     siblings = {last: other for other, above, last in parts if above == section}
     elsewhere = {last: other for other, _, last in parts if last not in _VAGUE} | _SYNONYMS
+    if section.startswith("phases"):  # a key that may not change there is no slip
+        elsewhere = {}
     for names, likeness in ((siblings, 1), (elsewhere, 1), (siblings, 0.7), (elsewhere, 0.85)):
         for near in difflib.get_close_matches(name, names, 1, likeness):
             return f"; the nearest known key is {names[near]}"

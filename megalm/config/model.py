@@ -81,6 +81,14 @@ class ModelConfig(LayerConfig):
     def max_seq_length(self) -> int | None:
         return None
 
+    def at_length(self, old: int, new: int) -> Self:
+        """For a phase with another `data.seq_length`."""
+        return self
+
+    def usual_tokens(self, seq_length: int) -> int:
+        """In one sample, as far as the config tells."""
+        return seq_length
+
     def most_tokens(self, seq_length: int) -> int:
         """In one sample."""
         return seq_length

@@ -1,17 +1,20 @@
 """`RunConfig`, and the checks that span its sections."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import SerializeAsAny, field_validator, model_validator
 
 from megalm.config import training
-from megalm.config.data import DataConfig
+from megalm.config.data import DataConfig, parse_blend
 from megalm.config.families import families
 from megalm.config.layer import rounded_up
-from megalm.config.model import ModelConfig
+from megalm.config.model import ModelConfig, StackConfig
 from megalm.config.optimizer import OptimizerConfig, ScheduleConfig
 from megalm.config.paths import expand_path
+from megalm.config.phases import AnnealConfig, Phase
+from megalm.config.progress import Progress
 from megalm.config.section import ARCHITECTURE, EXECUTION, Section
 from megalm.errors import UserError
 from megalm.urls import tree_without_secrets
@@ -35,6 +38,8 @@ class RunConfig(Section):
     train: training.TrainConfig = training.TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    phases: tuple[Phase, ...] = ()
+    anneal: AnnealConfig = AnnealConfig()
     parallel: Annotated[training.ParallelConfig, EXECUTION] = training.ParallelConfig()
     checkpoint: Annotated[training.CheckpointConfig, EXECUTION] = training.CheckpointConfig()
     eval: Annotated[training.EvalConfig, EXECUTION] = training.EvalConfig()
@@ -47,16 +52,46 @@ class RunConfig(Section):
         is_raw = isinstance(value, dict)
         return families()[value["family"]].config_class.model_validate(value) if is_raw else value
 
+    @field_validator("phases", mode="before")
+    @classmethod
+    def _are_a_list(cls, value: Any) -> Any:
+        if value and not isinstance(value, list | tuple):
+            raise ValueError(
+                "phases is a list: begin each phase with a dash, as in `- from_step: 9001`"
+            )
+        return value or ()
+
     @model_validator(mode="after")
     def _samples_fit_the_model(self) -> Self:
-        length, model = self.data.seq_length, self.model
-        if length < model.min_seq_length():
+        model = self.model
+        for length in (phase.data.seq_length for phase in self.in_each_phase()):
+            if length < model.min_seq_length():
+                raise ValueError(
+                    f"data.seq_length ({length}) leaves no room for text; "
+                    f"this model needs at least {model.min_seq_length()}"
+                )
+            if (longest := model.max_seq_length()) and length > longest:
+                raise ValueError(
+                    f"data.seq_length ({length}) exceeds model.max_positions ({longest})"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _phases_can_be_followed(self) -> Self:
+        for key in ("from_step", "from_tokens"):
+            starts = [start for phase in self.phases if (start := getattr(phase, key))]
+            if starts != sorted(set(starts)):
+                raise ValueError(f"each phase's {key} must be above the last one's; got {starts}")
+        for key in {key for phase in self.phases for key in phase.model.given()}:
+            if self.model.positions != "rope":
+                raise ValueError(f"a phase changes model.{key}, which needs model.positions=rope")
+            if key == "local_rope_base" and not self.model.window_pattern:
+                raise ValueError(f"a phase changes model.{key}, which needs model.window_pattern")
+        if self.train.epochs and self.has_phases:
             raise ValueError(
-                f"data.seq_length ({length}) leaves no room for text; "
-                f"this model needs at least {model.min_seq_length()}"
+                "train.epochs has no one meaning in a run with phases or a batch ramp; give "
+                "train.steps or train.tokens"
             )
-        if (longest := model.max_seq_length()) and length > longest:
-            raise ValueError(f"data.seq_length ({length}) exceeds model.max_positions ({longest})")
         return self
 
     @model_validator(mode="after")
@@ -90,7 +125,13 @@ class RunConfig(Section):
     def _the_schedule_has_a_length(self) -> Self:
         schedule = self.schedule
         is_endless = schedule.kind in ("constant", "inverse_power") and not schedule.warmup_share
-        if not (self.train.steps or self.train.epochs or schedule.hours or is_endless):
+        if not (
+            self.train.steps
+            or self.train.tokens
+            or self.train.epochs
+            or schedule.hours
+            or is_endless
+        ):
             raise ValueError(
                 "a run of train.hours alone needs schedule.hours, or a constant schedule"
             )
@@ -110,6 +151,56 @@ class RunConfig(Section):
     @property
     def eval_samples(self) -> int | None:
         return self.eval.batches and self.eval.batches * self.train.global_batch_size
+
+    @property
+    def has_phases(self) -> bool:
+        return bool(self.phases or self.train.rampup_batch_size)
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of those that any phase trains on."""
+        blends = [self.data.blend, *(phase.data.blend for phase in self.phases)]
+        return [*dict.fromkeys(s.name for own in blends if own for s in parse_blend(own))]
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(phase.data.seq_length for phase in self.in_each_phase())
+
+    def phase_number(self, progress: Progress) -> int:
+        """Of the next step: 0 before the first of `phases`."""
+        begun = (n for n, phase in enumerate(self.phases, 1) if phase.has_begun(progress))
+        return max(begun, default=0)
+
+    def in_each_phase(self) -> list[Self]:
+        """The settings at the start and in each phase, as configs without phases or a ramp."""
+        configs = [self.changed(phases=()).with_train(rampup_batch_size=None)]
+        for done in range(1, len(self.phases) + 1):
+            configs.append(configs[0]._with_phases(self.phases[:done]))
+        return configs
+
+    def at(self, progress: Progress) -> Self:
+        """Those of the next step."""
+        config = self.in_each_phase()[self.phase_number(progress)]
+        size = config.train.global_batch_size
+        return config.with_train(
+            global_batch_size=min(self.train.ramp_size(progress.samples) or size, size)
+        )
+
+    def at_length(self, seq_length: int) -> Self:
+        model = self.model.at_length(self.data.seq_length, seq_length)
+        return self.changed(model=model, data=self.data.changed(seq_length=seq_length))
+
+    def _with_phases(self, phases: Sequence[Phase]) -> Self:
+        changes = {
+            name: {
+                key: new for phase in phases for key, new in getattr(phase, name).given().items()
+            }
+            for name in ("data", "train", "model")
+        }
+        config = self.at_length(changes["data"].get("seq_length", self.data.seq_length))
+        return config.changed(
+            **{n: getattr(config, n).changed(**own) for n, own in changes.items()}
+        )
 
     def without_secrets(self) -> Self:
         """As it may be stored or shown."""
@@ -151,6 +242,10 @@ class RunConfig(Section):
         """
         model, optimizer = self.model, self.optimizer
         sizes = model.derived_defaults(self.data.seq_length, start)
+        if isinstance(model, StackConfig):
+            sizes["max_positions"] = model.derived_defaults(self.longest_sequence, start)[
+                "max_positions"
+            ]
         sizes["vocab_size"] = model.vocab_size or rounded_up(tokenizer_size, model.vocab_multiple)
         if optimizer.decay_all is None:
             optimizer = optimizer.changed(decay_all=model.decays_all)

@@ -1,7 +1,7 @@
 """The sections that say how long a run trains, on what ranks, and what it saves and reports."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,7 +16,7 @@ from pydantic import (
 from megalm.config.section import EXECUTION, ONE_START, SAMPLE_ORDER, Section
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
-RUN_LENGTHS = ("steps", "epochs", "hours")
+RUN_LENGTHS = ("steps", "tokens", "epochs", "hours")
 
 
 def _step_range(value: Any) -> tuple[int, int]:
@@ -27,6 +27,12 @@ def _step_range(value: Any) -> tuple[int, int]:
 
 
 StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
+Ramp = Annotated[
+    tuple[PositiveInt, PositiveInt, PositiveInt],
+    BeforeValidator(
+        lambda value: re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
+    ),
+]
 
 
 class RunSection(Section):
@@ -46,9 +52,11 @@ class RunSection(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """The run's length in optimizer steps, which the learning-rate schedule spans. Of steps, epochs
-    and hours, the first that is reached ends the run. An override of the steps replaces the
-    file's epochs, and the reverse. Default: 1000, unless epochs or hours are set."""
+    """The run's length in optimizer steps, which the learning-rate schedule spans. Of steps,
+    tokens, epochs and hours, the first that is reached ends the run. An override of one of the
+    first three replaces the file's other two. Default: 1000, unless another length is set."""
+    tokens: PositiveInt | None = None
+    """The run's length in the tokens that it trains on, without padding; for BLT, bytes."""
     epochs: PositiveFloat | None = None
     """The run's length in epochs. For pre-masked data, one is `data.shards_per_epoch` shards."""
     hours: PositiveFloat | None = None
@@ -57,6 +65,9 @@ class TrainConfig(Section):
     """Saves and exits with status 0 after this step. The schedule stays that of the whole run."""
     global_batch_size: PositiveInt = 256
     """The number of samples in one optimizer step, over all ranks."""
+    rampup_batch_size: Ramp | None = None
+    """A [batch ramp](phases.md#a-batch-ramp), as in Megatron: the first size, the increment, and
+    the samples over which it rises to `train.global_batch_size`."""
     micro_batch_size: Annotated[PositiveInt, EXECUTION] = 16
     """The number of samples in one forward pass on one replica. Gradient accumulation makes up the
     global batch, so this changes memory and speed, and not the gradient."""
@@ -100,9 +111,32 @@ class TrainConfig(Section):
             return values | {"steps": 1000}
         return values
 
+    @model_validator(mode="after")
+    def _the_ramp_reaches_the_batch(self) -> Self:
+        first, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 1)
+        if first > self.global_batch_size or (self.global_batch_size - first) % increment:
+            raise ValueError(
+                f"train.rampup_batch_size starts at {first} and rises by {increment}, and so never "
+                f"is train.global_batch_size ({self.global_batch_size})"
+            )
+        return self
+
+    def ramp_size(self, samples: int) -> int | None:
+        """The batch size after so many samples, while it still rises."""
+        first, increment, length = self.rampup_batch_size or (0, 1, 0)
+        rises = (self.global_batch_size - first) // increment
+        return first + samples * rises // length * increment if rises and samples < length else None
+
+    def next_ramp_samples(self, samples: int) -> int | None:
+        """The count of samples at which it next rises."""
+        if not (self.rampup_batch_size and (size := self.ramp_size(samples))):
+            return None
+        first, increment, length = self.rampup_batch_size
+        return -(-(size + increment - first) * length // (self.global_batch_size - first))
+
     @property
     def most_steps(self) -> int:
-        """Once the data is known, only a run that the clock alone ends has no `steps`."""
+        """Once the data is known, only a run that the clock or its tokens end has no `steps`."""
         return self.steps or 1 << 62
 
     @property

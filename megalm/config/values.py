@@ -3,11 +3,12 @@
 YAML would guess: `1e-4` and `007` are numbers to it even as a folder's name, and `010` is 8.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from types import UnionType
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, get_args, get_origin
 
 import yaml
 from pydantic import TypeAdapter
@@ -16,7 +17,7 @@ from megalm.config.families import families
 from megalm.config.run import RunConfig
 from megalm.config.section import Section
 
-_BLENDS = ("data.blend", "data.validation", "data.test")
+_BLENDS = ("data.blend", "data.validation", "data.test", "phases.data.blend")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -34,7 +35,7 @@ def as_texts(source: str) -> Any:
 def typed(texts: Any, key: str = "") -> Any:
     """What fits no type of its key stays text, for the schema to refuse."""
     if isinstance(texts, dict):
-        return {name: typed(item, f"{key}.{name}".lstrip(".")) for name, item in texts.items()}
+        return {name: typed(item, plain_key(f"{key}.{name}")) for name, item in texts.items()}
     if isinstance(texts, list):
         has_weights = key in _BLENDS and len(texts) > 1
         return [typed(item, "" if has_weights else key) for item in texts]
@@ -44,6 +45,11 @@ def typed(texts: Any, key: str = "") -> Any:
         with suppress(ValueError):
             return convert(texts)
     return texts
+
+
+def plain_key(key: str) -> str:
+    """Without a phase's number."""
+    return re.sub(r"^\.|(?<=^phases)\.\d+", "", key)
 
 
 def is_text(key: str) -> bool:
@@ -93,6 +99,6 @@ def _scalars(kind: Any) -> Iterator[type]:
 
 
 def section_in(kind: Any) -> type[Section] | None:
-    """Of a field that is a section, or may be one."""
-    parts = get_args(kind) if isinstance(kind, UnionType) else [kind]
+    """Of a field that is a section, may be one, or lists some."""
+    parts = get_args(kind) if get_origin(kind) in (UnionType, tuple) else [kind]
     return next((p for p in parts if isinstance(p, type) and issubclass(p, Section)), None)

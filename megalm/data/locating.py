@@ -5,7 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from megalm.config.data import DataConfig, parse_blend, parse_split
+from megalm.config import RunConfig
+from megalm.config.data import parse_blend, parse_split
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data.readers.files import is_url, list_files
 from megalm.errors import UserError
@@ -38,22 +39,23 @@ def check_source(name: str, key: str) -> None:
         places_of(name, key)
 
 
-def named_sources(data: DataConfig) -> list[tuple[str, str]]:
-    """Each source's name, and the key that gives it."""
-    blends = {"data.blend": data.blend, "data.validation": data.validation, "data.test": data.test}
-    return [(s.name, key) for key, blend in blends.items() if blend for s in parse_blend(blend)]
+def named_sources(config: RunConfig) -> list[tuple[str, str]]:
+    """Each source's name, and the key that gives it. A phase's count as `data.blend`'s."""
+    blends = {"data.validation": config.data.validation, "data.test": config.data.test}
+    held = [(s.name, key) for key, blend in blends.items() if blend for s in parse_blend(blend)]
+    return [(name, "data.blend") for name in config.sources] + held
 
 
-def check_sources(data: DataConfig) -> None:
+def check_sources(config: RunConfig) -> None:
     """That each is there, and that no held-out file is also trained on, as when a glob matches it.
 
     A missing last source should not wait for the others to be indexed. Without the network.
     """
-    if data.blend is None:
+    if config.data.blend is None:
         raise UserError(NO_DATA)
     blended: dict[str, tuple[str, list[str]]] = {}
-    holds_out = any(parse_split(data.split)[1:])
-    for name, key in named_sources(data):
+    holds_out = any(parse_split(config.data.split)[1:])
+    for name, key in named_sources(config):
         for place in (places := places_of(name, key)):
             other, others = blended.get(place, (None, places))
             if other and key != "data.blend":

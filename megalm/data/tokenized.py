@@ -35,7 +35,7 @@ class Sources:
     def __init__(self, config: RunConfig) -> None:
         self._config, self._cache = config, Cache(config.cache_dir)
         self._all, self.has_raw_text = list[_Source](), False
-        for name, key in named_sources(config.data):
+        for name, key in named_sources(config):
             if (prefix := indexed_prefix(name, key) or copied_pair(name, key, self._cache)) is None:
                 self.has_raw_text |= key == "data.blend"
             elif not PremaskedShards.read(prefix):

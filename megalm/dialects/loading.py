@@ -39,8 +39,9 @@ _SHARED_DIFFERENCE = (
 _ENDED_BY = {
     "schedule.warmup_steps": ["schedule.warmup_share"],
     "schedule.floor_steps": ["schedule.floor_share"],
-    "train.steps": ["train.epochs"],
-    "train.epochs": ["train.steps"],
+    "train.steps": ["train.tokens", "train.epochs"],
+    "train.tokens": ["train.steps", "train.epochs"],
+    "train.epochs": ["train.steps", "train.tokens"],
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share"],
     "model.patching.mode": [
@@ -50,8 +51,10 @@ _ENDED_BY = {
 }
 _ENDED_IN_A_DIALECT = {
     "data.blend": ["data.validation", "data.test", "data.cache_dir"],
-    "train.steps": ["train.epochs", "train.hours", "schedule.hours"],
-    "train.epochs": ["train.steps", "train.hours", "schedule.hours"],
+    **{
+        key: [*_ENDED_BY[key], "train.hours", "schedule.hours"]
+        for key in ("train.steps", "train.tokens", "train.epochs")
+    },
     "model.dropout": ["model.embedding_dropout"],
 }
 

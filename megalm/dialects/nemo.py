@@ -103,7 +103,6 @@ def _architecture(model: TrackedConfig) -> None:
         normalize_attention_scores=True,
         headscale=False,
         num_moe_experts=(None, 1),
-        rampup_batch_size=None,
     )
     if model.get("onnx_safe"):
         model.approximate("onnx_safe", "its near-identical GELU is not used")
@@ -226,6 +225,7 @@ def _precision(model: TrackedConfig, top: TrackedConfig) -> None:
 
 
 def _run_length(trainer: TrackedConfig, model: TrackedConfig) -> None:
+    model.map("train.rampup_batch_size", "rampup_batch_size")
     own = trainer.get("max_steps", kind=int)
     scheduled = model.get("optim.sched.max_steps", kind=int)
     steps = [count for count in (own, scheduled) if count and count > 0]

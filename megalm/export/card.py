@@ -9,7 +9,7 @@ import yaml
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
-from megalm.config.data import parse_blend
+from megalm.data.sampling.mixture import keys_of
 from megalm.history import read_metrics
 from megalm.plan.parameters import parameter_count
 
@@ -18,9 +18,10 @@ _PUBLISHED: dict[str, Any] = {
     "run": {"seed"},
     "model": True,
     "data": {"split", "split_order", "seq_length"},
-    "train": {"steps", "epochs", "hours", "global_batch_size", "precision", "z_loss"},
+    "train": {"steps", "tokens", "epochs", "hours", "global_batch_size", "precision", "z_loss"},
     "optimizer": True,
     "schedule": True,
+    "anneal": {"after_step", "steps", "lr"},
 }
 
 
@@ -58,10 +59,13 @@ def card(
 def _data(saved: Checkpoint) -> Iterator[str]:
     config, progress = saved.config, saved.progress
     yield "## Data"
-    names = (_code(_last_part(source.name)) for source in parse_blend(config.data.blend))
+    shares = [record["share"] for record in saved.data]
+    if saved.bookmark:  # of the samples that were read, under whatever blends
+        keys, places = keys_of(own["fingerprint"] for own in saved.data), saved.bookmark.places
+        shares = [places[key].drawn / progress.samples if key in places else 0 for key in keys]
     rows = [
-        (name, f"{record['share']:.1%}", f"{record['documents']:,}", f"{record['tokens']:,}")
-        for name, record in zip(names, saved.data, strict=True)
+        (_code(_last_part(name)), f"{share:.1%}", f"{own['documents']:,}", f"{own['tokens']:,}")
+        for name, share, own in zip(saved.sources, shares, saved.data, strict=True)
     ]
     yield _table(("Source", "Share", "Training documents", "Tokens in the source"), rows)
     start = config.train.init_from
@@ -69,6 +73,7 @@ def _data(saved: Checkpoint) -> Iterator[str]:
         f"Trained for {progress.step:,} steps on {progress.tokens:,} tokens"
         f"{f', from the weights of {_code(_last_part(start))}' if start else ''}. "
         f"The tokenizer is {_code(_last_part(config.tokenizer.name))}."
+        f"{' The settings below are those of its last phase.' * bool(saved.phased)}"
     )
 
 
@@ -93,6 +98,7 @@ def _results(saved: Checkpoint) -> Iterator[str]:
 def _settings(weights: Weights) -> str:
     published = _PUBLISHED if isinstance(weights, Checkpoint) else {"model"}
     tree = weights.config.model_dump(mode="json", include=published, exclude_none=True)
+    tree = {name: section for name, section in tree.items() if section}
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).rstrip()
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights
 from megalm.config import RunConfig
-from megalm.config.data import parse_blend
 from megalm.config.paths import expand_name
 from megalm.data.indexed.pair import PairReader
 from megalm.data.indexed.spans import spread
@@ -46,11 +45,11 @@ def _own_texts(weights: Weights, tokenizer: Tokenizer) -> list[str]:
     """From the sources that are at hand: an export needs no network, and no data."""
     if not isinstance(weights, Checkpoint):
         return []
-    sources, texts = parse_blend(weights.config.data.blend), list[str]()
+    sources, texts = weights.sources, list[str]()
     with chdir(weights.started_in if Path(weights.started_in).is_dir() else "."):
         for at in spread(len(sources), _MOST_SOURCES):
             with suppress(UserError):
-                texts += _texts_of(sources[at].name, weights.config, tokenizer)
+                texts += _texts_of(sources[at], weights.config, tokenizer)
     if not texts:
         log.info("The run's text is not at hand, so the tokenizer is checked without it.")
     return texts

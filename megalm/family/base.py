@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 from megalm.config import ModelConfig, RunConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
@@ -63,6 +64,12 @@ class Family[C: ModelConfig, Sample](ABC):
     def start_from_layers(config: RunConfig, weights: "Weights") -> Start:
         """Of a family in its spec's `takes_layers_of`, whose layers are known to fit."""
         raise NotImplementedError
+
+    def at(self, config: RunConfig) -> Self:
+        """For a phase of the run. It shares all that this one has prepared."""
+        family = copy(self)
+        family.config, family.model_config = config, cast(C, config.model)
+        return family
 
     def take_preparation(self, start: "Weights", resumes: bool) -> None:  # noqa: B027
         """Before `accept`: what `save_preparation` stored with the job's first weights."""

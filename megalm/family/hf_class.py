@@ -44,6 +44,14 @@ class HfClass[C: ModelConfig](ABC):
         """For a model with these special tokens, if its tensors depend on them."""
         return self
 
+    def suits(self, special: Mapping[str, int]) -> bool:
+        """A tokenizer with these special tokens, by role."""
+        return True
+
+    def would_replace(self, tokenizer: Settings) -> bool:
+        """Whether `AutoTokenizer` would cut text by other rules than this `tokenizer.json` has."""
+        return False
+
     def read(self, file: TrackedConfig) -> None:
         """What only the weights can tell, such as which heads there are, is left out."""
         for ours, (theirs, default) in self.keys.items():

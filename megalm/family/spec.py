@@ -1,8 +1,10 @@
 """What is known of a family without torch: its config, its sizes, and its Hugging Face classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from megalm.config import ModelConfig, StackConfig
 from megalm.config.layer import Count
@@ -50,6 +52,10 @@ class Spec[C: ModelConfig](ABC):
     @abstractmethod
     def last_stage_activations(self, sizes: "Activations") -> float: ...
 
+    def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
+        """About how many training samples documents of so many tokens give."""
+        return float(lengths.sum()) / self.config.usual_tokens(seq_length)
+
     def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         """With the special tokens that the model needs."""
         return tokenizer
@@ -61,11 +67,16 @@ class Spec[C: ModelConfig](ABC):
         """Overrides of `eval_keys`, with those that follow from them."""
         return changes
 
-    def hf_class(self, seq_length: int) -> HfClass[C]:
-        """The one that expresses this model. The config need not be resolved."""
+    def hf_class(self, seq_length: int, special: Mapping[str, int] | None = None) -> HfClass[C]:
+        """The one that expresses this model. The config need not be resolved. `special` are the
+        tokenizer's tokens, by role."""
         if not self.hf_classes:
             raise UserError(f"transformers has no class for a {self.config.family} model.")
-        unmet = {own: own.unmet(self.config, seq_length) for own in self.hf_classes}
+        unmet = {
+            own: own.unmet(self.config, seq_length)
+            for own in self.hf_classes
+            if special is None or own.suits(special)
+        }
         wanted = str(getattr(self.config, "hf_class", None)).lower()
 
         def distance(own: HfClass[C]) -> tuple[int, ...]:

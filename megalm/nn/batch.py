@@ -26,6 +26,7 @@ class Batch:
     dropped_tokens: int = 0  # read for these samples, and left out of them
     inner_size: int = 0  # rows of a stack that are not the tokens, such as patches
     longest: int = 0  # a bound on its sequences, where the model's own is looser
+    source_number: int = 0  # in an evaluation, of the one source of its samples
     staged: dict[str, Tensor] = field(default_factory=dict)  # the arrays, pinned or on the device
 
     @property

@@ -213,6 +213,7 @@ def _layer(
         params={
             "attn_mask_type": AttnMaskType.causal if stack.causal else AttnMaskType.padding,
             "angles": angles[rope] if rope else None,
+            "number": number,
         },
         submodules=SelfAttentionSubmodules(
             linear_qkv=column,
@@ -246,7 +247,9 @@ def _core_of_layer(
     sides = (window - 1, 0 if stack.causal else window - 1) if window else None
     magnitude = rope.scaling.magnitude if rope and rope.scaling else 1.0
     scale = {"softmax_scale": magnitude**2 * stack.head_size**-0.5}
-    return core(config=changed(config, window_size=sides), **rest | scale)
+    built: Any = core(config=changed(config, window_size=sides), **rest | scale)
+    built.built_for = partial(_core_of_layer, core, number=number, config=config, **rest)
+    return built
 
 
 def _adding_its_bias(linear: Any, *sizes: int, **options: Any) -> Any:

@@ -14,6 +14,7 @@ from megalm.nn.batch import Batch, PaddedInputs
 from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
 from megalm.nn.layer import transformer_config
+from megalm.nn.rope import change_rope
 from megalm.parallel.shards import Shard
 
 
@@ -59,6 +60,10 @@ class Model(LanguageModule):
     def initial_bound(self, shard: Shard) -> float | None:
         """For a matrix or bias that starts uniform instead, its largest size."""
         return None
+
+    def use_rope(self, config: ModelConfig) -> None:
+        """Those settings, from now on."""
+        change_rope(self, config)
 
     def learning_rate_factor(self, key: str) -> float:
         """On the learning rate of the tensor with this checkpoint key."""

@@ -8,6 +8,7 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
+from megalm.config import LayerConfig
 from megalm.config.rope import Rope, RopeScaling
 from megalm.kernels.segments import Segments
 
@@ -43,13 +44,26 @@ class Angles(RotaryEmbedding):
 class RotatingAttention(SelfAttention):
     """Megatron's block gives all of its layers the same angles."""
 
-    def __init__(self, *given: Any, angles: Angles | None, **rest: Any) -> None:
+    def __init__(self, *given: Any, angles: Angles | None, number: int, **rest: Any) -> None:
+        """`number` is its layer's in the stack."""
         super().__init__(*given, **rest)
-        self.angles = angles
+        self.angles, self.number = angles, number
 
     def forward(self, hidden_states: Tensor, **given: Any) -> Any:
         angles = self.angles.by_position(given["packed_seq_params"]) if self.angles else None
         return super().forward(hidden_states, **given | {"rotary_pos_emb": angles})
+
+
+def change_rope(module: torch.nn.Module, stack: LayerConfig) -> None:
+    """Of all layers in the module, which are of that stack."""
+    made: dict[Rope, Angles] = {}
+    for attention in list(module.modules()):
+        if isinstance(attention, RotatingAttention) and (rope := stack.rope_of(attention.number)):
+            made[rope] = made.get(rope) or Angles(rope, attention.pg_collection.cp)
+            attention.angles = made[rope]
+            # Transformer Engine fixes the softmax's scale when it builds its attention.
+            core: Any = attention.core_attention
+            attention.core_attention = core.built_for(stack).train(core.training)
 
 
 def _slowed_share(frequencies: Tensor, rope: Rope, scaling: RopeScaling) -> Tensor:

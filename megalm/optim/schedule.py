@@ -4,38 +4,72 @@ import math
 
 from megalm.config import RunConfig
 from megalm.config.optimizer import ScheduleConfig
+from megalm.config.progress import Progress
+from megalm.config.timeline import planned_progress, planned_steps
+from megalm.config.training import RUN_LENGTHS
 
 
 def learning_rate(config: RunConfig, update: int, hours: float = 0.0) -> float:
-    """Of the update that follows `update` applied ones, so many `hours` into the run."""
-    schedule, peak = config.schedule, config.optimizer.lr
-    at, length = (hours, schedule.hours) if schedule.hours else (update, config.train.most_steps)
-    warmup = warmup_length(config)
+    """As planned for the update after `update` applied ones, so many `hours` into the run."""
+    tokens = planned_progress(config, update).tokens if config.train.tokens else 0
+    return rate_at(config, Progress(update, update, 0, tokens, hours))
+
+
+def rate_at(config: RunConfig, progress: Progress) -> float:
+    """Of the next step."""
+    schedule, peak, anneal = config.schedule, config.optimizer.lr, config.anneal
+    if anneal.steps and anneal.after_step is not None and anneal.lr is not None:
+        done = min((progress.step - anneal.after_step) / anneal.steps, 1)
+        return anneal.lr * (1 - done * (1 - anneal.final_ratio))
+    steps = expected_steps(config, progress)
+    at, length = (progress.hours, schedule.hours) if schedule.hours else (progress.updates, steps)
+    warmup = warmup_length(config, steps)
     if at < warmup:
         start = 0 if schedule.warmup_from_zero else 1
         return peak * (at + start) / (warmup + start)
     floor = schedule.final_ratio
     if schedule.final_lr is not None:
         floor = schedule.final_lr / peak if schedule.final_lr < peak else 1.0
-    return peak * _share_of_peak(schedule, at, warmup, length - _floor_length(config), floor)
+    return peak * _share_of_peak(schedule, at, warmup, length - _floor_length(config, steps), floor)
 
 
-def warmup_length(config: RunConfig) -> float:
+def expected_steps(config: RunConfig, progress: Progress) -> float:
+    """Under `train.tokens`, at the pace so far, so that the schedule follows the share of the
+    tokens that is done."""
+    train = config.train
+    if train.tokens and progress.tokens:
+        return min(progress.step * train.tokens / progress.tokens, train.most_steps)
+    return planned_steps(config) or train.most_steps
+
+
+def annealing(config: RunConfig, saved: RunConfig, progress: Progress, begins: bool) -> RunConfig:
+    """With its length and its start, from the checkpoint that it `begins` at, or from its own."""
+    start = {"after_step": saved.anneal.after_step, "lr": saved.anneal.lr}
+    if begins:
+        start = {"after_step": progress.step, "lr": rate_at(saved, progress)}
+    anneal = config.anneal.changed(**start)
+    first = anneal.after_step or 0
+    steps = anneal.steps or max(first // 10, 1)
+    config = config.with_train(**dict.fromkeys(RUN_LENGTHS) | {"steps": first + steps})
+    return config.changed(anneal=anneal.changed(steps=steps))
+
+
+def warmup_length(config: RunConfig, steps: float | None = None) -> float:
     """In updates, or in hours if the schedule follows the clock."""
     schedule = config.schedule
     if schedule.warmup_share is None:
         return schedule.warmup_steps
     if schedule.hours:
         return schedule.warmup_share * schedule.hours
-    return int(schedule.warmup_share * config.train.most_steps)
+    return _share_of_run(config, schedule.warmup_share, steps)
 
 
 def misfits(config: RunConfig) -> list[str]:
     """Warnings of a curve that was made for a longer run, as after an override of the length."""
-    schedule, steps = config.schedule, config.train.steps
-    if steps is None or schedule.hours:
+    schedule, steps = config.schedule, planned_steps(config)
+    if steps is None or schedule.hours or config.anneal.checkpoint:
         return []
-    warmup, floor = warmup_length(config), _floor_length(config)
+    warmup, floor = int(warmup_length(config)), int(_floor_length(config))
     if warmup >= steps:
         return [
             f"The warm-up of {warmup:,} steps fills the run of {steps:,}, so the learning rate "
@@ -49,9 +83,15 @@ def misfits(config: RunConfig) -> list[str]:
     return []
 
 
-def _floor_length(config: RunConfig) -> int:
+def _floor_length(config: RunConfig, steps: float | None = None) -> float:
     share = config.schedule.floor_share
-    return config.schedule.floor_steps if share is None else int(share * config.train.most_steps)
+    return config.schedule.floor_steps if share is None else _share_of_run(config, share, steps)
+
+
+def _share_of_run(config: RunConfig, share: float, steps: float | None) -> float:
+    """In steps, which are whole unless the run is measured in tokens."""
+    part = share * (steps or expected_steps(config, Progress()))
+    return part if config.train.tokens else int(part)
 
 
 def _share_of_peak(

@@ -1,113 +1,108 @@
-"""The training, validation and test data of a run."""
+"""The training, validation and test samples of a run, in each of its phases."""
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from functools import cache, partial
+from typing import Any, Self
 
-import numpy as np
-
-from megalm.checkpoint.folder import Checkpoint, Progress
-from megalm.checkpoint.lineage import HELD_OUT, Exposure, Split
+from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.lineage import HELD_OUT, Exposure
 from megalm.config import RunConfig
-from megalm.config.data import Source, parse_blend
-from megalm.data.indexed.corpus import Corpus
-from megalm.data.indexed.spans import Spans
-from megalm.data.sampling.mixture import Component, Mixture
-from megalm.data.sources import check_known, open_source
+from megalm.config.progress import Progress
+from megalm.config.timeline import timeline
+from megalm.data.cache import digest
+from megalm.data.sampling.bookmark import Bookmark
+from megalm.data.sampling.mixture import Component, Mixture, SampleSet
+from megalm.data.sources import check_known
 from megalm.errors import UserError
 from megalm.family.base import Family
 from megalm.runtime.seeds import derive_seed
-from megalm.training import held_out
+from megalm.training import held_out, older_places
+from megalm.training.blends import Parts, Weighted, open_parts
 from megalm.training.held_out import Part
+from megalm.urls import note_url
 
 log = logging.getLogger(__name__)
+
+# Of a source's identity. Any others say how the family prepared all sources.
+SOURCE_FIELDS = ("share", "documents", "tokens", "fingerprint", "checksum", "inputs")
 
 
 @dataclass(frozen=True)
 class Datasets:
-    train: Mixture[Any]
-    validation: Mixture[Any] | None
+    train: Mixture[Any]  # of the current phase
+    validation: Mixture[Any] | None  # these two are the same in all phases
     test: Mixture[Any] | None
+    phases: list[list[Component[Any]]]  # at the start, and in each phase
     identity: list[dict[str, Any]]  # unlike the paths, this stays when the files move
-    held_out: dict[str, list[dict[str, Any]]]  # likewise, of the other two parts
+    names: list[str]  # of those sources
+    held_out: dict[str, list[dict[str, Any]]]  # the identity of the other two parts
     earlier: Sequence[Exposure]  # what else the weights were trained on
 
-
-def open_parts(config: RunConfig, family: Family[Any, Any]) -> list[list[Part]]:
-    """The documents for training, for validation and for testing."""
-
-    def corpus_of(source: Source, key: str, used_tokens: float = math.inf) -> Corpus:
-        return open_source(source.name, key, config, family.tokenizer, *indexing, used_tokens)
-
-    data, sources = config.data, parse_blend(config.data.blend)
-    indexing = family.index_options, family.after_indexing
-    samples = config.train.most_steps * config.train.global_batch_size
-    read = samples * config.model.most_tokens(data.seq_length)
-    trained_share, *held_shares = Split.of(config).shares
-    tokens, total = read / trained_share, sum(s.weight or 0 for s in sources)
-
-    parts: list[list[Part]] = [[], [], []]
-    for source in sources:
-        weight = source.weight / total if source.weight else 1
-        corpus = corpus_of(source, "data.blend", float(tokens * weight))
-        for own, documents in zip(parts, held_out.cut(corpus, Split.of(config)), strict=True):
-            if documents is not None:
-                own.append(Part(source, corpus, documents))
-    named = []
-    for use, own in zip(HELD_OUT, parts[1:], strict=True):
-        for source in parse_blend(blend) if (blend := getattr(data, use)) else ():
-            corpus = corpus_of(source, key := f"data.{use}")
-            own.append(Part(source, corpus, Spans(np.array([0, corpus.documents]))))
-            named.append((key, own[-1]))
-    held_out.check_distinct(parts[0], named, any(held_shares))
-    return parts
+    def in_phase(self, number: int, samples: int) -> Self:
+        """From the point where the run has read so many."""
+        return replace(self, train=self.train.followed_by(self.phases[number], samples))
 
 
 def build_datasets(
     config: RunConfig, family: Family[Any, Any], start: Checkpoint | None, resumes: bool
 ) -> Datasets:
     """`start` has the weights that the job starts from."""
-    train, validation, test = open_parts(config, family)
+    parts = open_parts(config, family)
+    trained = {record["fingerprint"] for record in start.data} if start and resumes else set()
+    new = [part for part in parts.train if part.corpus.fingerprint() not in trained]
     earlier: Sequence[Exposure] = ()
     if start:
-        may_differ = not resumes or "data" in config.train.accept_changes
-        earlier = start.lineage() if may_differ else start.earlier
-        held_out.check_unseen(start, validation + test, may_differ)
-    for part in () if resumes else train:
-        check_known(part.corpus, family.tokenizer)
-    preparation = family.accept(list(dict.fromkeys(p.corpus for p in train + validation + test)))
-    training_mix, validation_mix, test_mix = (
-        _mixture(family, parts, use, derive_seed(config.run.seed, use))
-        for parts, use in ((train, "training"), (validation, "validation"), (test, "test"))
-    )
-    if validation and validation_mix is None:
-        raise UserError(
-            "No validation sample can be made of the data. Raise the second share of data.split, "
-            "name a source in data.validation, or do without: data.split=100,0,0."
+        may_differ = (
+            has_other_sources(start, config) or not resumes or "data" in config.train.accept_changes
         )
-    if config.eval.abort_above and not validation:
-        raise UserError("eval.abort_above needs validation data, and data.split holds none out.")
-    assert training_mix is not None
-    for component in () if resumes else training_mix.components:
-        family.check_coverage(component.samples)
-    total = sum(component.weight for component in training_mix.components)
-    identity = [
-        {
-            "share": float(component.weight / total),
-            "documents": len(documents),
-            "tokens": corpus.tokens,
-            "fingerprint": corpus.fingerprint(),
-            "checksum": corpus.checksum(),
-            "inputs": [list(own) for own in held_out.inputs_of(corpus)],
-            **preparation,
-        }
-        for component, (_, corpus, documents) in zip(training_mix.components, train, strict=True)
+        earlier = start.lineage() if may_differ else start.earlier
+        held_out.check_unseen(start, parts.validation + parts.test, may_differ)
+    for part in new:
+        check_known(part.corpus, family.tokenizer)
+    corpora = dict.fromkeys(part.corpus for own in parts[:3] for part in own)
+    preparation = family.accept(list(corpora))
+    train = {part.key: part for part in parts.train}
+
+    @cache
+    def samples_of(length: int, key: str) -> SampleSet[Any]:
+        return _training_samples(family.at(config.at_length(length)), train[key])
+
+    phases = [
+        [
+            _component(train[key], source.weight, samples_of(own.data.seq_length, key))
+            for key, source in blend
+        ]
+        for own, blend in zip(config.in_each_phase(), parts.blends, strict=True)
     ]
-    others = dict(zip(HELD_OUT, map(held_out.identity_of, (validation, test)), strict=True))
-    return Datasets(training_mix, validation_mix, test_mix, identity, others, earlier)
+    new_keys = {part.key for part in new}
+    for component in (own for phase in phases for own in phase if own.key in new_keys):
+        family.check_coverage(component.samples)
+    bookmark, at = Bookmark(), start.progress if start and resumes else Progress()
+    if start:
+        old = partial(samples_of, start.config.data.seq_length)
+        bookmark = start.bookmark or older_places.bookmark_of(
+            start, lambda k: len(old(k)) if k in train else 0
+        )
+        bookmark = bookmark if resumes else bookmark.for_new_run()
+    held = _held_out(config, family, parts, bookmark)
+    weights = {use: {c.key: (c.stream, c.weight) for c in own} for use, own in held.items()}
+    bookmark = bookmark.model_copy(update={"held_out": weights})
+    seeds = {use: derive_seed(config.run.seed, use) for use in ("training", *HELD_OUT)}
+    training = Mixture(phases[config.phase_number(at)], seeds["training"], bookmark, at.samples)
+    validation, test = (Mixture(held[use], seeds[use]) if held[use] else None for use in HELD_OUT)
+    identity = [own | preparation for own in _identity(parts.train, phases)]
+    others = dict(zip(HELD_OUT, map(held_out.identity_of, parts[1:3]), strict=True))
+    names = [note_url(part.source.name) for part in parts.train]
+    return Datasets(training, validation, test, phases, identity, names, others, earlier)
+
+
+def has_other_sources(saved: Checkpoint, config: RunConfig) -> bool:
+    """By their names."""
+    return set(map(note_url, config.sources)) != set(saved.whole_config.sources)
 
 
 def brief(identity: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -134,12 +129,19 @@ def with_steps(config: RunConfig, training: Mixture[Any]) -> RunConfig:
     return config.with_train(steps=min(max(steps, 1), train.most_steps))
 
 
-def log_datasets(datasets: Datasets, config: RunConfig, start: Progress) -> None:
-    train = config.train
-    samples = start.samples + (train.most_steps - start.step) * train.global_batch_size
-    log.info("Training data, in 1,000 steps:" if train.hours else "Training data:")
-    for line in datasets.train.describe(1000 * train.global_batch_size if train.hours else samples):
+def log_training_data(mixture: Mixture[Any], config: RunConfig, start: Progress) -> None:
+    """Up to the end of the phase."""
+    number, samples, title = config.phase_number(start), start.samples, "Training data"
+    for span in (s for s in timeline(config, start) if config.phase_number(s.start) == number):
+        samples = span.after(span.steps or 1000).samples
+        title += ", in 1,000 steps" * (span.steps is None)
+    log.info("%s%s:", title, " at this phase's end" * bool(config.phases))
+    for line in mixture.describe(samples):
         log.info("  %s", line)
+
+
+def log_datasets(datasets: Datasets, config: RunConfig, start: Progress) -> None:
+    log_training_data(datasets.train, config, start)
     for title, mixture in (("Validation", datasets.validation), ("Test", datasets.test)):
         if mixture is None:
             log.info("%s data: none", title)
@@ -149,21 +151,77 @@ def log_datasets(datasets: Datasets, config: RunConfig, start: Progress) -> None
             log.info("  %s", line)
 
 
-def _mixture(
-    family: Family[Any, Any], parts: list[Part], use: str, seed: int
-) -> Mixture[Any] | None:
-    components = []
-    for source, corpus, documents in parts:
-        samples = family.samples(corpus, documents, training=use == "training")
-        if len(samples):
-            weight = source.weight or Fraction(len(samples))
-            components.append(Component(corpus.name, weight, samples))
-        elif use == "training":
-            reasons = "".join(f" ({note})" for note in samples.notes)
-            raise UserError(
-                f"data.blend: the {len(documents)} training document(s) of {source.name} give no "
-                f"sample{reasons}. Raise the first share of data.split, or leave the source out."
-            )
-        else:
-            log.info("%s gives no %s sample from %d document(s)", corpus.name, use, len(documents))
-    return Mixture(components, seed) if components else None
+def _training_samples(family: Family[Any, Any], part: Part) -> SampleSet[Any]:
+    samples = family.samples(part.corpus, part.documents, training=True)
+    if not len(samples):
+        reasons = "".join(f" ({note})" for note in samples.notes)
+        raise UserError(
+            f"data.blend: the {len(part.documents)} training document(s) of {part.source.name} "
+            f"give no sample{reasons}. Raise the first share of data.split, or leave it out."
+        )
+    return samples
+
+
+def _component(part: Part, weight: Fraction | None, samples: SampleSet[Any]) -> Component[Any]:
+    inputs = held_out.inputs_of(part.corpus)
+    text = digest([list(own) for own in inputs]) if inputs else ""
+    return Component(part.corpus.name, weight or Fraction(len(samples)), samples, part.key, text)
+
+
+def _held_out(
+    config: RunConfig, family: Family[Any, Any], parts: Parts, bookmark: Bookmark
+) -> dict[str, list[Component[Any]]]:
+    """Of the split's parts, each source keeps the share that it had in its first blend."""
+    held: dict[str, list[Component[Any]]] = {}
+    for use, own in zip(HELD_OUT, (parts.validation, parts.test), strict=True):
+        samples = {}
+        for part in own:
+            if len(made := family.samples(part.corpus, part.documents, training=False)):
+                samples[part.key] = made
+            else:
+                count = len(part.documents)
+                log.info("%s gives no %s sample from %d document(s)", part.corpus.name, use, count)
+        is_named = getattr(config.data, use) is not None
+        blends = [[(part.key, part.source) for part in own]] if is_named else parts.blends
+        kept, shares = {} if is_named else bookmark.held_out.get(use, {}), _shares(blends, samples)
+        held[use] = []
+        for at, part in enumerate(part for part in own if part.key in samples):
+            stream, weight = kept.get(part.key, (None, shares[part.key]))
+            name, stream = part.corpus.name, at if stream is None else stream
+            held[use].append(Component(name, weight, samples[part.key], part.key, stream=stream))
+    if parts.validation and not held["validation"]:
+        raise UserError(
+            "No validation sample can be made of the data. Raise the second share of data.split, "
+            "name a source in data.validation, or do without: data.split=100,0,0."
+        )
+    if config.eval.abort_above and not parts.validation:
+        raise UserError("eval.abort_above needs validation data, and data.split holds none out.")
+    return held
+
+
+def _shares(blends: list[Weighted], samples: dict[str, SampleSet[Any]]) -> dict[str, Fraction]:
+    """Of each source with samples, in the first blend that has it."""
+    shares: dict[str, Fraction] = {}
+    for blend in reversed(blends):
+        weights = {k: own.weight or Fraction(len(samples[k])) for k, own in blend if k in samples}
+        total = sum(weights.values())
+        shares |= {key: weight / total for key, weight in weights.items()}
+    return shares
+
+
+def _identity(train: list[Part], phases: list[list[Component[Any]]]) -> list[dict[str, Any]]:
+    shares: dict[str, float] = {}
+    for components in reversed(phases):
+        total = sum(component.weight for component in components)
+        shares |= {component.key: float(component.weight / total) for component in components}
+    return [
+        {
+            "share": shares[key],  # in its first blend
+            "documents": len(documents),
+            "tokens": corpus.tokens,
+            "fingerprint": corpus.fingerprint(),
+            "checksum": corpus.checksum(),
+            "inputs": [list(own) for own in held_out.inputs_of(corpus)],
+        }
+        for _, corpus, documents, key in train
+    ]

@@ -77,6 +77,12 @@ class Graphs:
         self.replays += 1
         return recorded.sums.clone()
 
+    def reset(self) -> None:
+        """For other shapes from here on, or a model that computes otherwise."""
+        self._has_run.clear()
+        self._largest = 0, 0
+        self._forget()
+
     def _record(self, case: object, batch: Batch, weights: Tensor, is_first: bool) -> None:
         if self.problem or len(self._passes) == _MOST_RECORDINGS:
             return

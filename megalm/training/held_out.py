@@ -27,6 +27,7 @@ class Part(NamedTuple):
     source: Source
     corpus: Corpus
     documents: Spans
+    key: str  # stands for its content
 
 
 class _Readers[T]:
@@ -59,7 +60,7 @@ def cut(corpus: Corpus, split: Split) -> list[Spans | None]:
 def identity_of(parts: Sequence[Part]) -> list[dict[str, Any]]:
     return [
         {"documents": len(documents), "fingerprint": own.fingerprint(), "checksum": own.checksum()}
-        for _, own, documents in parts
+        for _, own, documents, _ in parts
     ]
 
 
@@ -113,7 +114,7 @@ def _check_unexposed(
     for at, (place, record) in enumerate(exposure.sources if may_differ else ()):
         named[place].append(at)
         readers.add([Input(*own) for own in record.get("inputs", ())], at)
-    for source, corpus, documents in (part for part in held_out if len(part.documents)):
+    for source, corpus, documents, _ in (part for part in held_out if len(part.documents)):
         akin = {*named[place_of(source.name)], *readers.of(inputs_of(corpus))} if may_differ else ()
         fingerprint = corpus.fingerprint()
         others = [records[n] for n in akin if records[n]["fingerprint"] != fingerprint]

@@ -1,7 +1,9 @@
 """Each step's micro-batches for one data-parallel rank."""
 
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from dataclasses import replace
+from itertools import batched, groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from megalm.runtime import launch
 from megalm.training.faults.stopping import outlast_signals
 from megalm.training.prepare import Job
 
-Order = range | Sequence[tuple[int, int]]  # for one step: samples by their index, or draws
+Draws = Sequence[tuple[int, int]]
+Order = range | Sequence[Draws]  # for one step: samples by their index, or each micro-batch's draws
 
 
 class Loader:
@@ -43,9 +46,12 @@ class Loader:
         return self._load(mixture, indices(consumed))
 
     def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
-        """The same samples each time. The last step may be partly empty."""
-        steps = batched(mixture.distinct_draws(self._config.eval_samples), self._global)
-        return self._load(mixture, (s[self._own.start :: self._own.step] for s in steps))
+        """The same samples each time, with one source to a micro-batch. Some may be empty."""
+        size, draws = self._starts.step, mixture.distinct_draws(self._config.eval_samples)
+        groups = [own for _, alike in groupby(draws, itemgetter(0)) for own in batched(alike, size)]
+        count = self._global // size
+        steps = ([*step, *[()] * (count - len(step))] for step in batched(groups, count))
+        return self._load(mixture, (step[self._own.start :: self._own.step] for step in steps))
 
     def _load(self, mixture: Mixture[Any], steps: Iterator[Order]) -> Iterator[list[Batch]]:
         workers = worker_count(self._config.data)
@@ -82,10 +88,15 @@ class _Steps(Dataset[list[Batch] | TrainingError]):
         self._mixture, self._family, self._starts = mixture, family, starts
 
     def __getitem__(self, order: Order) -> list[Batch] | TrainingError:
-        draws = list(map(self._mixture.draw, order)) if isinstance(order, range) else order
+        is_training = isinstance(order, range)
+        if isinstance(order, range):
+            order = list(batched(map(self._mixture.draw, order), self._starts.step))
         try:
-            samples = self._mixture.sample_many(draws)
+            samples = iter(self._mixture.sample_many([draw for own in order for draw in own]))
         except TrainingError as error:  # torch would put a worker's traceback into the message
             return error
-        size = self._starts.step
-        return list(self._family.collate([samples[start : start + size] for start in self._starts]))
+        batches = self._family.collate([list(islice(samples, len(own))) for own in order])
+        if is_training:
+            return list(batches)
+        pairs = zip(batches, order, strict=True)
+        return [replace(batch, source_number=own[0][0] if own else 0) for batch, own in pairs]

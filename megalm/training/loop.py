@@ -1,6 +1,7 @@
 """The training loop: steps, evaluations and saves, until there is a reason to end."""
 
 import gc
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +11,13 @@ from typing import Any
 
 import torch
 
-from megalm.checkpoint.folder import Progress
+from megalm.config.progress import Progress
+from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
 from megalm.nn import Batch
+from megalm.nn.loss import Scores
 from megalm.runtime.watchdog import Watchdog
+from megalm.training.datasets import log_training_data
 from megalm.training.faults.divergence import Divergence, check_updated, lag
 from megalm.training.faults.stopping import TIME_LIMIT, Stopper
 from megalm.training.loader import Loader
@@ -21,9 +25,12 @@ from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
 from megalm.training.metrics.sinks import Metrics
 from megalm.training.prepare import Job
+from megalm.training.resume.compatibility import changes_between
 from megalm.training.resume.saving import Saver
 from megalm.training.step import Step, requests_of
 from megalm.training.trainer import StepResult, Trainer
+
+log = logging.getLogger(__name__)
 
 SCRIPT = "the script"  # as what interrupted a job
 
@@ -32,7 +39,7 @@ SCRIPT = "the script"  # as what interrupted a job
 class Loop:
     job: Job
     trainer: Trainer
-    loader: Loader
+    data_rank: int
     reporter: Reporter
     saver: Saver
     stopper: Stopper
@@ -43,6 +50,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._config = self.job.config
+        self._phase = self.job.at(self.trainer.progress)
         self._divergence = Divergence(self._config.model.vocabulary)
         self._good_batches: list[Batch] | None = None  # the latest without a loss spike
         self._validation_loss: float | None = None  # of this step
@@ -80,12 +88,31 @@ class Loop:
         if not self._is_over:
             raise TrainingError("The script went on after the loop had failed.")
 
-    def _batches(self) -> Iterable[Any]:
-        """Each step's micro-batches, with the next step's if there is one."""
-        start, data = self.trainer.progress, self.job.datasets.train
-        count = self._config.train.last_step - start.step
-        steps = self.loader.training(data, start.samples, count, start.step)
-        return pairwise(chain(self._watched(self.reporter.timed(steps)), [None]))
+    def _batches(self) -> Iterator[Any]:
+        """Each step's micro-batches, with the next step's if the phase were to go on."""
+        while True:
+            start, phase = self.trainer.progress, self._phase
+            self.trainer.enter(phase.config)
+            count, loader = self._config.train.last_step - start.step, Loader(phase, self.data_rank)
+            steps = loader.training(phase.datasets.train, start.samples, count, start.step)
+            for pair in pairwise(chain(self._watched(self.reporter.timed(steps)), [None])):
+                yield pair
+                if self._phase_of(self.trainer.progress) != self._phase_of(start):
+                    break
+            self._change_phase(start)
+
+    def _phase_of(self, progress: Progress) -> tuple[int, int | None]:
+        return self._config.phase_number(progress), self._config.train.ramp_size(progress.samples)
+
+    def _change_phase(self, old_start: Progress) -> None:
+        old, progress = self._phase, self.trainer.progress
+        self._phase = new = self.job.at(progress, old)
+        if changes := changes_between(old.config, new.config):
+            log.info("From step %d on: %s", progress.step + 1, "; ".join(changes))
+        if self._config.phase_number(progress) != self._config.phase_number(old_start):
+            log_training_data(new.datasets.train, self._config, progress)
+            # Other data may well have a higher loss.
+            self._divergence, self._good_batches = Divergence(self._config.model.vocabulary), None
 
     def _step(self, batches: list[Batch], upcoming: list[Batch] | None) -> StepResult:
         self.profiler.before(number := self.trainer.progress.step + 1)
@@ -109,17 +136,21 @@ class Loop:
         if not (is_complete or progress.step % self._config.eval.every == 0):
             return {}
         with self.reporter.clock_stopped():
-            scores = {
-                name: self.trainer.evaluate(self._watched(self.loader.evaluation(data)))
-                for name, data in parts.items()
-                if data
-            }
-            metrics = self.reporter.evaluation(progress.step, scores) if scores else {}
+            results = {name: self._evaluate(data) for name, data in parts.items() if data}
+            metrics = self.reporter.evaluation(progress, results) if results else {}
+        scores = {name: whole for name, (whole, _) in results.items()}
         self._divergence.check_evaluation(progress.step, sum(part.loss for part in scores.values()))
-        self._validation_loss = loss = metrics.get("eval_loss")
+        self._validation_loss = loss = scores["eval"].loss if "eval" in scores else None
         if loss is not None and not is_complete:
             self._abort = lag(self._config.eval, progress, loss)
         return metrics
+
+    def _evaluate(self, data: Mixture[Any]) -> tuple[Scores, dict[str, Scores]]:
+        """At the first phase's length and batch size, so that it stays the same."""
+        steps = self._watched(Loader(self.job, self.data_rank).evaluation(data))
+        whole, *each = self.trainer.evaluate_sources(steps, len(data.components))
+        pairs = zip(data.components, each, strict=True)
+        return whole, {source.name: scores for source, scores in pairs if scores.tokens}
 
     def _hand_over(self, number: int, metrics: Metrics) -> Iterator[Step]:
         self.trainer.gather_weights()
@@ -148,13 +179,13 @@ class Loop:
     def _save_if_due(self, result: StepResult, batches: list[Batch]) -> None:
         if self._save_is_due and result.grad_norm is not None and batches is self._good_batches:
             with self.reporter.clock_stopped():
-                self.saver.start(self.trainer, self._validation_loss)
+                self.saver.start(self.trainer, self._phase, self._validation_loss)
             self._save_is_due = False
 
     def _finish(self) -> None:
         if (reason := self.stopper.last_reason()) != TIME_LIMIT or not self.interruption:
             self.interruption = reason or self.interruption
-        self.saver.start(self.trainer, self._validation_loss)
+        self.saver.start(self.trainer, self._phase, self._validation_loss)
         self.saver.judge(is_good=True)
         self.watchdog.tick()
         self.saver.finish()

@@ -3,16 +3,18 @@
 import importlib.util
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.checkpoint import folder
-from megalm.checkpoint.folder import Checkpoint, Progress
+from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import NoTokenizer, Weights, find_weights
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.paths import expand_path
+from megalm.config.progress import Progress
+from megalm.config.timeline import timeline
 from megalm.config.training import LogConfig
 from megalm.data.cache import Cache
 from megalm.data.tokenized import Sources
@@ -24,9 +26,16 @@ from megalm.kernels.base import Kernels
 from megalm.kernels.choice import Choice, candidates, why_no_graphs, why_these
 from megalm.nn import StageContext
 from megalm.nn.packing import fixed_size
+from megalm.optim.schedule import annealing
 from megalm.runtime.coordinator import ALONE, Coordinator
 from megalm.runtime.devices import claim_device
-from megalm.training.datasets import Datasets, build_datasets, log_datasets, with_steps
+from megalm.training.datasets import (
+    Datasets,
+    build_datasets,
+    has_other_sources,
+    log_datasets,
+    with_steps,
+)
 from megalm.training.resume import compatibility
 
 log = logging.getLogger(__name__)
@@ -44,6 +53,24 @@ class Job:
     layout: Layout
     candidates: list[list[Kernels]]
     choice: Choice  # the first of them, until they have been checked
+    is_branch: bool = False  # whether `resume_from` is another run's
+
+    @property
+    def own_checkpoint(self) -> Checkpoint | None:
+        return None if self.is_branch else self.resume_from
+
+    def at(self, progress: Progress, before: Self | None = None) -> Self:
+        """As in the phase of the next step. Its data goes on from that of the phase `before`."""
+        config = self.config.at(progress).fitted(self.layout.world_size)
+        layout = replace(
+            self.layout, micro_batches=Layout.of(config, self.layout.world_size).micro_batches
+        )
+        datasets = (before or self).datasets.in_phase(
+            self.config.phase_number(progress), progress.samples
+        )
+        return replace(
+            self, config=config, family=self.family.at(config), datasets=datasets, layout=layout
+        )
 
     @property
     def kernels(self) -> Kernels:
@@ -61,12 +88,19 @@ def prepare(
     layout: Layout,
     saved: Checkpoint | None = None,
     coordinator: Coordinator = ALONE,
+    is_branch: bool = False,
 ) -> Job:
     claim_device(config.train.precision, coordinator)
-    tiers = candidates(config, layout, fixed_size(config))
+    spans = [span.config for span in timeline(config)] + config.in_each_phase()
+    sizes = {fixed_size(own.fitted(layout.world_size)) for own in spans}
+    tiers = candidates(config, layout, sizes.pop() if len(sizes) == 1 else None)
     first = tiers[0][0]
     choice = Choice(first, why_these(config.train), not why_no_graphs(config, first))
     _check_extras(config.log)
+    if saved and not is_branch:
+        compatibility.check_same_anneal(saved, config)
+    if saved and config.anneal.checkpoint:
+        config = annealing(config, saved.whole_config, saved.progress, begins=is_branch)
     config, tokenizer, initial = _resolved(config, saved, coordinator)
     family = family_of(config, tokenizer)
     datasets = _datasets(config, family, saved, initial)
@@ -75,15 +109,21 @@ def prepare(
     if initial and compatibility.gives_only_layers(initial, config):
         log.info("%s", compatibility.only_layers_note(config))
         start = family.start_from_layers(config, initial)
-    return Job(counted, steps, tokenizer, family, datasets, saved, start, layout, tiers, choice)
+    return Job(
+        counted, steps, tokenizer, family, datasets, saved, start, layout, tiers, choice, is_branch
+    )
 
 
 def prepare_data(config: RunConfig) -> None:
     """Fill the cache with all that the run will look for there. It takes no GPU or layout."""
     saved = folder.newest_good(folder.saved_folders(config.run_dir))
+    if config.anneal.checkpoint and not saved:
+        saved = folder.find(expand_path(config.anneal.checkpoint, "anneal.checkpoint"))
     config, tokenizer, initial = _resolved(config, saved, ALONE)
     datasets = _datasets(config, family_of(config, tokenizer), saved, initial)
-    log_datasets(datasets, with_steps(config, datasets.train), Progress())
+    log_datasets(
+        datasets, with_steps(config, datasets.train), saved.progress if saved else Progress()
+    )
 
 
 def _resolved(
@@ -99,9 +139,11 @@ def _resolved(
     tokenizer = spec_of(config.model).prepare_tokenizer(tokenizer)
     config.check_vocabulary(len(tokenizer))
     if saved:
-        if {"data", "tokenizer"} & {*accepted}:
+        if {"data", "tokenizer"} & {*accepted} or has_other_sources(saved, config):
             tokenizer = Sources(config).fitted(tokenizer, saved.tokenizer())
-        config = config.keeping(saved.config).resolved(len(tokenizer), saved.config.model)
+        config = config.keeping(saved.whole_config).resolved(
+            len(tokenizer), saved.whole_config.model
+        )
         compatibility.check_settings(saved, config, tokenizer)
         model = family.for_resumed_run(config.model, saved.folder)
         return config.changed(model=model), tokenizer, None
@@ -132,7 +174,7 @@ def _datasets(
     start = initial if isinstance(initial, Checkpoint) else saved
     datasets = build_datasets(config, family, start, bool(saved))
     if saved and "data" not in config.train.accept_changes:
-        compatibility.check_data(saved, datasets.identity)
+        compatibility.check_data(saved, datasets)
     return datasets
 
 

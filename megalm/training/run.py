@@ -5,12 +5,14 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 import torch
 
 from megalm.checkpoint.copies import Copies
-from megalm.checkpoint.folder import Progress
 from megalm.config import Layout, RunConfig
+from megalm.config.progress import Progress
+from megalm.config.timeline import unreached
 from megalm.errors import TrainingError
 from megalm.history import read_status
 from megalm.kernels.choice import why_no_graphs
@@ -26,7 +28,6 @@ from megalm.training.datasets import log_datasets
 from megalm.training.exporting import export_last_step
 from megalm.training.faults.divergence import check_updated
 from megalm.training.faults.stopping import TIME_LIMIT, Stopper
-from megalm.training.loader import Loader
 from megalm.training.loop import SCRIPT, Loop
 from megalm.training.metrics.profiling import Profiler
 from megalm.training.metrics.reporter import Reporter
@@ -62,16 +63,17 @@ def running(config: RunConfig, layout: Layout, is_held: bool) -> Iterator[Iterat
     ):
         with watchdog.excused():
             start = choose_start(config, copies, coordinator)
-            coordinator.lead(lambda: run_folder.check_room(config, resumes=bool(start.checkpoint)))
-            job = prepare(config, layout, start.checkpoint, coordinator)
+            resumes = bool(start.checkpoint) and not start.is_of_another_run
+            coordinator.lead(lambda: run_folder.check_room(config, resumes))
+            job = prepare(config, layout, start.checkpoint, coordinator, start.is_of_another_run)
             _check_ranks_agree(job, coordinator)
 
         def begin() -> None:
             """The first change to the run folder, once nothing can refuse the job."""
             with watchdog.excused():
                 coordinator.lead(lambda: make_way(config, start, copies))
-            if job.resume_from:  # the last job may not have got to it
-                copier.add(job.resume_from.folder)
+            if job.own_checkpoint:  # the last job may not have got to it
+                copier.add(job.own_checkpoint.folder)
 
         interruption = None
         if job.resume_from is None or _has_steps(job.resume_from.progress, job.config):
@@ -122,7 +124,10 @@ def _loop(
     is_held: bool,
 ) -> Iterator[Loop]:
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
-        job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
+        phase = job.at(job.resume_from.progress if job.resume_from else Progress())
+        job = replace(
+            job, choice=with_checked_kernels(phase, groups, coordinator, watchdog.tick).choice
+        )
         cleanup.callback(job.kernels.close)
         if torch.cuda.is_available():  # where the loop freezes them
             cleanup.callback(gc.unfreeze)
@@ -139,14 +144,23 @@ def _loop(
         set_status(job.config.run_dir, "started")
         _introduce(job, trainer)
         run_folder.note_start(job, trainer.progress.step)
-        loader = Loader(job, groups.dp.rank())
         with (
             closing(Reporter(job.config, trainer.progress.step, sinks)) as reporter,
             Saver(job, coordinator, watchdog, copier) as saver,
             closing(Profiler(job.config)) as profiler,
             stopper.voting(),
         ):
-            loop = Loop(job, trainer, loader, reporter, saver, stopper, watchdog, profiler, is_held)
+            loop = Loop(
+                job,
+                trainer,
+                groups.dp.rank(),
+                reporter,
+                saver,
+                stopper,
+                watchdog,
+                profiler,
+                is_held,
+            )
             yield loop
         _conclude(job.config, trainer.progress, loop.interruption)
 
@@ -165,10 +179,10 @@ def _introduce(job: Job, trainer: Trainer) -> None:
         log.info("CUDA graphs: none, as %s", obstacle)
     log.info("Optimizer: %s", trainer.optimizer.describe())
     log_datasets(job.datasets, job.config, start)
-    for warning in misfits(job.config):
+    for warning in misfits(job.config) + unreached(job.config):
         log.warning("%s", warning)
     if job.resume_from:
-        log.info("Resuming from %s", job.resume_from.folder)
+        log.info("%s from %s", "Annealing" if job.is_branch else "Resuming", job.resume_from.folder)
         for change in describe_changes(job.resume_from, job.config):
             log.info("  %s", change)
     elif job.init_from:

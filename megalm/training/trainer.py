@@ -14,14 +14,15 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from megalm.checkpoint.folder import Progress
 from megalm.checkpoint.tensors import load_state
+from megalm.config import RunConfig
+from megalm.config.progress import Progress
 from megalm.family.base import build_stage
 from megalm.kernels.segments import upload
 from megalm.nn import Batch, Model
 from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
-from megalm.optim.schedule import learning_rate
+from megalm.optim.schedule import rate_at
 from megalm.optim.sharded import Optimizer
 from megalm.parallel.ddp import replicate
 from megalm.parallel.groups import seed_dropout
@@ -60,6 +61,20 @@ class Trainer:
             self.progress = saved.progress
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
+    def enter(self, config: RunConfig) -> None:
+        """Takes up the settings of a phase."""
+        old, self._config = self._config, config
+        if old.model.options() != config.model.options():
+            for model in self.models:
+                model.use_rope(config.model)
+        is_alike = (old.model, old.train.micro_batch_size, old.data.seq_length) == (
+            config.model,
+            config.train.micro_batch_size,
+            config.data.seq_length,
+        )
+        if self.graphs and not is_alike:
+            self.graphs.reset()
+
     def step(self, batches: list[Batch], upcoming: list[Batch] | None = None) -> StepResult:
         """The host waits for the device once, between the passes and the update."""
         before = self.progress
@@ -69,14 +84,14 @@ class Trainer:
         # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
         weights = statistics.weights(len(batches) * self._layout.data)
         self.optimizer.zero_grad()
-        sums = self._forward_backward(batches, weights)
+        sums = sum(self._forward_backward(batches, weights), self._zeros())
         for model in self.models if upcoming else ():
             model.look_ahead(upcoming or ())
         sums, values, hours, measures = _on_host(
             self._of_all_ranks(sums), statistics.values, self._hours(), self.optimizer.measure()
         )
         norm, scale = measures.tolist()
-        lr = learning_rate(self._config, before.updates, before.hours)
+        lr = rate_at(self._config, before)
         is_applied = self.optimizer.update(lr, norm, scale)
 
         scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
@@ -91,13 +106,23 @@ class Trainer:
         loss_scale = scale if train.precision == "fp16" else None
         return StepResult(self.progress, scores, lr, norm if is_applied else None, loss_scale)
 
-    @torch.no_grad()
     def evaluate(self, steps: Iterable[list[Batch]]) -> Scores:
-        sums, statistics = self._zeros(), BatchStatistics.of([], self._terms)
+        return self.evaluate_sources(steps, 1)[0]
+
+    @torch.no_grad()
+    def evaluate_sources(self, steps: Iterable[list[Batch]], sources: int) -> list[Scores]:
+        """Of all batches, and then of those of each source."""
+        sums = self._zeros().repeat(sources, 1)
+        values = BatchStatistics.of([], self._terms).values.repeat(sources, 1)
         for batches in steps:
-            statistics += BatchStatistics.of(batches, self._terms)
-            sums += self._forward_backward(batches, None)
-        return self._summed_over_replicas(statistics).scores(self._of_all_ranks(sums))
+            for batch in batches:
+                values[batch.source_number] += BatchStatistics.of([batch], self._terms).values
+            for batch, own in zip(batches, self._forward_backward(batches, None), strict=False):
+                sums[batch.source_number] += own
+        dist.all_reduce(values, group=self._groups.dp)
+        sums, values = self._of_all_ranks(sums).cpu(), values.cpu()
+        pairs = [(values.sum(dim=0), sums.sum(dim=0)), *zip(values, sums, strict=True)]
+        return [BatchStatistics(self._terms, counts).scores(own) for counts, own in pairs]
 
     def gather_weights(self) -> None:
         """With overlap, a replica gets the updated weights only during its next forward pass."""
@@ -121,7 +146,9 @@ class Trainer:
         return shared
 
     def _build_stage(self, job: Job, chunk: int | None) -> Model:
-        model = build_stage(job.config, job.context(self._groups, chunk))
+        model = build_stage(
+            job.config.at_length(job.config.longest_sequence), job.context(self._groups, chunk)
+        )
         if job.init_from:
             job.init_from.load_into(model)
             initialize(model, job.config.run.seed, job.init_from.lacking.__contains__)
@@ -129,8 +156,8 @@ class Trainer:
             initialize(model, job.config.run.seed)
         return model
 
-    def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> Tensor:
-        """This rank's sum of each term, zero off the last stage. No `weights`: forward only."""
+    def _forward_backward(self, batches: list[Batch], weights: Tensor | None) -> list[Tensor]:
+        """On the last stage, each batch's sum of each term. No `weights`: forward only."""
         for model in self.models:
             model.expect_new_weights()
             if model.training != (weights is not None):
@@ -158,7 +185,7 @@ class Trainer:
                 micro_batch_size=1,
                 forward_only=weights is None,
             )
-        return sum(sums, self._zeros())
+        return sums
 
     def _summed_over_replicas(self, statistics: BatchStatistics) -> BatchStatistics:
         dist.all_reduce(statistics.values, group=self._groups.dp)

@@ -87,7 +87,7 @@ def test_the_shipped_configs_are_the_same_jobs(name, native):
     def job(file):
         of_blt = ["model.patching.threshold=null", "model.packing=carry"]
         config = read_config(file, of_blt * (name == "blt"))[0]
-        config = config.resolved(260 if name == "blt" else 2362)
+        config = config.resolved(260 if name == "blt" else 2362).in_each_phase()[-1]
         curve = [learning_rate(config, update) for update in (0, 99, 1000, 4000, 99_700)]
         train = config.train.model_dump(
             include={"steps", "epochs", "global_batch_size", "precision"}

@@ -15,7 +15,7 @@ from megalm.parallel.groups import solitary
 from megalm.plan.parameters import parameter_count
 from tests.export.checking import LLAMA, config_of, export, largest_difference, load_theirs, refusal
 from tests.export.test_import import UNSET, change
-from tests.helpers import series, train, write_config
+from tests.helpers import PIECES, series, train, write_config, write_short_texts, write_vocabulary
 from tests.models.test_transformers import randomized
 from tests.ranks import run_ranks
 
@@ -96,6 +96,7 @@ def test_other_spellings_mean_what_they_mean_to_transformers(tmp_path, name, bui
         ("Qwen3", {"attention_bias": True}, "attention_bias is true"),
         ("Qwen2", {"layer_types": ["chunked_attention"] * 4}, "layer_types is"),
         ("SmolLM3", {"no_rope_layers": [1]}, "0 or 1 for each layer"),
+        ("ModernBert", {"rope_scaling": {"type": "linear", "factor": 4}}, "type is linear"),
         ("Roberta", {"pad_token_id": None}, "pad_token_id"),
     ],
 )
@@ -183,3 +184,23 @@ def test_cached_decoding_gives_the_whole_texts_logits(tmp_path, name):
         extend = ours.continuation()
         found = torch.cat([extend(ids[:8]), *(extend([token]) for token in ids[8:])])
     torch.testing.assert_close(found, ours.logits([ids])[0], atol=1e-4, rtol=0)
+
+
+def test_a_qwen2_keeps_a_tokenizer_that_is_not_qwens(tmp_path):
+    text = f"data.blend={write_short_texts(tmp_path)}", "tokenizer.name=bytes"
+    run = train(*config_of(tmp_path, {"family": "gpt", **LLAMA, "qkv_bias": True}), *text)
+    folder, (expected,) = (
+        export(run, tmp_path / "hub"),
+        megalm.load(run).tokenizer.encode(["e\u0301"]),
+    )
+    for trust in (None, True):
+        theirs = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        assert theirs("e\u0301", add_special_tokens=False).input_ids == expected
+    assert megalm.load(folder).tokenizer.encode(["e\u0301"]) == [expected]
+
+
+def test_without_a_pad_token_a_model_is_no_roberta(tmp_path):
+    model = {"family": "bert", "norm_position": "post", "sentence_order": False}
+    settings = config_of(tmp_path, model | {"hf_class": "roberta"})
+    write_vocabulary(tmp_path, [piece.replace("[PAD]", "w4") for piece in PIECES])
+    assert load_theirs(export(train(*settings), tmp_path / "hub"), True).config.model_type == "bert"

@@ -235,6 +235,10 @@ class PairReader:
         count = min(end - start, most_tokens)
         return np.fromfile(self._bin, self.dtype, count, offset=start * self.dtype.itemsize)
 
+    def length_of(self, document: int) -> int:
+        start, end = (self._first_token(self._edge(at)) for at in (document, document + 1))
+        return end - start
+
     def _edge(self, document: int) -> int:
         """Its first sequence; one past the last gives the sequence count."""
         return int(np.fromfile(self._idx, "<i8", 1, offset=self._edges_at + 8 * document)[0])

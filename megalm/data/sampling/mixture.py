@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import batched
+from itertools import batched, count
 from typing import NamedTuple, Protocol
 
+from megalm.data.cache import digest
+from megalm.data.sampling.bookmark import Bookmark, Place
 from megalm.data.sampling.order import Interleaving, shuffled
 from megalm.runtime.seeds import derive_seed
 
@@ -53,22 +55,64 @@ class Component[Sample]:
     name: str
     weight: Fraction
     samples: SampleSet[Sample]
+    key: str = ""  # stands for its content in a bookmark
+    text: str = ""  # likewise, for its raw files
+    stream: int | None = None  # sets its order apart from the other sources'; else its number does
+
+
+def keys_of(fingerprints: Iterable[str]) -> list[str]:
+    """For the sources of one blend, which may hold the same one twice."""
+    seen = defaultdict[str, Iterator[int]](count)
+    return [f"{own}/{next(seen[own])}" for own in fingerprints]
+
+
+def blend_digest(sources: Iterable[tuple[str, int, Fraction]]) -> str:
+    """Of each source's key, size and weight. Only the weights' ratios count."""
+    listed = list(sources)
+    return digest([[key, size, str(weight / listed[0][2])] for key, size, weight in listed])
 
 
 class Mixture[Sample]:
-    def __init__(self, components: Sequence[Component[Sample]], seed: int) -> None:
-        self.components = components
-        self._seed = seed
+    """Each source goes on from its place in `start`, with the run's sample number `first`."""
+
+    def __init__(
+        self,
+        components: Sequence[Component[Sample]],
+        seed: int,
+        start: Bookmark | None = None,
+        first: int = 0,
+    ) -> None:
+        self.components, self._seed, self._start = components, seed, start or Bookmark()
         self._order = Interleaving([component.weight for component in components])
+        self._blend = blend_digest((c.key, len(c.samples), c.weight) for c in components)
+        turns = self._start.turns if self._start.blend == self._blend else 0
+        self._origin = first - turns  # the sample at which these sources began to take turns
+        pairs = zip(self._starting_places(), self._order.counts(turns), strict=True)
+        self._places = [place.after(-taken) for place, taken in pairs]  # at that sample
 
     def draw(self, index: int) -> tuple[int, int]:
         """Sample `index`, as its source and the number of earlier draws from that source."""
-        return self._order.locate(index)
+        source, taken = self._order.locate(index - self._origin)
+        return source, self._places[source].draws + taken
+
+    def bookmark(self, samples: int) -> Bookmark:
+        """Once the run has read so many."""
+        turns = samples - self._origin
+        rows = zip(self.components, self._places, self._order.counts(turns), strict=True)
+        places = self._start.places | {own.key: place.after(taken) for own, place, taken in rows}
+        return self._start.model_copy(
+            update={"places": places, "blend": self._blend, "turns": turns}
+        )
+
+    def followed_by(
+        self, components: Sequence[Component[Sample]], samples: int
+    ) -> "Mixture[Sample]":
+        return Mixture(components, self._seed, self.bookmark(samples), samples)
 
     def distinct_draws(self, limit: int | None) -> list[tuple[int, int]]:
         """For evaluation: up to `limit` draws, none of them twice."""
         counts = self._distinct_counts(limit)
-        return [(source, draw) for source, count in enumerate(counts) for draw in range(count)]
+        return [(source, draw) for source, size in enumerate(counts) for draw in range(size)]
 
     def sample(self, source: int, draw: int) -> Sample:
         return self.components[source].samples.sample(*self._pick(source, draw))
@@ -82,17 +126,28 @@ class Mixture[Sample]:
         return [next(made[source]) for source, _ in draws]
 
     def describe(self, samples: int) -> list[str]:
-        """Each source's share, and the epochs over it that the first `samples` draws make."""
-        return self._describe([c.weight for c in self.components], self._order.counts(samples))
+        """Each source's share, and the epochs over it once the run has read `samples`."""
+        counts = zip(self._places, self._order.counts(samples - self._origin), strict=True)
+        draws = [place.draws + taken for place, taken in counts]
+        return self._describe([component.weight for component in self.components], draws)
 
     def describe_distinct(self, limit: int | None) -> list[str]:
         counts = self._distinct_counts(limit)
         return self._describe(list(map(Fraction, counts)), counts)
 
+    def _starting_places(self) -> Iterator[Place]:
+        known = self._start.places
+        by_text = {place.text: place for place in known.values() if place.text}
+        for number, own in enumerate(self.components, len(known)):
+            new = Place(seed=(self._seed, number if own.stream is None else own.stream))
+            is_first = own.key.endswith("/0")
+            place = known.get(own.key) or (by_text.get(own.text) if is_first else None) or new
+            yield place.in_epochs_of(len(own.samples)).model_copy(update={"text": own.text})
+
     def _pick(self, source: int, draw: int) -> Pick:
         size = len(self.components[source].samples)
         epoch, at = divmod(draw, size)
-        epoch_seed = derive_seed(self._seed, source, epoch)
+        epoch_seed = derive_seed(*self._places[source].seed, epoch)
         item = shuffled(at, size, epoch_seed)
         return Pick(item, epoch_seed, derive_seed(epoch_seed, item))
 
@@ -105,20 +160,20 @@ class Mixture[Sample]:
         while missing := limit - sum(counts):
             left = [source for source, size in enumerate(sizes) if counts[source] < size]
             turns = Interleaving([self.components[source].weight for source in left])
-            for source, count in zip(left, turns.counts(missing), strict=True):
-                counts[source] = min(sizes[source], counts[source] + count)
+            for source, more in zip(left, turns.counts(missing), strict=True):
+                counts[source] = min(sizes[source], counts[source] + more)
         return counts
 
     def _describe(self, weights: list[Fraction], counts: list[int]) -> list[str]:
         lines, total = [], sum(weights)
-        for component, weight, count in zip(self.components, weights, counts, strict=True):
+        for component, weight, draws in zip(self.components, weights, counts, strict=True):
             size = len(component.samples)
-            epochs = f"{count / size:,.2f}" if 10 * count >= size else f"{count / size:.2g}"
+            epochs = f"{draws / size:,.2f}" if 10 * draws >= size else f"{draws / size:.2g}"
             lines.append(
                 f"{component.name}: share {float(weight / total):.1%}, "
                 f"{epochs} epochs over {size:,} samples"
             )
-            if not count:
+            if not draws:
                 lines.append("  its weight is too small for it to be drawn")
             lines.extend(f"  {note}" for note in component.samples.notes)
         return lines

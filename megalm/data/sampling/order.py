@@ -1,7 +1,7 @@
 """Which source a sample comes from, and where in that source.
 
-Both are arithmetic on the sample's index. Nothing is stored, so sample i is the same for any run
-length and layout, and costs the same to find at any point in the run.
+Both are arithmetic on the sample's index, so sample i is the same for any run length and layout,
+and costs the same to find at any point in the run.
 """
 
 from collections.abc import Sequence

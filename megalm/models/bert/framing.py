@@ -19,6 +19,7 @@ class BertFraming(Framing):
         super().__init__(tokenizer, [], config.max_positions)
         is_given_two = not config.token_types and config.positions == "learned"  # by its export
         self.has_token_types = config.token_types > 1 or is_given_two
+        self._has_seen_pairs = config.sentence_order
         self._roles = [tokenizer.require(role, "BERT") for role in ("cls", "sep", "mask")]
 
     def backend(self) -> tokenizers.Tokenizer:
@@ -26,7 +27,8 @@ class BertFraming(Framing):
         backend, second = portable(tokenizer), int(self.has_token_types)
         marks = [self.mark("cls", [cls]), self.mark("sep", [sep])]
         pair = f"cls $A sep $B:{second} sep:{second}"
-        backend.post_processor = processors.TemplateProcessing("cls $A sep", pair, marks)
+        if self._has_seen_pairs or not self._has_own_pairs(backend):
+            backend.post_processor = processors.TemplateProcessing("cls $A sep", pair, marks)
         known = backend.get_added_tokens_decoder()
         roles = [at for at in tokenizer.special.values() if at != mask and at not in known]
         backend.add_special_tokens([tokenizer.pieces[token] for token in roles])
@@ -41,6 +43,12 @@ class BertFraming(Framing):
         spaced = AddedToken(spelling, lstrip=True, normalized=marks_starts, special=True)
         backend.add_special_tokens([spaced])
         return backend
+
+    def _has_own_pairs(self, backend: tokenizers.Tokenizer) -> bool:
+        """Whether it frames a text as training did, and a pair as RoBERTa does: of one type."""
+        cls, sep, _ = self._roles
+        is_alike = self.tokenizer.template() == ([cls], [sep])
+        return is_alike and not any(backend.encode("a", "a").type_ids)
 
     def special_ids(self) -> dict[str, int | None]:
         """Its batches must be padded."""

@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from megalm.config.layer import Count
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
@@ -42,6 +44,9 @@ class BertSpec(StackSpec[BertConfig]):
             Count(0, width * (width + config.bias)) + norm + Count(config.output_bias * vocabulary)
         )
         return Parts(first, last + (dense + Count(0, 2 * width + 2)) * config.sentence_order, tied)
+
+    def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
+        return float(np.ceil(lengths / (seq_length - 2)).sum())
 
     def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         tokenizer = tokenizer.with_mask_tokens()

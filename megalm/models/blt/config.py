@@ -208,6 +208,13 @@ class BltConfig(GatedStack, ModelConfig):
         """Slots that are as wide as the global stack enter it as they are."""
         return 0 if self.slot_width == self.hidden_size else self.slot_width * self.hidden_size
 
+    def at_length(self, old: int, new: int) -> Self:
+        return self.changed(row_bytes=self.row_bytes and self.row_bytes * new // old)
+
+    def usual_tokens(self, seq_length: int) -> int:
+        size = self.patching.static_size if self.patching.mode == "static" else USUAL_PATCH_SIZE
+        return min(round(size * seq_length), self.most_tokens(seq_length))
+
     def most_tokens(self, seq_length: int) -> int:
         size = self.patching.static_size if self.patching.mode == "static" else _ROOM_PER_PATCH
         return self.row_bytes or size * seq_length

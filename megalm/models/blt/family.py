@@ -36,12 +36,17 @@ class BltFamily(Family[BltConfig, BltSample]):
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        self._longest = config.model.most_tokens(config.data.seq_length), config.data.seq_length
         self.after_indexing = keep_entropies
         self._patches: dict[Corpus, Corpus] = {}
         self._patcher = Patcher(self.model_config.patching.rule)
         self._start: LoadedBlt | None = None  # it may hold its entropy model in a temporary folder
         self._keeps_entropy_model = False
+
+    @property
+    def _longest(self) -> tuple[int, int]:
+        """In bytes and in patches."""
+        length = self.config.data.seq_length
+        return self.model_config.most_tokens(length), length
 
     @staticmethod
     def for_new_run(

@@ -16,7 +16,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from megalm.config import LayerConfig
+from megalm.config import LayerConfig, ModelConfig
 from megalm.kernels.segments import Segments
 from megalm.models.blt import cross as cores
 from megalm.models.blt import pipeline
@@ -29,6 +29,7 @@ from megalm.nn import Model, StageContext
 from megalm.nn.batch import NO_TARGET, Batch, PaddedInputs
 from megalm.nn.layer import dropout, transformer_block, transformer_config
 from megalm.nn.packing import padded_size
+from megalm.nn.rope import change_rope
 from megalm.parallel.shards import Shard
 
 
@@ -125,6 +126,12 @@ class Blt(Model):
     def learning_rate_factor(self, key: str) -> float:
         factor = self.model_config.global_lr_factor
         return factor if factor and key.startswith(self.global_keys) else 1.0
+
+    def use_rope(self, config: ModelConfig) -> None:
+        assert isinstance(config, BltConfig)
+        stacks = {"encoder": config.encoder, "global": config, "decoder": config.decoder}
+        for name, module in self.named_children():
+            change_rope(module, stacks.get(name.partition("_")[0], config))
 
     def unreplicated_shards(self) -> Sequence[Shard]:
         return self.tables.shards if self.tables else ()

@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.family.hf_class import HfClass
@@ -24,6 +26,10 @@ class GptSpec(StackSpec[GptConfig]):
         Qwen3(),
         SmolLM3(),
     )
+
+    def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
+        is_packed = self.config.has_full_sequences
+        return super().samples_in(lengths, seq_length) if is_packed else len(lengths)
 
     def framing(self, tokenizer: Tokenizer) -> Framing:
         kind, bos = self.config.rows.start, [] if tokenizer.bos is None else [tokenizer.bos]

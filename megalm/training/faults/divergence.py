@@ -4,8 +4,8 @@ import logging
 import math
 from collections import Counter, deque
 
-from megalm.checkpoint.folder import Progress
 from megalm.config import RunConfig
+from megalm.config.progress import Progress
 from megalm.config.training import EvalConfig
 from megalm.errors import TrainingError
 from megalm.optim.schedule import learning_rate

@@ -1,6 +1,7 @@
 """From step results to metrics, for the sinks and the display."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,10 @@ from contextlib import contextmanager
 import torch
 
 from megalm.config import RunConfig
+from megalm.config.progress import Progress
+from megalm.config.timeline import planned_steps
 from megalm.nn.loss import Scores
+from megalm.optim.schedule import expected_steps
 from megalm.progress import ProgressDisplay
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
@@ -23,14 +27,14 @@ class Reporter:
     """Silent on every rank but 0."""
 
     def __init__(self, config: RunConfig, resumed_step: int, remote: Sequence[Sink] = ()) -> None:
-        self._train, self._every = config.train, config.log.every
+        self._config, self._train, self._every = config, config.train, config.log.every
         peak = config.log.peak_tflops or peak_tflops(device_name())
         self._peak_flops = peak and peak * 1e12 * launch.world_size()
         self._has_workers = worker_count(config.data) > 0
         leads = launch.rank() == 0
         self._sinks = local_sinks(config, resumed_step) if leads else []
         self._remote = remote
-        self._display = ProgressDisplay(config.train.steps, leads)
+        self._display = ProgressDisplay(planned_steps(config), leads)
         self._start_interval(time.perf_counter())
 
     def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
@@ -50,7 +54,11 @@ class Reporter:
             return {}
         seconds = (now := time.perf_counter()) - self._started
         metrics = self._metrics(result, seconds)
-        left = (self._train.most_steps - step) * seconds / len(self._interval)
+        left = (
+            max(expected_steps(self._config, result.progress) - step, 0)
+            * seconds
+            / len(self._interval)
+        )
         if self._train.hours:
             left = min(left, 3600 * max(self._train.hours - result.progress.hours, 0))
         if is_due or is_live:
@@ -60,14 +68,17 @@ class Reporter:
             self._start_interval(now)
         return metrics
 
-    def evaluation(self, step: int, parts: dict[str, Scores]) -> Metrics:
-        """The parts are `eval`, and at the end also `test`."""
+    def evaluation(
+        self, progress: Progress, parts: dict[str, tuple[Scores, dict[str, Scores]]]
+    ) -> Metrics:
+        """The parts are `eval`, and at the end also `test`. Each has its sources' scores too."""
         metrics: Metrics = {}
-        for part, scores in parts.items():
+        for part, (scores, by_source) in parts.items():
             metrics |= {f"{part}_{name}": value for name, value in scores.metrics().items()}
-        self.write(step, metrics)
-        summary = (f"{part} {scores}" for part, scores in parts.items())
-        log.info("step %d/%s | %s", step, self._train.steps or "?", " | ".join(summary))
+            metrics[f"{part}_loss_by_source"] = {name: own.loss for name, own in by_source.items()}
+        self.write(progress.step, metrics)
+        summary = (f"{part} {scores}" for part, (scores, _) in parts.items())
+        log.info("%s | %s", self._place(progress), " | ".join(summary))
         return metrics
 
     @contextmanager
@@ -87,12 +98,16 @@ class Reporter:
         norm, mfu = result.grad_norm, metrics.get("mfu")
         update = "update skipped" if norm is None else f"grad norm {norm:.3g}"
         fields = [
-            *(f"step {result.progress.step}/{self._train.steps or '?'}", str(result.scores)),
+            *(self._place(result.progress), str(result.scores)),
             *(() if self._display.is_live else (f"lr {result.lr:.2e}", update)),  # for room
             f"{metrics['tokens_per_s']:,.0f} tokens/s",
             "MFU n/a" if mfu is None else f"MFU {mfu:.1%}",
         ]
         return " | ".join(fields)
+
+    def _place(self, progress: Progress) -> str:
+        steps = math.ceil(expected_steps(self._config, progress))
+        return f"step {progress.step}/{steps if self._train.steps or self._train.tokens else '?'}"
 
     def _start_interval(self, now: float) -> None:
         self._interval: list[StepResult] = []

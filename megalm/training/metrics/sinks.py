@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
+from typing import Any
 
 from megalm.checkpoint.retention import aside
 from megalm.config import RunConfig
@@ -16,7 +17,7 @@ from megalm.history import METRICS
 from megalm.training.resume.run_folder import writing
 from megalm.urls import without_secrets
 
-Metrics = dict[str, float | None]
+Metrics = dict[str, Any]  # a number or None, or one for each source
 
 
 class JsonLines:
@@ -39,8 +40,7 @@ class JsonLines:
             self._file.truncate(kept)
 
     def write(self, step: int, metrics: Metrics) -> None:
-        # JSON has no NaN or infinity.
-        line = {"step": step} | dict.fromkeys(metrics) | _finite(metrics)
+        line = {"step": step} | _for_json(metrics)
         try:
             self._file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
@@ -127,5 +127,20 @@ def _end_of_step(text: mmap.mmap, step: int) -> int:
     return kept
 
 
+def _for_json(value: Any) -> Any:
+    """It has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: _for_json(own) for name, own in value.items()}
+    return value if value is None or math.isfinite(value) else None
+
+
 def _finite(metrics: Metrics) -> dict[str, float]:
-    return {name: v for name, v in metrics.items() if v is not None and math.isfinite(v)}
+    """A value for each source goes under a name of its own."""
+    flat: Metrics = {}
+    for name, value in metrics.items():
+        flat |= (
+            {f"{name}/{n}": v for n, v in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+    return {name: v for name, v in flat.items() if v is not None and math.isfinite(v)}

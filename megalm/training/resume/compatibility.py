@@ -2,12 +2,14 @@
 
 import logging
 import shlex
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
 
 from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.lineage import place_of
 from megalm.checkpoint.weights import NoTokenizer, Weights
 from megalm.config import LayerConfig, RunConfig, spec_of
 from megalm.config.data import parse_split
@@ -17,8 +19,8 @@ from megalm.data.locating import named_sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.base import family_class
-from megalm.optim.schedule import learning_rate
-from megalm.training.datasets import Datasets, brief, is_same_data
+from megalm.optim.schedule import rate_at
+from megalm.training.datasets import SOURCE_FIELDS, Datasets, brief, is_same_data
 from megalm.urls import has_lost_secrets
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ def check_no_other_trainer(config: RunConfig) -> None:
 
 def check_whole_urls(config: RunConfig) -> None:
     """Only a checkpoint's fingerprints can show that the cache's copy of such a URL is meant."""
-    for name, key in named_sources(config.data):
+    for name, key in named_sources(config):
         if has_lost_secrets(name):
             raise UserError(
                 f"{key}: {name} is a URL as a run stores it, without its credentials or query. "
@@ -70,7 +72,24 @@ def check_nothing_asked(saved: Checkpoint, config: RunConfig, datasets: Datasets
         )
 
 
+def check_same_anneal(saved: Checkpoint, config: RunConfig) -> None:
+    """Of a run's own checkpoint."""
+    then, now = saved.config.anneal.checkpoint, config.anneal.checkpoint
+    if bool(then) != bool(now) or (
+        then and now and place_of(then, saved.started_in) != place_of(now)
+    ):
+        what = f"an anneal of {then}" if then else "a run that is no anneal"
+        raise UserError(
+            f"{config.run_dir} holds {what}, and anneal.checkpoint is {now or 'not set'}. Give "
+            "each anneal a run.dir of its own."
+        )
+
+
 def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -> None:
+    saved = replace(saved, config=saved.whole_config)
+    if config.model.positions == "rope":  # a later phase may be longer
+        model = saved.config.model.changed(max_positions=config.model.max_seq_length())
+        saved = replace(saved, config=saved.config.changed(model=model))
     if (name := saved.config.optimizer.name) != config.optimizer.name:
         raise UserError(
             f"{saved.folder} holds the state of optimizer.name={name}, which no other optimizer "
@@ -96,16 +115,30 @@ def check_settings(saved: Checkpoint, config: RunConfig, tokenizer: Tokenizer) -
 def describe_changes(saved: Checkpoint, config: RunConfig) -> list[str]:
     """Of a run that may resume."""
     changes = _changes(_as_resumed(saved), config, *set(Effect) - {ONE_START})
-    at = saved.progress.updates, saved.progress.hours
-    old, new = learning_rate(saved.config, *at), learning_rate(config, *at)
+    old, new = rate_at(saved.whole_config, saved.progress), rate_at(config, saved.progress)
     return changes + [f"the learning rate jumps from {old:.3g} to {new:.3g}"] * (old != new)
 
 
-def check_data(saved: Checkpoint, identity: list[dict[str, Any]]) -> None:
-    if not is_same_data(saved.data, identity):
-        now = brief(identity)
-        change = f"the training data of data.blend was {brief(saved.data)} and is now {now}"
-        raise _refusal(saved, {"data": [change]})
+def check_data(saved: Checkpoint, datasets: Datasets) -> None:
+    """Sources may come and go. One that stays, by its content or by its name, must be as it was."""
+    records = [{k: v for k, v in own.items() if k != "share"} for own in brief(saved.data)]
+    by_content = {own["fingerprint"]: own for own in records}
+    by_name = {
+        place: own for (place, _), own in zip(saved.exposure().sources, records, strict=False)
+    }
+    by_name |= dict(zip(saved.sources, records, strict=False))
+    # How all sources were prepared holds for a new one too.
+    usual = {k: v for k, v in records[0].items() if k not in SOURCE_FIELDS}
+    for name, now in zip(datasets.names, datasets.identity, strict=True):
+        then = (
+            by_content.get(now["fingerprint"])
+            or by_name.get(name)
+            or by_name.get(place_of(name), usual)
+        )
+        if not then.items() <= now.items():
+            now = {field: now.get(field) for field in then}
+            change = f"the training data of data.blend was {then} and is now {now}, in {name}"
+            raise _refusal(saved, {"data": [change]})
 
 
 def gives_only_layers(saved: Weights, config: RunConfig) -> bool:
@@ -189,14 +222,21 @@ def _refusal(saved: Checkpoint, changes: dict[str, list[str]]) -> UserError:
 
 def _as_resumed(saved: Checkpoint) -> Checkpoint:
     """What a run decided at its start is no change, though its stored config leaves it open."""
-    model = family_class(saved.config.model).for_resumed_run(saved.config.model, saved.folder)
-    return replace(saved, config=saved.config.changed(model=model))
+    config = saved.whole_config
+    model = family_class(config.model).for_resumed_run(config.model, saved.folder)
+    return replace(saved, config=config.changed(model=model))
 
 
 def _changes(saved: Weights, config: RunConfig, *effects: Effect) -> list[str]:
     """Of the keys that have one of these marks."""
-    old, new = _flat(saved.config), _flat(config)
-    marks = dict(saved.config.effects()) | dict(config.effects())  # a section may be in one alone
+    return changes_between(saved.config, config, effects)
+
+
+def changes_between(
+    before: RunConfig, config: RunConfig, effects: Container[Effect] = Effect
+) -> list[str]:
+    old, new = _flat(before), _flat(config)
+    marks = dict(before.effects()) | dict(config.effects())  # a section may be in one alone
     keys = [key for key, effect in marks.items() if effect in effects]
     if old["model.family"] != new["model.family"]:
         keys = [key for key in keys if key == "model.family"]

@@ -37,7 +37,7 @@ class Saver:
         self._job, self._coordinator = job, coordinator
         self._watchdog, self._copier = watchdog, copier
         self._group = host_group()
-        self._run_id = job.resume_from.run_id if job.resume_from else uuid.uuid4().hex
+        self._run_id = own.run_id if (own := job.own_checkpoint) else uuid.uuid4().hex
         self._thread: threading.Thread | None = None
         self._verdict: Future[bool] = Future()
         self._failures: list[str] = []
@@ -60,14 +60,17 @@ class Saver:
         if self._group is not None and error is None:
             dist.destroy_process_group(self._group)
 
-    def start(self, trainer: Trainer, validation_loss: float | None) -> None:
-        """Returns once the state is in host memory. The save then waits for `judge`."""
+    def start(self, trainer: Trainer, phase: Job, validation_loss: float | None) -> None:
+        """Returns once the state is in host memory. The save then waits for `judge`.
+
+        `phase` is the job as it was in the last step.
+        """
         self._wait(_MOST_FAILURES)
         job, optimizer = self._job, trainer.optimizer
         checkpoint = Checkpoint(
             self._coordinator.lead(lambda: partial_folder(job.config.run_dir)),
             self._run_id,
-            job.config,
+            phase.config,
             trainer.progress,
             optimizer.loss_scale(),
             job.datasets.identity,
@@ -75,6 +78,9 @@ class Saver:
             validation_loss,
             job.datasets.held_out,
             job.datasets.earlier,
+            phase.datasets.train.bookmark(trainer.progress.samples),
+            job.datasets.names,
+            job.config if job.config.has_phases else None,
         )
         self._verdict = Future()
         state = snapshot(trainer.models, optimizer.slices())

@@ -11,6 +11,7 @@ from megalm.checkpoint.copies import Copies
 from megalm.checkpoint.folder import Checkpoint, NoGoodCheckpoint, saved_folders, step_of
 from megalm.checkpoint.retention import aside, set_aside
 from megalm.config import RunConfig
+from megalm.config.paths import expand_path
 from megalm.config.training import TrainConfig
 from megalm.errors import UserError
 from megalm.history import METRICS
@@ -24,12 +25,16 @@ log = logging.getLogger(__name__)
 class Start:
     checkpoint: Checkpoint | None
     rewinds: bool = False
+    is_of_another_run: bool = False  # which this one anneals
 
 
 def choose_start(config: RunConfig, copies: Copies | None, coordinator: Coordinator) -> Start:
     """It moves no good checkpoint: the config may yet be refused."""
     run, train = config.run_dir, config.train
     latest = _newest(config, copies, coordinator, math.inf)
+    if config.anneal.checkpoint and latest is None:
+        path = expand_path(config.anneal.checkpoint, "anneal.checkpoint")
+        return Start(checkpoints.find(path, coordinator), is_of_another_run=True)
     if train.rewind_to is None:
         return Start(latest)
     # A checkpoint's config shows it too, where the run was fetched from its copies.
@@ -94,6 +99,9 @@ def _newest(
 def _later_copies(config: RunConfig, copies: Copies, own: Checkpoint | None) -> list[int]:
     if newest := copies.newest_manifest():
         starts_alike = config.train.init_from in (None, newest["config"]["train"]["init_from"])
+        starts_alike &= config.anneal.checkpoint == newest["config"].get("anneal", {}).get(
+            "checkpoint"
+        )
         if not (newest["run_id"] == own.run_id if own else starts_alike):
             url = copies.url
             raise UserError(f"checkpoint.copy_to: {url} holds another run. Choose another URL.")

@@ -65,6 +65,9 @@ class ModernBert(HfClass[BertConfig]):
             older = file.get(f"{kind}_rope_theta", _BASES[kind])
             bases[kind] = file.get(f"{section}.rope_theta", older)
             section = "rope_scaling" if file.peek("rope_scaling") else section
+            file.under(section).only(truncate=True)  # transformers passes over both of these here
+            if file.peek(f"{section}.rope_type") is None:
+                file.under(section).only(type="default")
             scalings[kind] = read_rope_scaling(file, section, settings["model.max_positions"])
         alternates = "model.window_pattern" in settings
         kind = "local" if "model.window" in settings and not alternates else "global"
@@ -101,6 +104,10 @@ class ModernBert(HfClass[BertConfig]):
             "activation": (config.activation, gate),
             "embedding_norm": (config.has_embedding_norm, True),
             "token_types": (config.token_types, 0),
+            "rope_scaling.truncate": (
+                not config.rope_scaling or config.rope_scaling.truncate,
+                True,
+            ),
             "sentence_order": (config.sentence_order, False),
         }
 

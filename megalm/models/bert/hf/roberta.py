@@ -1,5 +1,6 @@
 """`transformers`' Roberta and XLMRoberta: a Bert whose positions begin after the pad token's id."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from megalm.config.tracked import TrackedConfig
@@ -30,6 +31,10 @@ class Roberta(HfBert):
         if not isinstance(pad, int) or pad < 0:
             raise UserError(f"{self.name} counts its positions from a pad_token_id; got {pad}.")
         return type(self)(pad)
+
+    def suits(self, special: Mapping[str, int]) -> bool:
+        """A token that also stood for padding would get no position."""
+        return "pad" in special and [*special.values()].count(special["pad"]) == 1
 
     def read(self, file: TrackedConfig) -> None:
         super().read(file)

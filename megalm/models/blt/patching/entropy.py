@@ -30,6 +30,7 @@ from megalm.runtime.devices import DTYPES, current_device
 
 # In the order that stored fingerprints have them.
 _SHAPING = "heads norm_eps activation norm positions rope_base kv_heads window"
+_LATER = "rope_scaling rope_pattern window_pattern local_rope_base"  # counted only where set
 
 
 def context_of(config: RunConfig) -> int:
@@ -62,6 +63,8 @@ class EntropyModel:
         """Equal for the same model, whichever files it came from."""
         config = self._model_config
         digest = hashlib.sha256(to_json({key: getattr(config, key) for key in _SHAPING.split()}))
+        if later := {key: own for key in _LATER.split() if (own := config.options()[key])}:
+            digest.update(to_json(later))
         digest.update(str(self.context).encode())
         for _, tensor in sorted(self._tensors().items()):
             digest.update(tensor.numpy().data)

@@ -28,6 +28,15 @@ class Qwen2(AlternatingDecoder):
     keys: ClassVar[Keys] = gated_keys(stack_keys(32, 4096, 32, 22016), 151_936, 32_768)
     kv_heads: ClassVar[int | None] = 32
 
+    def would_replace(self, tokenizer: Settings) -> bool:
+        if self.model_type != "qwen2":
+            return False
+        from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+        first, *_ = (tokenizer["pre_tokenizer"] or {}).get("pretokenizers", [{}])
+        rules = tokenizer["normalizer"], first.get("pattern")
+        return rules != ({"type": "NFC"}, {"Regex": PRETOKENIZE_REGEX})
+
     def read(self, file: TrackedConfig) -> None:
         super().read(file)
         window = (

@@ -1,0 +1,71 @@
+"""A run's phases in the order that they will come, if every sample is of the usual length."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from megalm.config.progress import Progress
+from megalm.config.run import RunConfig
+
+
+class Span(NamedTuple):
+    """Steps with the same settings. A batch ramp gives one for each batch size."""
+
+    config: RunConfig
+    start: Progress
+    steps: int | None  # None if the data or the clock ends it
+
+    @property
+    def step_tokens(self) -> int:
+        config = self.config
+        return config.train.global_batch_size * config.model.usual_tokens(config.data.seq_length)
+
+    def after(self, steps: int) -> Progress:
+        step, start = self.start.step + steps, self.start
+        samples = start.samples + steps * self.config.train.global_batch_size
+        return Progress(step, step, samples, start.tokens + steps * self.step_tokens)
+
+
+def timeline(config: RunConfig, start: Progress | None = None) -> Iterator[Span]:
+    train, at = config.train, start or Progress()
+    while not at.completes(train):
+        span = Span(config.at(at), at, None)
+        ahead = config.phases[config.phase_number(at) :]
+        last_steps = [train.steps, *(own.from_step and own.from_step - 1 for own in ahead)]
+        limits = (
+            (last_steps, at.step, 1),
+            ([train.tokens, *(own.from_tokens for own in ahead)], at.tokens, span.step_tokens),
+            (
+                [train.next_ramp_samples(at.samples)],
+                at.samples,
+                span.config.train.global_batch_size,
+            ),
+        )
+        left = [-((done - end) // each) for ends, done, each in limits for end in ends if end]
+        yield span._replace(steps=min(left, default=None))
+        if not left:
+            return
+        at = span.after(min(left))
+
+
+def planned_steps(config: RunConfig) -> int | None:
+    """The most that the run takes, if that is known."""
+    if config.train.tokens is None:
+        return config.train.steps
+    *_, last = timeline(config)
+    return last.start.step + (last.steps or 0)
+
+
+def planned_progress(config: RunConfig, step: int) -> Progress:
+    *_, span = (span for span in timeline(config) if span.start.step <= step)
+    return span.after(step - span.start.step)
+
+
+def unreached(config: RunConfig) -> list[str]:
+    """Warnings of phases that were made for a longer run, as after an override of the length."""
+    if config.anneal.checkpoint or not config.phases:
+        return []
+    reached = max(config.phase_number(span.start) for span in timeline(config))
+    return [
+        f"The run ends before phases.{number} begins."
+        for number in range(reached, len(config.phases))
+    ]

@@ -1,0 +1,303 @@
+"""Phases, and each source's place through them."""
+
+import json
+import random
+import shutil
+from fractions import Fraction
+from itertools import pairwise
+
+import pytest
+import torch
+
+import megalm
+from megalm import UserError
+from megalm.checkpoint import folder
+from megalm.cli import main
+from megalm.config import Layout
+from megalm.config.timeline import timeline
+from megalm.data.sampling.bookmark import Bookmark
+from megalm.data.sampling.mixture import Component, Mixture
+from megalm.training.prepare import prepare
+from tests.export.checking import LLAMA, export
+from tests.helpers import (
+    ROOT,
+    assert_same_bits,
+    extra,
+    metrics,
+    saved_tensors,
+    series,
+    train,
+    uneven_documents,
+    write_config,
+    write_documents,
+)
+
+
+class Items:
+    notes = ()
+
+    def __init__(self, name, size):
+        self.name, self.size = name, size
+
+    def __len__(self):
+        return self.size
+
+    def sample(self, item, epoch_seed, sample_seed):
+        return self.name, item
+
+
+def blend_of(weights, sizes):
+    return [Component(n, Fraction(w), Items(n, sizes[n]), f"{n}/0") for n, w in weights.items()]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_under_any_changes_of_blend_each_epoch_has_every_sample_once(seed):
+    rng = random.Random(seed)
+    sizes = {name: rng.randint(1, 40) for name in "abcde"}
+    read, at, stored, weights = {name: [] for name in sizes}, 0, "{}", {"a": 1}
+    for _ in range(25):
+        if rng.random() < 0.7:
+            weights = {name: rng.randint(1, 9) for name in rng.sample([*sizes], rng.randint(1, 5))}
+        mixture = Mixture(blend_of(weights, sizes), seed, Bookmark.model_validate_json(stored), at)
+        for index in range(at, at := at + rng.randrange(30)):
+            name, item = mixture.sample(*mixture.draw(index))
+            read[name].append(item)
+        stored = mixture.bookmark(at).model_dump_json()
+    for name, items in read.items():
+        for start in range(0, len(items), sizes[name]):
+            epoch = items[start : start + sizes[name]]
+            assert len(set(epoch)) == len(epoch) and set(epoch) <= set(range(sizes[name]))
+
+
+def test_another_length_goes_on_from_the_same_share_and_the_old_one_repeats_nothing():
+    def blend(size):
+        return blend_of({"a": 1}, {"a": size})
+
+    short = Mixture(blend(100), 1)
+    long = short.followed_by(blend(25), 141)
+    again = long.followed_by(blend(100), 146)
+    assert (long.draw(141), again.draw(146)) == ((0, 25 + 11), (0, 100 + 4 * (11 + 5)))
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The source and item of each training sample, in a run on one rank."""
+    seen = []
+
+    def noting(mixture, index, draw=Mixture.draw):
+        source, number = draw(mixture, index)
+        seen.append((mixture.components[source].name[-7:], *mixture._pick(source, number)[:2]))
+        return source, number
+
+    monkeypatch.setattr(Mixture, "draw", noting)
+    return seen
+
+
+def test_a_resume_with_other_weights_and_sources_reads_on(tmp_path, drawn, capfd):
+    file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
+    c = write_documents(tmp_path / "source2", uneven_documents(2))
+    run = train(file, f"data.blend=[9, {a}, 1, {b}]", "train.stop_after=2")
+    train(file, f"data.blend=[1, {b}, 1, {a}]", "train.stop_after=3")
+    assert f"data.blend was [9, '{a}', 1, '{b}'] and is now [1, '{b}', 1, '{a}']" in "".join(
+        capfd.readouterr()
+    )
+    train(file, f"data.blend=[{c}, {b}]", "train.global_batch_size=6", "train.stop_after=4")
+    train(file, f"train.init_from={run}", "train.steps=2", "run.seed=2", f"run.dir={tmp_path}/next")
+    assert len(set(drawn)) == len(drawn) == 3 * 12 + 6 + 2 * 12
+    together = [own for own in drawn if own[0] == "source0"]
+    drawn.clear()
+    train(file, f"data.blend={a}", "train.steps=4", f"run.dir={tmp_path}/alone")
+    assert together == drawn[: len(together)]
+
+
+def test_other_weights_leave_the_validation_as_it_was(tmp_path):
+    file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
+    frozen = "optimizer.lr=0", "eval={every: 1, batches: 1}", "train.global_batch_size=6"
+    train(file, *frozen, "train.stop_after=1")
+    run = train(file, *frozen, "train.stop_after=2", f"data.blend=[9, {b}, 1, {a}]")
+    first, second = series(run, "eval_loss_by_source")
+    assert first == pytest.approx(second) and first.keys() == {str(a), str(b)}
+
+
+def test_each_sources_loss_is_that_of_megalm_eval(tmp_path, capsys):
+    run = train(write_config(tmp_path, "gpt"), "train.steps=1")
+    (by_source,) = series(run, "eval_loss_by_source")
+    capsys.readouterr()
+    main(["eval", str(run), "--json"])
+    scored = json.loads(capsys.readouterr().out)["sources"]
+    assert by_source == pytest.approx({name: own["loss"] for name, own in scored.items()})
+
+
+def phased(directory, family):
+    file = write_config(directory, family)
+    first, second = json.loads(file.read_text())["data"]["blend"][1::2]
+    rope = {"rope_base": 50, "rope_scaling": {"rope_type": "yarn", "factor": 2}}
+    rope["rope_scaling"]["original_max_position_embeddings"] = 23
+    phases = [{"from_step": 3, "data": {"blend": [1, first, 3, second], "seq_length": 40}}]
+    phases[0] |= {"train": {"global_batch_size": 8, "micro_batch_size": 2}}
+    phases.append(
+        {"from_step": 5, "model": rope}
+        if family != "bert"
+        else {"from_step": 5, "data": {"blend": second}}
+    )
+    settings = f"phases={json.dumps(phases)}", f"data.blend={first}", "train.steps=6"
+    ramp = "train={rampup_batch_size: [6, 6, 6]}", "eval.every=2"
+    return file, *settings, *ramp, *["model.positions=rope"] * (family == "gpt")
+
+
+@pytest.mark.parametrize("family", ["gpt", extra("bert"), extra("blt")])
+def test_a_run_with_phases_equals_one_that_is_resumed_around_each_boundary(tmp_path, family):
+    settings = phased(tmp_path, family)
+    unbroken = train(*settings, f"run.dir={tmp_path}/unbroken")
+    assert series(unbroken, "samples") == [6, 18, 26, 34, 42, 50]
+    for step in (1, 2, 3, 4):
+        train(*settings, f"train.stop_after={step}", "checkpoint.keep=null")
+    assert_same_bits(run := train(*settings), unbroken)
+    # As after a kill in step 4 and in step 6, whose checkpoints were not whole.
+    layouts = {2: "parallel={pipeline: 2}", 4: "parallel={tensor: 2}"}
+    for last, layout in [*layouts.items()][: 1 if family == "gpt" else 2]:
+        for later in folder.saved_folders(run):
+            if folder.step_of(later) > last:
+                shutil.rmtree(later)
+        train(
+            *settings,
+            layout,
+            "checkpoint={every: 1, keep: null}",
+            ranks=4 if family == "blt" else 2,
+        )
+        for key in ("loss", "grad_norm", "eval_loss"):
+            assert series(run, key) == pytest.approx(series(unbroken, key), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt", "blt"])
+def test_a_phases_rope_is_that_of_a_model_built_with_it(tmp_path, family):
+    file, rope = (
+        write_config(tmp_path, family),
+        "rope_base: 50, rope_scaling: {type: yarn, factor: 4, original_max_position_embeddings: 8}",
+    )
+    common = [
+        "train.steps=2",
+        "optimizer.lr=0",
+        *[f"model={json.dumps(LLAMA)}"] * (family == "gpt"),
+    ]
+    run = train(file, *common, f"phases=[{{from_step: 2, model: {{{rope}}}}}]")
+    built = train(file, *common, f"model={{{rope}}}", f"run.dir={tmp_path}/built")
+    (before, after), (other, expected) = series(run, "grad_norm"), series(built, "grad_norm")
+    assert after == pytest.approx(expected, rel=1e-6) and before != pytest.approx(other, rel=1e-4)
+    exported = megalm.load(export(run, tmp_path / "hub")).config.model
+    assert (exported.rope_base, exported.rope_scaling.factor) == (50, 4)
+
+
+def test_the_held_out_set_is_the_same_in_all_phases(tmp_path, capsys):
+    run = train(*phased(tmp_path, "bert"), "optimizer.lr=0")
+    first, *later = series(run, "eval_loss_by_source")
+    assert later == [first] * 2 and len(first) == 2
+    main(["eval", str(run)])
+    assert "source0" in (printed := capsys.readouterr().out) and "source1" in printed
+    main(["report", str(run), f"--to={tmp_path}/report.html"])
+    page = (tmp_path / "report.html").read_text()
+    assert "Validation loss by source" in page and "source1" in page and "<h2>Phases" in page
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+def test_tokens_end_a_run_start_a_phase_and_lead_the_schedule(tmp_path, family):
+    phase = "phases=[{from_tokens: 600, train: {global_batch_size: 6}}]"
+    linear = "schedule={kind: linear, final_ratio: 0}", "optimizer.lr=0.001"
+    run = train(write_config(tmp_path, family), "train.tokens=1200", phase, *linear)
+    tokens, samples = ([0, *series(run, key)] for key in ("tokens", "samples"))
+    assert tokens[-2] < 1200 <= tokens[-1] and (run / "status").read_text() == "finished\n"
+    sizes = [after - before for before, after in pairwise(samples)]
+    assert sizes == [12 if done < 600 else 6 for done in tokens[:-1]]
+    assert series(run, "lr") == pytest.approx([0.001 * (1 - done / 1200) for done in tokens[:-1]])
+
+
+@pytest.mark.parametrize("ramp", [(2, 2, 100), (3, 9, 7), (1, 1, 5), (12, 1, 50)])
+def test_the_ramp_is_megatrons(tmp_path, ramp):
+    first, increment, length = ramp
+    settings = f"train={{rampup_batch_size: {list(ramp)}, steps: 30}}"
+    spans = timeline(megalm.load_config(write_config(tmp_path, "gpt"), [settings]))
+    sizes = [span.config.train.global_batch_size for span in spans for _ in range(span.steps)]
+    expected, rises = [], (12 - first) // increment
+    for _ in range(30):
+        done = sum(expected)
+        is_over = done > length or not rises
+        expected.append(12 if is_over else first + increment * int(done / Fraction(length, rises)))
+    assert sizes == expected
+
+
+def test_an_anneal_is_the_decay_of_an_unbroken_run(tmp_path):
+    file, constant = write_config(tmp_path, "gpt"), ("schedule.kind=constant", "checkpoint.every=1")
+    parent = train(file, *constant)
+    before = (parent / "metrics.jsonl").read_bytes()
+    command = (
+        parent / "config.yaml",
+        f"anneal={{checkpoint: {parent}/checkpoints/step_00000004, steps: 4}}",
+    )
+    with pytest.raises(UserError, match="of its own"):
+        train(*command)
+    train(*command, f"run.dir={tmp_path}/annealed", "train.stop_after=6")
+    annealed = train(*command, f"run.dir={tmp_path}/annealed")
+    wsd = "schedule={kind: wsd, decay_share: 0.5, final_ratio: 0}", "train.steps=8"
+    unbroken = train(file, *wsd, f"run.dir={tmp_path}/unbroken")
+    assert series(annealed, "lr") == pytest.approx([3e-3, 2.25e-3, 1.5e-3, 0.75e-3])
+    torch.testing.assert_close(saved_tensors(annealed), saved_tensors(unbroken))
+    assert metrics(annealed)[0]["step"] == 5 and (parent / "metrics.jsonl").read_bytes() == before
+    assert folder.find(annealed).run_id != folder.find(parent).run_id
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert", "blt"])
+def test_a_version_1_checkpoint_has_its_places_too(tmp_path, monkeypatch, family):
+    shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")
+    monkeypatch.chdir(tmp_path / "v1")
+    saved = folder.find(tmp_path / "v1" / family)
+    config = megalm.load_config(f"{family}/config.yaml").keeping(saved.config)
+    fresh = prepare(config, Layout.of(config, 1)).datasets.train
+    resumed = prepare(config, Layout.of(config, 1), saved).datasets.train
+    at = saved.progress.samples
+    assert resumed.bookmark(at + 7).places == fresh.bookmark(at + 7).places
+    last = saved.sources[-1]
+    config = config.changed(data=config.data.changed(blend=last))
+    alone = prepare(config, Layout.of(config, 1), saved).datasets.train
+    source = len(saved.sources) - 1
+    count = sum(fresh.draw(index)[0] == source for index in range(at))
+    assert alone._pick(*alone.draw(at)) == fresh._pick(source, count)
+
+
+def test_check_prints_each_phase(tmp_path, capsys):
+    file, *settings = phased(tmp_path, "gpt")
+    run = train(file, *settings)
+    capsys.readouterr()
+    main(["check", f"--config={file}", *settings, "--json"])
+    phases = json.loads(capsys.readouterr().out)["phases"]
+    assert [(own["first_step"], own["steps"]) for own in phases] == [(1, 1), (2, 1), (3, 2), (5, 2)]
+    assert sum(own["tokens"] for own in phases) == series(run, "tokens")[-1]
+    assert phases[2]["memory_gib"] > phases[1]["memory_gib"] == phases[0]["memory_gib"]
+    for name, place in zip(
+        ("source0", "source1"), folder.find(run).bookmark.places.values(), strict=True
+    ):
+        planned = sum(own["epochs"].get(str(tmp_path / name), 0) for own in phases)
+        assert planned == pytest.approx(place.draws / place.size, rel=0.15)
+    main(["check", f"--config={file}", *settings, "train.steps=4"])
+    printed = capsys.readouterr().out
+    assert "3-4" in printed and "The run ends before phases.1 begins" in printed
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["phases=[{data: {seq_length: 9}}]"], "needs from_step or from_tokens"),
+        (["phases=[{from_step: 3}, {from_step: 2}]"], "above the last one's"),
+        (["phases=[{from_step: 2, optimizer: {lr: 1}}]"], "unknown key phases.0.optimizer"),
+        (["phases=[{from_step: 2, model: {rope_base: 9}}]"], "needs model.positions=rope"),
+        (["phases=[{from_step: 2, train: {global_batch_size: 7}}]"], "From step 2, .* not divide"),
+        (["phases=[{from_step: 2, data: {blend: missing}}]"], "no file missing"),
+        (["phases=[{from_step: 2, data: {seq_length: 99}}]", "model.max_positions=30"], "exceeds"),
+        (["phases=[{from_step: 2}]", "phases.1.from_step=3"], "numbered 0 to 0"),
+        (["phases={from_step: 2}"], "begin each phase with a dash"),
+        (["phases=[{from_step: 2}]", "train.epochs=1"], "train.epochs has no one meaning"),
+        (["train.rampup_batch_size=3 4 10"], "never is train.global_batch_size"),
+    ],
+)
+def test_a_mistake_is_named_before_any_step(tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        train(write_config(tmp_path, "gpt"), *settings)
