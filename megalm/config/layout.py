@@ -18,10 +18,12 @@ class Layout:
     pipeline: int = 1
     sequence: bool = False
     micro_batches: int = 1  # in one step, on one data-parallel rank
+    context: int = 1
+    expert: int = 1  # of the data x context ranks
 
     @property
     def world_size(self) -> int:
-        return self.data * self.tensor * self.pipeline
+        return self.data * self.context * self.tensor * self.pipeline
 
     @property
     def chunks(self) -> int | None:
@@ -33,12 +35,14 @@ class Layout:
     def of(cls, config: RunConfig, world_size: int) -> Self:
         parallel = config.parallel
         _check_tensor_size(config)
+        _check_context_size(config)
         stage_layers = _stage_layers(config)
         data, spare = divmod(world_size, parallel.replica_ranks)
         if spare:
+            context = f" x parallel.context ({parallel.context})" * (parallel.context > 1)
             raise UserError(
-                f"parallel.tensor ({parallel.tensor}) x parallel.pipeline ({parallel.pipeline}) "
-                f"needs a multiple of {parallel.replica_ranks} processes, and there "
+                f"parallel.tensor ({parallel.tensor}) x parallel.pipeline ({parallel.pipeline})"
+                f"{context} needs a multiple of {parallel.replica_ranks} processes, and there "
                 f"are {world_size}. Launch them with torchrun --nproc-per-node, or lower the sizes."
             )
         sequence = parallel.sequence and parallel.tensor > 1
@@ -49,10 +53,15 @@ class Layout:
             )
         for number, phase in enumerate(config.in_each_phase()[1:]):
             _micro_batches(phase.fitted(world_size), data, f"In phases.{number}, ")
-        return cls(stage_layers, data, parallel.tensor, parallel.pipeline, sequence, micro_batches)
+        sizes = data, parallel.tensor, parallel.pipeline
+        return cls(stage_layers, *sizes, sequence, micro_batches, parallel.context, parallel.expert)
 
     def __str__(self) -> str:
         text = f"data {self.data} x tensor {self.tensor} x pipeline {self.pipeline}"
+        if self.context > 1:
+            text += f" x context {self.context}"
+        if self.expert > 1:
+            text += f", experts over {self.expert}"
         if self.sequence:
             text += ", sequence parallel"
         if self.pipeline > 1:
@@ -69,6 +78,20 @@ def _check_tensor_size(config: RunConfig) -> None:
                 f"model.{key} ({size}) does not divide by parallel.tensor ({tensor}). "
                 f"Tensor sizes that fit this model: {', '.join(map(str, fitting))}."
             )
+
+
+def _check_context_size(config: RunConfig) -> None:
+    model, parallel = config.model, config.parallel
+    if parallel.context > 1 and not model.splits_context:
+        raise UserError(
+            f"A {model.family} model has no context parallelism. Set parallel.context=1."
+        )
+    if (heads := model.heads // parallel.tensor) % parallel.context:
+        fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        raise UserError(
+            f"model.heads ({model.heads}) does not divide by parallel.tensor ({parallel.tensor}) x "
+            f"parallel.context ({parallel.context}). Context sizes that fit: {fitting}."
+        )
 
 
 def _stage_layers(config: RunConfig) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ class ModelConfig(LayerConfig):
     required_tokenizer: ClassVar[str | None] = None
     seq_unit: ClassVar[str] = "tokens"  # of `data.seq_length`
     decays_all: ClassVar[bool] = False  # the default of `optimizer.decay_all`
+    splits_context: ClassVar[bool] = False  # whether it has context parallelism
     unrecorded: ClassVar[dict[str, Any]] = {}  # the values in checkpoints from before a key
 
     family: str
@@ -96,6 +97,8 @@ class ModelConfig(LayerConfig):
 
 class StackConfig(ModelConfig):
     """Of a family that is embeddings, one stack of layers and a head."""
+
+    splits_context: ClassVar[bool] = True
 
     max_positions: PositiveInt | None = None
     """The longest sequence that the model takes, in tokens. By default it is no shorter than that

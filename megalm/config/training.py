@@ -89,6 +89,8 @@ class TrainConfig(Section):
     recompute: Annotated[Literal["none", "selective", "full"], EXECUTION] = "none"
     """Activation checkpointing, which trades time for memory. The backward pass computes again the
     attention core (`selective`), each whole layer (`full`), or nothing (`none`)."""
+    recompute_layers: Annotated[PositiveInt | None, EXECUTION] = None
+    """Under `train.recompute=full`, only the first so many layers of each stage. Default: all."""
     init_from: str | None = None
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
     name](hugging-face.md#importing), or the files of Meta's code for byte models."""
@@ -119,6 +121,12 @@ class TrainConfig(Section):
                 f"train.rampup_batch_size starts at {first} and rises by {increment}, and so never "
                 f"is train.global_batch_size ({self.global_batch_size})"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _layers_are_of_full_checkpointing(self) -> Self:
+        if self.recompute_layers and self.recompute != "full":
+            raise ValueError("train.recompute_layers needs train.recompute=full")
         return self
 
     def ramp_size(self, samples: int) -> int | None:
@@ -155,6 +163,12 @@ class ParallelConfig(Section):
     heads, the key-value heads and the FFN size."""
     pipeline: PositiveInt = 1
     """Pipeline parallelism: the number of ranks that the layers are divided over."""
+    context: PositiveInt = 1
+    """Context parallelism: the number of ranks that split each micro-batch's tokens. Times
+    `parallel.tensor`, it must divide the heads."""
+    expert: PositiveInt = 1
+    """Expert parallelism: the number of ranks that each layer's experts are divided over. They are
+    among the data- and context-parallel ones, and take no more."""
     sequence: bool = False
     """Sequence parallelism: the tensor ranks also split the tokens in norms and dropout."""
     interleave: PositiveInt = 1
@@ -168,8 +182,8 @@ class ParallelConfig(Section):
 
     @property
     def replica_ranks(self) -> int:
-        """The ranks that hold one copy of the model."""
-        return self.tensor * self.pipeline
+        """The ranks that work on one micro-batch."""
+        return self.tensor * self.context * self.pipeline
 
 
 class CheckpointConfig(Section):

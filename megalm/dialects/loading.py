@@ -42,6 +42,7 @@ _ENDED_BY = {
     "train.steps": ["train.tokens", "train.epochs"],
     "train.tokens": ["train.steps", "train.epochs"],
     "train.epochs": ["train.steps", "train.tokens"],
+    "train.recompute": ["train.recompute_layers"],
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share"],
     "model.patching.mode": [
@@ -197,7 +198,9 @@ def _move_clock(tree: Tree, changed: dict[str, Any]) -> None:
 def _end_settings(tree: Tree, changed: dict[str, Any], ended: dict[str, list[str]]) -> None:
     given = dict(leaves(tree))
     for key in (key for key in ended if key in changed):
-        if key in ("schedule.kind", "model.patching.mode") and changed[key] == given.get(key):
+        if key in ("schedule.kind", "model.patching.mode", "train.recompute") and changed[
+            key
+        ] == given.get(key):
             continue
         for *sections, name in (other.split(".") for other in ended[key] if other in given):
             section = tree

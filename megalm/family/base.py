@@ -108,7 +108,9 @@ def family_of(config: RunConfig, tokenizer: Tokenizer) -> Family[Any, Any]:
 
 def build_stage(config: RunConfig, context: StageContext) -> Model:
     """On this rank's device. It is all zeros, which vocabulary padding stays."""
-    context = replace(context, z_loss=config.train.z_loss)
+    context = replace(
+        context, z_loss=config.train.z_loss, checkpointed_layers=config.train.recompute_layers
+    )
     model = family_class(config.model).build_model(config.model, config.data.seq_length, context)
     for parameter in model.to(current_device(), DTYPES[context.precision]).parameters():
         parameter.data.zero_()

@@ -1,5 +1,6 @@
 """Where and how one pipeline stage of a model is built."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,6 +8,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.config import Layout, Precision
 from megalm.kernels.base import Kernels
+from megalm.parallel.groups import solitary_groups
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class StageContext:
     activation_checkpointing: str = "none"
     overlap: bool = False
     z_loss: float = 0.0
+    checkpointed_layers: int | None = None  # of each stage, under full checkpointing
 
     @property
     def stage(self) -> int:
@@ -32,6 +35,13 @@ class StageContext:
     @property
     def is_last(self) -> bool:
         return self.stage == len(self.layout.stage_layers) - 1
+
+    @property
+    def layer_groups(self) -> ProcessGroupCollection:
+        """Megatron's layers must not know of context parallelism, as they would do it their way."""
+        groups = copy(self.groups)
+        groups.cp = solitary_groups().cp if self.layout.context > 1 else groups.cp
+        return groups
 
     def without_pipeline(self, layers: int) -> Self:
         """For a stack that lies whole on this stage."""

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from megalm.config import LayerConfig
 from megalm.kernels import elementwise
-from megalm.kernels.base import Kernels
 from megalm.kernels.linear import Linear, Operand
+from megalm.nn.context import StageContext
+from megalm.parallel.context import own_tokens
 from megalm.runtime.devices import current_device
 
 
@@ -32,10 +33,11 @@ class FusedLayer(TransformerLayer):
         *("dropout", "attention_dropout"),
     )
 
-    def __init__(self, *, kernels: Kernels, stack: LayerConfig, in_fp8: bool, **rest: Any) -> None:
+    def __init__(self, *, context: StageContext, stack: LayerConfig, **rest: Any) -> None:
         stack.require(self.OPTIONS, "the compiled torch layer")
         super().__init__(**rest)
-        attention, config = self.self_attention, self.config
+        attention, config, kernels = self.self_attention, self.config, context.kernels
+        in_fp8, self._context_group = context.precision == "fp8", context.groups.cp
         self.kernels, self.post_norm = kernels, stack.norm_position == "post"
         self._linears = [Linear(self.get_submodule(m), kernels, in_fp8) for m in stack.matrices]
         self.qkv, self.proj, self.fc1, self.fc2 = self._linears
@@ -62,7 +64,11 @@ class FusedLayer(TransformerLayer):
             for linear in self._linears:
                 linear.convert_weight()
         angles, segments = self.self_attention.angles, given["packed_seq_params"]
-        cos_sin = angles.cos_sin(segments) if angles else (None, None)
+        cos_sin = (
+            [own_tokens(x, self._context_group) for x in angles.cos_sin(segments)]
+            if angles
+            else [None, None]
+        )
         stream, q, k, v = _BeforeAttention.apply(self, hidden_states, *cos_sin)
 
         def attend(*qkv: Tensor) -> Tensor:

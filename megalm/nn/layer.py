@@ -21,6 +21,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megalm.config import LayerConfig
 from megalm.config.rope import Rope
@@ -29,6 +30,7 @@ from megalm.kernels.torch import torch_norm
 from megalm.nn.context import StageContext
 from megalm.nn.fused_layer import FusedLayer
 from megalm.nn.rope import Angles, RotatingAttention
+from megalm.parallel.context import AttentionByHeads, key_value_copies
 from megalm.runtime.devices import DTYPES
 
 Builder = Callable[..., torch.nn.Module]
@@ -90,19 +92,21 @@ def transformer_config(config: LayerConfig, context: StageContext) -> Transforme
         gradient_accumulation_fusion=context.kernels.fuses_weight_gradient,
         **_activation(config.activation, config.bias, fuses),
         **_parallelism(context),
-        **_CHECKPOINTING[context.activation_checkpointing],
+        **_checkpointing(context),
     )
 
 
-_CHECKPOINTING: dict[str, dict[str, Any]] = {
-    "none": {},
-    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
-    "full": {
+def _checkpointing(context: StageContext) -> dict[str, Any]:
+    if context.activation_checkpointing == "selective":
+        return {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
+    if context.activation_checkpointing == "none":
+        return {}
+    some = context.checkpointed_layers
+    return {
         "recompute_granularity": "full",
-        "recompute_method": "uniform",
-        "recompute_num_layers": 1,
-    },
-}
+        "recompute_method": "block" if some else "uniform",
+        "recompute_num_layers": some or 1,
+    }
 
 
 def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
@@ -156,7 +160,8 @@ def transformer_block(
     """
     first = sum(context.layout.stage_layers[: context.stage])
     layers = range(first, first + context.layout.stage_layers[context.stage])
-    angles = {rope: Angles(rope, context.groups.cp) for rope in map(stack.rope_of, layers) if rope}
+    groups = context.layer_groups
+    angles = {rope: Angles(rope, groups.cp) for rope in map(stack.rope_of, layers) if rope}
     core = context.kernels.core_attention(longest)
     specs = [_layer(stack, n, config, context, core, angles) for n in layers]
     return TransformerBlock(
@@ -165,7 +170,7 @@ def transformer_block(
         post_layer_norm=not (stack.norm_position == "post" or bare),
         pre_process=context.is_first or bare,
         post_process=context.is_last,
-        pg_collection=context.groups,
+        pg_collection=groups,
         vp_stage=context.chunk,
     )
 
@@ -217,7 +222,7 @@ def _layer(
         },
         submodules=SelfAttentionSubmodules(
             linear_qkv=column,
-            core_attention=partial(_core_of_layer, core, stack, number),
+            core_attention=partial(_core_of_layer, core, context.groups.cp, stack, number),
             linear_proj=row,
             q_layernorm=of_heads,
             k_layernorm=of_heads,
@@ -228,7 +233,7 @@ def _layer(
     kind, options = PostNormLayer if post_norm else TransformerLayer, {}
     if context.kernels.fuses_layers:
         kind = FusedLayer
-        options = {"kernels": context.kernels, "stack": stack, "in_fp8": context.precision == "fp8"}
+        options = {"context": context, "stack": stack}
     modules = TransformerLayerSubmodules(
         self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
@@ -240,15 +245,24 @@ def _layer(
 
 
 def _core_of_layer(
-    core: Builder, stack: LayerConfig, number: int, config: TransformerConfig, **rest: Any
+    core: Builder,
+    context: ProcessGroup,
+    stack: LayerConfig,
+    number: int,
+    config: TransformerConfig,
+    **rest: Any,
 ) -> torch.nn.Module:
     """With its own window. YaRN's factor on queries and keys goes into the softmax's scale."""
     window, rope = stack.window_of(number), stack.rope_of(number)
     sides = (window - 1, 0 if stack.causal else window - 1) if window else None
     magnitude = rope.scaling.magnitude if rope and rope.scaling else 1.0
     scale = {"softmax_scale": magnitude**2 * stack.head_size**-0.5}
-    built: Any = core(config=changed(config, window_size=sides), **rest | scale)
-    built.built_for = partial(_core_of_layer, core, number=number, config=config, **rest)
+    ranks, groups = context.size(), stack.key_value_heads
+    groups *= key_value_copies(groups // config.tensor_model_parallel_size, ranks)
+    heads = {"num_attention_heads": stack.heads // ranks, "num_query_groups": groups // ranks}
+    built: Any = core(config=changed(config, window_size=sides, **heads), **rest | scale)
+    built = AttentionByHeads(built, context) if ranks > 1 else built
+    built.built_for = partial(_core_of_layer, core, context, number=number, config=config, **rest)
     return built
 
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from megalm.config import RunConfig
 
-_ALIGNMENT = 16  # rows on each tensor rank; fp8's matrix kernels take no other multiple
+_ALIGNMENT = 16  # rows on each rank; fp8's matrix kernels take no other multiple
 
 
-def padded_size(count: int, tensor: int = 1) -> int:
+def padded_size(count: int, ranks: int = 1) -> int:
     """One of 16 sizes for each doubling, so that allocators and kernel caches see few shapes."""
-    unit = _ALIGNMENT * tensor
+    unit = _ALIGNMENT * ranks
     unit <<= max((count // unit).bit_length() - 5, 0)
     return max(-(-count // unit), 1) * unit
 
@@ -28,16 +28,18 @@ def fixed_size(config: RunConfig) -> int | None:
     """Of every micro-batch, in a run whose tensor ranks may overlap their collectives with the
     products. Their buffers take no other size, so an evaluation's last one is filled up too."""
     parallel = config.parallel
-    overlaps = parallel.tensor > 1 and parallel.sequence and parallel.overlap
+    overlaps = (
+        parallel.tensor > 1 and parallel.sequence and parallel.overlap and parallel.context == 1
+    )
     capacity = config.train.micro_batch_size * config.data.seq_length
     return fitted_size(capacity, config) if overlaps and config.model.has_full_sequences else None
 
 
 def fitted_size(count: int, config: RunConfig) -> int:
     """A full micro-batch gets no more padding than it must."""
-    tensor = config.parallel.tensor
-    capacity, unit = config.train.micro_batch_size * config.data.seq_length, _ALIGNMENT * tensor
-    return min(padded_size(count, tensor), -(-capacity // unit) * unit)
+    ranks = config.parallel.tensor * config.parallel.context
+    capacity, unit = config.train.micro_batch_size * config.data.seq_length, _ALIGNMENT * ranks
+    return min(padded_size(count, ranks), -(-capacity // unit) * unit)
 
 
 def pack(parts: Sequence[np.ndarray], size: int, padding: int = 0) -> np.ndarray:

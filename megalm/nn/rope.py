@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from megalm.config import LayerConfig
 from megalm.config.rope import Rope, RopeScaling
 from megalm.kernels.segments import Segments
+from megalm.parallel.context import AttentionByHeads
 
 
 class Angles(RotaryEmbedding):
@@ -51,7 +53,18 @@ class RotatingAttention(SelfAttention):
 
     def forward(self, hidden_states: Tensor, **given: Any) -> Any:
         angles = self.angles.by_position(given["packed_seq_params"]) if self.angles else None
+        if angles is not None and isinstance(self.core_attention, AttentionByHeads):
+            # Here, Megatron would take a context rank's tokens for the first ones.
+            self.core_attention.rotate, angles = self._rotated, None
         return super().forward(hidden_states, **given | {"rotary_pos_emb": angles})
+
+    def _rotated(self, heads: Tensor, segments: Segments) -> Tensor:
+        assert self.angles
+        return apply_rotary_pos_emb(
+            *(heads, self.angles.by_position(segments), self.config, segments.cu_seqlens_q),
+            cp_group=self.pg_collection.cp,
+            max_seqlen=segments.max_seqlen_q,
+        )
 
 
 def change_rope(module: torch.nn.Module, stack: LayerConfig) -> None:

@@ -16,6 +16,7 @@ from megalm.nn.context import StageContext
 from megalm.nn.head import Head
 from megalm.nn.layer import changed, dropout, norm_builder, transformer_block
 from megalm.nn.model import Model
+from megalm.parallel.context import own_tokens
 from megalm.parallel.shards import Shard
 
 _BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
@@ -30,7 +31,7 @@ class Stack(Model):
         """With `normed`, a norm follows the embeddings."""
         super().__init__(config, context)
         self.model_config, self.token_types, self._kernels = config, token_types, context.kernels
-        self._z_loss = context.z_loss
+        self._z_loss, self.context_group = context.z_loss, context.groups.cp
         self.longest, has_rope = config.max_positions or 0, config.positions == "rope"
         self.share_embeddings_and_output_weights = config.tie_embeddings
         self.initial_cutoff = 3.0 if config.init == "fan_in" else None
@@ -94,11 +95,13 @@ class Stack(Model):
         return self.losses(hidden, batch) if self.post_process else hidden
 
     def states(self, batch: Batch) -> Tensor:
-        """[tokens, 1, hidden] after this stage's layers; on the last stage, of whole sequences."""
+        """[tokens, 1, hidden] after this stage's layers; on the last stage, of all tensor ranks."""
         embedded = None
         if self.pre_process:
-            types = batch.tensor("token_types") if self.token_types else None
-            embedded = self._embed(batch.tensor("ids"), batch.tensor("positions"), types)
+            names = ("ids", "positions", "token_types")[: 2 + bool(self.token_types)]
+            embedded = self._embed(
+                *(own_tokens(batch.tensor(n), self.context_group) for n in names)
+            )
         hidden = self._transform(embedded, batch.segments("lengths", batch.longest or self.longest))
         if self.post_process and self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
@@ -114,8 +117,9 @@ class Stack(Model):
         return hidden
 
     def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The summed cross-entropy of [tokens, 1, hidden] against [tokens]."""
-        return self._head(hidden, targets)
+        """The summed cross-entropy of [tokens, 1, hidden] against [tokens]. A context rank has its
+        share of the first, and all of the second."""
+        return self._head(hidden, own_tokens(targets, self.context_group))
 
     def vocabulary_logits(self, hidden: Tensor) -> Tensor:
         """For a whole model: [tokens, vocabulary] from [tokens, 1, hidden]."""
@@ -150,7 +154,7 @@ class Stack(Model):
         positions = segments.first_position + torch.arange(len(ids), device=ids.device)
         return self.packed_logits(ids, positions, segments)
 
-    def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
+    def _embed(self, ids: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
         """[tokens] to [tokens, 1, hidden]; under sequence parallelism, this rank's share."""
         hidden = self.embedding(ids[None], positions[None], None if types is None else types[None])
         if self.embedding_norm is not None:

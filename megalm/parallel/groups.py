@@ -39,6 +39,8 @@ def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
             tensor_model_parallel_size=layout.tensor,
             pipeline_model_parallel_size=layout.pipeline,
             virtual_pipeline_model_parallel_size=layout.chunks,
+            context_parallel_size=layout.context,
+            expert_model_parallel_size=layout.expert,
             create_gloo_process_groups=False,
             distributed_timeout_minutes=int(FOREVER.total_seconds()) // 60,
         )
@@ -86,7 +88,7 @@ def solitary() -> Iterator[None]:
 
 def seed_dropout(groups: ProcessGroupCollection, seed: int, step: int) -> None:
     """Seeding anew at each step makes a resumed run draw what an unbroken one would."""
-    place = groups.dp.rank(), groups.pp.rank()  # Megatron tells the tensor ranks apart
+    place = groups.dp_cp.rank(), groups.pp.rank()  # Megatron tells the tensor ranks apart
     tensor_parallel.model_parallel_cuda_manual_seed(derive_seed(seed, "dropout", step, *place))
 
 

@@ -26,7 +26,7 @@ class RankMemory:
 
 def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
     """One entry for each pipeline rank. `config` must be resolved."""
-    activations, peers = Activations(config, layout), layout.data * layout.tensor
+    activations, peers = Activations(config, layout), layout.world_size // layout.pipeline
     tables = spec_of(config.model).unreplicated_parameters(layout.world_size)
     state = 2 * FP32 if activations.value == FP32 else 3 * FP32  # moments, and master weights
 
@@ -38,7 +38,7 @@ def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
             parameters=held + tables,
             weights=held * activations.value,
             gradients=held * FP32,
-            optimizer=held * state // layout.data + muon,
+            optimizer=held * state // (layout.data * layout.context) + muon,
             tables=tables * 4 * FP32,
             activations=round(activations.of_rank(rank)),
         )

@@ -133,7 +133,7 @@ class Trainer:
 
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
-        find = shards if self._groups.dp.rank() == 0 else methodcaller("unreplicated_shards")
+        find = shards if self._groups.dp_cp.rank() == 0 else methodcaller("unreplicated_shards")
         held = (shard for model in self.models for shard in find(model) if not shard.is_copy)
         count = torch.tensor(sum(shard.data.numel() for shard in held), device=current_device())
         dist.all_reduce(count)

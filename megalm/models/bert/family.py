@@ -59,7 +59,7 @@ class BertFamily(Family[BertConfig, BertSample]):
         lengths = [len(sample.ids) for sample in samples]
         starts = np.cumsum([0, *lengths])[:-1]
         counts = {"masked_lm": sum(len(sample.targets) for sample in samples)}
-        scored = padded_size(counts["masked_lm"])
+        scored = padded_size(counts["masked_lm"], self.config.parallel.context)
         masked_at = [one.masked_at + start for one, start in zip(samples, starts, strict=True)]
         arrays = segments_and_positions(lengths, size, self.config.data.seq_length) | {
             "ids": pack([sample.ids for sample in samples], size),

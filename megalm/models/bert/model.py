@@ -5,6 +5,7 @@ from torch import Tensor
 from megalm.models.bert.config import BertConfig
 from megalm.nn import NO_TARGET, Batch, StageContext
 from megalm.nn.stack import Stack
+from megalm.parallel.context import rows_at, share_of_rows
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
 
@@ -25,10 +26,11 @@ class Bert(Stack):
     def losses(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses = {}
         if "swapped" in batch.arrays:
-            logits, swapped = self._order_logits(hidden, batch), batch.tensor("swapped")
+            logits, is_own = self._order_logits(hidden, batch)
+            swapped = torch.where(is_own, batch.tensor("swapped"), NO_TARGET)
             loss = F.cross_entropy(logits, swapped, ignore_index=NO_TARGET, reduction="sum")
             losses["sentence_order"] = loss
-        masked = hidden.index_select(0, batch.tensor("masked_at"))
+        masked = share_of_rows(hidden, batch.tensor("masked_at"), self.context_group)
         return losses | {"masked_lm": self.token_loss(masked, batch.tensor("targets"))}
 
     def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -37,13 +39,14 @@ class Bert(Stack):
         guesses = [self.vocabulary_logits(some).argmax(dim=1) for some in masked.split(_AT_ONCE)]
         hits = {"masked_lm": (torch.cat(guesses) == batch.tensor("targets")).sum()}
         if "swapped" in batch.arrays:
-            orders = self._order_logits(hidden, batch).argmax(dim=1)
+            orders = self._order_logits(hidden, batch)[0].argmax(dim=1)
             hits["sentence_order"] = (orders == batch.tensor("swapped")).sum()
         return self.losses(hidden, batch), hits
 
-    def _order_logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        first_tokens = hidden.index_select(0, batch.tensor("sample_starts"))[:, 0]
-        return self.order_head(torch.tanh(self.pooler(first_tokens))).float()
+    def _order_logits(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """And whether each sample begins on this context rank."""
+        first_tokens, is_own = rows_at(hidden, batch.tensor("sample_starts"), self.context_group)
+        return self.order_head(torch.tanh(self.pooler(first_tokens[:, 0]))).float(), is_own
 
     def before_output_layer(self, hidden: Tensor) -> Tensor:
         return self.head_norm(F.gelu(self.head_dense(hidden), approximate=self._gelu_form))

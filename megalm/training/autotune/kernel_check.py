@@ -66,14 +66,15 @@ class KernelCheck:
         self._weights = BatchStatistics.of([self._batch], self._family.terms).weights(_LOSS_SCALE)
 
     def rehearse(self, kernels: Kernels) -> None:
-        """Without the other tensor ranks, which would wait for ever for one that has crashed."""
+        """Without the other ranks, which would wait for ever for one that has crashed."""
         groups = copy(self._groups)
-        groups.tp = mute_twin(groups.tp)
+        groups.tp, groups.cp = mute_twin(groups.tp), mute_twin(groups.cp)
         try:
             self._step(self._built(kernels, _without_dropout(self._config), groups), [self._batch])
             wait_for_device()
         finally:
             dist.destroy_process_group(groups.tp)
+            dist.destroy_process_group(groups.cp)
 
     def check(self, kernels: Kernels) -> None:
         compare(self.results(kernels), self.references, self._bound, "the plain path's")

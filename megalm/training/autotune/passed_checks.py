@@ -25,7 +25,7 @@ def record_of(config: RunConfig, kernels: Kernels, graphs: bool) -> Path:
     case = (
         *(_machine(), kernels.label, graphs, config.model.shallow(), config.data.seq_length),
         *(train.micro_batch_size, train.precision, train.recompute),
-        *(parallel.tensor, parallel.sequence),
+        *(parallel.tensor, parallel.sequence, parallel.context, parallel.expert, train.z_loss > 0),
     )
     digest = hashlib.sha256(repr(case).encode()).hexdigest()
     return Path(cache_dir()) / f"megalm-check-{digest[:24]}"
