@@ -27,11 +27,7 @@ def try_start(config: RunConfig) -> list[str]:
     import_megatron()
     from megalm.checkpoint.folder import Checkpoint
     from megalm.checkpoint.weights import find_weights, unfetched_weights
-    from megalm.training.resume.compatibility import (
-        check_weights,
-        gives_only_layers,
-        only_layers_note,
-    )
+    from megalm.training.starting.fitting import check_weights, gives_only_layers, only_layers_note
 
     name = str(config.train.init_from)
     path = expand_path(name, "train.init_from")

@@ -37,6 +37,7 @@ from megalm.training.datasets import (
     with_steps,
 )
 from megalm.training.resume import compatibility
+from megalm.training.starting import fitting
 
 log = logging.getLogger(__name__)
 
@@ -106,8 +107,8 @@ def prepare(
     datasets = _datasets(config, family, saved, initial)
     counted, steps = with_steps(config, datasets.train), config.train.steps
     start: Start | None = initial
-    if initial and compatibility.gives_only_layers(initial, config):
-        log.info("%s", compatibility.only_layers_note(config))
+    if initial and fitting.gives_only_layers(initial, config):
+        log.info("%s", fitting.only_layers_note(config))
         start = family.start_from_layers(config, initial)
     return Job(
         counted, steps, tokenizer, family, datasets, saved, start, layout, tiers, choice, is_branch
@@ -155,14 +156,14 @@ def _resolved(
         source = expand_path(config.train.init_from, "train.init_from")
         initial = find_weights(source, coordinator, like=config.model)
         learnt = initial.config.model
-        if not compatibility.gives_only_layers(initial, config):
+        if not fitting.gives_only_layers(initial, config):
             with suppress(NoTokenizer):
                 earlier = initial.tokenizer()
     tokenizer = (sources := Sources(config)).fitted(tokenizer, earlier)
     config = config.changed(model=family.for_new_run(config.model, tokenizer, sources, learnt))
     config = config.resolved(len(tokenizer), learnt)
     if initial:
-        compatibility.check_weights(initial, config, tokenizer)
+        fitting.check_weights(initial, config, tokenizer)
     return config, tokenizer, initial
 
 

@@ -1,0 +1,1 @@
+"""A new run from the weights of `train.init_from`."""
