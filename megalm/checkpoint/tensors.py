@@ -7,7 +7,7 @@ optimizer formats either gather the whole state on a rank or fix the tensor and 
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -117,8 +117,9 @@ def load_state(models: Sequence[Model], slices: Slices, folder: Path) -> None:
     _load(_state(models, slices), folder)
 
 
-def load_weights(model: Model, folder: Path) -> None:
-    _load((_sharded(WEIGHTS, shard, shard.data, shard.offset) for shard in shards(model)), folder)
+def load_weights(model: Model, folder: Path, is_wanted: Callable[[str], bool] = bool) -> None:
+    wanted = (shard for shard in shards(model) if is_wanted(shard.key))
+    _load((_sharded(WEIGHTS, shard, shard.data, shard.offset) for shard in wanted), folder)
 
 
 def read_weights(keys: Iterable[str], folder: Path) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint import hf_tensors
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.tensor_files import read_tensors, tensor_files, write_tensors
+from megalm.checkpoint.tensors import load_weights
 from megalm.config import ModelConfig, RunConfig, parse_config
 from megalm.config.families import META_FORMAT
 from megalm.config.model import BYTE_TOKENIZER
@@ -57,17 +58,24 @@ class TensorFiles:
             raise NoTokenizer(f"{self.folder} holds no tokenizer. Save the model's own into it.")
         return open_tokenizer(self.folder, self.config.tokenizer.name)
 
-    def load_into(self, model: Model) -> None:
+    def load_into(self, model: Model, is_wanted: Callable[[str], bool] = bool) -> None:
         def rows(shard: Shard, start: int, end: int) -> Tensor:
             return self.whole(shard.key)[start:end]
 
-        fill(model, rows, lambda key: key not in self.lacking)
+        fill(model, rows, lambda key: key not in self.lacking and is_wanted(key))
 
     def whole_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
         return map(self.whole, keys)
 
 
 Weights = Checkpoint | TensorFiles
+
+
+def load_some(weights: Weights, model: Model, is_wanted: Callable[[str], bool]) -> None:
+    if isinstance(weights, Checkpoint):
+        load_weights(model, weights.tensors, is_wanted)
+    else:
+        weights.load_into(model, is_wanted)
 
 
 def find_weights(

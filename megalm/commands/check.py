@@ -15,6 +15,7 @@ from typing import Any
 
 from megalm.commands import arguments
 from megalm.config import Layout, RunConfig, parse_config, spec_of
+from megalm.config.layer import rounded_up
 from megalm.config.paths import expand_path
 from megalm.config.progress import Progress
 from megalm.config.timeline import planned_steps, timeline, unreached
@@ -47,17 +48,19 @@ def run(args: Namespace) -> None:
     layout, notes = Layout.of(config, ranks), _missing_files(config)
     if config.export.at_end:
         spec_of(config.model).hf_class(config.data.seq_length)
-    notes += _try_start(config)
-    vocab_size, tokenizer = config.model.vocab_size, None
+    vocab_size, of_start = _try_start(config)
+    notes += of_start
+    tokenizer = None
     try:
         tokenizer = load_tokenizer(config.tokenizer.name, download=vocab_size is None)
         size = len(spec_of(config.model).prepare_tokenizer(tokenizer))
         config.check_vocabulary(size)
-        vocab_size = vocab_size or size
+        vocab_size = vocab_size or rounded_up(size, config.model.vocab_multiple)
     except UserError as error:
         notes.append(str(error))
     parameters, memory = None, []
     if vocab_size:
+        config = config.changed(model=config.model.changed(vocab_size=vocab_size))
         config = config.resolved(vocab_size)
         needs = (_memory(span.config, ranks) for span in timeline(config))
         memory = max(needs, key=lambda own: max(rank.total for rank in own))
@@ -186,17 +189,21 @@ def _missing_files(config: RunConfig) -> list[str]:
     return notes
 
 
-def _try_start(config: RunConfig) -> list[str]:
-    """Refuses the weights that `train` would. That takes torch, and so a process of its own."""
+def _try_start(config: RunConfig) -> tuple[int | None, list[str]]:
+    """Refuses the weights that `train` would. That takes torch, and so a process of its own.
+
+    Returns `model.vocab_size`, which they may decide, and notes.
+    """
+    size = config.model.vocab_size
     if (start := config.train.init_from) is None or config.anneal.checkpoint:
-        return []
+        return size, []
     try:
         expand_path(start, "train.init_from")
     except UserError:  # it has its note, as the job's script may set the variable
-        return []
+        return size, []
     with suppress(UserError):
         if any(config.run_dir.glob("checkpoints/step_*")):
-            return [f"{config.run_dir} has checkpoints, so train.init_from is not used."]
+            return size, [f"{config.run_dir} has checkpoints, so train.init_from is not used."]
     done = subprocess.run(
         [sys.executable, "-m", "megalm.commands.trying_start"],
         input=config.model_dump_json(),
@@ -209,7 +216,7 @@ def _try_start(config: RunConfig) -> list[str]:
     verdict = json.loads(done.stdout.splitlines()[-1])
     if "refusal" in verdict:
         raise UserError(verdict["refusal"])
-    return list(verdict["notes"])
+    return verdict["vocab_size"], list(verdict["notes"])
 
 
 def _lines(

@@ -14,7 +14,7 @@ from megalm.config.paths import expand_path
 from megalm.data.locating import indexed_prefix, location, named_sources
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked
 from megalm.data.readers.files import is_url, list_files
-from megalm.data.tokenizers.files import load_tokenizer
+from megalm.data.tokenizers.files import folded_like, load_tokenizer
 from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
 from megalm.urls import without_secrets
@@ -24,10 +24,17 @@ if TYPE_CHECKING:
 
 
 def try_start(config: RunConfig) -> list[str]:
+    return _opened(config)[1]
+
+
+def _opened(config: RunConfig) -> tuple[int, list[str]]:
+    """The run's vocabulary size, which its start may decide, and the notes."""
     import_megatron()
     from megalm.checkpoint.folder import Checkpoint
-    from megalm.checkpoint.weights import find_weights, unfetched_weights
+    from megalm.checkpoint.weights import NoTokenizer, find_weights, unfetched_weights
+    from megalm.training.starting.adapting import adapted
     from megalm.training.starting.fitting import check_weights, gives_only_layers, only_layers_note
+    from megalm.training.starting.vocabulary import with_vocabulary_size
 
     name = str(config.train.init_from)
     path = expand_path(name, "train.init_from")
@@ -35,14 +42,20 @@ def try_start(config: RunConfig) -> list[str]:
     start = unfetched or find_weights(path, like=config.model)
     tokenizer = spec_of(config.model).prepare_tokenizer(load_tokenizer(config.tokenizer.name))
     config.check_vocabulary(len(tokenizer))
-    check_weights(start, config.resolved(len(tokenizer), start.config.model), tokenizer)
-    notes = [only_layers_note(config)] * gives_only_layers(start, config)
+    if not (only_layers := gives_only_layers(start, config)):
+        with suppress(NoTokenizer):
+            tokenizer = folded_like(tokenizer, start.tokenizer())
+    config = with_vocabulary_size(config, start, tokenizer)
+    check_weights(start, config := config.resolved(len(tokenizer), start.config.model), tokenizer)
+    notes = [only_layers_note(config)] if only_layers else adapted(start, config, tokenizer).notes
     if unfetched:
-        fitting = f"layers of {name}" if notes else f"config and tokenizer of {name}"
-        return [*notes, f"The {fitting} fit. Its weights are not on this machine yet."]
-    if start.lacking and not notes:
-        return [f"{name} lacks these, which start at random: {', '.join(start.lacking)}."]
-    return notes + (_check_unseen(start, config) if isinstance(start, Checkpoint) else [])
+        fitting = f"layers of {name}" if only_layers else f"config and tokenizer of {name}"
+        notes.append(f"The {fitting} fit. Its weights are not on this machine yet.")
+    elif start.lacking and not only_layers:
+        notes.append(f"{name} lacks these, which start at random: {', '.join(start.lacking)}.")
+    elif isinstance(start, Checkpoint):
+        notes += _check_unseen(start, config)
+    return config.model.vocabulary, notes
 
 
 def _check_unseen(start: "Checkpoint", config: RunConfig) -> list[str]:
@@ -81,6 +94,7 @@ def _may_be_premasked(name: str, key: str) -> bool:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps({"notes": try_start(parse_config(json.load(sys.stdin), "megalm check"))}))
+        size, notes = _opened(parse_config(json.load(sys.stdin), "megalm check"))
+        print(json.dumps({"vocab_size": size, "notes": notes}))
     except UserError as error:
         print(json.dumps({"refusal": str(error)}))

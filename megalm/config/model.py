@@ -27,7 +27,7 @@ class ModelConfig(LayerConfig):
     """The kind of model: `bert`, `gpt` or `blt`. The scripts in `examples/` supply their own."""
     vocab_size: PositiveInt | None = None
     """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
-    saved. Default: the tokenizer's."""
+    saved. Default: the tokenizer's, or that of `train.init_from` under the same tokenizer."""
     vocab_multiple: Annotated[PositiveInt, RECIPE] = 1
     """Rounds the tokenizer's size up to a multiple of so many tokens."""
 

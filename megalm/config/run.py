@@ -25,7 +25,7 @@ _FP8_MULTIPLE = 16
 class TokenizerConfig(Section):
     name: str
     """The tokenizer's [hub name, folder or file](tokenizers.md), or `bytes`. Default: required,
-    unless `train.init_from` is a Hugging Face model or the family reads only bytes."""
+    unless `train.init_from` has one or the family reads only bytes."""
 
 
 class RunConfig(Section):
@@ -222,17 +222,10 @@ class RunConfig(Section):
 
     def check_vocabulary(self, tokenizer_size: int) -> None:
         if (self.model.vocab_size or tokenizer_size) < tokenizer_size:
-            advice = "Raise it, or set it to null."
-            if self.train.init_from:
-                advice = (
-                    f"The weights of train.init_from fix that size, and have no rows for added "
-                    f"tokens. Use the tokenizer of {self.train.init_from}, or give that model the "
-                    f"rows in transformers, with resize_token_embeddings({tokenizer_size}), and "
-                    "save it with the new tokenizer."
-                )
             raise UserError(
                 f"The tokenizer {self.tokenizer.name} has {tokenizer_size} token ids, beyond the "
-                f"vocabulary of {self.model.vocab_size} (model.vocab_size). {advice}"
+                f"vocabulary of {self.model.vocab_size} (model.vocab_size). Raise it, or set it "
+                "to null."
             )
 
     def resolved(self, tokenizer_size: int, start: Section | None = None) -> Self:

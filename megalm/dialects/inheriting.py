@@ -1,4 +1,4 @@
-"""A config that starts from a `transformers` model takes the settings that it leaves out."""
+"""A config takes the settings that it leaves out from the run or model that it starts from."""
 
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,16 @@ import yaml
 from megalm import history, hub
 from megalm.config.data import DataConfig
 from megalm.config.families import families
-from megalm.config.files import leaves, merge, nested
+from megalm.config.files import leaves, merge, nested, parse_config
 from megalm.config.layer import LayerConfig
 from megalm.config.paths import expand_path
 from megalm.config.tracked import Tree
+from megalm.dialects.start_runs import (
+    NULL_IS_A_VALUE,
+    checkpoint_settings,
+    step_folders,
+    weights_settings,
+)
 from megalm.errors import UserError
 from megalm.family.hf_config import class_of, is_transformers, model_settings
 
@@ -19,8 +25,9 @@ from megalm.family.hf_config import class_of, is_transformers, model_settings
 _NOT_INHERITED = (
     *(f"model.{place}dropout" for place in ("", "embedding_", "attention_")),
     "model.row_bytes",
-    "model.patching.",
 )
+_PATCHING, _POSITIONS = "model.patching.", "model.max_positions"
+_VOCABULARY = "model.vocab_size"
 _SCALING = "model.rope_scaling."  # its keys belong to one type
 
 
@@ -37,15 +44,19 @@ def inherit(tree: Tree) -> list[str]:
     spec = families().get(family)
     is_whole = spec and ("tokenizer.name" in given or spec.config_class.required_tokenizer)
     try:
-        settings = _settings(start)
+        # The start may have gone on training since, with other settings.
+        settings = _of_begun_run(given.get("run.dir"), start, if_saved=True)
+        # Its vocabulary size holds only under its tokenizer, which the job compares with its own.
+        settings = settings or {k: v for k, v in _settings(start).items() if k != _VOCABULARY}
     except UserError as error:
         # A run that has begun no longer needs its start, and a whole config can wait for it.
         if not (settings := _of_begun_run(given.get("run.dir"), start)):
             if is_whole and isinstance(error, _Absent):
                 return [f"train.init_from: {error}"]
             raise UserError(f"train.init_from: {error}") from None
+        settings.pop(_VOCABULARY, None)
     if not settings:
-        return [f"{start} is no Hugging Face model, so no settings are taken from it."]
+        return [f"{start} is no run or Hugging Face model, so no settings are taken from it."]
     if spec and settings["model.family"] in spec.takes_layers_of:
         offered = LayerConfig.model_fields.keys() & spec.config_class.model_fields.keys()
         places = tuple(f"model.{key}." for key in offered)
@@ -55,22 +66,26 @@ def inherit(tree: Tree) -> list[str]:
             f"train.init_from: {start} is a {settings['model.family']} model, and model.family is "
             f"{family}."
         )
-    written = {key for key, _ in leaves(tree)} & {"model.local.window"}  # where null is a value
+    written = {key for key, _ in leaves(tree)} & NULL_IS_A_VALUE
     sections = {key.rpartition(".")[0] for key in given}
     has_own_scaling = given.keys() & {f"{_SCALING}rope_type", f"{_SCALING}type"}
     left_alone = (*_NOT_INHERITED, _SCALING) if has_own_scaling else _NOT_INHERITED
+    if any(key.startswith(_PATCHING) for key in given):
+        left_alone = (*left_alone, _PATCHING)
     taken = {
         key: value
         for key, value in leaves(nested(settings))
         if key not in {*given, *written, *sections} and not key.startswith(left_alone)
     }
+    if _POSITIONS in taken and isinstance(length := given.get("data.seq_length"), int):
+        taken[_POSITIONS] = max(taken[_POSITIONS], length)
     merge(nested(taken), tree)
     listed = ", ".join(f"{key}={value}" for key, value in taken.items())
     return [f"Taken from {start}: {listed}."] if taken else []
 
 
 def _settings(start: str) -> dict[str, Any]:
-    """None of another kind of start, such as a run."""
+    """None of another kind of start, such as Meta's files."""
     try:
         path = expand_path(start, "train.init_from")
         file = hub.config_file(folder := hub.folder_of(path))
@@ -78,14 +93,19 @@ def _settings(start: str) -> dict[str, Any]:
         raise _Absent(str(error)) from None
     if not (path.exists() or file.parent.exists()):
         raise _Absent(f"{path} does not exist.")
-    if any((folder / name).is_dir() for name in ("checkpoints", "tensors")) and not file.is_file():
-        return {}
+    is_ours = (folder / "tensors").is_dir() or step_folders(folder)
+    if is_ours or ((folder / "checkpoints").is_dir() and not file.is_file()):
+        try:
+            return checkpoint_settings(folder)
+        except UserError as error:
+            raise _Absent(str(error)) from None
     hub.check_form(file.parent)
     if not (file.is_file() or hub.is_hub_name(path) or (folder / "params.json").is_file()):
         raise _Absent(f"{path} holds no {hub.CONFIG} and no megalm checkpoint.")
     if not (file.is_file() and is_transformers(raw := hub.read_json(file))):
         return {}
     settings = model_settings(raw, str(file)) | class_of(raw, str(file))[1].inherited(raw)
+    settings = {k: v for k, v in leaves(nested(settings)) if not k.startswith(_PATCHING)}
     if families()[settings["model.family"]].config_class.required_tokenizer:
         return settings
     length = min(settings["model.max_positions"], DataConfig().seq_length)
@@ -93,12 +113,14 @@ def _settings(start: str) -> dict[str, Any]:
     return settings | {"tokenizer.name": tokenizer, "data.seq_length": length}
 
 
-def _of_begun_run(run_dir: Any, start: str) -> dict[str, Any]:
+def _of_begun_run(run_dir: Any, start: str, *, if_saved: bool = False) -> dict[str, Any]:
+    """With `if_saved`, only of a run that has a checkpoint to resume from."""
     try:
-        file: Path = expand_path(str(run_dir), "run.dir") / history.CONFIG
-        saved = dict(leaves(yaml.safe_load(file.read_bytes())))
+        run = expand_path(str(run_dir), "run.dir")
+        if if_saved and not step_folders(run):
+            return {}
+        saved = parse_config(yaml.safe_load((run / history.CONFIG).read_bytes()), str(run))
     except (UserError, OSError, yaml.YAMLError, AttributeError):
         return {}
-    kept = ("model.", "tokenizer.", "data.seq_length")
-    own = {key: value for key, value in saved.items() if key.startswith(kept)}
-    return own if saved.get("train.init_from") == start else {}
+    own = {"tokenizer.name": saved.tokenizer.name, "data.seq_length": saved.data.seq_length}
+    return weights_settings(saved) | own if saved.train.init_from == start else {}

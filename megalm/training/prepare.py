@@ -38,6 +38,8 @@ from megalm.training.datasets import (
 )
 from megalm.training.resume import compatibility
 from megalm.training.starting import fitting
+from megalm.training.starting.adapting import adapted
+from megalm.training.starting.vocabulary import with_vocabulary_size
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +112,10 @@ def prepare(
     if initial and fitting.gives_only_layers(initial, config):
         log.info("%s", fitting.only_layers_note(config))
         start = family.start_from_layers(config, initial)
+    elif initial:
+        start = fitted = adapted(initial, config, tokenizer)
+        for note in fitted.notes:
+            log.info("%s", note)
     return Job(
         counted, steps, tokenizer, family, datasets, saved, start, layout, tiers, choice, is_branch
     )
@@ -142,6 +148,7 @@ def _resolved(
     if saved:
         if {"data", "tokenizer"} & {*accepted} or has_other_sources(saved, config):
             tokenizer = Sources(config).fitted(tokenizer, saved.tokenizer())
+        config = with_vocabulary_size(config, saved, tokenizer)
         config = config.keeping(saved.whole_config).resolved(
             len(tokenizer), saved.whole_config.model
         )
@@ -155,7 +162,7 @@ def _resolved(
     if config.train.init_from is not None:
         source = expand_path(config.train.init_from, "train.init_from")
         initial = find_weights(source, coordinator, like=config.model)
-        learnt = initial.config.model
+        config, learnt = with_vocabulary_size(config, initial, tokenizer), initial.config.model
         if not fitting.gives_only_layers(initial, config):
             with suppress(NoTokenizer):
                 earlier = initial.tokenizer()

@@ -125,7 +125,7 @@ def refusal(*overrides):
 
 def test_a_run_of_another_shape_is_refused_with_the_overrides_that_fit():
     source = gpt_run("model.norm_eps=1e-6")
-    message = refusal(f"train.init_from={source}")
+    message = refusal(f"train.init_from={source}", "model.layers=12")
     assert "model.layers is 2 there and 12 here" in message
     advice = shlex.split(message.partition("Add to the command:")[2])
     assert_hidden_states_of(exported(source), started(source, STILL, *advice))

@@ -138,8 +138,9 @@ def test_an_imported_llama_keeps_its_start_its_chat_template_and_its_ends(tmp_pa
     came.add_tokens(["<new>"])
     came.save_pretrained(tmp_path / "larger")
     more = f"train.init_from={base}", f"tokenizer.name={tmp_path}/larger", f"run.dir={tmp_path}/b"
-    with pytest.raises(megalm.UserError, match=rf"resize_token_embeddings\({len(came)}\)"):
-        prepared(*settings, *more)
+    text = write_jsonl(tmp_path / "new.jsonl", TEXTS)
+    larger = megalm.load(train(*settings, *more, f"data.blend={text}"))
+    assert larger.config.model.vocab_size == len(came) == config.vocab_size + 1
 
 
 @pytest.mark.parametrize("fallback", [False, True])

@@ -26,6 +26,7 @@ from megalm.data.tokenizers.base import (
 )
 from megalm.errors import UserError
 
+SAVED_COPY, MANIFEST = "tokenizer", "manifest.json"  # in a checkpoint; a run has the first too
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _FOLDER_FILES = ("tokenizer.json", "tokenizer.model")  # the settings beside these are theirs
 _ROLES = (*USUAL_SPELLINGS, "bos")
@@ -40,7 +41,26 @@ def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
     if name in demo.TOKENIZERS:
         return FastTokenizer(name, demo.TOKENIZERS[name](), {})
     path = Path(name := expand_name(name, "the tokenizer"))
-    return open_tokenizer(path if path.exists() else _from_hub(name, download), name, is_copy=False)
+    path = path if path.exists() else _from_hub(name, download)
+    return open_tokenizer(path, name, is_copy=_is_saved_copy(path))
+
+
+def is_same_copy(one: Path, other: Path) -> bool:
+    def files(folder: Path) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    try:
+        return files(one) == files(other)
+    except OSError:
+        return False
+
+
+def _is_saved_copy(path: Path) -> bool:
+    """Whether it is a checkpoint's, or its run's copy of the same."""
+    saved = path.parent.glob(f"checkpoints/step_*/{SAVED_COPY}")
+    return path.name == SAVED_COPY and (
+        (path.parent / MANIFEST).is_file() or any(is_same_copy(path, own) for own in saved)
+    )
 
 
 def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:

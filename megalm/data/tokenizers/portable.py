@@ -26,14 +26,18 @@ def portable(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(tokenizer.serialize().decode())
 
 
-def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
-    """Byte-level BPE without merges. It spells a byte as itself if that is a visible character,
-    and the others in order from 256 on."""
+def byte_spellings() -> list[str]:
+    """Byte-level BPE spells a byte as itself if that is a visible character, and the others in
+    order from 256 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     others = (letter for letter in alphabet if ord(letter) > 255)
-    spellings = [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+    return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+
+
+def _of_bytes(tokenizer: ByteTokenizer) -> tokenizers.Tokenizer:
+    """Byte-level BPE without merges."""
     special = tokenizer.pieces[: tokenizer.FIRST_BYTE]
-    ids = {piece: token for token, piece in enumerate([*special, *spellings])}
+    ids = {piece: token for token, piece in enumerate([*special, *byte_spellings()])}
     backend = tokenizers.Tokenizer(models.BPE(ids, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

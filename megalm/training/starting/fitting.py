@@ -2,18 +2,21 @@
 
 import logging
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import to_json
 
 from megalm.checkpoint.weights import NoTokenizer, Weights
-from megalm.config import LayerConfig, RunConfig, spec_of
+from megalm.config import LayerConfig, ModelConfig, RunConfig, StackConfig, spec_of
+from megalm.config.files import leaves
 from megalm.config.section import ARCHITECTURE, Effect
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
-from megalm.training.resume.compatibility import _changes, _tokenizer_change
 
 log = logging.getLogger(__name__)
+
+_ROPE: tuple[str, ...] = ("rope_base", "local_rope_base", "rope_scaling")
 
 
 def gives_only_layers(saved: Weights, config: RunConfig) -> bool:
@@ -36,17 +39,46 @@ def check_weights(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> No
             f"train.init_from: {config.train.init_from} is a {theirs} model, and model.family is "
             f"{config.model.family}. Name a {fitting} model."
         )
-    unused = "model.rope_base" if config.model.positions == "learned" else "model.max_positions"
-    changes = [c for c in _changes(saved, config, ARCHITECTURE) if not c.startswith(unused)]
-    try:
-        changes += _tokenizer_change(saved, tokenizer)
-    except NoTokenizer:
-        log.warning("%s holds no tokenizer to compare %s with.", saved.folder, tokenizer.name)
-    if changes:
+    old, new = saved.config.model, config.model
+    free = (*_ROPE, "vocab_size") if isinstance(new, StackConfig) else _ROPE
+    if new.positions == "rope" or (new.max_seq_length() or 0) >= (old.max_seq_length() or 0):
+        free = (*free, "max_positions")
+    if changes := _changes(old, new, lambda key: key not in free):
         raise UserError(
             f"train.init_from: {config.train.init_from} holds another model: {'; '.join(changes)}. "
-            "Give this run the same settings. From a Hugging Face model, it takes those that are "
-            "left out or null."
+            "A run takes from its start the settings that are left out or null. It may change "
+            "the tokenizer and RoPE's base and scaling, and have more positions."
+        )
+    _check_cuts(saved, config, tokenizer)
+
+
+def rope_changes(old: ModelConfig, new: ModelConfig) -> list[str]:
+    return _changes(old, new, _ROPE.__contains__) if new.positions == "rope" else []
+
+
+def _changes(old: ModelConfig, new: ModelConfig, is_wanted: Callable[[str], bool]) -> list[str]:
+    """Of the architecture. A section's keys are wanted by the section's name."""
+    marks = dict(old.effects(usual=ARCHITECTURE)) | dict(new.effects(usual=ARCHITECTURE))
+    then, now = (dict(leaves(model.model_dump(mode="json"))) for model in (old, new))
+    return [
+        f"model.{key} was {then.get(key)} and is now {now.get(key)}"
+        for key, effect in marks.items()
+        if effect is ARCHITECTURE and is_wanted(key.partition(".")[0])
+        if then.get(key) != now.get(key)
+    ]
+
+
+def _check_cuts(saved: Weights, config: RunConfig, tokenizer: Tokenizer) -> None:
+    """The same pieces under other rules, as for letter case, are a slip that no log would show."""
+    try:
+        old = saved.tokenizer()
+    except NoTokenizer:
+        log.warning("%s holds no tokenizer to compare %s with.", saved.folder, tokenizer.name)
+        return
+    if tokenizer.fingerprint == old.fingerprint and tokenizer.cuts != old.cuts:
+        raise UserError(
+            f"train.init_from: the tokenizer of {config.train.init_from} has the vocabulary of "
+            f"{tokenizer.name}, which cuts text otherwise. Set tokenizer.name=null to use its own."
         )
 
 

@@ -1,0 +1,75 @@
+"""The rows of a start's embeddings and output layer, for another vocabulary."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megalm.checkpoint.weights import NoTokenizer, Weights
+from megalm.config import RunConfig
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.matching import match
+from megalm.errors import UserError
+from megalm.family.adapter import WORDS
+
+KEYS = (WORDS, "output_layer.weight", "output_layer.bias")
+
+
+def with_vocabulary_size(config: RunConfig, start: Weights, tokenizer: Tokenizer) -> RunConfig:
+    """A start's size, with its spare rows, is the default for as long as its tokenizer is used."""
+    theirs, size = start.config.model, config.model.vocab_size
+    if size or not config.train.init_from or theirs.family != config.model.family:
+        return config
+    with suppress(NoTokenizer):
+        if start.tokenizer().fingerprint != tokenizer.fingerprint:
+            return config
+    fits = len(tokenizer) <= theirs.vocabulary
+    return config.changed(
+        model=config.model.changed(vocab_size=theirs.vocabulary if fits else None)
+    )
+
+
+@dataclass(frozen=True)
+class NewVocabulary:
+    sources: Sequence[Sequence[int]]  # the old rows that each row is the mean of; none for all
+    kept: int
+
+    @classmethod
+    def of(cls, start: Weights, config: RunConfig, tokenizer: Tokenizer) -> Self | None:
+        """None if every row stays where it is."""
+        before, rows = start.config.model.vocabulary, config.model.vocabulary
+        try:
+            old = start.tokenizer()
+        except NoTokenizer as error:
+            if rows == before:
+                return None
+            raise UserError(
+                f"train.init_from: this run has a vocabulary of {rows} and its start one of "
+                f"{before}. Only the start's tokenizer can tell which rows to keep, and {error}"
+            ) from None
+        if old.pieces == tokenizer.pieces and len(old) <= before:
+            kept = min(before, rows)
+            same = [[row] * (row < kept) for row in range(rows)]
+            return None if rows == before else cls(same, kept)
+        found = match(old, tokenizer, before)
+        return cls([*found.sources, *[()] * (rows - len(tokenizer))], found.kept)
+
+    def rows(self, old: Tensor) -> Tensor:
+        table = old.float().reshape(len(old), -1)
+        ids = torch.tensor([*chain(*self.sources)], dtype=torch.long)
+        edges = torch.tensor([0, *accumulate(map(len, self.sources))])
+        means = torch.nn.functional.embedding_bag(ids, table, edges[:-1], mode="mean")
+        # Its logit is the mean of all, and so takes little probability from the others.
+        means[edges.diff() == 0] = table.mean(dim=0)
+        return means.view(-1, *old.shape[1:])
+
+    def __str__(self) -> str:
+        made = sum(map(bool, self.sources)) - self.kept
+        return (
+            f"Vocabulary: {self.kept:,} rows are kept, {made:,} are made from their tokens' old "
+            f"pieces, and {len(self.sources) - self.kept - made:,} that have none from all rows."
+        )
