@@ -43,6 +43,7 @@ def checkpoint_settings(folder: Path) -> dict[str, Any]:
 def weights_settings(config: RunConfig) -> dict[str, Any]:
     """Those that decide what the weights compute. How they are trained is a new run's choice."""
     values = dict(leaves(config.model_dump(mode="json")))
+    values["model.kv_heads"] = config.model.options()["kv_heads"]  # null if it follows the heads
     keys = [key for key, effect in config.effects() if effect is ARCHITECTURE]
     keys.append("model.hf_class")
     if values.get("model.patching.mode") != "entropy":  # whose rule comes with its entropy model

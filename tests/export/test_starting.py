@@ -130,7 +130,7 @@ def test_rows_follow_their_tokens_and_positions(tmp_path, capsys, family, tied, 
     assert (exported.vocab_size, exported.pad_token_id) == (len(pieces), 0)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_check_counts_the_spare_rows_of_a_start_only_under_its_tokenizer(tmp_path, capsys):
     first = shared_run(write_config(tmp_path, "gpt"), "model.vocab_size=256", "train.steps=1")
     file, counts = str(short_config("gpt", first)), []
