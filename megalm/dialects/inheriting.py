@@ -77,8 +77,11 @@ def inherit(tree: Tree) -> list[str]:
         for key, value in leaves(nested(settings))
         if key not in {*given, *written, *sections} and not key.startswith(left_alone)
     }
-    if _POSITIONS in taken and isinstance(length := given.get("data.seq_length"), int):
-        taken[_POSITIONS] = max(taken[_POSITIONS], length)
+    phases = given["phases"] if isinstance(given.get("phases"), list) else []
+    settings_by_phase = [given, *(dict(leaves(own)) for own in phases if isinstance(own, dict))]
+    for length in (own.get("data.seq_length") for own in settings_by_phase):
+        if _POSITIONS in taken and isinstance(length, int):
+            taken[_POSITIONS] = max(taken[_POSITIONS], length)
     merge(nested(taken), tree)
     listed = ", ".join(f"{key}={value}" for key, value in taken.items())
     return [f"Taken from {start}: {listed}."] if taken else []

@@ -41,7 +41,8 @@ def read_settings(
 ) -> Settings:
     offered = families()[family].config_class.model_fields
     file.set({"model.family": family})
-    own = hf_class.fixed | {"hf_class": hf_class.model_type}
+    is_listed = any(type(own) is type(hf_class) for own in families()[family].hf_classes)
+    own = hf_class.fixed | {"hf_class": hf_class.model_type if is_listed else None}
     file.set({f"model.{key}": value for key, value in own.items() if key in offered})
     hf_class.read(file)
     return file.result.settings(origin)

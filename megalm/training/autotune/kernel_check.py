@@ -182,6 +182,9 @@ class KernelCheck:
                 dist.all_reduce(values, group=model.tp_group)
             rows = f" from row {shard.rows.start}" if shard.rows.start else ""
             results[f"the gradient of {shard.key}{rows}"] = values
+        if (ranks := model.pg_collection.cp).size() > 1:  # each has those of its own tokens
+            for values in results.values():
+                dist.all_reduce(values, group=ranks)
         return results
 
     def _seconds(self, model: Model, run: Pass) -> float:
