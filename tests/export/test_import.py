@@ -155,8 +155,8 @@ def test_the_hub_gives_the_indexed_shards_and_none_for_a_check(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("config.json", {"model_type": "qwen2"}, "is of a qwen2 model"),
-        ("config.json", {"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "is yarn"),
+        ("config.json", {"model_type": "gemma"}, "is of a gemma model"),
+        ("config.json", {"model_type": "llama", "rope_scaling": {"type": "su"}}, "is su"),
         ("config.json", {"model_type": "bert"}, "is a bert model, and model.family is gpt"),
         ("config.json", {"num_hidden_layers": 2}, "Add its model_type"),
         ("adapter_config.json", {}, "PEFT adapter"),

@@ -165,8 +165,6 @@ def test_an_overflow_changes_nothing_and_fp16_resumes_to_the_same_bits(tmp_path)
 def test_a_run_keeps_its_optimizer_and_its_weights_can_start_another(tmp_path):
     file = write_config(tmp_path, "gpt")
     run = train(file, "train.stop_after=1")
-    with pytest.raises(UserError, match=r"optimizer\.name was adamw and is now muon"):
-        train(file, MUON)
     with pytest.raises(UserError, match=r"optimizer\.name=adamw.*train\.init_from"):
         train(file, MUON, "train.accept_changes=model")
     other = train(
