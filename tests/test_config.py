@@ -35,6 +35,7 @@ def test_the_reference_is_up_to_date_and_has_every_key():
     manual = (ROOT / "docs/config.md").read_text()
     assert manual == runpy.run_path(str(ROOT / "tools/config_reference.py"))["page"]()
     keys = {key for family in families() for key in known_keys(family)}
+    keys = {key for key in keys if not key.startswith("phases.model.rope_scaling.")}  # as one row
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == leaves
 

@@ -217,7 +217,8 @@ def best_of(checkpoints: list[Checkpoint]) -> Path | None:
     """Of those that were scored on the same text as the last one was."""
     scored = [one for one in checkpoints if one.validation_loss is not None]
     if scored and (last := scored[-1].held_out):
-        scored = [s for s in scored if (s.held_out or last)["validation"] == last["validation"]]
+        texts = [sorted(map(str, (one.held_out or last)["validation"])) for one in scored]
+        scored = [one for one, own in zip(scored, texts, strict=True) if own == texts[-1]]
     best = min(reversed(scored), key=lambda one: one.validation_loss or 0, default=None)
     return best.folder if best else None
 

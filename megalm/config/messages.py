@@ -49,7 +49,8 @@ def _hint(key: str, family: str) -> str:
     known, (section, _, name) = known_keys(family), key.lower().rpartition(".")
     parts = [(other, *other.rpartition(".")[::2]) for other in known]
     siblings = {last: other for other, above, last in parts if above == section}
-    elsewhere = {last: other for other, _, last in parts if last not in _VAGUE} | _SYNONYMS
+    usual = [part for part in parts if not part[0].startswith(("phases.", "anneal."))]
+    elsewhere = {last: other for other, _, last in usual if last not in _VAGUE} | _SYNONYMS
     if section.startswith("phases"):  # a key that may not change there is no slip
         elsewhere = {}
     for names, likeness in ((siblings, 1), (elsewhere, 1), (siblings, 0.7), (elsewhere, 0.85)):

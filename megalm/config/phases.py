@@ -81,6 +81,10 @@ class AnnealConfig(Section):
     """The anneal's length in steps. Default: a tenth of the checkpoint's."""
     final_ratio: Share = 0.0
     """The learning rate at the anneal's end, as a share of that at the checkpoint."""
+    blend: Annotated[CheckedBlend | None, EXECUTION] = None
+    """The anneal's training data, as in `data.blend`. Default: that of the checkpoint's phase."""
+    after_phases: NonNegativeInt | None = None
+    """How many of `phases` had begun at the checkpoint. Default: megalm always sets it."""
     after_step: NonNegativeInt | None = None
     """The checkpoint's step. Default: megalm always sets it."""
     lr: NonNegativeFloat | None = None
@@ -88,6 +92,6 @@ class AnnealConfig(Section):
 
     @model_validator(mode="after")
     def _has_a_checkpoint(self) -> Self:
-        if self.checkpoint is None and (self.steps or self.final_ratio):
+        if self.checkpoint is None and (self.steps or self.final_ratio or self.blend):
             raise ValueError("an anneal needs anneal.checkpoint")
         return self

@@ -159,7 +159,7 @@ class RunConfig(Section):
     @property
     def sources(self) -> list[str]:
         """The names of those that any phase trains on."""
-        blends = [self.data.blend, *(phase.data.blend for phase in self.phases)]
+        blends = [self.data.blend, *(phase.data.blend for phase in self.phases), self.anneal.blend]
         return [*dict.fromkeys(s.name for own in blends if own for s in parse_blend(own))]
 
     @property
@@ -167,9 +167,9 @@ class RunConfig(Section):
         return max(phase.data.seq_length for phase in self.in_each_phase())
 
     def phase_number(self, progress: Progress) -> int:
-        """Of the next step: 0 before the first of `phases`."""
-        begun = (n for n, phase in enumerate(self.phases, 1) if phase.has_begun(progress))
-        return max(begun, default=0)
+        """Of the next step: 0 before the first of `phases`. None begins before those above it."""
+        ahead = (n for n, phase in enumerate(self.phases) if not phase.has_begun(progress))
+        return next(ahead, len(self.phases))
 
     def in_each_phase(self) -> list[Self]:
         """The settings at the start and in each phase, as configs without phases or a ramp."""

@@ -29,7 +29,7 @@ def timeline(config: RunConfig, start: Progress | None = None) -> Iterator[Span]
     train, at = config.train, start or Progress()
     while not at.completes(train):
         span = Span(config.at(at), at, None)
-        ahead = config.phases[config.phase_number(at) :]
+        ahead = config.phases[config.phase_number(at) :][:1]
         last_steps = [train.steps, *(own.from_step and own.from_step - 1 for own in ahead)]
         limits = (
             (last_steps, at.step, 1),

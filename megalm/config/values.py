@@ -17,7 +17,7 @@ from megalm.config.families import families
 from megalm.config.run import RunConfig
 from megalm.config.section import Section
 
-_BLENDS = ("data.blend", "data.validation", "data.test", "phases.data.blend")
+_BLENDS = ("data.blend", "data.validation", "data.test", "phases.data.blend", "anneal.blend")
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -11,6 +11,7 @@ from megalm.config import RunConfig, parse_config
 from megalm.config.families import families
 from megalm.config.files import leaves, merge, nested, parse_overrides
 from megalm.config.messages import known_keys
+from megalm.config.phases import AnnealConfig
 from megalm.config.tracked import TrackedConfig, Translation, Tree
 from megalm.config.values import typed
 from megalm.dialects import blt, budget_bert, mosaic, nemo
@@ -43,6 +44,7 @@ _ENDED_BY = {
     "train.tokens": ["train.steps", "train.epochs"],
     "train.epochs": ["train.steps", "train.tokens"],
     "train.recompute": ["train.recompute_layers"],
+    "train.init_from": [f"anneal.{key}" for key in AnnealConfig.model_fields],
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share"],
     "model.patching.mode": [
@@ -100,6 +102,11 @@ def read_config(
         ]
         message = f"{error}{f' ({"; ".join(sources)})' if sources else ''}"
         raise UserError("\n".join([message, *inherited])) from None
+    if config.anneal.checkpoint:
+        report.remarks.append(
+            "An anneal has the length of anneal.steps and starts at its checkpoint's learning "
+            "rate, whatever train.steps, train.tokens, optimizer.lr and schedule say."
+        )
     if family and config.model.family != family:
         raise UserError(
             f"{path}: model.family is {config.model.family}, and this command trains {family}. "
@@ -198,9 +205,12 @@ def _move_clock(tree: Tree, changed: dict[str, Any]) -> None:
 def _end_settings(tree: Tree, changed: dict[str, Any], ended: dict[str, list[str]]) -> None:
     given = dict(leaves(tree))
     for key in (key for key in ended if key in changed):
-        if key in ("schedule.kind", "model.patching.mode", "train.recompute") and changed[
-            key
-        ] == given.get(key):
+        if key in (
+            "schedule.kind",
+            "model.patching.mode",
+            "train.recompute",
+            "train.init_from",
+        ) and changed[key] == given.get(key):
             continue
         for *sections, name in (other.split(".") for other in ended[key] if other in given):
             section = tree

@@ -60,12 +60,18 @@ def _data(saved: Checkpoint) -> Iterator[str]:
     config, progress = saved.config, saved.progress
     yield "## Data"
     shares = [record["share"] for record in saved.data]
-    if saved.bookmark:  # of the samples that were read, under whatever blends
-        keys, places = keys_of(own["fingerprint"] for own in saved.data), saved.bookmark.places
-        shares = [places[key].drawn / progress.samples if key in places else 0 for key in keys]
+    places = dict(saved.bookmark.places) if saved.bookmark else {}
+    if places:  # of the samples that were read, under whatever blends
+        keys = keys_of(own["fingerprint"] for own in saved.data)
+        shares = [places.pop(key).drawn / progress.samples if key in places else 0 for key in keys]
     rows = [
         (_code(_last_part(name)), f"{share:.1%}", f"{own['documents']:,}", f"{own['tokens']:,}")
         for name, share, own in zip(saved.sources, shares, saved.data, strict=True)
+    ]
+    rows += [  # those that have left the blend
+        (_code(_last_part(own.name)), f"{own.drawn / progress.samples:.1%}", "", "")
+        for own in places.values()
+        if own.drawn
     ]
     yield _table(("Source", "Share", "Training documents", "Tokens in the source"), rows)
     start = config.train.init_from

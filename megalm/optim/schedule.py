@@ -1,9 +1,11 @@
 """The learning rate schedule."""
 
 import math
+from dataclasses import replace
 
 from megalm.config import RunConfig
 from megalm.config.optimizer import ScheduleConfig
+from megalm.config.phases import Phase, PhaseData
 from megalm.config.progress import Progress
 from megalm.config.timeline import planned_progress, planned_steps
 from megalm.config.training import RUN_LENGTHS
@@ -43,15 +45,18 @@ def expected_steps(config: RunConfig, progress: Progress) -> float:
 
 
 def annealing(config: RunConfig, saved: RunConfig, progress: Progress, begins: bool) -> RunConfig:
-    """With its length and its start, from the checkpoint that it `begins` at, or from its own."""
-    start = {"after_step": saved.anneal.after_step, "lr": saved.anneal.lr}
+    """With its length, start and phases, from the checkpoint that it `begins` at, or its own."""
+    start = saved.anneal.model_dump(include={"after_step", "after_phases", "lr"})
     if begins:
-        start = {"after_step": progress.step, "lr": rate_at(saved, progress)}
+        begun = saved.phase_number(replace(progress, step=progress.step - 1))
+        start = {"after_step": progress.step, "after_phases": begun, "lr": rate_at(saved, progress)}
     anneal = config.anneal.changed(**start)
     first = anneal.after_step or 0
     steps = anneal.steps or max(first // 10, 1)
     config = config.with_train(**dict.fromkeys(RUN_LENGTHS) | {"steps": first + steps})
-    return config.changed(anneal=anneal.changed(steps=steps))
+    own = [Phase(from_step=first + 1, data=PhaseData(blend=anneal.blend))] if anneal.blend else []
+    phases = (*config.phases[: anneal.after_phases], *own)
+    return config.changed(anneal=anneal.changed(steps=steps), phases=phases)
 
 
 def warmup_length(config: RunConfig, steps: float | None = None) -> float:

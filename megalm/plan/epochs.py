@@ -21,6 +21,7 @@ from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 
 _DOCUMENTS, _CHARACTERS = 1000, 1 << 21  # that are read of a source
+_FEW = 8  # sources; of more, less is read of each
 
 
 class _Survey(NamedTuple):
@@ -32,7 +33,10 @@ def epochs_by_source(
     config: RunConfig, spans: Sequence[Span], tokenizer: Tokenizer | None
 ) -> Iterator[dict[str, float | None]]:
     """For each span. None where a source is not at hand, or the span has no known end."""
-    surveys = {name: _surveyed(name, config, tokenizer) for name in config.sources}
+    names = config.sources
+    surveys = {
+        name: _surveyed(name, config, tokenizer, min(_FEW / len(names), 1)) for name in names
+    }
     shares = zip(
         (config.data.validation, config.data.test), parse_split(config.data.split)[1:], strict=True
     )
@@ -54,18 +58,26 @@ def epochs_by_source(
         yield {name: None if np.isnan(count) else count for name, count in epochs.items()}
 
 
-def _surveyed(name: str, config: RunConfig, tokenizer: Tokenizer | None) -> _Survey | None:
+def _surveyed(
+    name: str, config: RunConfig, tokenizer: Tokenizer | None, effort: float
+) -> _Survey | None:
     with suppress(UserError):  # `check` has a note for a source that is missing
         if prefix := indexed_prefix(name, "data.blend"):
             reader = PairReader(prefix)
-            lengths = np.array(list(map(reader.length_of, spread(reader.documents, _DOCUMENTS))))
+            lengths = np.array(
+                list(
+                    map(
+                        reader.length_of, spread(reader.documents, max(int(effort * _DOCUMENTS), 3))
+                    )
+                )
+            )
             return _Survey(lengths, lengths.sum() / reader.tokens) if lengths.any() else None
         if tokenizer and not is_url(expand_name(name, "data.blend")):
-            return _of_raw_text(name, config, tokenizer)
+            return _of_raw_text(name, config, tokenizer, effort * _CHARACTERS)
     return None
 
 
-def _of_raw_text(name: str, config: RunConfig, tokenizer: Tokenizer) -> _Survey | None:
+def _of_raw_text(name: str, config: RunConfig, tokenizer: Tokenizer, most: float) -> _Survey | None:
     data, texts, size = config.data, list[str](), 0
     options = ReadOptions((data.text_key,), data.encoding, data.text_unit)
     reading, share = (
@@ -75,7 +87,7 @@ def _of_raw_text(name: str, config: RunConfig, tokenizer: Tokenizer) -> _Survey 
     for record in reading.records():
         if not isinstance(record, Reject):
             texts.append(record[0] if isinstance(record[0], str) else " ".join(record[0]))
-            if (size := size + len(texts[-1])) >= _CHARACTERS:
+            if (size := size + len(texts[-1])) >= most:
                 share = reading.share_done()
                 break
     lengths = np.array([len(ids) for ids in tokenizer.encode(texts)])

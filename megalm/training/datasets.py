@@ -78,9 +78,6 @@ def build_datasets(
         ]
         for own, blend in zip(config.in_each_phase(), parts.blends, strict=True)
     ]
-    new_keys = {part.key for part in new}
-    for component in (own for phase in phases for own in phase if own.key in new_keys):
-        family.check_coverage(component.samples)
     bookmark, at = Bookmark(), start.progress if start and resumes else Progress()
     if start:
         old = partial(samples_of, start.config.data.seq_length)
@@ -89,6 +86,9 @@ def build_datasets(
         )
         bookmark = bookmark if resumes else bookmark.for_new_run()
     held = _held_out(config, family, parts, bookmark)
+    new_keys = {part.key for part in new}
+    for component in (own for phase in phases for own in phase if own.key in new_keys):
+        family.check_coverage(component.samples)
     weights = {use: {c.key: (c.stream, c.weight) for c in own} for use, own in held.items()}
     bookmark = bookmark.model_copy(update={"held_out": weights})
     seeds = {use: derive_seed(config.run.seed, use) for use in ("training", *HELD_OUT)}

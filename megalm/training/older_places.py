@@ -25,7 +25,8 @@ def bookmark_of(saved: Checkpoint, size_of: Callable[[str], int]) -> Bookmark:
         derive_seed(run_seed, "training"),
     )
     places = {
-        key: Place(seed=(seed, at), size=sizes[at]).after(counts[at]) for at, key in enumerate(keys)
+        key: Place(seed=(seed, at), size=sizes[at], name=saved.sources[at]).after(counts[at])
+        for at, key in enumerate(keys)
     }
     blend = blend_digest(zip(keys, sizes, weights, strict=True))
     total = sum(weights)

@@ -124,8 +124,10 @@ def prepare(
 def prepare_data(config: RunConfig) -> None:
     """Fill the cache with all that the run will look for there. It takes no GPU or layout."""
     saved = folder.newest_good(folder.saved_folders(config.run_dir))
-    if config.anneal.checkpoint and not saved:
-        saved = folder.find(expand_path(config.anneal.checkpoint, "anneal.checkpoint"))
+    if config.anneal.checkpoint:
+        begins = saved is None
+        saved = saved or folder.find(expand_path(config.anneal.checkpoint, "anneal.checkpoint"))
+        config = annealing(config, saved.whole_config, saved.progress, begins)
     config, tokenizer, initial = _resolved(config, saved, ALONE)
     datasets = _datasets(config, family_of(config, tokenizer), saved, initial)
     log_datasets(

@@ -106,5 +106,5 @@ def test_text_is_as_it_was_typed(tmp_path, name, key, native, text):
 
 def test_a_lone_source_is_a_name():
     overrides = "data.blend=2024", "data.validation=007", "data.test=[1e-4]"
-    data = read_config(ROOT / "examples/configs/gpt-tiny.yaml", overrides)[0].data
-    assert [name for name, _ in named_sources(data)] == ["2024", "007", "1e-4"]
+    config = read_config(ROOT / "examples/configs/gpt-tiny.yaml", overrides)[0]
+    assert [name for name, _ in named_sources(config)] == ["2024", "007", "1e-4"]

@@ -17,6 +17,7 @@ from tests.export.checking import export
 from tests.export.test_import import UNSET, saved
 from tests.helpers import (
     PIECES,
+    ROOT,
     SPECIAL,
     extra,
     saved_tensors,
@@ -160,3 +161,14 @@ def test_an_encoders_new_positions_go_on_with_its_waves():
     assert (extended(waves[:128], 512, causal=False) - waves).abs().mean() < 0.1
     for length in (1, 2, 3):
         assert extended(waves[:length], 9, causal=False).isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+def test_a_small_runs_loss_at_4_times_its_length_starts_near_where_it_ended(tmp_path, family):
+    config, short = ROOT / f"examples/configs/{family}-tiny.yaml", "data.seq_length=32"
+    first = train(config, short, "train.steps=300", f"run.dir={tmp_path}/short")
+    frozen = f"train={{init_from: {first}, steps: 1}}", "optimizer.lr=0", "data.seq_length=128"
+    longer = train(config, *frozen, f"run.dir={tmp_path}/long")
+    print(family, before := series(first, "eval_loss")[-1], after := series(longer, "eval_loss")[0])
+    assert after < before + 0.5 < series(first, "loss")[0] - 0.5

@@ -7,7 +7,8 @@ import pytest
 
 from megalm import TrainingError, UserError
 from megalm.cli import main
-from megalm.training.metrics.reporter import Reporter
+from megalm.nn.loss import Scores
+from megalm.training.loop import Loop
 from tests.faults.jobs import saved_steps
 from tests.helpers import series, train, uneven_documents, write_config, write_documents
 
@@ -26,8 +27,12 @@ def content(folder):
 
 def test_the_best_checkpoint_stays_by_default(file, monkeypatch):
     losses = iter([5, 1, 2, 3, 4, 5, 6])
-    monkeypatch.setattr(Reporter, "evaluation", lambda *_: {"eval_loss": next(losses)})
-    assert saved_steps(train(file, *EACH_STEP, "eval.every=1", "train.steps=7")) == [2, 5, 6, 7]
+    monkeypatch.setattr(Loop, "_evaluate", lambda *_: (Scores(next(losses), {}, None, 1, 0, 0), {}))
+    settings = file, *EACH_STEP, "eval.every=1", "train.steps=7", "data.split=80,20,0"
+    train(*settings, "train.stop_after=3")
+    reordered = json.loads(file.read_text())["data"]["blend"]
+    run = train(*settings, f"data.blend={[*reordered[2:], *reordered[:2]]}")
+    assert saved_steps(run) == [2, 5, 6, 7]
 
 
 @pytest.mark.parametrize(

@@ -245,6 +245,29 @@ def test_an_anneal_is_the_decay_of_an_unbroken_run(tmp_path):
     assert folder.find(annealed).run_id != folder.find(parent).run_id
 
 
+def test_an_anneal_stays_in_its_phase_on_its_own_blend(tmp_path, drawn):
+    file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
+    sizes = [{"from_step": at, "train": {"global_batch_size": 12 // at}} for at in (2, 4)]
+    phases = f"phases={json.dumps(sizes)}"
+    parent = train(file, f"data.blend={a}", phases, "train.stop_after=2")
+    drawn.clear()
+    anneal = f"anneal={{checkpoint: {parent}, steps: 3, blend: {b}}}", f"run.dir={tmp_path}/own"
+    run = train(parent / "config.yaml", *anneal, "train.stop_after=3")
+    assert series(train(run / "config.yaml"), "samples") == [24, 30, 36]
+    assert {name for name, *_ in drawn} == {"source1"}
+    card = (export(run, tmp_path / "hub", "--no-check") / "README.md").read_text()
+    assert card.count("| 50.0% |") == 2
+    assert megalm.load_config(run / "config.yaml", [f"train.init_from={run}"]).anneal.steps is None
+
+
+def test_no_phase_begins_before_the_one_above_it(tmp_path):
+    phases = (
+        "phases=[{from_step: 4, data: {seq_length: 9}}, {from_tokens: 1, data: {seq_length: 7}}]"
+    )
+    spans = timeline(megalm.load_config(write_config(tmp_path, "gpt"), [phases]))
+    assert [(span.steps, span.config.data.seq_length) for span in spans] == [(3, 23), (2, 7)]
+
+
 @pytest.mark.parametrize("family", ["gpt", "bert", "blt"])
 def test_a_version_1_checkpoint_has_its_places_too(tmp_path, monkeypatch, family):
     shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")

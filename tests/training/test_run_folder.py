@@ -76,7 +76,7 @@ def test_resuming_something_else_is_refused(file, tmp_path):
         "model.family=bert": "model.family was gpt and is now bert",
         "run.seed=5": "run.seed was 1 and is now 5",
         f"tokenizer.name={vocabulary}": "has another vocabulary",
-        f"data.blend={tmp_path}/source0": "the training data of data.blend was",
+        "data.seq_length=9": "data.seq_length was 23 and is now 9",
     }.items():
         with pytest.raises(UserError, match=message):
             train(file, change)

@@ -44,7 +44,8 @@ def test_training_is_a_plain_adamw_loop_over_whole_batches(tmp_path, clip):
             adam.step()
             losses.append(loss.item())
         expected = {f"weights.{piece.key}": piece.data for piece in shards(model)}
-        (batch,) = next(Loader(job, 0).evaluation(job.datasets.test))
+        test = job.datasets.test
+        (batch,) = job.family.collate([test.sample_many(test.distinct_draws(None))])
         test_loss = sum(total / batch.counts[term] for term, total in model(batch).items())
 
     assert series(run, "loss") == pytest.approx(losses, abs=1e-5)

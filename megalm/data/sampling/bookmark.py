@@ -12,6 +12,7 @@ class Place(BaseModel, frozen=True):
     draws: int = 0  # so far, over all epochs
     size: int = 0  # the samples of an epoch; 0 if that is not known
     text: str = ""  # a digest of its raw files, by which it is known under another tokenizer
+    name: str = ""  # its latest
     drawn: int = 0  # the samples that this run has taken of it, of any length
 
     def in_epochs_of(self, size: int) -> "Place":

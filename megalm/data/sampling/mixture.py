@@ -142,7 +142,9 @@ class Mixture[Sample]:
             new = Place(seed=(self._seed, number if own.stream is None else own.stream))
             is_first = own.key.endswith("/0")
             place = known.get(own.key) or (by_text.get(own.text) if is_first else None) or new
-            yield place.in_epochs_of(len(own.samples)).model_copy(update={"text": own.text})
+            yield place.in_epochs_of(len(own.samples)).model_copy(
+                update={"text": own.text, "name": own.name}
+            )
 
     def _pick(self, source: int, draw: int) -> Pick:
         size = len(self.components[source].samples)
