@@ -4,12 +4,14 @@ A family offers all of them as `model` keys, but for those that it fixes as clas
 implementation or a Hugging Face class names the options that it has, and the rest are refused.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from megalm.config.experts import Experts
 from megalm.config.rope import Rope, RopeScaling
 from megalm.config.section import RECIPE, RESULT, BelowOne, Section
 from megalm.errors import UserError
@@ -17,6 +19,7 @@ from megalm.errors import UserError
 Dropout = Annotated[BelowOne, RESULT]
 Reach = Annotated[Literal["local", "global"], BeforeValidator(lambda value: str(value).lower())]
 _OF_ROPE = ("rope_scaling", "rope_pattern", "local_rope_base")
+_EXPERT = re.compile(r"experts\.\d+\.")  # in `mlp.experts.3.linear_fc1.weight`
 _SIZES = ("layers", "hidden_size", "heads", "ffn_size", "ffn_scale", "ffn_multiple", "norm_eps")
 
 
@@ -26,12 +29,19 @@ class Count:
 
     split: int = 0  # divided among the tensor ranks
     whole: int = 0  # on each of them
+    experts: int = 0  # divided among the tensor ranks and the expert ranks
+
+    @property
+    def total(self) -> int:
+        return self.split + self.whole + self.experts
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.split + other.split, self.whole + other.whole)
+        return type(self)(
+            self.split + other.split, self.whole + other.whole, self.experts + other.experts
+        )
 
     def __mul__(self, times: int) -> Self:
-        return type(self)(self.split * times, self.whole * times)
+        return type(self)(self.split * times, self.whole * times, self.experts * times)
 
 
 class Matrix(NamedTuple):
@@ -39,6 +49,11 @@ class Matrix(NamedTuple):
     inputs: int
     is_column_parallel: bool
     has_bias: bool
+    is_expert: bool = False  # then a layer has one for each expert
+
+    @property
+    def weights(self) -> int:
+        return sum(self.outputs) * self.inputs
 
 
 class LayerConfig(Section):
@@ -65,6 +80,7 @@ class LayerConfig(Section):
     """A factor on the default of `model.ffn_size`."""
     ffn_multiple: Annotated[PositiveInt | None, RECIPE] = None
     """Rounds the default FFN size up to a multiple of this. Default: 1; gated 256."""
+    experts: Experts | None = None
     activation: Literal["gelu", "gelu_tanh", "swiglu", "geglu"] = "gelu"
     """The MLP's activation: `gelu` (exact), its approximation `gelu_tanh`, or the gated `swiglu` or
     `geglu`."""
@@ -163,33 +179,52 @@ class LayerConfig(Section):
 
     @property
     def ffn_width(self) -> int:
+        """Of the MLP, or of each expert."""
+        if self.experts and self.experts.ffn_size:
+            return self.experts.ffn_size
         usual = 8 * self.hidden_size // 3 if self.is_gated else 4 * self.hidden_size
         multiple = self.ffn_multiple or (256 if self.is_gated else 1)
         return self.ffn_size or rounded_up(int(self.ffn_scale * usual), multiple)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        """By their modules' names in Megatron's layer."""
+        """By their modules' names in Megatron's layer. With experts, the MLP's are one expert's."""
         width, ffn, bias = self.hidden_size, self.ffn_width, self.bias
         queries, keys = self.head_size * self.heads, self.head_size * self.key_value_heads
         qkv = Matrix((queries, keys, keys), width, True, bias or self.qkv_bias)
+        of_mlp = (False, True) if self.experts else (bias, False)
         return {
             "self_attention.linear_qkv": qkv,
             "self_attention.linear_proj": Matrix((width,), queries, False, bias),
-            "mlp.linear_fc1": Matrix((ffn,) * (1 + self.is_gated), width, True, bias),
-            "mlp.linear_fc2": Matrix((width,), ffn, False, bias),
+            "mlp.linear_fc1": Matrix((ffn,) * (1 + self.is_gated), width, True, *of_mlp),
+            "mlp.linear_fc2": Matrix((width,), ffn, False, *of_mlp),
         }
+
+    def matrix_of(self, key: str) -> Matrix | None:
+        """Of a layer's weight with this checkpoint key."""
+        return self.matrices.get(".".join(_EXPERT.sub("", key).split(".")[-3:-1]))
 
     def joined_in(self, key: str) -> tuple[tuple[int, ...], int] | None:
         """Of a layer's weight with this checkpoint key: the rows of each matrix that it joins, and
         the groups that those rows are dealt into."""
-        module = ".".join(key.split(".")[-3:-1])
-        groups = self.key_value_heads if module.endswith("qkv") else 1
-        return (self.matrices[module].outputs, groups) if module in self.matrices else None
+        groups = self.key_value_heads if key.split(".")[-2].endswith("qkv") else 1
+        return (matrix.outputs, groups) if (matrix := self.matrix_of(key)) else None
 
     @property
     def layer_matrix_weights(self) -> int:
-        return sum(sum(matrix.outputs) * matrix.inputs for matrix in self.matrices.values())
+        """That one token is multiplied by."""
+        shared = sum(matrix.weights for matrix in self.matrices.values() if not matrix.is_expert)
+        active = self.experts.active if self.experts else 0
+        return shared + self.router_weights + active * self.expert_weights
+
+    @property
+    def expert_weights(self) -> int:
+        """Of one expert."""
+        return sum(matrix.weights for matrix in self.matrices.values() if matrix.is_expert)
+
+    @property
+    def router_weights(self) -> int:
+        return self.hidden_size * self.experts.count if self.experts else 0
 
     @property
     def has_norm_bias(self) -> bool:
@@ -201,9 +236,13 @@ class LayerConfig(Section):
 
     @property
     def layer_parameters(self) -> Count:
-        count = Count(self.layer_matrix_weights) + self.norm_parameters * 2
+        count = Count(0, self.router_weights) + self.norm_parameters * 2
         count += Count(0, self.head_size * (1 + self.has_norm_bias)) * (2 * self.qk_norm)
         for matrix in self.matrices.values():
+            if self.experts and matrix.is_expert:
+                count += Count(experts=matrix.weights * self.experts.count)
+                continue
+            count += Count(matrix.weights)
             biases = sum(matrix.outputs) * matrix.has_bias
             count += Count(biases) if matrix.is_column_parallel else Count(0, biases)
         return count
@@ -222,6 +261,8 @@ class LayerConfig(Section):
         """The value of every option; that is, of all but the sizes, which any layer has."""
         values = {key: getattr(self, key) for key in LayerConfig.model_fields if key not in _SIZES}
         layers, reach = range(self.layers), self.reach
+        if self.experts:  # its width is a size, and its loss no part of the model
+            values["experts"] = Experts(**self.experts.model_dump(exclude={"ffn_size", "balance"}))
         is_idle = {
             "kv_heads": self.key_value_heads == self.heads,
             "head_dim": self.head_size * self.heads == self.hidden_size,

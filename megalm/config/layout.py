@@ -26,6 +26,11 @@ class Layout:
         return self.data * self.context * self.tensor * self.pipeline
 
     @property
+    def expert_data(self) -> int:
+        """The ranks that hold the same experts, and share their optimizer state."""
+        return self.data * self.context // self.expert
+
+    @property
     def chunks(self) -> int | None:
         """Stages on each pipeline rank; None, as Megatron has it, when they do not interleave."""
         chunks = len(self.stage_layers) // self.pipeline
@@ -45,7 +50,9 @@ class Layout:
                 f"{context} needs a multiple of {parallel.replica_ranks} processes, and there "
                 f"are {world_size}. Launch them with torchrun --nproc-per-node, or lower the sizes."
             )
-        sequence = parallel.sequence and parallel.tensor > 1
+        _check_expert_size(config, data)
+        # Without it, every tensor rank would send the same tokens to the experts.
+        sequence = (parallel.sequence or bool(config.model.experts)) and parallel.tensor > 1
         micro_batches = _micro_batches(config, data)
         for span in timeline(config) if config.has_phases else ():
             _micro_batches(
@@ -91,6 +98,31 @@ def _check_context_size(config: RunConfig) -> None:
         raise UserError(
             f"model.heads ({model.heads}) does not divide by parallel.tensor ({parallel.tensor}) x "
             f"parallel.context ({parallel.context}). Context sizes that fit: {fitting}."
+        )
+
+
+def _check_expert_size(config: RunConfig, data: int) -> None:
+    experts, size, context = config.model.experts, config.parallel.expert, config.parallel.context
+    if size == 1:
+        return
+    if experts is None:
+        raise UserError(
+            f"parallel.expert is {size}, and the model has no experts. Set parallel.expert=1, or "
+            "give a GPT model.experts."
+        )
+    ranks = data * context
+    fitting = [n for n in range(1, ranks + 1) if ranks % n == experts.count % n == 0]
+    advice = f"Expert sizes that fit: {', '.join(map(str, fitting))}."
+    if experts.count % size:
+        raise UserError(
+            f"model.experts.count ({experts.count}) does not divide by parallel.expert ({size}). "
+            + advice
+        )
+    if ranks % size:
+        among = f" x parallel.context ({context})" * (context > 1)
+        raise UserError(
+            f"parallel.expert ({size}) must divide the {data} data-parallel rank(s){among}, which "
+            f"hold the experts. Launch more processes, or lower it. {advice}"
         )
 
 

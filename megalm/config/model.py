@@ -51,7 +51,8 @@ class ModelConfig(LayerConfig):
 
     def tensor_split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism divides, by key."""
-        return {"heads": self.heads, "ffn_size": self.ffn_width, "kv_heads": self.key_value_heads}
+        ffn = "experts.ffn_size" if self.experts and self.experts.ffn_size else "ffn_size"
+        return {"heads": self.heads, ffn: self.ffn_width, "kv_heads": self.key_value_heads}
 
     @property
     def vocabulary(self) -> int:

@@ -27,6 +27,7 @@ class MaskingConfig(Section):
 class BertConfig(StackConfig):
     causal = False
     kv_heads: ClassVar = None
+    experts: ClassVar = None
 
     family: str = "bert"
     dropout: Dropout = 0.1

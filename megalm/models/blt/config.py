@@ -88,6 +88,7 @@ class GatedStack(LayerConfig):
     window_pattern: ClassVar = None
     local_rope_base: ClassVar = None
     bias: ClassVar = False
+    experts: ClassVar = None
     positions: ClassVar = "rope"
 
 
