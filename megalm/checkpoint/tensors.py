@@ -31,6 +31,7 @@ from torch.distributed import ProcessGroup
 
 from megalm.errors import UserError
 from megalm.nn import Model
+from megalm.nn.router import routers_of
 from megalm.parallel.groups import solitary
 from megalm.parallel.shards import Shard, shards
 from megalm.runtime.coordinator import Coordinator
@@ -184,6 +185,9 @@ def _state(models: Sequence[Model], slices: Slices) -> Iterator[ShardedTensor]:
         for piece in pieces(shard, held):
             for kind, flat in held.tensors.items():
                 yield _sharded(kind, shard, piece.in_slice(flat), piece.offset)
+    for router in routers_of(models):  # the next step's balancing loss needs it
+        key, replica = f"expert_load.{router.number}", models[0].pg_collection.tp_dp_cp.rank()
+        yield ShardedTensor.from_rank_offsets(key, router.load, replica_id=replica)
 
 
 def pieces(shard: Shard, held: Slice) -> Iterator[Piece]:

@@ -47,7 +47,9 @@ class ModelConfig(LayerConfig):
         `start` is the model whose weights the run starts from.
         """
         heads = {"kv_heads": self.key_value_heads} if "kv_heads" in type(self).model_fields else {}
-        return {"ffn_size": self.ffn_width, "head_dim": self.options()["head_dim"], **heads}
+        experts = {"experts": self.experts.changed(ffn_size=self.ffn_width)} if self.experts else {}
+        sizes = {"ffn_size": self.ffn_width, "head_dim": self.options()["head_dim"]}
+        return {**sizes, **heads, **experts}
 
     def tensor_split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism divides, by key."""

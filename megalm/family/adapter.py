@@ -110,12 +110,19 @@ def norm(ours: str, theirs: str, stack: LayerConfig) -> Mappings:
 
 def layer(ours: str, theirs: str, modules: Sequence[str], stack: LayerConfig) -> Mappings:
     """`modules` are their names for the attention's norm and the MLP's, and then for each output
-    in `stack.matrices`: query, key, value, projection, the gate if any, and the MLP's two."""
+    in `stack.matrices`: query, key, value, projection, the gate if any, and the MLP's two. Those
+    of an expert have `{}` for its number."""
     names, mappings = (f"{theirs}.{module}" for module in modules), Mappings()
     for own in ("input_layernorm", "pre_mlp_layernorm"):
         mappings |= norm(f"{ours}.{own}", next(names), stack)
     for own, matrix in stack.matrices.items():
         rows = {next(names): size for size in matrix.outputs}
+        if stack.experts and matrix.is_expert:
+            for n in range(stack.experts.count):
+                module = own.replace("mlp.", f"mlp.experts.{n}.")
+                of_expert = {name.format(n): size for name, size in rows.items()}
+                mappings |= linear(f"{ours}.{module}", of_expert, matrix.inputs, bias=False)
+            continue
         groups = stack.key_value_heads if own.endswith("qkv") else 1
         mappings |= linear(f"{ours}.{own}", rows, matrix.inputs, groups, matrix.has_bias)
     return mappings

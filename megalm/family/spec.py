@@ -80,7 +80,8 @@ class Spec[C: ModelConfig](ABC):
         wanted = str(getattr(self.config, "hf_class", None)).lower()
 
         def distance(own: HfClass[C]) -> tuple[int, ...]:
-            return own.told_apart_by in unmet[own], len(unmet[own]), own.model_type != wanted
+            kind = own.told_apart_by in unmet[own], "experts" in unmet[own]
+            return *kind, len(unmet[own]), own.model_type != wanted
 
         best = min(unmet, key=distance)
         if unmet[best]:

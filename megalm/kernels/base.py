@@ -8,6 +8,7 @@ import torch
 from megatron.core.models.backends import BackendSpecProvider
 
 from megalm.kernels.compiling import compiled
+from megalm.kernels.grouped import GroupedMlp
 
 
 class Kernels(ABC):
@@ -16,7 +17,7 @@ class Kernels(ABC):
     compiles: bool  # whether `torch.compile` is used at all
     fuses_elementwise: bool  # whether Megatron uses its bias, activation and dropout fusions
     fuses_weight_gradient: bool  # whether the linear layers add into the gradient buffer directly
-    fuses_layers = False  # whether each layer is a `FusedLayer`
+    fuses_layers = False  # whether each layer without experts is a `FusedLayer`
     overlaps = False  # whether Megatron's `tp_comm_overlap` is on
     # Tensor ranks each compute what they all hold, and would drift apart if they rounded unalike.
     is_split = False
@@ -39,6 +40,10 @@ class Kernels(ABC):
     @abstractmethod
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
         """A builder of attention for sequences of up to `longest` tokens."""
+
+    def experts(self) -> Callable[..., torch.nn.Module]:
+        """A builder of a rank's experts, for Megatron's `MoELayer`."""
+        return GroupedMlp
 
     @abstractmethod
     def describe(self) -> str:

@@ -37,6 +37,14 @@ def candidates(config: RunConfig, layout: Layout, rows: int | None) -> list[list
             f"train.kernels is te, but Transformer Engine cannot be used: {why_not_engine()}. "
             "It needs a CUDA GPU and the [te] extra. train.kernels=auto does without it."
         )
+    only_engine = train.kernels == "te"
+    if config.model.experts and train.precision == "fp8":
+        if not HAVE_TE or train.kernels == "torch":
+            raise UserError(
+                "The torch kernels have no fp8 for model.experts. Use Transformer Engine's "
+                "(train.kernels=te), or train.precision=bf16."
+            )
+        only_engine = True
     first: list[Kernels] = [TorchKernels(compiles=True, fuses_layers=True, is_split=is_split)]
     rest: list[Kernels] = [TorchKernels(fuses_layers=True)] * (train.precision == "fp8")
     rest.append(TorchKernels())
@@ -45,9 +53,9 @@ def candidates(config: RunConfig, layout: Layout, rows: int | None) -> list[list
         from megalm.kernels.te import MixedKernels, engine_kernels
 
         engine = engine_kernels(config, layout, rows, compiles=True)
-        first = engine if train.kernels == "te" else [*engine, *first, MixedKernels(is_split)]
+        first = engine if only_engine else [*engine, *first, MixedKernels(is_split)]
         engine = engine_kernels(config, layout, None if compiles else rows, compiles=False)
-        rest = engine if train.kernels == "te" else [*engine, *rest]
+        rest = engine if only_engine else [*engine, *rest]
     return [first] * compiles + ([] if train.compile else [[kernels] for kernels in rest])
 
 
@@ -65,6 +73,7 @@ def why_no_graphs(config: RunConfig, kernels: Kernels) -> str | None:
         "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels": (
             not all(flash_takes(DTYPES[train.precision], n) for n in config.model.head_sizes)
         ),
+        "model.experts gives tensors whose sizes vary": config.model.experts is not None,
         "the model is split over ranks": config.parallel.replica_ranks > 1,
         "activation checkpointing reads the random generator on the host": checkpoints_activations,
         "Transformer Engine keeps its fp8 weights' state on the host": (

@@ -17,6 +17,7 @@ class Segments(PackedSeqParams):
     lengths: Sequence[int] = ()
     cache: "KeyValueCache | None" = None  # only the `torch` kernels read it
     first_position: int = 0
+    real_tokens: int | None = None  # before the padding, if there is any
     rotations: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # RoPE's, by kind
 
     @classmethod

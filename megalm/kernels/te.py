@@ -32,6 +32,9 @@ class EngineKernels(Kernels):
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
         return self._attention.builder(longest)
 
+    def experts(self) -> Callable[..., torch.nn.Module]:
+        return self.specs.grouped_mlp_modules(moe_use_grouped_gemm=True)
+
     def describe(self) -> str:
         return f"te, Transformer Engine {get_te_version()} with {self._attention.describe()}"
 

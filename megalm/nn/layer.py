@@ -28,6 +28,7 @@ from megalm.config.rope import Rope
 from megalm.kernels.base import Kernels
 from megalm.kernels.torch import torch_norm
 from megalm.nn.context import StageContext
+from megalm.nn.experts import ExpertLayer, expert_settings
 from megalm.nn.fused_layer import FusedLayer
 from megalm.nn.rope import Angles, RotatingAttention
 from megalm.parallel.context import AttentionByHeads, key_value_copies
@@ -46,6 +47,7 @@ _OPTIONS = (
         "local_rope_base",
         "dropout",
         "attention_dropout",
+        "experts",
     ),
 )
 # Transformer Engine folds a norm into the linear layer after it. Checkpoints use the plain names.
@@ -229,19 +231,31 @@ def _layer(
         ),
     )
     first = column if config.bias_activation_fusion else partial(_adding_its_bias, column)
-    mlp = MLPSubmodules(linear_fc1=first, linear_fc2=row)
+    mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=first, linear_fc2=row))
     kind, options = PostNormLayer if post_norm else TransformerLayer, {}
-    if context.kernels.fuses_layers:
+    if stack.experts:
+        mlp = partial(_experts_of_layer, stack, number, context)
+        norms["pre_mlp_layernorm"] = norm
+    elif context.kernels.fuses_layers:
         kind = FusedLayer
         options = {"context": context, "stack": stack}
     modules = TransformerLayerSubmodules(
         self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
-        mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
+        mlp=mlp,
         mlp_bda=get_bias_dropout_add,
         **norms,
     )
     return ModuleSpec(kind, params=options, submodules=modules)
+
+
+def _experts_of_layer(
+    stack: LayerConfig, number: int, context: StageContext, config: TransformerConfig, **_: Any
+) -> ExpertLayer:
+    assert stack.experts
+    own = expert_settings(stack.experts, stack.ffn_width, context)
+    own |= _activation(stack.activation, False, context.kernels.fuses_elementwise)
+    return ExpertLayer(changed(config, **own), stack, number, context)
 
 
 def _core_of_layer(

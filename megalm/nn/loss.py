@@ -66,6 +66,10 @@ class BatchStatistics:
     def counts(self) -> Tensor:
         return self.values[: len(self.terms)]
 
+    @property
+    def tokens(self) -> Tensor:
+        return self.values[len(self.terms)]
+
     def weights(self, scale: float) -> Tensor:
         """For each term's sum: `scale` x the term's weight, over its targets."""
         own = torch.tensor([scale * term.weight for term in self.terms], dtype=torch.float64)

@@ -77,7 +77,7 @@ class Stack(Model):
     def initial_std(self, shard: Shard) -> float:
         config = self.model_config
         std = shard.whole_shape[1] ** -0.5 if config.init == "fan_in" else config.init_std
-        matrix = config.matrices.get(".".join(shard.key.split(".")[-3:-1]))
+        matrix = config.matrix_of(shard.key)
         is_scaled = config.scale_residual_init and matrix and not matrix.is_column_parallel
         return std / math.sqrt(2 * config.layers) if is_scaled else std
 
@@ -102,7 +102,9 @@ class Stack(Model):
             embedded = self._embed(
                 *(own_tokens(batch.tensor(n), self.context_group) for n in names)
             )
-        hidden = self._transform(embedded, batch.segments("lengths", batch.longest or self.longest))
+        segments = batch.segments("lengths", batch.longest or self.longest)
+        segments.real_tokens = batch.tokens
+        hidden = self._transform(embedded, segments)
         if self.post_process and self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False, group=self.tp_group

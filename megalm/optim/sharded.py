@@ -33,7 +33,9 @@ class Optimizer:
             overrides(groups),
             use_gloo_process_groups=False,
         )
-        (self._sharded,) = self._chain.chained_optimizers
+        # Under expert parallelism the experts have a second one, over fewer ranks.
+        self._parts = [part for part in self._chain.chained_optimizers if part.optimizer]
+        self._sharded = self._parts[0]
         self._adam, self._clip = self._sharded.optimizer, config.clip
         # In Megatron's own Adam, they take part in the unscaling, overflow check and clipping.
         self._unreplicated = [p.parameter for model in models for p in model.unreplicated_shards()]
@@ -46,13 +48,14 @@ class Optimizer:
         decay = config.weight_decay
         if config.decay_ignores_peak and config.lr:
             decay /= config.lr  # AdamW multiplies it by the learning rate
-        for group in self._adam.param_groups:
+        for group in self._groups():
             group["weight_decay"] = decay * group["wd_mult"]
             if self._is_torch:
                 group["fused"] = True
         self._on_muon: dict[Parameter, tuple[Tensor, dict[str, Any]]] = {}  # its slice and group
         self._muon = self._start_muon(run) if config.name == "muon" else None
-        self._sharded.init_state_fn(self._adam)  # of the slices that have no state yet
+        for part in self._parts:
+            part.init_state_fn(part.optimizer)  # of the slices that have no state yet
         self._set_update_count(0)
 
         for model in models:
@@ -60,16 +63,17 @@ class Optimizer:
 
     def _start_muon(self, run: RunConfig) -> Muon:
         """Its slices stay in Adam's groups, so that Megatron measures, copies and gathers them."""
-        places = self._sharded.model_param_group_index_map
+        places = {p: part for part in self._parts for p in part.model_param_group_index_map}
         models = [replica.module for replica in self._replicas]
         own = [
             s for model in models for s in shards(model) if s.parameter in places and is_for_muon(s)
         ]
         for parameter in dict.fromkeys(shard.parameter for shard in own):
-            number, at = places[parameter]
-            group = self._adam.param_groups[number]
+            number, at = places[parameter].model_param_group_index_map[parameter]
+            adam = places[parameter].optimizer
+            group = adam.param_groups[number]
             flat = group["params"][at]
-            self._adam.state[flat] = {MOMENTUM: torch.zeros_like(flat)}
+            adam.state[flat] = {MOMENTUM: torch.zeros_like(flat)}
             self._on_muon[parameter] = flat, group
         # fp16 has too little range for it, and is meant for GPUs that lack bf16.
         dtype = torch.bfloat16 if DTYPES[run.train.precision] == torch.bfloat16 else torch.float32
@@ -92,8 +96,9 @@ class Optimizer:
         Megatron's own step makes the host wait several times, without Transformer Engine once for
         each tensor, and passes over the gradients once each to unscale and to clip them.
         """
-        self._sharded._copy_model_grads_to_main_grads()
-        counted = {id(gradient): gradient for gradient in self._sharded.get_grads_for_grad_norm()}
+        for part in self._parts:
+            part._copy_model_grads_to_main_grads()
+        counted = {id(own): own for part in self._parts for own in part.get_grads_for_grad_norm()}
         copies = [gradient for gradient in self._gradients() if id(gradient) not in counted]
         square = torch.zeros(1, dtype=torch.float64, device=current_device())
         for share, gradients in ((1, list(counted.values())), (0, copies)):
@@ -112,7 +117,7 @@ class Optimizer:
         factor = min(self._clip / (norm + 1e-6) if self._clip else 1.0, 1.0) / scale
         if factor != 1 and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, factor)
-        for group in self._adam.param_groups:
+        for group in self._groups():
             group["lr"] = lr * group["lr_mult"]
         if self._muon:
             inputs = {}
@@ -124,15 +129,19 @@ class Optimizer:
         return self._chain.step_with_ready_grads()
 
     def _gradients(self) -> list[Tensor]:
-        return [shard.grad for shard in self._sharded.get_parameters()]
+        return [shard.grad for part in self._parts for shard in part.get_parameters()]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for part in self._parts for group in part.optimizer.param_groups]
 
     def slices(self) -> Slices:
-        sharded, slices = self._sharded, {}
-        for parameter in sharded.model_param_group_index_map:
-            state = sharded._get_main_param_and_optimizer_states(parameter)
-            tensors = {WEIGHTS: state["param"]} | _moments(state)
-            start = sharded._get_model_param_range_map(parameter)["param"].start
-            slices[parameter] = Slice(start, tensors)
+        slices = {}
+        for part in self._parts:
+            for parameter in part.model_param_group_index_map:
+                state = part._get_main_param_and_optimizer_states(parameter)
+                tensors = {WEIGHTS: state["param"]} | _moments(state)
+                start = part._get_model_param_range_map(parameter)["param"].start
+                slices[parameter] = Slice(start, tensors)
         for parameter in self._unreplicated:
             state = self._adam.state[parameter]
             tensors = {WEIGHTS: parameter.data} | _moments(state)
@@ -155,12 +164,13 @@ class Optimizer:
 
     def _set_update_count(self, updates: int) -> None:
         """torch counts for each parameter; Transformer Engine and Apex for each group."""
-        for group in self._adam.param_groups:
-            if not self._is_torch:
-                group["step"] = updates
-                continue
-            for shard in group["params"]:
-                self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+        for adam in (part.optimizer for part in self._parts):
+            for group in adam.param_groups:
+                if not self._is_torch:
+                    group["step"] = updates
+                    continue
+                for shard in group["params"]:
+                    adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
 
 
 def _moments(state: dict[str, Tensor]) -> dict[str, Tensor]:

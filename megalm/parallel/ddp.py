@@ -35,7 +35,7 @@ class Replica(distributed.DistributedDataParallel):
             overlap_param_gather=overlap,
         )
         layout = DistributedOptimizer.compute_full_param_layout(
-            list(model.parameters()), bucket_size, ranks, config
+            list(model.parameters()), bucket_size, ranks, config, model.pg_collection.expt_dp.size()
         )
         super().__init__(
             model.config, config, model, disable_bucketing=not in_buckets, full_param_layout=layout

@@ -36,14 +36,15 @@ class Shard:
 
 
 def shards(model: "Model") -> list[Shard]:
-    """SwiGLU's gate and value rows are a shard each. Vocabulary padding is in none."""
+    """SwiGLU's gate and value rows are a shard each, as are experts'. Vocabulary padding is in none."""
     sharded = model.sharded_state_dict(
         metadata={"non_homogeneous_layers": True, "dp_cp_group": model.pg_collection.dp_cp}
     )
     found = []
     for name, parameter in model.named_parameters():
         entry, row, role = sharded[name], 0, _role(model, name, parameter)
-        for part in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
+        entry = entry.build() if isinstance(entry, ShardedTensorFactory) else entry
+        for part in entry if isinstance(entry, list) else [entry]:
             shape, rows = part.global_shape, part.local_shape[0]
             if part.allow_shape_mismatch:  # Megatron's mark on what runs over the vocabulary
                 shape = (model.vocab_size, *shape[1:])
@@ -54,6 +55,17 @@ def shards(model: "Model") -> list[Shard]:
                 found.append(shard)
             row += part.local_shape[0]
     return [*found, *model.unreplicated_shards()]
+
+
+def originals(model: "Model") -> list[Shard]:
+    """Over all ranks, these have each weight once."""
+    groups, alone = model.pg_collection, {s.parameter for s in model.unreplicated_shards()}
+
+    def is_first(parameter: Tensor) -> bool:
+        replicas = groups.dp_cp if getattr(parameter, "allreduce", True) else groups.expt_dp
+        return parameter in alone or replicas.rank() == 0
+
+    return [shard for shard in shards(model) if is_first(shard.parameter) and not shard.is_copy]
 
 
 def fill(

@@ -13,7 +13,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 Patch = tuple[object, str, object]  # owner, attribute, replacement
 
@@ -38,6 +40,24 @@ def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
     return result
+
+
+def _all_gather(
+    outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any
+) -> Any:
+    if all(output.shape == own.shape for output in outputs):
+        return dist.distributed_c10d.all_gather(outputs, own, group, **options)
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+    return None
+
+
+def _counts_on_host(dispatcher: Any, _point: str, counts: torch.Tensor) -> torch.Tensor:
+    for name in ("input_splits", "output_splits", "output_splits_tp"):
+        if isinstance(sizes := getattr(dispatcher, name), torch.Tensor):
+            setattr(dispatcher, name, sizes.numpy())
+    return counts
 
 
 def patches() -> dict[str, list[Patch]]:
@@ -77,13 +97,27 @@ def patches() -> dict[str, list[Patch]]:
     }
 
 
+def expert_patches() -> dict[str, list[Patch]]:
+    """Those that only experts on several ranks need."""
+    return {
+        "the dispatcher copies its counts to the host on a stream of its own": [
+            (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", torch.cpu.current_stream()),
+            (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _counts_on_host),
+        ],
+        "an all-to-all of uneven parts allocates on the current device": [
+            (torch.Tensor, "new_empty", _allocating_on_cpu(torch.Tensor.new_empty))
+        ],
+        "gloo gathers only parts of one size": [(dist, "all_gather", _all_gather)],
+    }
+
+
 @contextmanager
 def installed() -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             with torch.device("cpu"):  # torch lists its constructors once, and must not find ours
                 torch.empty(0)
-            for group in patches().values():
+            for group in (patches() | expert_patches()).values():
                 for owner, attribute, replacement in group:
                     stack.enter_context(patch.object(owner, attribute, replacement))
         yield

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -22,11 +21,12 @@ from megalm.kernels.segments import upload
 from megalm.nn import Batch, Model
 from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
+from megalm.nn.router import Balance, load_metrics
 from megalm.optim.schedule import rate_at
 from megalm.optim.sharded import Optimizer
 from megalm.parallel.ddp import replicate
 from megalm.parallel.groups import seed_dropout
-from megalm.parallel.shards import shards
+from megalm.parallel.shards import originals
 from megalm.runtime.devices import current_device
 from megalm.training.graphs import Graphs
 from megalm.training.prepare import Job
@@ -39,6 +39,7 @@ class StepResult:
     lr: float
     grad_norm: float | None  # None if the update was skipped
     loss_scale: float | None
+    expert_load: dict[str, dict[str, float]] = field(default_factory=dict, kw_only=True)
 
 
 class Trainer:
@@ -50,6 +51,7 @@ class Trainer:
         job.kernels.open()
         chunks: Iterable[int | None] = range(job.layout.chunks) if job.layout.chunks else [None]
         self.models = [self._build_stage(job, chunk) for chunk in chunks]
+        self._balance = Balance(self.models, job.config.model)
         self.graphs = Graphs(self.models[0], self._terms) if job.choice.graphs else None
         self._stream = self.graphs.own_stream if self.graphs else nullcontext
         with self._stream():
@@ -84,11 +86,16 @@ class Trainer:
         # Megatron's schedule averages over the micro-batches, and its DDP over the replicas.
         weights = statistics.weights(len(batches) * self._layout.data)
         self.optimizer.zero_grad()
+        self._balance.begin_step(statistics.tokens)
         sums = sum(self._forward_backward(batches, weights), self._zeros())
         for model in self.models if upcoming else ():
             model.look_ahead(upcoming or ())
-        sums, values, hours, measures = _on_host(
-            self._of_all_ranks(sums), statistics.values, self._hours(), self.optimizer.measure()
+        sums, values, hours, measures, load = _on_host(
+            self._of_all_ranks(sums),
+            statistics.values,
+            self._hours(),
+            self.optimizer.measure(),
+            self._balance.end_step(),
         )
         norm, scale = measures.tolist()
         lr = rate_at(self._config, before)
@@ -104,7 +111,14 @@ class Trainer:
             hours=float(hours),
         )
         loss_scale = scale if train.precision == "fp16" else None
-        return StepResult(self.progress, scores, lr, norm if is_applied else None, loss_scale)
+        return StepResult(
+            self.progress,
+            scores,
+            lr,
+            norm if is_applied else None,
+            loss_scale,
+            expert_load=load_metrics(load),
+        )
 
     def evaluate(self, steps: Iterable[list[Batch]]) -> Scores:
         return self.evaluate_sources(steps, 1)[0]
@@ -133,8 +147,7 @@ class Trainer:
 
     def parameter_count(self) -> int:
         """Of the whole model, tied ones once. Collective."""
-        find = shards if self._groups.dp_cp.rank() == 0 else methodcaller("unreplicated_shards")
-        held = (shard for model in self.models for shard in find(model) if not shard.is_copy)
+        held = (shard for model in self.models for shard in originals(model))
         count = torch.tensor(sum(shard.data.numel() for shard in held), device=current_device())
         dist.all_reduce(count)
         return int(count)

@@ -44,10 +44,11 @@ CASES = {
     "local_rope_base": [(50, ROPE | {"window": 5, "window_pattern": ["global", "local"]})],
 }
 RANDOM = {"dropout", "attention_dropout"}  # compared by their statistics, in tests/fast
+OWN_TESTS = {"experts"}  # in test_experts.py
 
 
 def test_every_option_has_a_case():
-    assert {*CASES, *RANDOM} == set(LayerConfig().options())
+    assert {*CASES, *RANDOM, *OWN_TESTS} == set(LayerConfig().options())
 
 
 @pytest.mark.parametrize(

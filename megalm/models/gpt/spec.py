@@ -8,6 +8,7 @@ from megalm.data.tokenizers.framing import Framing
 from megalm.family.hf_class import HfClass
 from megalm.family.spec import StackSpec
 from megalm.models.gpt.config import GptConfig
+from megalm.models.gpt.hf.experts import Mixtral, Qwen3Moe
 from megalm.models.gpt.hf.gpt2 import Gpt2
 from megalm.models.gpt.hf.llama import Llama
 from megalm.models.gpt.hf.mistral import Mistral
@@ -25,6 +26,8 @@ class GptSpec(StackSpec[GptConfig]):
         Qwen2(),
         Qwen3(),
         SmolLM3(),
+        Mixtral(),
+        Qwen3Moe(),
     )
 
     def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:

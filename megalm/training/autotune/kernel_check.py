@@ -19,7 +19,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megalm.config import Precision, RunConfig
+from megalm.config import ModelConfig, Precision, RunConfig
 from megalm.family.base import build_stage, family_of
 from megalm.kernels.base import Kernels
 from megalm.kernels.recording import on_host
@@ -58,8 +58,9 @@ class KernelCheck:
         self._job, self._groups = job, copy(groups)
         self._groups.intra_dist_opt = solitary_groups().intra_dist_opt
         config, self._bound = job.config, BOUNDS[job.config.train.precision]
-        parallel = config.parallel.changed(pipeline=1)
-        self._config = config.changed(model=config.model.shallow(), parallel=parallel)
+        parallel = config.parallel.changed(pipeline=1, expert=1)
+        model = _without_routing(config.model.shallow())
+        self._config = config.changed(model=model, parallel=parallel)
         self._family = family_of(self._config, job.tokenizer)
         self._samples = self._micro_batch(0)
         (self._batch,) = self._family.collate([self._samples])
@@ -141,7 +142,8 @@ class KernelCheck:
         context = self._job.context(groups or self._groups).without_pipeline(config.model.layers)
         context = replace(context, kernels=kernels, precision=config.train.precision)
         seed_dropout(self._groups, 0, 0)  # Transformer Engine's layers look it up
-        model = build_stage(config, replace(context, layout=replace(context.layout, data=1)))
+        layout = replace(context.layout, data=1, expert=1)
+        model = build_stage(config, replace(context, layout=layout))
         for parameter in model.parameters():
             parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.grad_added_to_main_grad = False
@@ -213,6 +215,14 @@ def compare(found: Results, references: Sequence[Results], bound: float, whose: 
     if any(failures):
         at = failures.index(True)
         raise Mismatch(f"{list(found)[at]} is {float(errors[at]):.1%} off {whose}")
+
+
+def _without_routing(model: ModelConfig) -> ModelConfig:
+    """With only as many experts as are active, or rounding would send some tokens to others."""
+    if not model.experts:
+        return model
+    count = max(model.experts.active, 2)
+    return model.changed(experts=model.experts.changed(count=count, active=count))
 
 
 def _without_dropout(config: RunConfig) -> RunConfig:

@@ -124,6 +124,7 @@ class Reporter:
             "samples": progress.samples,
             "tokens": progress.tokens,
             "skipped_updates": progress.step - progress.updates,
+            **result.expert_load,
         }
         if dropped := sum(scores.dropped_tokens for scores in interval):
             metrics["dropped_share"] = dropped / (dropped + tokens)

@@ -13,10 +13,9 @@ from megalm.models.gpt.hf.decoder import Decoder
 SILU = ("silu", "swish")
 GATED = {"positions": "rope", "norm": "rmsnorm", "activation": "swiglu"}
 GATED_OPTIONS = ("kv_heads", "rope_base", "rope_scaling")  # of `read_gated` and `gated_settings`
-_LAYER = (
+_BEFORE_MLP = (
     *("input_layernorm", "post_attention_layernorm"),
     *(f"self_attn.{x}_proj" for x in "qkvo"),
-    *(f"mlp.{x}_proj" for x in ("gate", "up", "down")),
 )
 
 
@@ -35,6 +34,7 @@ def gated_keys(stack: Keys, vocabulary: int, positions: int, tied: bool = False)
 class GatedDecoder(Decoder):
     fixed: ClassVar[Settings] = GATED | {"bias": False}
     handled: ClassVar[tuple[str, ...]] = (*GATED_OPTIONS, "head_dim")
+    mlp: ClassVar[tuple[str, ...]] = tuple(f"mlp.{x}_proj" for x in ("gate", "up", "down"))
     # The class's defaults.
     kv_heads: ClassVar[int | None] = None
     head_dim: ClassVar[int | None] = None
@@ -57,7 +57,7 @@ class GatedDecoder(Decoder):
         mappings = {WORDS: same("model.embed_tokens.weight", config.vocabulary, config.hidden_size)}
         for n in range(config.layers):
             ours, theirs = f"decoder.layers.{n}", f"model.layers.{n}"
-            mappings |= layer(ours, theirs, _LAYER, config)
+            mappings |= layer(ours, theirs, (*_BEFORE_MLP, *self.mlp), config)
             for x in "qk" * config.qk_norm:
                 gain = same(f"{theirs}.self_attn.{x}_norm.weight", config.head_size)
                 mappings[f"{ours}.self_attention.{x}_layernorm.weight"] = gain

@@ -1,0 +1,97 @@
+"""Expert parallelism against one rank."""
+
+import json
+
+import pytest
+
+import megalm
+from megalm.config import Layout
+from megalm.plan.parameters import held_by_rank, parameter_count
+from megalm.runtime import cpu_shim, launch
+from megalm.training.trainer import Trainer
+from tests.cuda.variants import LLAMA
+from tests.helpers import extra, series, write_config
+from tests.parallel.test_context import assert_alike
+from tests.ranks import RankError, run_ranks
+
+EXPERTS = {"count": 4, "active": 2, "ffn_size": 24, "balance": 0.5}
+GATED = LLAMA | {"kv_heads": 2, "experts": EXPERTS, "rope_base": 20, "init_std": 0.3}
+# Micro-batches of many sizes, in which some ranks have only padding and some experts no token.
+RAGGED = {
+    "experts": EXPERTS | {"count": 8, "active": 1, "renormalize": False},
+    "rows": {"training": "documents", "held_out": "documents"},
+}
+CASES = {
+    "gated": (GATED, "train.recompute=full"),
+    "ragged": (RAGGED, "train.micro_batch_size=1"),
+    "muon": (GATED, "optimizer.name=muon"),
+}
+slow = pytest.mark.slow
+
+
+def config_of(directory, name, *settings):
+    (directory := directory / name).mkdir(exist_ok=True)
+    model, own = CASES[name]
+    usual = "train.steps=4", "optimizer.eps=1e-2", "eval.every=2"
+    model = f"model={json.dumps(model | {'layers': 2})}"
+    return megalm.load_config(write_config(directory, "gpt"), [model, *usual, own, *settings])
+
+
+def train_all(configs):
+    def counting(trainer, count=Trainer.parameter_count):
+        model, layout = trainer._config.model, Layout.of(trainer._config, launch.world_size())
+        held = sum(p.numel() for stage in trainer.models for p in stage.parameters())
+        assert held == held_by_rank(model, layout, trainer._groups.pp.rank())
+        assert (total := count(trainer)) == parameter_count(model)
+        return total
+
+    Trainer.parameter_count = counting
+    return [megalm.train(config) for config in configs]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "names"),
+    [
+        (2, "expert: 2", ["gated", "ragged"]),
+        extra(4, "expert: 2, tensor: 2", CASES),
+        pytest.param(4, "expert: 2", ["muon"], marks=slow),
+        pytest.param(4, "expert: 2, pipeline: 2", CASES, marks=slow),
+        pytest.param(4, "expert: 2, pipeline: 2, stage_layers: [2, 0]", ["muon"], marks=slow),
+        pytest.param(4, "expert: 4, context: 2", ["gated", "ragged"], marks=slow),
+        pytest.param(4, "tensor: 2, context: 2", ["ragged"], marks=slow),
+        pytest.param(8, "expert: 2, tensor: 2, pipeline: 2", ["gated"], marks=slow),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_it_gives_one_ranks_losses_and_resumes_on_one(tmp_path, ranks, layout, names):
+    own = f"parallel={{{layout}}}", "train.stop_after=3"
+    run_ranks(ranks, train_all, [config_of(tmp_path, name, *own) for name in names])
+    for name in names:
+        alone = megalm.train(config_of(tmp_path, name, f"run.dir={tmp_path / name}/alone"))
+        assert_alike(run := megalm.train(config_of(tmp_path, name)), alone)
+        assert series(run, "expert_load_max") == series(alone, "expert_load_max")
+
+
+@slow
+def test_one_ranks_checkpoint_resumes_with_parallel_experts(tmp_path):
+    run = megalm.train(config_of(tmp_path, "gated", "train.stop_after=2"))
+    run_ranks(4, train_all, [config_of(tmp_path, "gated", "parallel.expert=2")])
+    assert_alike(run, megalm.train(config_of(tmp_path, "gated", f"run.dir={tmp_path}/alone")))
+
+
+def train_without(reason, at, config):
+    patches = cpu_shim.expert_patches()
+    del patches[reason][at]
+    cpu_shim.expert_patches = lambda: patches
+    megalm.train(config)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reason", "at"),
+    [(why, at) for why, group in cpu_shim.expert_patches().items() for at in range(len(group))],
+)
+def test_each_patch_is_still_needed(tmp_path, reason, at):
+    config = config_of(tmp_path, "gated", "parallel={expert: 2, tensor: 2}")
+    with pytest.raises(RankError):
+        run_ranks(4, train_without, reason, at, config)
