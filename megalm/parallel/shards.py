@@ -36,7 +36,7 @@ class Shard:
 
 
 def shards(model: "Model") -> list[Shard]:
-    """SwiGLU's gate and value rows are a shard each, as are experts'. Vocabulary padding is in none."""
+    """An expert's, a gate's and a value's rows are a shard each. Vocabulary padding is in none."""
     sharded = model.sharded_state_dict(
         metadata={"non_homogeneous_layers": True, "dp_cp_group": model.pg_collection.dp_cp}
     )

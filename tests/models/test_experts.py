@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import megalm
 from megalm.config import Layout, spec_of
-from megalm.inference.decoding import Sampling
-from megalm.inference.generation import generate
+from megalm.inference.generation import Sampling, generate
 from megalm.kernels.torch import TorchKernels
 from megalm.models.gpt.config import GptConfig
 from megalm.nn.flops import attention_flops, stack_flops

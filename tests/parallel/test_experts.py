@@ -42,7 +42,8 @@ def train_all(configs):
         model, layout = trainer._config.model, Layout.of(trainer._config, launch.world_size())
         held = sum(p.numel() for stage in trainer.models for p in stage.parameters())
         assert held == held_by_rank(model, layout, trainer._groups.pp.rank())
-        assert (total := count(trainer)) == parameter_count(model)
+        total = count(trainer)
+        assert total == parameter_count(model)
         return total
 
     Trainer.parameter_count = counting

@@ -30,7 +30,7 @@ from megalm.runtime.devices import DTYPES, current_device
 
 # In the order that stored fingerprints have them.
 _SHAPING = "heads norm_eps activation norm positions rope_base kv_heads window"
-_LATER = "rope_scaling rope_pattern window_pattern local_rope_base"  # counted only where set
+_LATER = "rope_scaling rope_pattern window_pattern local_rope_base experts"  # only where set
 
 
 def context_of(config: RunConfig) -> int:
