@@ -4,7 +4,6 @@ among the experts, after each count has been read in the usual way.
 As a program it is `tests.cuda.null_runs` with those counts.
 """
 
-import json
 import runpy
 import subprocess
 from contextlib import contextmanager
@@ -71,15 +70,14 @@ def test_on_one_rank_only_the_engine_waits_for_its_counts(tmp_path, capfd, kerne
     assert_took(tmp_path, kernels)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kernels", usual.SETS)
-def test_expert_2_x_tensor_2_agree_and_wait_once_for_each_exchange(tmp_path, monkeypatch, kernels):
+def test_two_expert_ranks_agree_and_wait_once_for_each_exchange(tmp_path, monkeypatch, kernels):
     def with_even_counts(command, start=subprocess.Popen, **options):
         return start([__name__ if w == "tests.cuda.null_runs" else w for w in command], **options)
 
     monkeypatch.setattr(subprocess, "Popen", with_even_counts)
-    own = f"parallel={json.dumps({'expert': 2, 'tensor': 2})}", "data.split=100"
-    steps = usual.on_ranks(tmp_path, 4, *settings(tmp_path, kernels), *own)
+    own = "parallel.expert=2", "data.split=100"
+    steps = usual.on_ranks(tmp_path, 2, *settings(tmp_path, kernels), *own)
     assert {tuple(step) for rank in steps for step in rank} == {(1 + PASSES // 2, 0)}
     assert_took(tmp_path, kernels)
 

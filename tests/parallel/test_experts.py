@@ -6,8 +6,11 @@ import pytest
 
 import megalm
 from megalm.config import Layout
+from megalm.kernels.torch import TorchKernels
 from megalm.plan.parameters import held_by_rank, parameter_count
 from megalm.runtime import cpu_shim, launch
+from megalm.training import prepare
+from megalm.training.autotune import passed_checks
 from megalm.training.trainer import Trainer
 from tests.cuda.variants import LLAMA
 from tests.helpers import extra, series, write_config
@@ -53,8 +56,9 @@ def train_all(configs):
 @pytest.mark.parametrize(
     ("ranks", "layout", "names"),
     [
-        (2, "expert: 2", ["gated", "ragged"]),
-        extra(4, "expert: 2, tensor: 2", CASES),
+        (2, "expert: 2", ["gated"]),
+        extra(4, "expert: 2, tensor: 2", ["gated"]),
+        pytest.param(4, "expert: 2, tensor: 2", ["ragged", "muon"], marks=slow),
         pytest.param(4, "expert: 2", ["muon"], marks=slow),
         pytest.param(4, "expert: 2, pipeline: 2", CASES, marks=slow),
         pytest.param(4, "expert: 2, pipeline: 2, stage_layers: [2, 0]", ["muon"], marks=slow),
@@ -78,6 +82,19 @@ def test_one_ranks_checkpoint_resumes_with_parallel_experts(tmp_path):
     run = megalm.train(config_of(tmp_path, "gated", "train.stop_after=2"))
     run_ranks(4, train_all, [config_of(tmp_path, "gated", "parallel.expert=2")])
     assert_alike(run, megalm.train(config_of(tmp_path, "gated", f"run.dir={tmp_path}/alone")))
+
+
+def train_checked(config):
+    prepare.candidates = lambda *_: [[TorchKernels(fuses_layers=True)]]
+    passed_checks.read = lambda _: None
+    return megalm.train(config)
+
+
+@slow
+def test_the_kernel_check_passes_on_tensor_ranks_in_16_bits(tmp_path):
+    own = "parallel.tensor=2", "train={steps: 1, precision: bf16}", "data.split=100"
+    run, _ = run_ranks(2, train_checked, config_of(tmp_path, "gated", *own))
+    assert series(run, "grad_norm")[0] > 0
 
 
 def train_without(reason, at, config):

@@ -182,7 +182,7 @@ class KernelCheck:
             is_of_own_tokens = is_table or getattr(own, "sequence_parallel", False)
             if is_of_own_tokens and model.tp_group.size() > 1:
                 dist.all_reduce(values, group=model.tp_group)
-            rows = f" from row {shard.rows.start}" if shard.rows.start else ""
+            rows = f" from row {shard.offset[0]}" if shard.offset[0] else ""
             results[f"the gradient of {shard.key}{rows}"] = values
         if (ranks := model.pg_collection.cp).size() > 1:  # each has those of its own tokens
             for values in results.values():
