@@ -1,6 +1,7 @@
 """How a config divides over a number of processes."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 from megalm.config.run import RunConfig
@@ -148,6 +149,7 @@ def _stage_layers(config: RunConfig) -> tuple[int, ...]:
     return _balanced(layers, stages, *config.model.end_costs(config.data.seq_length))
 
 
+@cache
 def _balanced(layers: int, stages: int, first_cost: float, last_cost: float) -> tuple[int, ...]:
     """Each layer goes to the stage with the least work. A tie goes to the later one, which holds
     the activations of fewer micro-batches."""

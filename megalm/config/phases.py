@@ -16,6 +16,7 @@ from megalm.config.data import CheckedBlend
 from megalm.config.progress import Progress
 from megalm.config.rope import RopeScaling
 from megalm.config.section import EXECUTION, Section, Share
+from megalm.config.training import MicroBatch
 
 
 class _Changes(Section):
@@ -39,7 +40,7 @@ class PhaseData(_Changes):
 class PhaseTrain(_Changes):
     global_batch_size: PositiveInt | None = None
     """The phase's `train.global_batch_size`."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: MicroBatch | None = None
     """The phase's `train.micro_batch_size`."""
 
 

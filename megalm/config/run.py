@@ -1,6 +1,7 @@
 """`RunConfig`, and the checks that span its sections."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -209,12 +210,22 @@ class RunConfig(Section):
     def with_train(self, **changes: object) -> Self:
         return self.changed(train=self.train.changed(**changes))
 
+    def with_micro_batches(self, sizes: Sequence[int]) -> Self:
+        """One for each of `in_each_phase`. A phase states its own only where it must."""
+        phases = tuple(
+            phase.changed(train=phase.train.changed(micro_batch_size=size))
+            if phase.train.micro_batch_size or size != before
+            else phase
+            for phase, (before, size) in zip(self.phases, pairwise(sizes), strict=True)
+        )
+        return self.changed(phases=phases).with_train(micro_batch_size=sizes[0])
+
     def fitted(self, world_size: int) -> Self:
         """Under `train.fit_micro_batch`, with the largest micro-batch that the layout allows."""
         train, parallel = self.train, self.parallel
         replicas = max(world_size // parallel.replica_ranks, 1)
         unit = replicas * (parallel.pipeline if parallel.interleave > 1 else 1)
-        if not train.fit_micro_batch:
+        if not train.fit_micro_batch or isinstance(train.micro_batch_size, training.Auto):
             return self
         sizes = range(min(train.micro_batch_size, train.global_batch_size), 0, -1)
         fitting = (size for size in sizes if train.global_batch_size % (size * unit) == 0)

@@ -1,14 +1,18 @@
 """The sections that say how long a run trains, on what ranks, and what it saves and reports."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -26,6 +30,24 @@ def _step_range(value: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2] or found[1])
 
 
+class Auto(int):
+    """A micro-batch size that is still to be chosen. Until then it is 1, which suits any batch."""
+
+
+def _size_or_auto(value: Any, validate: Callable[[Any], int]) -> int:
+    if isinstance(value, Auto) or str(value).strip().lower() == "auto":
+        return Auto(1)
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"expected a whole number above 0, or auto; got {value!r}") from None
+
+
+MicroBatch = Annotated[
+    PositiveInt,
+    WrapValidator(_size_or_auto),
+    PlainSerializer(lambda size: "auto" if isinstance(size, Auto) else size),
+]
 StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
 Ramp = Annotated[
     tuple[PositiveInt, PositiveInt, PositiveInt],
@@ -68,9 +90,10 @@ class TrainConfig(Section):
     rampup_batch_size: Ramp | None = None
     """A [batch ramp](phases.md#a-batch-ramp), as in Megatron: the first size, the increment, and
     the samples over which it rises to `train.global_batch_size`."""
-    micro_batch_size: Annotated[PositiveInt, EXECUTION] = 16
+    micro_batch_size: Annotated[MicroBatch, EXECUTION] = 16
     """The number of samples in one forward pass on one replica. Gradient accumulation makes up the
-    global batch, so this changes memory and speed, and not the gradient."""
+    global batch, so this changes memory and speed, and not the gradient. `auto` takes [the largest
+    that fits](layouts.md#the-micro-batch)."""
     fit_micro_batch: Annotated[bool, EXECUTION] = False
     """Lowers the micro-batch size until it divides each replica's share of the global batch."""
     precision: Precision = "bf16"
@@ -87,8 +110,9 @@ class TrainConfig(Section):
     """Whether each micro-batch is replayed as a [CUDA graph](kernels.md#cuda-graphs). Default: true
     where the run can have them."""
     recompute: Annotated[Literal["none", "selective", "full"], EXECUTION] = "none"
-    """Activation checkpointing, which trades time for memory. The backward pass computes again the
-    attention core (`selective`), each whole layer (`full`), or nothing (`none`)."""
+    """Activation checkpointing, which trades time for memory. The backward pass computes again each
+    whole layer (`full`), nothing (`none`), or the attention core (`selective`), which [cannot save
+    the scores' memory](layouts.md#activation-checkpointing), as fused attention keeps none."""
     recompute_layers: Annotated[PositiveInt | None, EXECUTION] = None
     """Under `train.recompute=full`, only the first so many layers of each stage. Default: all."""
     init_from: str | None = None

@@ -11,10 +11,11 @@ from megalm.config.layer import Count
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError
+from megalm.family.flops import matrix_flops
 from megalm.family.hf_class import HfClass
 
 if TYPE_CHECKING:
-    from megalm.plan.memory import Activations
+    from megalm.plan.activations import Activations
 
 
 class Parts(NamedTuple):
@@ -45,12 +46,29 @@ class Spec[C: ModelConfig](ABC):
         """One rank's share of those that are divided among all of them."""
         return 0
 
-    def first_stage_activations(self, sizes: "Activations", in_flight: float) -> float:
-        """In bytes, beside those of its layers."""
+    def first_stage_activations(self, sizes: "Activations") -> float:
+        """The bytes that it keeps of a micro-batch, beside those of its layers."""
+        return 0
+
+    def first_stage_working(self, sizes: "Activations") -> float:
+        """The most that it holds of a micro-batch once that is back through its layers."""
         return 0
 
     @abstractmethod
-    def last_stage_activations(self, sizes: "Activations") -> float: ...
+    def last_stage_activations(self, sizes: "Activations") -> float:
+        """The most that it holds of a micro-batch after its layers."""
+
+    def waiting_gradients(self, sizes: "Activations") -> float:
+        """What stays of that during its layers' backward pass."""
+        return 0
+
+    def step_buffers(self, sizes: "Activations", pipeline_rank: int) -> float:
+        """What a rank holds throughout a step."""
+        return 0
+
+    def end_flops(self, seq_length: int) -> tuple[float, float]:
+        """What a usual sample takes on the first and on the last stage, beside their layers."""
+        return 0, 0
 
     def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
         """About how many training samples documents of so many tokens give."""
@@ -101,4 +119,25 @@ class StackSpec[C: StackConfig](Spec[C]):
         return Parts(words + Count(0, positions * config.hidden_size), last, words * tied)
 
     def last_stage_activations(self, sizes: "Activations") -> float:
-        return sizes.head(scored_share=1)
+        return sizes.head(self.scored_share)
+
+    def first_stage_activations(self, sizes: "Activations") -> float:
+        """The mask of the embeddings' dropout."""
+        drops = bool(self.config.embedding_dropout or self.config.dropout)
+        return sizes.size(sizes.positions, drops * self.config.hidden_size / sizes.value, 0)
+
+    def first_stage_working(self, sizes: "Activations") -> float:
+        return sizes.word_weights * sizes.value + 2 * self.waiting_gradients(sizes)
+
+    def waiting_gradients(self, sizes: "Activations") -> float:
+        is_shared = self.config.tie_embeddings and sizes.layout.pipeline == 1
+        return sizes.word_weights * sizes.value * is_shared
+
+    def end_flops(self, seq_length: int) -> tuple[float, float]:
+        weights = self.config.hidden_size * self.config.vocabulary
+        return 0, self.scored_share * matrix_flops(weights, seq_length)
+
+    @property
+    def scored_share(self) -> float:
+        """Of the tokens, which reach the head."""
+        return 1

@@ -78,8 +78,9 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        dtype, factor = context.saved_tensors[0].dtype, factor / _LIFT
-        scaled = (x if x is None else (x.float() * factor).to(dtype) for x in context.saved_tensors)
+        kept, factor = context.saved_tensors, factor / _LIFT
+        # In place, as a second fp32 gradient of the weight would be the peak of a step's memory.
+        scaled = (x if x is None else x.float().mul_(factor).to(kept[0].dtype) for x in kept)
         return *scaled, None, None, None
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from megalm.config import LayerConfig, Layout, RunConfig, spec_of
-from megalm.config.model import FP32, LOGITS_AT_ONCE
-from megalm.plan.parameters import held_by_rank
+from megalm.config import Layout, RunConfig, spec_of
+from megalm.config.model import FP32
+from megalm.config.training import Auto
+from megalm.plan.activations import Activations, telling_ranks
+from megalm.plan.parameters import experts_held_by_rank, held_by_rank
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,37 @@ class RankMemory:
 
 def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
     """One entry for each pipeline rank. `config` must be resolved."""
-    activations, peers = Activations(config, layout), layout.world_size // layout.pipeline
-    tables = spec_of(config.model).unreplicated_parameters(layout.world_size)
-    state = 2 * FP32 if activations.value == FP32 else 3 * FP32  # moments, and master weights
+    sizes = Activations(config, layout)
+    return [_of_rank(config, sizes, rank) for rank in range(layout.pipeline)]
 
-    def of_rank(rank: int) -> RankMemory:
-        held = held_by_rank(config.model, layout, rank)
-        muon = muon_buffers(config, layout, rank) - FP32 * _muon_share(config, layout, rank)
-        return RankMemory(
-            ranks=(rank * peers, (rank + 1) * peers - 1),
-            parameters=held + tables,
-            weights=held * activations.value,
-            gradients=held * FP32,
-            optimizer=held * state // (layout.data * layout.context) + muon,
-            tables=tables * 4 * FP32,
-            activations=round(activations.of_rank(rank)),
-        )
 
-    return list(map(of_rank, range(layout.pipeline)))
+def peak_memory(config: RunConfig, layout: Layout) -> int:
+    """The largest total of those, found sooner."""
+    sizes = Activations(config, layout)
+    return max(_of_rank(config, sizes, rank).total for rank in telling_ranks(layout))
+
+
+def _of_rank(config: RunConfig, sizes: Activations, rank: int) -> RankMemory:
+    model, layout = config.model, sizes.layout
+    peers = layout.world_size // layout.pipeline
+    tables = spec_of(model).unreplicated_parameters(layout.world_size)
+    held, experts = held_by_rank(model, layout, rank), experts_held_by_rank(model, layout, rank)
+    share = (held - experts) / (layout.data * layout.context) + experts / layout.expert_data
+    state = 2 * FP32 if sizes.value == FP32 else 3 * FP32  # moments, and master weights
+    muon = muon_buffers(config, layout, rank) - FP32 * _muon_share(config, layout, rank)
+    narrow = 0
+    if config.train.precision == "fp8":  # the layers' matrices again, by rows and by columns
+        layers = sum(layout.stage_layers[rank :: layout.pipeline])
+        narrow = 2 * (model.layer_parameters.split * layers // layout.tensor + experts)
+    return RankMemory(
+        ranks=(rank * peers, (rank + 1) * peers - 1),
+        parameters=held + tables,
+        weights=held * sizes.value + narrow,
+        gradients=held * FP32,
+        optimizer=int(share * state) + muon,
+        tables=tables * 4 * FP32,
+        activations=round(sizes.of_rank(rank)),
+    )
 
 
 def muon_buffers(config: RunConfig, layout: Layout, rank: int) -> int:
@@ -55,7 +70,7 @@ def muon_buffers(config: RunConfig, layout: Layout, rank: int) -> int:
     sides = [(rows, matrix.inputs) for matrix in matrices for rows in matrix.outputs]
     products = max(2 * m * n + 2 * min(m, n) ** 2 for m, n in sides)
     value = 2 if config.train.precision in ("bf16", "fp8") else FP32
-    return value * (min(share, whole * layout.data) + 2 * whole + products)
+    return value * (min(share, whole * layout.data * layout.context) + 2 * whole + products)
 
 
 def _muon_share(config: RunConfig, layout: Layout, rank: int) -> int:
@@ -64,52 +79,11 @@ def _muon_share(config: RunConfig, layout: Layout, rank: int) -> int:
         return 0
     # Without a vocabulary, all that the tensor ranks divide beside the layers is such matrices.
     model, parts = config.model, spec_of(config.model).parameters(0)
-    count = model.layer_matrix_weights * sum(layout.stage_layers[rank :: layout.pipeline])
+    count = sum(matrix.weights for matrix in model.matrices.values() if not matrix.is_expert)
+    count *= sum(layout.stage_layers[rank :: layout.pipeline])
     count += parts.first.split * (rank == 0) + parts.last.split * (rank == layout.pipeline - 1)
-    return count // (layout.data * layout.tensor)
-
-
-class Activations:
-    """The bytes that full samples keep for their backward pass, under fused attention and without
-    dropout."""
-
-    def __init__(self, config: RunConfig, layout: Layout) -> None:
-        self.value = FP32 if config.train.precision == "fp32" else 2
-        self.layout, self.samples = layout, config.train.micro_batch_size
-        self.positions = self.samples * config.data.seq_length
-        self._model, self._is_checkpointed = config.model, config.train.recompute == "full"
-
-    def of_rank(self, rank: int) -> float:
-        layout, chunks, spec = self.layout, self.layout.chunks or 1, spec_of(self._model)
-        # Forward passes that a schedule makes before its first backward pass, and one more.
-        ahead = layout.pipeline - rank - 1
-        passes = 1 + (2 * ahead + (chunks - 1) * layout.pipeline if chunks > 1 else ahead)
-        in_flight = min(passes / chunks, layout.micro_batches)
-        layers = sum(layout.stage_layers[rank :: layout.pipeline])
-        total = self.stack(self._model.changed(layers=layers), self.positions, in_flight)
-        if rank == 0:
-            total += spec.first_stage_activations(self, in_flight)
-        return total + (spec.last_stage_activations(self) if rank == layout.pipeline - 1 else 0)
-
-    def stack(self, stack: LayerConfig, tokens: int, in_flight: float) -> float:
-        matrices = stack.matrices.values()
-        inner = sum(sum(m.outputs) if m.is_column_parallel else m.inputs for m in matrices)
-        layer = self.size(tokens, 4 * stack.hidden_size, inner)
-        if self._is_checkpointed and stack.layers:
-            return in_flight * stack.layers * self.size(tokens, stack.hidden_size, 0) + layer
-        return in_flight * stack.layers * layer
-
-    def head(self, scored_share: float) -> float:
-        """A slice of the logits, and the gradient of the output layer."""
-        vocabulary = self._model.stored_vocabulary(self.layout.tensor) / self.layout.tensor
-        logits = min(self.positions * scored_share * vocabulary, LOGITS_AT_ONCE)
-        return 2 * logits * self.value + vocabulary * self._model.hidden_size * FP32
-
-    def size(self, tokens: int, outer: int, inner: int) -> float:
-        """Tensor ranks divide the `inner` values; the `outer` ones only with the sequence."""
-        tensor = self.layout.tensor
-        shares = tensor if self.layout.sequence else 1
-        return tokens * self.value * (outer / shares + inner / tensor)
+    experts = experts_held_by_rank(model, layout, rank) // layout.expert_data
+    return count // (layout.data * layout.context * layout.tensor) + experts
 
 
 def remedies(config: RunConfig, layout: Layout) -> list[str]:
@@ -117,11 +91,15 @@ def remedies(config: RunConfig, layout: Layout) -> list[str]:
     train = config.train
     helps = {
         f"train.micro_batch_size below {train.micro_batch_size}": train.micro_batch_size > 1,
+        "a lower train.micro_batch_size than auto took": isinstance(train.micro_batch_size, Auto),
         "train.precision=bf16": train.precision == "fp32",
-        "parallel.sequence=true": layout.tensor > 1 and not config.parallel.sequence,
+        "parallel.sequence=true": layout.tensor > 1 and not layout.sequence,
         "train.recompute=full": train.recompute != "full",
+        "more train.recompute_layers": train.recompute_layers is not None,
+        f"parallel.expert above {layout.expert}": config.model.experts is not None,
         f"parallel.tensor above {layout.tensor}": True,
         f"parallel.pipeline above {layout.pipeline}": True,
+        f"parallel.context above {layout.context}": config.model.splits_context,
         "more GPUs, which share the optimizer's state": True,
     }
     return [remedy for remedy, applies in helps.items() if applies]

@@ -29,6 +29,7 @@ from megalm.nn.packing import fixed_size
 from megalm.optim.schedule import annealing
 from megalm.runtime.coordinator import ALONE, Coordinator
 from megalm.runtime.devices import claim_device
+from megalm.training.autotune.micro_batch import with_chosen_micro_batch
 from megalm.training.datasets import (
     Datasets,
     build_datasets,
@@ -94,17 +95,18 @@ def prepare(
     is_branch: bool = False,
 ) -> Job:
     claim_device(config.train.precision, coordinator)
-    spans = [span.config for span in timeline(config)] + config.in_each_phase()
-    sizes = {fixed_size(own.fitted(layout.world_size)) for own in spans}
-    tiers = candidates(config, layout, sizes.pop() if len(sizes) == 1 else None)
-    first = tiers[0][0]
-    choice = Choice(first, why_these(config.train), not why_no_graphs(config, first))
     _check_extras(config.log)
     if saved and not is_branch:
         compatibility.check_same_anneal(saved, config)
     if saved and config.anneal.checkpoint:
         config = annealing(config, saved.whole_config, saved.progress, begins=is_branch)
     config, tokenizer, initial = _resolved(config, saved, coordinator)
+    config, layout = with_chosen_micro_batch(config, layout, coordinator)
+    spans = [span.config for span in timeline(config)] + config.in_each_phase()
+    sizes = {fixed_size(own.fitted(layout.world_size)) for own in spans}
+    tiers = candidates(config, layout, sizes.pop() if len(sizes) == 1 else None)
+    first = tiers[0][0]
+    choice = Choice(first, why_these(config.train), not why_no_graphs(config, first))
     family = family_of(config, tokenizer)
     datasets = _datasets(config, family, saved, initial)
     counted, steps = with_steps(config, datasets.train), config.train.steps

@@ -7,13 +7,13 @@ import torch
 from megalm import UserError
 from megalm.config import LayerConfig, spec_of
 from megalm.config.families import families
+from megalm.family.flops import attention_flops
 from megalm.kernels.torch import TorchKernels
 from megalm.models.bert.config import BertConfig
 from megalm.models.blt.samples import BltSample
 from megalm.models.gpt.config import GptConfig
 from megalm.nn import layer
 from megalm.nn.batch import PaddedInputs
-from megalm.nn.flops import attention_flops
 from megalm.nn.fused_layer import FusedLayer
 from megalm.parallel.shards import fill
 from tests.cuda.comparison import SIZE, logits_and_gradients, random_rows

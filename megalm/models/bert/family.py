@@ -10,13 +10,13 @@ from megalm.data.preprocessing.premasked import PremaskedShards
 from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.family.base import Family
+from megalm.family.flops import matrix_flops, stack_flops
 from megalm.models.bert.config import BertConfig
 from megalm.models.bert.masking import Masker
 from megalm.models.bert.model import Bert
 from megalm.models.bert.premasked import PremaskedSamples
 from megalm.models.bert.samples import BertSample, Passages, SentenceSamples
 from megalm.nn import NO_TARGET, Batch, LossTerm, StageContext
-from megalm.nn.flops import matrix_flops, stack_flops
 from megalm.nn.packing import pack, padded_size, segments_and_positions, step_sizes
 
 _TERMS = (

@@ -15,7 +15,6 @@ from megalm.models.bert.hf.bert import HfBert
 from megalm.models.bert.hf.megatron_bert import MegatronBert
 from megalm.models.bert.hf.modern_bert import ModernBert
 from megalm.models.bert.hf.roberta import Roberta, XlmRoberta
-from megalm.plan.memory import Activations
 
 
 class BertSpec(StackSpec[BertConfig]):
@@ -30,8 +29,9 @@ class BertSpec(StackSpec[BertConfig]):
     )
     eval_keys = ("sentence_order", "masking.unit", "masking.rate")
 
-    def last_stage_activations(self, sizes: Activations) -> float:
-        return sizes.head(self.config.masking.rate)
+    @property
+    def scored_share(self) -> float:
+        return self.config.masking.rate
 
     def parameters(self, vocabulary: int) -> Parts:
         config, width = self.config, self.config.hidden_size

@@ -12,6 +12,7 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import ByteTokenizer, Tokenizer
 from megalm.family.base import Family, Start
+from megalm.family.flops import attention_flops, matrix_flops, stack_flops
 from megalm.models.blt.batches import byte_segments, patch_segments, sample_arrays
 from megalm.models.blt.config import BltConfig
 from megalm.models.blt.loaded import LoadedBlt
@@ -23,7 +24,6 @@ from megalm.models.blt.pipeline import sent_rows
 from megalm.models.blt.samples import BltSample, MetasSamples, ScoredSamples, TrainingSamples
 from megalm.models.blt.start import DecoderStart
 from megalm.nn import Batch, LossTerm, StageContext
-from megalm.nn.flops import attention_flops, matrix_flops, stack_flops
 from megalm.nn.packing import fitted_size, padded_size
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 from megalm.config.layer import Count
 from megalm.config.model import FP32
+from megalm.family.flops import attention_flops, matrix_flops
 from megalm.family.hf_class import HfClass
 from megalm.family.spec import Parts, Spec
 from megalm.models.blt.config import BltConfig
 from megalm.models.blt.hf import HfBlt
-from megalm.plan.memory import Activations
+from megalm.plan.activations import Activations
 
 _DISTINCT_NGRAMS = 1 / 3  # of the lookups in four samples of English
 
@@ -36,23 +37,39 @@ class BltSpec(Spec[BltConfig]):
         ngrams = self.config.ngrams
         return ngrams.tables * -(-ngrams.rows // ranks) * self.config.local.hidden_size
 
-    def first_stage_activations(self, sizes: Activations, in_flight: float) -> float:
-        config, layout, ngrams = self.config, sizes.layout, self.config.ngrams
-        bytes_, cross, core = self._around_patches(sizes)
+    def end_flops(self, seq_length: int) -> tuple[float, float]:
+        config, bytes_ = self.config, self.config.usual_tokens(seq_length)
+        before, after = config.multiplications_around(bytes_, seq_length)
+        return (
+            matrix_flops(before, 1) + attention_flops(config.encoder, [bytes_]),
+            matrix_flops(after, 1) + attention_flops(config.decoder, [bytes_]),
+        )
+
+    def first_stage_activations(self, sizes: Activations) -> float:
+        config, (bytes_, cross, _) = self.config, self._around_patches(sizes)
         slots = sizes.size(sizes.positions, 2 * config.slot_width, 0)
-        total = sizes.stack(config.encoder, bytes_, in_flight)
-        total += in_flight * (config.encoder_crosses * cross + slots)
-        if layout.world_size > 1:  # borrowed rows of the tables, and their gradient
-            lookups = bytes_ / layout.tensor * (layout.micro_batches if layout.pipeline > 1 else 1)
-            rows = ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / ngrams.rows)
-            total += ngrams.tables * rows * config.local.hidden_size * (sizes.value + FP32)
-        return total + core * (layout.pipeline > 1)
+        return sizes.stack(config.encoder, bytes_) + config.encoder_crosses * cross + slots
+
+    def first_stage_working(self, sizes: Activations) -> float:
+        bytes_, _, core = self._around_patches(sizes)
+        passing = max(core, sizes.backward_in(self.config.encoder, bytes_))
+        return self.first_stage_activations(sizes) + passing
 
     def last_stage_activations(self, sizes: Activations) -> float:
         config, (bytes_, cross, core) = self.config, self._around_patches(sizes)
+        kept = sizes.stack(config.decoder, bytes_) + config.decoder_crosses * cross
         logits = bytes_ * config.vocabulary * (sizes.value + FP32)
-        blocks = sizes.stack(config.decoder, bytes_, 1)
-        return blocks + config.decoder_crosses * cross + core + logits
+        return kept + logits + max(core, sizes.backward_in(config.decoder, bytes_))
+
+    def step_buffers(self, sizes: Activations, pipeline_rank: int) -> float:
+        """Borrowed rows of the tables, and their gradient."""
+        config, layout, ngrams = self.config, sizes.layout, self.config.ngrams
+        if layout.world_size == 1 or pipeline_rank:
+            return 0
+        lookups = sizes.samples * (config.row_bytes or 0) / layout.tensor
+        lookups *= layout.micro_batches if layout.pipeline > 1 else 1
+        rows = ngrams.rows * -math.expm1(-_DISTINCT_NGRAMS * lookups / ngrams.rows)
+        return ngrams.tables * rows * config.local.hidden_size * (sizes.value + FP32)
 
     def _around_patches(self, sizes: Activations) -> tuple[int, float, float]:
         """A micro-batch's bytes; what a cross-attention keeps; and what one at a time holds in

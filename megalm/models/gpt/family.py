@@ -9,13 +9,13 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenized import Sources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.family.base import Family
+from megalm.family.flops import matrix_flops, stack_flops
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.framing import framed, start_kind
 from megalm.models.gpt.model import Gpt
 from megalm.models.gpt.samples import DocumentSamples, GptSample, Windows
 from megalm.models.gpt.text_bytes import TextBytes
 from megalm.nn import NO_TARGET, Batch, LossTerm, StageContext
-from megalm.nn.flops import matrix_flops, stack_flops
 from megalm.nn.packing import pack, segments_and_positions, step_sizes
 from megalm.nn.stack import Stack
 

@@ -1,0 +1,74 @@
+"""What a run costs, whether it fits, and the layouts in which it would."""
+
+from typing import Any
+
+from megalm.commands.checking.tables import aligned
+from megalm.config import Layout, RunConfig
+from megalm.plan.fitting import USABLE
+from megalm.plan.speed import BETWEEN_NODES, WITHIN_NODE, Cluster, run_cost
+
+
+def warnings(config: RunConfig) -> list[str]:
+    selective = (
+        "train.recompute=selective cannot save the memory of the attention's scores, as fused "
+        "attention keeps none. To save memory, use train.recompute=full, with "
+        "train.recompute_layers for only some layers."
+    )
+    return [selective] * (config.train.recompute == "selective")
+
+
+def costs(
+    config: RunConfig, layout: Layout | None, cluster: Cluster, has_length: bool
+) -> dict[str, float | None]:
+    """The run's, each None where it is not known."""
+    if layout is None:
+        return dict.fromkeys(("tokens_per_s", "flops", "gpu_hours"))
+    cost = run_cost(config, layout, cluster)
+    return {
+        "tokens_per_s": cost.tokens / cost.seconds,
+        "flops": cost.flops if has_length else None,
+        "gpu_hours": cluster.gpus * cost.seconds / 3600 if has_length else None,
+    }
+
+
+def lines(plan: dict[str, Any], cluster: Cluster, gib: float | None) -> list[str]:
+    said = []
+    if plan["flops"]:
+        hours = plan["gpu_hours"]
+        said.append(
+            f"Compute: {plan['flops']:.3g} FLOPs if all samples are full; an estimated "
+            f"{_rounded(hours)} GPU hours, or {_rounded(hours / cluster.gpus)} hours"
+        )
+    if plan["tokens_per_s"]:
+        said.append(f"Speed: an estimated {_rounded(plan['tokens_per_s'])} tokens/s")
+    if gib:
+        verdict = "fits" if plan["fits"] else "does not fit"
+        hint = "" if plan["fits"] or "layouts" in plan else " --suggest lists the layouts that do."
+        usable = f"of which {USABLE * gib:.4g} are for tensors"
+        said.append(f"It {verdict} GPUs of {gib:g} GiB, {usable}.{hint}")
+    if "layouts" in plan:
+        said += _layout_lines(plan["layouts"], cluster)
+    if plan["tokens_per_s"] or plan.get("layouts"):
+        said.append(
+            f"Speed is an estimate, not a measurement: for GPUs of {cluster.tflops:g} TFLOP/s, "
+            f"{cluster.per_node} to a node, that each send {WITHIN_NODE / 1e9:g} GB/s within it "
+            f"and {BETWEEN_NODES / 1e9:g} beyond."
+        )
+    return said
+
+
+def _layout_lines(layouts: list[dict[str, Any]], cluster: Cluster) -> list[str]:
+    if not layouts:
+        return [
+            f"No layout of {cluster.gpus:,} GPU(s) fits. Try another --world-size, a shorter "
+            "data.seq_length, or a train.global_batch_size that divides among more ranks."
+        ]
+    table = [["tokens/s", "GiB"]]
+    table += [[_rounded(own["tokens_per_s"]), f"{own['memory_gib']:.1f}"] for own in layouts]
+    overrides = ["overrides", *(" ".join(own["overrides"]) for own in layouts)]
+    rows = map("  ".join, zip(aligned(table), overrides, strict=True))
+    return ["Layouts that fit, fastest first:", *rows]
+
+
+def _rounded(estimate: float) -> str:
+    return f"{float(f'{estimate:.3g}'):,.12g}"

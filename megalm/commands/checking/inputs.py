@@ -1,0 +1,93 @@
+"""What a config names: its files, the weights that it starts from, and the run that it anneals."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from megalm.config import RunConfig, parse_config, spec_of
+from megalm.config.layer import rounded_up
+from megalm.config.paths import expand_path
+from megalm.config.progress import Progress
+from megalm.data.locating import NO_DATA, check_source, named_sources
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.errors import TrainingError, UserError
+from megalm.optim.schedule import annealing
+
+
+def with_anneal(config: RunConfig) -> RunConfig:
+    """As it begins. Only the checkpoint's manifest is read."""
+    if (given := config.anneal.checkpoint) is None:
+        return config
+    path = expand_path(given, "anneal.checkpoint")
+    files = [*sorted(path.glob("checkpoints/step_*/manifest.json")), *path.glob("manifest.json")]
+    try:
+        manifest = json.loads(files[-1].read_bytes())
+        saved = parse_config(manifest.get("phased") or manifest["config"], str(files[-1]))
+        return annealing(config, saved, Progress(**manifest["progress"]), begins=True)
+    except (IndexError, OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"anneal.checkpoint: {path} holds no readable megalm checkpoint.") from None
+
+
+def missing_files(config: RunConfig) -> list[str]:
+    data, notes = config.data, [] if config.data.blend else [NO_DATA]
+    paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir}
+    paths["train.init_from"] = config.train.init_from
+    checks: list[Callable[[], object]] = [partial(check_source, *s) for s in named_sources(config)]
+    checks += [partial(expand_path, path, key) for key, path in paths.items() if path]
+    for check in checks:
+        try:
+            check()
+        except UserError as error:
+            notes.append(str(error))
+    return notes
+
+
+def _try_start(config: RunConfig) -> tuple[int | None, list[str]]:
+    """Refuses the weights that `train` would. That takes torch, and so a process of its own.
+
+    Returns `model.vocab_size`, which they may decide, and notes.
+    """
+    size = config.model.vocab_size
+    if (start := config.train.init_from) is None or config.anneal.checkpoint:
+        return size, []
+    try:
+        expand_path(start, "train.init_from")
+    except UserError:  # it has its note, as the job's script may set the variable
+        return size, []
+    with suppress(UserError):
+        if any(config.run_dir.glob("checkpoints/step_*")):
+            return size, [f"{config.run_dir} has checkpoints, so train.init_from is not used."]
+    done = subprocess.run(
+        [sys.executable, "-m", "megalm.commands.trying_start"],
+        input=config.model_dump_json(),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    if done.returncode:
+        raise TrainingError(f"train.init_from: opening {start} failed, as shown above.")
+    verdict = json.loads(done.stdout.splitlines()[-1])
+    if "refusal" in verdict:
+        raise UserError(verdict["refusal"])
+    return verdict["vocab_size"], list(verdict["notes"])
+
+
+def with_vocabulary(config: RunConfig) -> tuple[RunConfig, Tokenizer | None, list[str]]:
+    """Resolved, if the vocabulary's size can be found; the tokenizer, if it loads; and notes."""
+    (vocab_size, notes), tokenizer = _try_start(config), None
+    try:
+        tokenizer = load_tokenizer(config.tokenizer.name, download=vocab_size is None)
+        size = len(spec_of(config.model).prepare_tokenizer(tokenizer))
+        config.check_vocabulary(size)
+        vocab_size = vocab_size or rounded_up(size, config.model.vocab_multiple)
+    except UserError as error:
+        notes.append(str(error))
+    if vocab_size:
+        config = config.changed(model=config.model.changed(vocab_size=vocab_size))
+        config = config.resolved(vocab_size)
+    return config, tokenizer, notes

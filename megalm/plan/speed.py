@@ -1,0 +1,143 @@
+"""The FLOPs of a run, and an estimate of its time. The rates here are assumed, not measured."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megalm.config import Layout, RunConfig, spec_of
+from megalm.config.model import FP32
+from megalm.config.timeline import Span, planned_progress, timeline
+from megalm.family.flops import stack_flops
+from megalm.plan.activations import checkpointed, telling_ranks, value_bytes
+from megalm.plan.fitting import fitted_to
+from megalm.plan.parameters import experts_held_by_rank, held_by_rank
+
+H100_TFLOPS = 989.0
+WITHIN_NODE, BETWEEN_NODES = 300e9, 40e9  # bytes that a GPU sends in a second
+_LATENCY = 5e-6  # seconds for each rank of a collective
+_SHARE_OF_PEAK = {"bf16": 0.6, "fp16": 0.6, "fp8": 0.8, "fp32": 0.05}  # of large products
+_HALF_SPEED_ROWS, _HALF_SPEED_WIDTH = 256, 192  # of a rank's products
+_HOST_SECONDS = 1.5e-3  # to launch a layer's two passes without CUDA graphs
+_NEVER_HIDDEN = 0.1  # of the time of collectives that run beside compute
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    per_node: int = 8
+    tflops: float = H100_TFLOPS  # one GPU's dense 16-bit peak
+
+    def ring(self, size: float, ranks: int, stride: int) -> float:
+        """The seconds to gather so many bytes, or to reduce and scatter them, among ranks that
+        are `stride` apart. Each of them in a node brings a network card."""
+        near = self._in_a_node(ranks, stride)
+        rate = WITHIN_NODE if near == ranks else min(near * BETWEEN_NODES, WITHIN_NODE)
+        return (ranks - 1) * (size / ranks / rate + _LATENCY)
+
+    def all_to_all(self, size: float, ranks: int, stride: int) -> float:
+        near = self._in_a_node(ranks, stride)
+        slowest = max((near - 1) / WITHIN_NODE, (ranks - near) / BETWEEN_NODES)
+        return size / ranks * slowest + (ranks - 1) * _LATENCY
+
+    def _in_a_node(self, ranks: int, stride: int) -> int:
+        if self.gpus <= self.per_node or self.per_node % (ranks * stride) == 0:
+            return ranks
+        return max(min(self.per_node // stride, ranks // 2), 1)
+
+
+class Flops(NamedTuple):
+    """Of a usual sample's forward and backward pass, without what is computed twice."""
+
+    first: float  # beside the layers, on the first stage
+    layers: float
+    last: float
+
+    @classmethod
+    def of(cls, phase: RunConfig) -> "Flops":
+        first, last = spec_of(phase.model).end_flops(phase.data.seq_length)
+        return cls(first, stack_flops(phase.model, [phase.data.seq_length]), last)
+
+
+class Cost(NamedTuple):
+    tokens: float
+    flops: float
+    seconds: float
+
+
+def spans_to_run(config: RunConfig) -> list[Span]:
+    """An anneal takes only the steps after its checkpoint."""
+    after = config.anneal.after_step
+    return list(timeline(config, planned_progress(config, after) if after else None))
+
+
+def run_cost(config: RunConfig, layout: Layout, cluster: Cluster) -> Cost:
+    """A span whose end is not known counts as one step."""
+    costs = []
+    for span in spans_to_run(config):
+        steps, flops, phase = span.steps or 1, Flops.of(span.config), span.config
+        replicas = replica_seconds(phase, layout, cluster)
+        seconds = step_seconds(*fitted_to(phase, layout), cluster, flops, replicas)
+        samples = steps * phase.train.global_batch_size
+        costs.append((steps * span.step_tokens, samples * sum(flops), steps * seconds))
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
+
+def step_seconds(
+    phase: RunConfig, layout: Layout, cluster: Cluster, flops: Flops, replicas: float
+) -> float:
+    """The slowest stage sets the pace, also of the bubble. `replicas` is `replica_seconds`."""
+    model, train, last = phase.model, phase.train, layout.pipeline - 1
+    rows = train.micro_batch_size * phase.data.seq_length / layout.context
+    each = (
+        rows * model.experts.active * layout.expert / model.experts.count if model.experts else rows
+    )
+    width = model.hidden_size / layout.tensor
+    rate = 1e12 * cluster.tflops * _SHARE_OF_PEAK[train.precision]
+    rate *= each / (each + _HALF_SPEED_ROWS) * width / (width + _HALF_SPEED_WIDTH)
+    per_flop = train.micro_batch_size / (layout.tensor * layout.context * rate)
+    stream = rows * model.hidden_size * value_bytes(phase)
+    exchanges = _layer_exchanges(phase, layout, cluster, stream)
+    compute = per_flop * flops.layers / model.layers
+    has_graphs = layout.data == layout.world_size and train.recompute == "none"
+    host = 0 if has_graphs and not model.experts else _HOST_SECONDS
+    layer = max(compute + 2 * exchanges, host)
+    again = max(compute / 3 + exchanges, host / 3)
+    link = WITHIN_NODE if cluster.gpus <= cluster.per_node else BETWEEN_NODES
+    sent = stream / (layout.tensor if layout.sequence else 1)
+    transfers = 2 * (layout.chunks or 1) * (sent / link + _LATENCY) * bool(last)
+
+    def micro_batch(rank: int) -> float:
+        stages = layout.stage_layers[rank :: layout.pipeline]
+        ends = per_flop * (flops.first * (rank == 0) + flops.last * (rank == last))
+        return sum(n * layer + checkpointed(train, n) * again for n in stages) + ends + transfers
+
+    pace = max(map(micro_batch, telling_ranks(layout)))
+    passes = pace * (layout.micro_batches + last / (layout.chunks or 1))
+    # Only the first micro-batch can hide the weights' gathering, and the last the gradients' sum.
+    hidden = pace / (layout.chunks or 1) * phase.parallel.overlap
+    return passes + max(replicas - hidden, _NEVER_HIDDEN * replicas)
+
+
+def _layer_exchanges(phase: RunConfig, layout: Layout, cluster: Cluster, stream: float) -> float:
+    """In a forward pass, and as much in a backward one. `stream` is the bytes of a layer's input.
+
+    Megatron numbers the tensor ranks first, and then the context or expert ranks.
+    """
+    model, tensor = phase.model, layout.tensor
+    routed = stream * model.experts.active if model.experts else stream
+    heads = 2 * (model.heads + max(model.key_value_heads, tensor * layout.context))
+    of_heads = stream / model.hidden_size * model.head_size * heads / tensor
+    return (
+        2 * (cluster.ring(stream, tensor, 1) + cluster.ring(routed, tensor, 1))
+        + 2 * cluster.all_to_all(of_heads / 2, layout.context, tensor)
+        + 2 * cluster.all_to_all(routed / tensor, layout.expert, tensor)
+    )
+
+
+def replica_seconds(phase: RunConfig, layout: Layout, cluster: Cluster) -> float:
+    """To sum the gradients and gather the weights of the first stage, which ends a step last."""
+    experts = experts_held_by_rank(phase.model, layout, 0)
+    shared = held_by_rank(phase.model, layout, 0) - experts
+    groups = [(shared, layout.data * layout.context, layout.tensor)]
+    groups += [(experts, layout.expert_data, layout.tensor * layout.expert)] * bool(experts)
+    sizes = FP32, value_bytes(phase)
+    return sum(cluster.ring(count * size, *ranks) for count, *ranks in groups for size in sizes)
