@@ -25,6 +25,7 @@ import_megatron()  # before any module that imports Megatron
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher  # noqa: E402
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
 
 import megalm  # noqa: E402
@@ -43,11 +44,18 @@ STAND_INS = {
     "gpt-125m": ["tokenizer.name=bytes", "model.vocab_size=50257"],
     "llama-1b": ["tokenizer.name=bytes", "model.vocab_size=32000"],
     "llama3-8b": ["tokenizer.name=bytes"],
+    "mixtral-8x7b": ["tokenizer.name=bytes", "model={vocab_size: 32000, experts: {count: 8}}"],
+    "qwen3-30b-a3b": [
+        "tokenizer.name=bytes",
+        "model={layers: 48, hidden_size: 2048, head_dim: 128, kv_heads: 4, qk_norm: true}",
+        "model={vocab_size: 151936, experts: {count: 128, active: 8, ffn_size: 768}}",
+        "data.seq_length=4096",
+    ],
     "bert-base": ["tokenizer.name=demo:wordpiece", "model={vocab_size: 28996, short_rows: 0}"],
     "modernbert-base": ["tokenizer.name=demo:wordpiece", "train.rampup_batch_size=null"],
     "blt-1b": ["model.patching={mode: static, size: 6}"],
-    "blt-7b": ["model.patching={mode: static, size: 6}"],
 }
+FILES = {"mixtral-8x7b": "llama3-8b", "qwen3-30b-a3b": "llama3-8b"}  # that they start from
 SHORT = {
     "tensor": "parallel.tensor",
     "sequence": "parallel.sequence",
@@ -72,6 +80,11 @@ CASES = [  # a config of examples/, the GPUs, and overrides
     "llama3-8b 8 tensor=2 model.qk_norm=true",
     "llama3-8b 8 tensor=2 train.precision=fp8",
     "llama3-8b 8 tensor=4 train.precision=fp32",
+    "qwen3-30b-a3b 64 tensor=1 expert=16",
+    "qwen3-30b-a3b 64 tensor=1 expert=8 train.recompute=full",
+    "mixtral-8x7b 64 tensor=2 expert=4 pipeline=4",
+    "mixtral-8x7b 64 tensor=1 expert=8 context=4",
+    "gpt-125m 1 model.experts.count=8",
     "gpt-125m 1 micro=16",
     "gpt-125m 8 micro=16 train.recompute=full",
     "gpt-125m 8 micro=16 pipeline=2",
@@ -85,7 +98,6 @@ CASES = [  # a config of examples/, the GPUs, and overrides
     "blt-1b 8 train.recompute=full",
     "blt-1b 8 tensor=2 sequence=true",
     "blt-1b 8 pipeline=2",
-    "blt-7b 256 tensor=2 sequence=true pipeline=4",
 ]
 
 
@@ -102,7 +114,7 @@ def config_of(case: str, folder: Path) -> tuple[RunConfig, int]:
     settings = [*STAND_INS[name], *(f"{SHORT.get(key, key)}={value}" for key, value in pairs)]
     settings += f"data={{blend: {folder}/text.jsonl, workers: 0}}", "data.split=100,0,0"
     settings += f"run.dir={folder}/run", "train.steps=2"
-    config = megalm.load_config(ROOT / f"examples/configs/{name}.yaml", settings)
+    config = megalm.load_config(ROOT / f"examples/configs/{FILES.get(name, name)}.yaml", settings)
     parallel = config.parallel
     passes = int(ranks) // parallel.replica_ranks * 2 * parallel.pipeline
     return config.with_train(global_batch_size=passes * config.train.micro_batch_size), int(ranks)
@@ -131,6 +143,17 @@ def plan_loans(tables: NgramTables, batches: Sequence[Batch], lookups: Lookups) 
     tables._ahead = batches, replace(plan, counts=counts)
 
 
+def even_loads(dispatcher: Any, is_active: torch.Tensor) -> torch.Tensor:
+    """Nor does it count each expert's tokens. This is Megatron's `preprocess` for equal counts."""
+    own, ep, tp = dispatcher.num_local_experts, dispatcher.ep_size, dispatcher.tp_size
+    dispatcher.num_out_tokens = len(is_active) * dispatcher.config.moe_router_topk
+    each = dispatcher.num_out_tokens // dispatcher.num_experts  # from one rank to one expert
+    dispatcher.input_splits = dispatcher.output_splits = np.full(ep, own * each)
+    dispatcher.output_splits_tp = np.full(tp, ep * own * each)
+    dispatcher.num_global_tokens_per_local_expert = torch.full((tp * ep, own), each)
+    return torch.full((own,), tp * ep * each)
+
+
 def peaks(job: Job) -> dict[str, int]:
     """In bytes, above what earlier cases left."""
     gc.collect()
@@ -138,7 +161,11 @@ def peaks(job: Job) -> dict[str, int]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     left, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    with process_groups(job.layout) as groups, patch("megalm.training.trainer.initialize"):
+    with (
+        process_groups(job.layout) as groups,
+        patch("megalm.training.trainer.initialize"),
+        patch.object(MoEAlltoAllTokenDispatcher, "preprocess", even_loads),
+    ):
         trainer = Trainer(job, groups)
         for batches in Loader(job, 0).training(job.datasets.train, 0, 2):
             for model in trainer.models:

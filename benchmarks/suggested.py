@@ -22,7 +22,6 @@ import torch
 from memory import LEAST, MOST, ROOT, STAND_INS, write_text
 
 import megalm
-import megalm.training.run
 
 RANKS, STEPS, CONFIG = 8, 3, ROOT / "examples/configs/llama3-8b.yaml"
 
@@ -60,7 +59,7 @@ def peaks_of_ranks(settings: list[str], calls: Path) -> list[tuple[int, int, int
     with socket.create_server(("127.0.0.1", 0)) as free:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
     os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS), NULL_NCCL_LOG=str(calls))
-    context = multiprocessing.get_context("fork")  # so that torch is imported once
+    context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe(duplex=False) for _ in range(RANKS)]
     ranks = [context.Process(target=train, args=(n, settings, pipes[n][1])) for n in range(RANKS)]
     for rank in ranks:

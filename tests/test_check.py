@@ -69,7 +69,8 @@ def test_a_recipe_has_its_published_size_and_class(capsys, name, count, their_cl
 
 @pytest.mark.parametrize("family", ["gpt", "blt"])
 def test_the_activations_estimate_is_near_what_a_pass_keeps(tmp_path, family):
-    """On CPU, torch's RMSNorm keeps two more copies than the fused one that is estimated."""
+    """On CPU, torch's RMSNorm keeps two more copies than the fused one that is estimated.
+    `benchmarks/memory.py` compares the peaks on CUDA."""
     full_rows = ["model={patching: {mode: static}, row_bytes: null}"] if family == "blt" else []
     job = job_of(tmp_path, family, "data.seq_length=64", *full_rows)
     batch = next(Loader(job, 0).training(job.datasets.train, 0, 1))[0]

@@ -45,7 +45,7 @@ def gib_of(plan):
         ("llama3-8b", 64, (PHASES, "train={recompute: full, recompute_layers: 3}")),
         ("llama3-8b", 64, (EXPERTS, "train.micro_batch_size=auto")),
         ("llama3-8b", 64, ("train.precision=fp8", "model.ffn_size=14368")),
-        ("modernbert-base", 16, ("tokenizer.name=demo:wordpiece",)),  # with a batch ramp
+        ("gpt-125m", 16, ("train.rampup_batch_size=[64, 96, 4096]",)),
         ("blt-7b", 256, ()),
     ],
 )

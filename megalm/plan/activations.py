@@ -125,6 +125,8 @@ class Activations:
         """Channels: the queries, keys, values and output, and the copies that are made of them."""
         layout, heads, groups = self.layout, stack.heads, stack.key_value_heads
         count = (heads + 2 * groups) * stack.qk_norm
+        if stack.experts:  # Megatron's own layer, whose norms copy their inputs
+            count += (heads + groups) * stack.qk_norm
         groups = math.lcm(groups, layout.tensor * layout.context)
         is_kept = self._train.recompute != "selective"
         count += 2 * heads + 2 * groups + heads * (layout.context > 1 and is_kept)

@@ -12,11 +12,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from megalm.config import Layout, RunConfig, parse_config
+from megalm.config.model import FP32
 from megalm.config.timeline import timeline
 from megalm.config.training import ParallelConfig, TrainConfig
 from megalm.errors import UserError
+from megalm.plan.activations import value_bytes
 from megalm.plan.fitting import (
-    batch_unit,
     divisors,
     fitted_to,
     micro_batch_sizes,
@@ -89,6 +90,8 @@ class _Search:
     def shapes(self) -> Iterator[tuple[ParallelConfig, Layout]]:
         model, gpus = self._config.model, self._cluster.gpus
         first = self._phases[0].config.with_train(micro_batch_size=1)
+        count, each = model.layer_parameters * model.layers, FP32 + value_bytes(first)
+        shared, of_experts = each * count.split, each * count.experts  # weights and gradients
         tensors = divisors(math.gcd(gpus, *model.tensor_split_sizes().values()))
         for tensor, data in product(tensors, divisors(math.gcd(gpus, self._common_batch))):
             rest, spare = divmod(gpus, tensor * data)
@@ -98,7 +101,11 @@ class _Search:
                     model.layers // pipeline, _MOST_STAGES_ON_A_RANK if pipeline > 1 else 1
                 )
                 experts = math.gcd(data * context, model.experts.count if model.experts else 1)
+                if self._common_batch % (data * pipeline):  # as interleaving needs
+                    chunks = min(chunks, 1)
                 for interleave, expert in product(range(1, chunks + 1), divisors(experts)):
+                    if (shared + of_experts / expert) / (tensor * pipeline) > self._limit:
+                        continue
                     parallel = first.parallel.changed(
                         **{"tensor": tensor, "sequence": tensor > 1, "context": context},
                         **{"pipeline": pipeline, "interleave": interleave, "stage_layers": None},
@@ -108,8 +115,7 @@ class _Search:
                         layout = Layout.of(first.changed(parallel=parallel), gpus)
                     except UserError:
                         continue
-                    if self._common_batch % batch_unit(layout) == 0:
-                        yield parallel, layout
+                    yield parallel, layout
 
     def least_seconds(self, layout: Layout) -> float:
         return sum(

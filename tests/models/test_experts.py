@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from megalm.nn.flops import attention_flops, stack_flops
 from safetensors.torch import load_file, save_file
 
 import megalm
@@ -13,7 +14,6 @@ from megalm.config import Layout, spec_of
 from megalm.inference.generation import Sampling, generate
 from megalm.kernels.torch import TorchKernels
 from megalm.models.gpt.config import GptConfig
-from megalm.nn.flops import attention_flops, stack_flops
 from megalm.nn.router import Balance, routers_of
 from megalm.plan.parameters import active_parameter_count, parameter_count
 from tests.export.checking import LLAMA, config_of, export, largest_difference, load_theirs
