@@ -3,7 +3,7 @@
     tests/null_gpu/run .venv/bin/python benchmarks/suggested.py
 
 Each rank trains as `megalm train` does, but draws no initial weights and saves nothing. It fails if
-a rank's peak is out of bounds, or if the ranks' NCCL calls disagree. It takes about 10 GB of RAM.
+a rank's peak is out of bounds, or if the ranks' NCCL calls disagree.
 """
 
 import json
@@ -38,9 +38,9 @@ def train(rank: int, settings: list[str], results: Connection) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     peaks, reset = [], torch.cuda.reset_peak_memory_stats
 
-    def noting(*device: object) -> None:
+    def noting(device: torch.device | None = None) -> None:
         peaks.append(torch.cuda.max_memory_allocated())
-        reset(*device)
+        reset(device)
 
     with (
         patch("megalm.training.trainer.initialize"),
@@ -70,8 +70,9 @@ def peaks_of_ranks(settings: list[str], calls: Path) -> list[tuple[int, int, int
                 sys.exit("A rank failed.")
         return [receiver.recv() for receiver, _ in pipes]
     finally:
-        for rank in filter(multiprocessing.Process.is_alive, ranks):
-            os.killpg(rank.pid, signal.SIGKILL)
+        for rank in ranks:
+            if rank.pid and rank.is_alive():
+                os.killpg(rank.pid, signal.SIGKILL)
 
 
 def main(folder: Path) -> bool:
