@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.model import FP32
 from megalm.config.training import Auto
-from megalm.plan.activations import Activations, telling_ranks
+from megalm.plan.activations import Activations, telling_ranks, value_bytes
 from megalm.plan.parameters import experts_held_by_rank, held_by_rank
 
 
@@ -29,22 +29,27 @@ class RankMemory:
 def memory_by_rank(config: RunConfig, layout: Layout) -> list[RankMemory]:
     """One entry for each pipeline rank. `config` must be resolved."""
     sizes = Activations(config, layout)
-    return [_of_rank(config, sizes, rank) for rank in range(layout.pipeline)]
+    return [_of_rank(config, layout, rank, sizes.of_rank(rank)) for rank in range(layout.pipeline)]
 
 
-def peak_memory(config: RunConfig, layout: Layout) -> int:
-    """The largest total of those, found sooner."""
-    sizes = Activations(config, layout)
-    return max(_of_rank(config, sizes, rank).total for rank in telling_ranks(layout))
+def peak_memory(config: RunConfig, layout: Layout, state: dict[int, int] | None = None) -> int:
+    """The largest total of those, found sooner. `state` is `state_by_rank`, if it is at hand."""
+    sizes, state = Activations(config, layout), state or state_by_rank(config, layout)
+    return max(own + round(sizes.of_rank(rank)) for rank, own in state.items())
 
 
-def _of_rank(config: RunConfig, sizes: Activations, rank: int) -> RankMemory:
-    model, layout = config.model, sizes.layout
+def state_by_rank(config: RunConfig, layout: Layout) -> dict[int, int]:
+    """All but the activations, of the pipeline ranks that may be the fullest."""
+    return {rank: _of_rank(config, layout, rank, 0).total for rank in telling_ranks(layout)}
+
+
+def _of_rank(config: RunConfig, layout: Layout, rank: int, activations: float) -> RankMemory:
+    model, value = config.model, value_bytes(config)
     peers = layout.world_size // layout.pipeline
     tables = spec_of(model).unreplicated_parameters(layout.world_size)
     held, experts = held_by_rank(model, layout, rank), experts_held_by_rank(model, layout, rank)
     share = (held - experts) / (layout.data * layout.context) + experts / layout.expert_data
-    state = 2 * FP32 if sizes.value == FP32 else 3 * FP32  # moments, and master weights
+    state = 2 * FP32 if value == FP32 else 3 * FP32  # moments, and master weights
     muon = muon_buffers(config, layout, rank) - FP32 * _muon_share(config, layout, rank)
     narrow = 0
     if config.train.precision == "fp8":  # the layers' matrices again, by rows and by columns
@@ -53,11 +58,11 @@ def _of_rank(config: RunConfig, sizes: Activations, rank: int) -> RankMemory:
     return RankMemory(
         ranks=(rank * peers, (rank + 1) * peers - 1),
         parameters=held + tables,
-        weights=held * sizes.value + narrow,
+        weights=held * value + narrow,
         gradients=held * FP32,
         optimizer=int(share * state) + muon,
         tables=tables * 4 * FP32,
-        activations=round(sizes.of_rank(rank)),
+        activations=round(activations),
     )
 
 

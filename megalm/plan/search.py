@@ -24,7 +24,7 @@ from megalm.plan.fitting import (
     most_memory,
     usable_bytes,
 )
-from megalm.plan.memory import peak_memory
+from megalm.plan.memory import peak_memory, state_by_rank
 from megalm.plan.speed import Cluster, Flops, replica_seconds, run_cost, spans_to_run, step_seconds
 
 _DIMENSIONS = ("tensor", "pipeline", "context", "expert")
@@ -92,6 +92,7 @@ class _Search:
         first = self._phases[0].config.with_train(micro_batch_size=1)
         count, each = model.layer_parameters * model.layers, FP32 + value_bytes(first)
         shared, of_experts = each * count.split, each * count.experts  # weights and gradients
+        room = self._limit - FP32 * count.total / gpus  # beside one moment
         tensors = divisors(math.gcd(gpus, *model.tensor_split_sizes().values()))
         for tensor, data in product(tensors, divisors(math.gcd(gpus, self._common_batch))):
             rest, spare = divmod(gpus, tensor * data)
@@ -104,7 +105,7 @@ class _Search:
                 if self._common_batch % (data * pipeline):  # as interleaving needs
                     chunks = min(chunks, 1)
                 for interleave, expert in product(range(1, chunks + 1), divisors(experts)):
-                    if (shared + of_experts / expert) / (tensor * pipeline) > self._limit:
+                    if (shared + of_experts / expert) / (tensor * pipeline) > room:
                         continue
                     parallel = first.parallel.changed(
                         **{"tensor": tensor, "sequence": tensor > 1, "context": context},
@@ -125,12 +126,15 @@ class _Search:
 
     def best_choice(self, layout: Layout) -> _Choice | None:
         """All phases have the same checkpointing, and each has its own micro-batch."""
+        state = state_by_rank(self._config, layout)
+        if max(state.values()) > self._limit:
+            return None
         levels, needs = range(max(layout.stage_layers) + 1), defaultdict[int, dict[int, int]](dict)
         for number, phase in enumerate(self._phases):
             for size in self._sizes(phase, layout):
 
                 def is_enough(layers: int, phase: _Phase = phase, size: int = size) -> bool:
-                    return peak_memory(*_variant(phase, size, layers, layout)) <= self._limit
+                    return peak_memory(*_variant(phase, size, layers, layout), state) <= self._limit
 
                 if not is_enough(levels[-1]):
                     break
