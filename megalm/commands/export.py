@@ -16,7 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     formats, about = ("transformers", "meta"), "meta: the files of Meta's code for byte models"
     add("--format", type=str.lower, choices=formats, default="transformers", help=about)
     add("--dtype", type=str.lower, choices=("fp32", "bf16"), default="fp32", help="of the weights")
-    add("--no-check", action="store_true", help="do not load the result and compare its logits")
+    check = parser.add_mutually_exclusive_group().add_argument
+    check("--check-whole", action="store_true", help="load all layers, also of a model over 5 GB")
+    check("--no-check", action="store_true", help="do not load the result and compare its logits")
     add("--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR")
     add("--shard-gb", type=arguments.number(float, 0), default=5.0, help="of a file; default: 5")
 
@@ -30,6 +32,11 @@ def run(args: Namespace) -> None:
     from megalm.export.job import Options, export
 
     options = Options(
-        args.format, not args.no_check, args.overwrite, 1e9 * args.shard_gb, args.dtype
+        args.format,
+        not args.no_check,
+        args.overwrite,
+        1e9 * args.shard_gb,
+        args.dtype,
+        args.check_whole,
     )
     export(path, args.entropy_model, args.to, options)

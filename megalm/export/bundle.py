@@ -13,7 +13,7 @@ from torch import Tensor
 from megalm import hub
 from megalm.checkpoint.tensor_files import write_tensors
 from megalm.checkpoint.weights import Weights
-from megalm.family.adapter import StateDictAdapter
+from megalm.family.adapter import Shapes, StateDictAdapter
 
 Check = Callable[[Path, Any], object]  # of the written folder, and the model loaded from it
 
@@ -32,15 +32,19 @@ class Bundle:
     differences: list[str] = field(default_factory=list)  # in what the target computes
     checks: list[Check] = field(default_factory=list)  # beside that of the logits
 
+    @property
+    def shapes(self) -> Shapes:
+        return {name: s for _, adapter in self.contents for name, s in adapter.shapes.items()}
+
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        shapes = {name: s for _, adapter in self.contents for name, s in adapter.shapes.items()}
-        write_tensors(folder, shapes, self._values(), self.shard_bytes, self.dtype)
+        write_tensors(folder, self.shapes, self.values(), self.shard_bytes, self.dtype)
         (folder / hub.CONFIG).write_text(json.dumps(self.settings, indent=1))
         for name, write in self.subfolders.items():
             write(folder / name)
 
-    def _values(self) -> Iterator[Tensor]:
+    def values(self) -> Iterator[Tensor]:
+        """In the order of `shapes`: each tensor, or runs of its rows."""
         for weights, adapter in self.contents:
             tensors = weights.whole_tensors(adapter.mappings)
             for mapping, ours in zip(adapter.mappings.values(), tensors, strict=True):

@@ -16,6 +16,7 @@ from megalm.errors import UserError
 from megalm.export import hf
 from megalm.export.card import card
 from megalm.export.placing import check_place, staged
+from megalm.export.sampled_check import layers_to_check, verify_in_part
 from megalm.export.verifying import verify
 from megalm.family.base import family_class
 from megalm.history import EXPORT_STAMP
@@ -34,6 +35,7 @@ class Options:
     overwrite: bool
     shard_bytes: float
     precision: Precision = "fp32"
+    checks_whole: bool = False  # however large the model is
 
 
 def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -> None:
@@ -57,7 +59,15 @@ def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -
         text = card(weights, to.resolve().name, their_class, bundle.differences, options.precision)
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
-        if options.check:
+        layers = loaded.config.model.layers
+        some = layers_to_check(loaded, bundle) if is_hf and not options.checks_whole else layers
+        if options.check and some < layers:
+            log.info(
+                "Read every tensor back, and checked the first %d of %d layers in transformers: "
+                "the logits differ by at most %.1e. --check-whole would load the whole model.",
+                *(some, layers, verify_in_part(loaded, folder, bundle, some)),
+            )
+        elif options.check:
             difference = verify(loaded, folder, is_hf, bundle)
             reader = "transformers" if is_hf else "megalm's reader of this format"
             log.info("Checked in %s: the logits differ by at most %.1e", reader, difference)

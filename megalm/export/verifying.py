@@ -57,7 +57,7 @@ def _their_model(folder: Path, causal: bool) -> Any:
     transformers.logging.disable_progress_bar()
     model, loading = auto.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     if missing := loading["missing_keys"]:
-        raise _unlike(f"transformers misses {', '.join(sorted(missing))}")
+        raise unlike(f"transformers misses {', '.join(sorted(missing))}")
     return model
 
 
@@ -70,13 +70,13 @@ def _compare_ids(loaded: LoadedModel, folder: Path) -> None:
     except ValueError as error:
         if is_import and "trust_remote_code" in str(error):
             return  # its files are passed on as they are
-        raise _unlike(f"its tokenizer does not load ({error})") from None
+        raise unlike(f"its tokenizer does not load ({error})") from None
     if theirs.is_fast and getattr(theirs.backend_tokenizer.model, "dropout", None):
         theirs.backend_tokenizer.model.dropout = None
     for text, expected in trained_ids(loaded, is_import).items():
         if (found := theirs(text, verbose=False)["input_ids"]) != expected:
             at = sum(takewhile(bool, map(int.__eq__, found, expected)))
-            raise _unlike(
+            raise unlike(
                 f"from token {at} of {text[:60]!r}, its tokenizer gives {found[at : at + 8]}, and "
                 f"ours {expected[at : at + 8]}"
             )
@@ -87,11 +87,11 @@ def require_close(
 ) -> float:
     difference = float((found - expected).abs().max())
     if not difference <= tolerance * max(1.0, float(expected.abs().max())):  # also if it is NaN
-        raise _unlike(f"its {what} differ by up to {difference:.2g}")
+        raise unlike(f"its {what} differ by up to {difference:.2g}")
     return difference
 
 
-def _unlike(how: str) -> TrainingError:
+def unlike(how: str) -> TrainingError:
     return TrainingError(
         f"The export is not the model, under transformers {transformers.__version__}: {how}. "
         "Nothing was written. To keep it regardless, add --no-check."
