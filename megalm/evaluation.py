@@ -16,7 +16,7 @@ from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig, parse_config, spec_of
 from megalm.config.files import leaves, merge, parse_overrides
 from megalm.config.phases import Phase, PhaseData
-from megalm.config.training import ParallelConfig, Precision, TrainConfig
+from megalm.config.training import ParallelConfig
 from megalm.config.values import plain_key
 from megalm.data.indexed.provenance import TokenizerCheck
 from megalm.data.indexed.sidecar import Sidecar
@@ -28,10 +28,10 @@ from megalm.errors import UserError
 from megalm.family.base import family_of
 from megalm.inference.model import LoadedModel
 from megalm.inference.scoring import Assessment, assess, batch_of
-from megalm.inference.whole import fast_model
+from megalm.inference.split import SplitModel, scoring_layout
 from megalm.nn import Batch, Model
+from megalm.parallel.groups import process_groups
 from megalm.runtime.coordinator import Coordinator
-from megalm.runtime.devices import has_bf16
 from megalm.training.blends import open_parts
 from megalm.training.held_out import Part, identity_of
 
@@ -46,6 +46,7 @@ _CHANGEABLE = (
     *_FOR_OTHER_TEXT[:-1],
     *("data.blend", "data.validation", "data.test", "phases"),  # where they are now
     *("data.seq_length", "data.cache_dir", "train.micro_batch_size"),
+    *(f"parallel.{key}" for key in ParallelConfig.model_fields),
 )
 
 
@@ -55,13 +56,15 @@ def evaluate(
     data: str | None,
     overrides: Sequence[str],
     coordinator: Coordinator,
-    precision: Precision | None = None,
 ) -> dict[str, Assessment]:
     """For each source of the run's `split`, or for all of the source `data`."""
     own_data = data is None
     folder = _folder_of_sources(loaded, overrides) if own_data else "."
     with TemporaryDirectory() as scratch, chdir(folder):
         config = _changed(_scoring_config(loaded, Path(scratch), own_data), overrides, own_data)
+        layout = scoring_layout(config, coordinator.size)
+        if not (is_split := config.parallel.replica_ranks > 1 or layout.expert > 1):
+            _ = loaded.module  # now, as a run may delete its checkpoint
         family = family_of(config, tokenizer := loaded.tokenizer)
         if data is None:
             train, validation, test, _ = open_parts(config, family)
@@ -75,31 +78,24 @@ def evaluate(
             if not (Sidecar.read(corpus.prefix) or PremaskedShards.read(corpus.prefix)):
                 TokenizerCheck(tokenizer).check(corpus, "--data")
             parts = [(corpus, Spans(np.array([0, corpus.documents])))]
-        results, model = {}, None
+        sets = {}
         for corpus, documents in parts:
             family.accept([corpus := loaded.for_scoring(corpus)])
             if len(samples := family.samples(corpus, documents, training=False)):
                 for note in samples.notes:
                     log.info("%s: %s", corpus.name, note)
-                if model is None:
-                    probe = partial(_losses, batch_of(family, samples, 0))
-                    precision = precision or _usual_precision(config.train)
-                    model = fast_model(loaded.weights, loaded.module, precision, probe)
-                results[corpus.name] = assess(model, family, samples, coordinator)
+                sets[corpus.name] = samples
             else:
                 log.warning("%s gives no sample from %d document(s).", corpus.name, len(documents))
-    if not results:
-        subject = data or f"The run's {split} part"
-        raise UserError(f"{subject} gives no sample. Name other text with --data.")
-    return results
-
-
-def _usual_precision(train: TrainConfig) -> Precision:
-    """On a GPU that of the run, and so of the held-out losses in its metrics."""
-    trained = train.precision
-    if not torch.cuda.is_available():
-        return "fp32"
-    return trained if trained in ("fp32", "fp16") else "bf16" if has_bf16() else "fp32"
+        if not sets:
+            subject = data or f"The run's {split} part"
+            raise UserError(f"{subject} gives no sample. Name other text with --data.")
+        if is_split:
+            with process_groups(layout) as groups:
+                model = SplitModel(loaded.weights, layout, groups, loaded.precision)
+                return {name: model.assess(family, own, coordinator) for name, own in sets.items()}
+        loaded.speed_up(partial(_losses, batch_of(family, next(iter(sets.values())), 0)))
+        return {name: assess(loaded.module, family, own, coordinator) for name, own in sets.items()}
 
 
 def _losses(batch: Batch, model: Model) -> Tensor:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from megalm.commands import arguments, loading
 from megalm.data.locating import check_source
 from megalm.runtime import launch
+from megalm.runtime.logs import print_log
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,23 +18,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")
     text.add_argument("--data", metavar="FILE", help="a raw file or an indexed prefix, in full")
-    add, precisions = parser.add_argument, ("fp32", "bf16", "fp16")
-    add("--precision", choices=precisions, help="default: on a GPU the run's; else fp32")
-    add("--json", action="store_true", help="print one JSON object")
-    arguments.add_overrides(parser, "data.text_key=smiles")
+    loading.add_precision(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments.add_overrides(parser, "data.text_key=smiles, or parallel.tensor=8")
 
 
 def run(args: Namespace) -> None:
     if args.data is not None:
         check_source(args.data, "--data")
-    loaded = loading.load(args)
+    if launch.world_size() > 1:  # as Megatron's tensor ranks ask, before CUDA starts
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    print_log(to_stderr=True)
+    path = loading.chosen_path(args)
     from megalm.evaluation import evaluate
     from megalm.inference.scoring import together
     from megalm.runtime.coordinator import Coordinator
 
     with closing(Coordinator.of_all_ranks()) as coordinator:
-        split = args.split or "validation"
-        results = evaluate(loaded, split, args.data, args.overrides, coordinator, args.precision)
+        loaded, split = loading.load(path, args, coordinator), args.split or "validation"
+        results = evaluate(loaded, split, args.data, args.overrides, coordinator)
     sources = {name: result.figures() for name, result in results.items()}
     total = together(results.values()).figures()
     if launch.rank() != 0:

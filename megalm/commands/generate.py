@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from megalm.commands import arguments, loading
 from megalm.errors import UserError
+from megalm.runtime.logs import print_log
 
 _NEW_TOKENS, _GUESSES = 200, 5
 
@@ -11,6 +12,7 @@ _NEW_TOKENS, _GUESSES = 200, 5
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
     loading.add_threshold(parser)
+    loading.add_precision(parser)
     add, number = parser.add_argument, arguments.number
     add("--prompt", type=arguments.text, default="", help="a text to continue, or one with [MASK]s")
     add("--max-tokens", type=number(int, 1), help=f"new tokens, or bytes; default: {_NEW_TOKENS}")
@@ -20,11 +22,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    loaded = loading.load(args)
+    print_log(to_stderr=True)
+    path = loading.chosen_path(args)
     from megalm.inference.decoding import Decoding
     from megalm.inference.filling import fill_masks, listed
     from megalm.inference.generation import Sampling, generate, prompt_ids
+    from megalm.runtime.coordinator import ALONE
 
+    loaded = loading.load(path, args, ALONE)
     if not loaded.config.model.causal:
         if args.temperature or args.max_tokens:
             raise UserError("This model fills masks, so it takes no --temperature or --max-tokens.")

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megalm.commands import arguments
+from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
-from megalm.runtime.logs import print_log
 
 if TYPE_CHECKING:
     from megalm.inference.model import LoadedModel
+    from megalm.runtime.coordinator import Coordinator
 
 
 def add_run(parser: ArgumentParser) -> None:
@@ -25,6 +26,11 @@ def add_threshold(parser: ArgumentParser) -> None:
     parser.add_argument("--threshold", type=arguments.number(float), help=about)
 
 
+def add_precision(parser: ArgumentParser) -> None:
+    about = "default: on a GPU the run's; else fp32"
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help=about)
+
+
 def chosen_path(args: Namespace) -> Path:
     """This imports Megatron."""
     import_megatron()
@@ -33,14 +39,18 @@ def chosen_path(args: Namespace) -> Path:
     return args.model if args.step is None else chosen_folder(args.model, args.step)
 
 
-def load(args: Namespace) -> "LoadedModel":
-    print_log(to_stderr=True)
-    path = chosen_path(args)
-    from megalm.inference.model import load_model
-    from megalm.runtime.devices import claim_device
+def load(path: Path, args: Namespace, coordinator: "Coordinator") -> "LoadedModel":
+    """Its module is not built yet. The ranks share out the checkpoint's checksums."""
+    from megalm.checkpoint.weights import find_weights
+    from megalm.inference.model import open_model
+    from megalm.inference.whole import usual_precision
+    from megalm.runtime.devices import claim_device, current_device, device_name, has_bf16
 
     claim_device("fp32")
-    loaded = load_model(path, args.entropy_model)
+    if args.precision == "bf16" and current_device().type == "cuda" and not has_bf16():
+        raise UserError(f"{device_name()} has no bf16 arithmetic. Choose --precision fp16 or fp32.")
+    loaded = open_model(find_weights(path, coordinator), str(path), args.entropy_model)
+    loaded.precision = args.precision or usual_precision(loaded.weights)
     if args.threshold is not None:
         loaded.change_threshold(args.threshold)
     return loaded

@@ -62,7 +62,7 @@ def generate(
 
     with solitary():
         for _ in range(most):
-            token = choose(penalised(ids, extend(new)[-1, : len(loaded.tokenizer)].cpu()))
+            token = choose(penalised(ids, extend(new)[-1, : len(loaded.tokenizer)].float().cpu()))
             if token in ends:
                 break
             ids.append(token)

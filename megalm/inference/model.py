@@ -16,9 +16,8 @@ from megalm.data.indexed.corpus import Corpus
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError
-from megalm.inference.whole import whole_model
+from megalm.inference.whole import WholeModel
 from megalm.kernels.segments import KeyValueCache
-from megalm.nn import Model
 from megalm.nn.batch import PaddedInputs
 from megalm.nn.stack import Stack
 from megalm.parallel.groups import solitary
@@ -27,17 +26,14 @@ from megalm.runtime.devices import current_device
 Extend = Callable[[np.ndarray], Tensor]  # the logits of the ids that follow the earlier ones
 
 
-class LoadedModel:
-    """In fp32, on the GPU if there is one. Only `logits` and `config` are public."""
+class LoadedModel(WholeModel):
+    """On the GPU if there is one. Only `logits` and `config` are public."""
 
     def __init__(self, weights: Weights, name: str = "", entropy_model: Path | None = None) -> None:
-        self.weights, self.config = weights, weights.config
+        super().__init__(weights)
+        self.config = weights.config
         if entropy_model:
             raise UserError(f"{name} is not patched by entropy, so it takes no --entropy-model.")
-
-    @cached_property
-    def module(self) -> Model:
-        return whole_model(self.weights)
 
     @property
     def framing(self) -> Framing:
@@ -75,7 +71,7 @@ class LoadedModel:
             types = _like(ids, token_type_ids, "token_type_ids")
             inputs = PaddedInputs(ids, real, types, self._patch_ends(ids, real, patch_lengths))
             with solitary():
-                logits[real] = self.module.logits(inputs)
+                logits[real] = self.module.logits(inputs).float()
         return logits.to(given.device)
 
     def continuation(self) -> Extend:

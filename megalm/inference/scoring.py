@@ -7,6 +7,7 @@ from itertools import batched, chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megalm.data.sampling.mixture import SampleSet
 from megalm.family.base import Family
@@ -47,10 +48,29 @@ def together(parts: Iterable[Assessment]) -> Assessment:
     return Assessment(first.terms, [*first.batches, *chain(*(part.batches for part in others))])
 
 
-def batch_of(family: Family[Any, Any], samples: SampleSet[Any], start: int) -> Batch:
+def samples_from(family: Family[Any, Any], samples: SampleSet[Any], start: int) -> list[Any]:
+    """Those of one micro-batch. Beyond the end there are none."""
     size, seed = family.config.train.micro_batch_size, family.config.run.seed
     items = range(start, min(start + size, len(samples)))
-    return family.collate([[samples.sample(i, seed, derive_seed(seed, i)) for i in items]])[0]
+    return [samples.sample(i, seed, derive_seed(seed, i)) for i in items]
+
+
+def batch_of(family: Family[Any, Any], samples: SampleSet[Any], start: int) -> Batch:
+    return family.collate([samples_from(family, samples, start)])[0]
+
+
+def sums_of(
+    family: Family[Any, Any],
+    batch: Batch,
+    samples: int,
+    losses: dict[str, Tensor],
+    hits: dict[str, Tensor],
+) -> dict[tuple[str, str], Any]:
+    """As `Sums`, but some are still on the device."""
+    tallies = {"samples": samples, "tokens": batch.tokens, "bytes": batch.target_bytes}
+    kinds: dict[str, dict[str, Any]] = {"loss": losses, "hits": hits, "targets": batch.counts}
+    sums = {(kind, term): own[term] for kind, own in kinds.items() for term in own}
+    return sums | {(kind, family.terms[0].name): count for kind, count in tallies.items()}
 
 
 @torch.no_grad()
@@ -62,12 +82,7 @@ def assess(
 
     def sums_from(start: int) -> dict[tuple[str, str], Any]:
         batch = batch_of(family, samples, start)
-        losses, hits = model.assess(batch)
-        count = min(size, len(samples) - start)
-        tallies = {"samples": count, "tokens": batch.tokens, "bytes": batch.target_bytes}
-        kinds: dict[str, dict[str, Any]] = {"loss": losses, "hits": hits, "targets": batch.counts}
-        sums = {(kind, term): own[term] for kind, own in kinds.items() for term in own}
-        return sums | {(kind, family.terms[0].name): count for kind, count in tallies.items()}
+        return sums_of(family, batch, min(size, len(samples) - start), *model.assess(batch))
 
     def own_share() -> list[Sums]:
         """Read late, so that the host builds each batch while the device scores the one before."""

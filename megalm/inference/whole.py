@@ -1,7 +1,9 @@
 """Building a whole model in one process, from weights that any layout saved."""
 
+import gc
 import logging
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from megalm.kernels.choice import can_compile
 from megalm.kernels.torch import TorchKernels
 from megalm.nn import Model, StageContext
 from megalm.parallel.groups import solitary, solitary_groups
-from megalm.runtime.devices import DTYPES
+from megalm.runtime.devices import has_bf16
 
 log = logging.getLogger(__name__)
 
@@ -35,27 +37,47 @@ def whole_model(
     return model.eval()
 
 
-@torch.no_grad()
-def fast_model(
-    weights: Weights, plain: Model, precision: Precision, probe: Callable[[Model], Tensor]
-) -> Model:
-    """The same model in that precision and, on a GPU, with compiled layers. If it fails, or its
-    `probe` is not that of `plain`, it says so and returns `plain`."""
-    compiles = can_compile(None)
-    if not compiles and next(plain.parameters()).dtype == DTYPES[precision]:
-        return plain
-    with solitary():
-        expected = probe(plain).cpu().float()
-        try:
-            kernels = TorchKernels(compiles=compiles, fuses_layers=compiles, use_apex=False)
-            model = whole_model(weights, precision, kernels)
-            error = float((probe(model).cpu() - expected).norm() / expected.norm())
-            problem = None if error <= _BOUND else f"Its result is {error:.1%} off."
-        except Exception as failure:  # a compiler's, or a lack of memory
-            problem = summary_of(failure)
-    if problem:
-        subject = f"The fast path in {precision}"
-        log.warning("%s fails here, so the plain one is used. %s", subject, problem)
-        return plain
-    log.info("Kernels: %s; %s", kernels.describe(), precision)
-    return model
+def usual_precision(weights: Weights) -> Precision:
+    """On a GPU that of the run, and so of the held-out losses in its metrics."""
+    trained = weights.config.train.precision
+    if not torch.cuda.is_available():
+        return "fp32"
+    return trained if trained in ("fp32", "fp16") else "bf16" if has_bf16() else "fp32"
+
+
+class WholeModel:
+    """The device holds one copy of it, which is built in `precision` when it is first used."""
+
+    def __init__(self, weights: Weights, precision: Precision = "fp32") -> None:
+        self.weights, self.precision = weights, precision
+
+    @cached_property
+    def module(self) -> Model:
+        return whole_model(self.weights, self.precision)
+
+    @torch.no_grad()
+    def speed_up(self, probe: Callable[[Model], Tensor]) -> None:
+        """On a GPU, takes compiled layers. If they fail, or their `probe` is not that of the plain
+        ones, it says so and goes back to those."""
+        if not can_compile(None):
+            return
+        kernels = TorchKernels(compiles=True, fuses_layers=True, use_apex=False)
+        with solitary():
+            expected = probe(self.module).cpu().float()
+            self._unload()
+            try:
+                self.module = whole_model(self.weights, self.precision, kernels)
+                error = float((probe(self.module).cpu() - expected).norm() / expected.norm())
+                problem = None if error <= _BOUND else f"Its result is {error:.1%} off."
+            except Exception as failure:  # a compiler's, or a lack of memory
+                problem = summary_of(failure)
+        if problem:
+            subject = f"The fast path in {self.precision}"
+            log.warning("%s fails here, so the plain one is used. %s", subject, problem)
+            self._unload()
+        else:
+            log.info("Kernels: %s; %s", kernels.describe(), self.precision)
+
+    def _unload(self) -> None:
+        vars(self).pop("module", None)
+        gc.collect()

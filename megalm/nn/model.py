@@ -46,7 +46,7 @@ class Model(LanguageModule):
         """
 
     def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """For a whole model: the summed losses, and of some terms the targets that were hit."""
+        """On the last stage: the summed losses, and of some terms the targets that were hit."""
         return self(batch), {}
 
     @abstractmethod

@@ -246,7 +246,7 @@ def test_text_is_patched_trained_on_and_continued(tmp_path, monkeypatch):
     train(ROOT / "examples/configs/entropy-small.yaml", "train.steps=50")
     judge, ids = EntropyModel(Path("runs/entropy-small")), np.array(byte_ids(texts()[0]))
     exact = judge.of_document(ids)
-    judge.lower_precision("bf16")
+    judge = EntropyModel(Path("runs/entropy-small"), "bf16")
     np.testing.assert_allclose(judge.of_document(ids), exact, atol=0.15)
     main(["patch", "--input=demo:text", "--output-prefix=c", "--entropy-model=runs/entropy-small"])
     settings = ("data.blend=c", "train={steps: 50, precision: bf16}")

@@ -1,11 +1,12 @@
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from megalm.models.bert.config import BertConfig
 from megalm.nn import NO_TARGET, Batch, StageContext
 from megalm.nn.stack import Stack
-from megalm.parallel.context import rows_at, share_of_rows
+from megalm.parallel.context import own_tokens, rows_at, share_of_rows
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
 
@@ -35,13 +36,26 @@ class Bert(Stack):
 
     def assess(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         hidden = self.states(batch)
-        masked = hidden.index_select(0, batch.tensor("masked_at"))
-        guesses = [self.vocabulary_logits(some).argmax(dim=1) for some in masked.split(_AT_ONCE)]
-        hits = {"masked_lm": (torch.cat(guesses) == batch.tensor("targets")).sum()}
+        masked = share_of_rows(hidden, batch.tensor("masked_at"), self.context_group)
+        guesses = torch.cat([self._best_ids(some) for some in masked.split(_AT_ONCE)])
+        targets = own_tokens(batch.tensor("targets"), self.context_group)
+        hits = {"masked_lm": (guesses == targets).sum()}
         if "swapped" in batch.arrays:
-            orders = self._order_logits(hidden, batch)[0].argmax(dim=1)
-            hits["sentence_order"] = (orders == batch.tensor("swapped")).sum()
+            logits, is_own = self._order_logits(hidden, batch)
+            is_hit = logits.argmax(dim=1) == batch.tensor("swapped")
+            hits["sentence_order"] = (is_hit & is_own).sum()
         return self.losses(hidden, batch), hits
+
+    def _best_ids(self, hidden: Tensor) -> Tensor:
+        """Over the rows of the vocabulary that all tensor ranks hold."""
+        logits, head = self._head(hidden, None), self.output_layer
+        logits[:, max(head.real_rows, 0) :] = -torch.inf
+        best, ids = logits.max(dim=1)
+        if (ranks := self.tp_group.size()) == 1:
+            return ids
+        own = torch.stack([best.double(), (ids + head.first_id).double()])
+        dist.all_gather(list(every := own.new_empty(ranks, *own.shape)), own, group=self.tp_group)
+        return every[:, 1].gather(0, every[:, 0].argmax(dim=0, keepdim=True))[0].long()
 
     def _order_logits(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """And whether each sample begins on this context rank."""

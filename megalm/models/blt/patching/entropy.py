@@ -1,11 +1,10 @@
 """A byte-level GPT, which tells how hard each next byte is to predict."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,14 +18,14 @@ from megalm.data.tokenizers.base import ByteTokenizer
 from megalm.errors import UserError
 from megalm.export.verifying import require_close
 from megalm.inference.model import LoadedModel
-from megalm.inference.whole import fast_model, whole_model
+from megalm.inference.whole import WholeModel
 from megalm.kernels.segments import KeyValueCache, Segments, upload
 from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.model import Gpt
 from megalm.nn.packing import pack, padded_size, segments_and_positions
 from megalm.parallel.groups import solitary
 from megalm.parallel.shards import shards
-from megalm.runtime.devices import DTYPES, current_device
+from megalm.runtime.devices import current_device
 
 # In the order that stored fingerprints have them.
 _SHAPING = "heads norm_eps activation norm positions rope_base kv_heads window"
@@ -44,7 +43,7 @@ def context_of(config: RunConfig) -> int:
 class EntropyModel:
     """It reads each document alone, in independent chunks of `context` tokens."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, precision: Precision = "fp32") -> None:
         weights = find_weights(path)
         config, tokenizer = weights.config.model, weights.tokenizer()
         if not isinstance(config, GptConfig) or not isinstance(tokenizer, ByteTokenizer):
@@ -52,11 +51,16 @@ class EntropyModel:
                 f"{path} is a {config.family} model with the tokenizer {tokenizer.name}. An "
                 "entropy model is a gpt with tokenizer.name=bytes, as in entropy-small.yaml."
             )
-        model = whole_model(weights)
-        assert isinstance(model, Gpt)
-        self.weights, self._model, self._model_config = weights, model, config
-        self.context = context_of(weights.config)
-        self._precision: Precision = "fp32"
+        self.weights, self._model_config = weights, config
+        self._whole, self.context = WholeModel(weights, precision), context_of(weights.config)
+        # The fingerprint and the copies are of the exact weights, which stay on the host.
+        rows = {shard.key: shard.whole_shape[0] for shard in shards(self._model)}
+        exact = zip(rows, weights.whole_tensors(rows), strict=True)
+        self._tensors = {key: x.detach()[: rows[key]].float().contiguous() for key, x in exact}
+
+    @property
+    def _model(self) -> Gpt:
+        return cast(Gpt, self._whole.module)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -66,12 +70,12 @@ class EntropyModel:
         if later := {key: own for key in _LATER.split() if (own := config.options()[key])}:
             digest.update(to_json(later))
         digest.update(str(self.context).encode())
-        for _, tensor in sorted(self._tensors().items()):
+        for _, tensor in sorted(self._tensors.items()):
             digest.update(tensor.numpy().data)
         return digest.hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        save_tensor_files(self.weights.config, self._tensors(), folder)
+        save_tensor_files(self.weights.config, self._tensors, folder)
 
     def compare(self, patcher: Any) -> None:
         """With the copy that `transformers` has loaded."""
@@ -80,18 +84,11 @@ class EntropyModel:
         ids = ids.clamp(min=ByteTokenizer.FIRST_BYTE)
         require_close(patcher(ids)[2], loaded.logits(ids), "entropy model's logits")
 
-    def lower_precision(self, precision: Precision) -> None:
-        """After `fingerprint` and `save`, which need the exact weights."""
-        self._model.to(DTYPES[precision])
-        self._precision = precision
-
     def speed_up(self, ids: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> None:
         """Take the fast path, if it gives the same for the first of these chunks."""
         first = lengths[: np.cumsum(lengths).searchsorted(batch_tokens, side="right")].tolist()
         probe = partial(self._batch, ids=ids[: sum(first)], lengths=first, size=batch_tokens)
-        model = fast_model(self.weights, self._model, self._precision, probe)
-        assert isinstance(model, Gpt)
-        self._model = model
+        self._whole.speed_up(probe)
 
     def chunk_lengths(self, document_lengths: np.ndarray) -> np.ndarray:
         counts = -(-document_lengths // self.context)
@@ -141,12 +138,6 @@ class EntropyModel:
         )
         segments = Segments.of(arrays["lengths"].tolist(), self.context, device)
         return _entropy(model.packed_logits(padded, positions, segments))[: len(ids)]
-
-    def _tensors(self) -> dict[str, Tensor]:
-        parts = defaultdict(list)
-        for shard in shards(self._model):
-            parts[shard.key].append(shard.data)
-        return {key: torch.cat(rows).cpu() for key, rows in parts.items()}
 
 
 def _entropy(logits: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ class PatchJob:
 
 
 def run_job(job: PatchJob) -> None:
-    model = None if job.entropy_model is None else EntropyModel(job.entropy_model)
+    precision = job.precision or usual_precision()
+    model = None if job.entropy_model is None else EntropyModel(job.entropy_model, precision)
     try:
         job.prefix.parent.mkdir(parents=True, exist_ok=True)
         lock = Path(f"{job.prefix}.lock")
@@ -196,7 +197,6 @@ def _plan_scoring(job: PatchJob, corpus: Corpus, model: EntropyModel | None) -> 
             f"{job.work_folder} holds parts in {begun.precision}. Go on with --precision "
             f"{begun.precision}, or delete that folder."
         )
-    model.lower_precision(wanted.precision or "fp32")
     return Scoring(corpus, model, job.work_folder, job.share)
 
 

@@ -76,7 +76,7 @@ def scored(corpus: Corpus, model: EntropyModel, name: str, precision: Precision)
     def write(prefix: Path) -> None:
         model.save(copy := folder_beside(prefix) / MODEL_FOLDER)
         # One rank does this alone, and all would have to take part in reading a checkpoint.
-        (own := EntropyModel(copy)).lower_precision(precision)
+        own = EntropyModel(copy, precision)
         (parts := prefix.with_name(f"parts-{precision}")).mkdir(exist_ok=True)
         (scoring := Scoring(corpus, own, parts, Share())).run(batch_tokens(own))
         copy_pair(corpus.prefix, prefix)
