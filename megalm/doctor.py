@@ -2,12 +2,15 @@
 
 import platform
 import shutil
+import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
@@ -21,7 +24,8 @@ from megalm.kernels.compiling import why_not_compile
 from megalm.parallel.groups import host_group, process_groups
 from megalm.runtime import handshake, launch, libraries
 from megalm.runtime.coordinator import Coordinator
-from megalm.runtime.devices import DTYPES, claim_device, has_bf16
+from megalm.runtime.devices import DTYPES, claim_device, current_device, has_bf16, wait_for_device
+from megalm.runtime.meeting import named
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.autotune.selection import with_checked_kernels
 from megalm.training.loader import Loader
@@ -30,6 +34,7 @@ from megalm.training.trainer import Trainer
 
 _MINUTES = 3.0  # that a rank may take to join, or be stuck
 _CHANNELS = 64
+_TIMED_REDUCTIONS = 5
 _PLAIN = "Try train={kernels: torch, compile: false}."
 _GET_ENGINE = (
     "pip install --no-build-isolation 'transformer-engine[pytorch,core_cu13]', or use the "
@@ -53,7 +58,7 @@ class Finding:
     fix: str = ""
 
 
-def examine() -> Iterator[Finding]:
+def examine(run_dir: Path | None = None) -> Iterator[Finding]:
     packages = ", ".join(f"{p} {version(p)}" for p in ("torch", "megatron-core", "transformers"))
     yield Finding("ok", "Software", f"Python {platform.python_version()}, {packages}")
     yield _gpus()
@@ -65,6 +70,8 @@ def examine() -> Iterator[Finding]:
     coordinator = Coordinator.of_all_ranks(_MINUTES)
     with closing(coordinator), Watchdog(coordinator, _MINUTES).watching():
         yield from _tried("Collective", partial(_collective, coordinator), _NETWORK)
+        if coordinator.size > 1:
+            yield _sharing(run_dir, coordinator)
         yield from _tried("Training step", partial(_step, coordinator), _PLAIN)
 
 
@@ -117,15 +124,66 @@ def _tried(subject: str, attempt: Callable[[], list[Finding]], fix: str) -> list
 
 
 def _collective(coordinator: Coordinator) -> list[Finding]:
+    measured = []
     if (ranks := launch.world_size()) > 1:
         claim_device("fp32", coordinator)
         with process_groups(Layout((1,), data=ranks)):
             handshake.sum_of_ranks(host_group())
             handshake.sum_of_ranks()
+            measured.append(_bandwidth(coordinator))
     else:
         handshake.among_new_processes(ranks := torch.cuda.device_count() or 2)
     backend = "NCCL, and one over gloo" if torch.cuda.is_available() else "gloo"
-    return [Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}")]
+    return [
+        Finding("ok", "Collective", f"an all-reduce of {ranks} rank(s) over {backend}"),
+        *measured,
+    ]
+
+
+def _bandwidth(coordinator: Coordinator) -> Finding:
+    """The bus bandwidth, as nccl-tests defines it, which does not fall with the number of ranks."""
+    mebibytes, ranks = 256 if torch.cuda.is_available() else 16, coordinator.size
+    values, times = torch.zeros(mebibytes << 18, device=current_device()), []
+    for _ in range(1 + _TIMED_REDUCTIONS):
+        started = time.perf_counter()
+        dist.all_reduce(values)
+        wait_for_device()
+        times.append(time.perf_counter() - started)
+    seconds = max(coordinator.gather(sum(times[1:]))) / _TIMED_REDUCTIONS  # the first connects
+    rate = values.nbytes * 2 * (ranks - 1) / ranks / seconds / 1e9
+    detail = f"{rate:,.2f} GB/s on the bus: {mebibytes} MiB in {1000 * seconds:,.1f} ms"
+    return Finding("ok", "All-reduce", detail)
+
+
+def _sharing(run_dir: Path | None, coordinator: Coordinator) -> Finding:
+    """Each rank writes into a folder that rank 0 has made there, as in a save."""
+    given, fix = run_dir or Path(), "Put run.dir on a file system that all nodes mount."
+
+    def make() -> Path:
+        place = next(folder for folder in (given, *given.parents) if folder.exists())
+        scratch = TemporaryDirectory(prefix=".megalm-", dir=place, ignore_cleanup_errors=True)
+        return place / Path(cleanup.enter_context(scratch)).name
+
+    def write() -> str:
+        if folder.is_dir():
+            (folder / str(coordinator.rank)).touch()
+        return socket.gethostname()
+
+    def unseen() -> list[int]:
+        return [rank for rank in range(coordinator.size) if not (folder / str(rank)).exists()]
+
+    try:
+        with ExitStack() as cleanup:
+            folder = coordinator.lead(make)
+            nodes, apart = len(set(coordinator.each(write))), coordinator.lead(unseen)
+        if not apart:
+            return Finding("ok", "Run folder", f"{given.absolute()} is shared by {nodes} node(s)")
+        problem = f"{named(apart)} cannot see rank 0's files in {given.absolute()}"
+    except OSError as error:
+        problem = f"cannot write to {given.absolute()}: {error.strerror}"
+    if run_dir:
+        return Finding("FAILED", "Run folder", problem, fix)
+    return Finding("missing", "Run folder", problem, f"{fix} Try it with --run-dir.")
 
 
 def _step(coordinator: Coordinator) -> list[Finding]:
