@@ -82,9 +82,10 @@ def outcome(run: Path) -> tuple[list[bytes], list[dict[str, float]]]:
     last = newest(run)
     assert last, f"{run} has no checkpoint"
     lines = (run / "metrics.jsonl").read_text().splitlines()
+    timed = "tokens_per_s", "slowest_rank", "slowest_lag_s"
     return (
         [file.read_bytes() for file in sorted(last.glob("tensors/*.distcp"))],
-        [json.loads(line) | {"tokens_per_s": 0} for line in lines],
+        [json.loads(line) | dict.fromkeys(timed, 0) for line in lines],
     )
 
 

@@ -18,7 +18,7 @@ _COMMANDS = {
     "doctor": "Report the GPUs and libraries, and try a step and a collective.",
     "tokenizer": "Learn a tokenizer from raw text.",
     "preprocess": "Tokenize raw text into an indexed dataset.",
-    "data": "Look at, merge or prepare indexed datasets.",
+    "data": "Look at, merge or prepare indexed datasets, or show a step's samples.",
     "patch": "Cut a corpus into patches by its entropies.",
     "eval": "Score a model on held-out text.",
     "generate": "Continue a text, or fill its masks.",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 CONFIG, STATUS, METRICS, STARTS = "config.yaml", "status", "metrics.jsonl", "starts.jsonl"
-EXPORT, EXPORT_STAMP, PATCHER = "export", "megalm.json", "patcher"
+EXPORT, EXPORT_STAMP, PATCHER, DATA_ORDER = "export", "megalm.json", "patcher", "data_order"
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:

@@ -135,7 +135,7 @@ def saved_tensors(run):
 
 
 def assert_same_bits(run, unbroken):
-    timed = "tokens_per_s", "data_wait_share"
+    timed = "tokens_per_s", "data_wait_share", "slowest_rank", "slowest_lag_s"
 
     def lines(folder):
         return [{k: v for k, v in line.items() if k not in timed} for line in metrics(folder)]

@@ -1,10 +1,11 @@
-"""`megalm data info`, `merge` and `prepare`."""
+"""`megalm data info`, `merge`, `prepare` and `show`."""
 
 import glob
 import json
 import logging
 import re
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("info", "Show counts and samples.", add_info_arguments, run_info),
         ("merge", "Join datasets end to end.", add_merge_arguments, run_merge),
         ("prepare", "Fill a run's cache, without a GPU.", arguments.add_config, run_prepare),
+        ("show", "Print the samples of one step of a run.", add_show_arguments, run_show),
     ):
         add(own := tasks.add_parser(name, help=summary, description=summary))
         own.set_defaults(task=task, parser=own)
@@ -56,6 +58,31 @@ def add_merge_arguments(parser: ArgumentParser) -> None:
     add("prefixes", nargs="*", metavar="PREFIX", help="indexed prefixes, globs or folders")
     add("--input", nargs="+", action="extend", default=[], help="the same, as Megatron-LM has it")
     add("--output-prefix", "--to", required=True, type=arguments.path, help="the new dataset")
+
+
+def add_show_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=arguments.path, metavar="RUN", help="a run folder")
+    add("--step", type=arguments.count, required=True, metavar="N", help="taken, or still to come")
+    add("--json", action="store_true", help="print one JSON object for each sample, with its ids")
+
+
+def run_show(args: Namespace) -> None:
+    print_log(to_stderr=True)
+    import_megatron()
+    from megalm.training.resume.replay import samples_of_step
+
+    step = samples_of_step(args.folder, args.step)
+    count = f"{len(step.samples):,} samples"
+    what = f"read {count}" if step.is_taken else f"reads {count}, if the run goes on as it is set"
+    if args.json:
+        log.info("Step %s %s.", f"{args.step:,}", what)
+    else:
+        print(f"Step {args.step:,} {what}.")
+    for number, sample in enumerate(step.samples, 1):
+        # As literals, so that no character of a text or a name can steer the terminal.
+        line = f"{number}. {sample.source!r}, epoch {sample.epoch}: {sample.text!r}"
+        print(json.dumps(asdict(sample)) if args.json else line)
 
 
 def run_info(args: Namespace) -> None:

@@ -213,6 +213,8 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt = 500
     """Steps between checkpoints. A job that ends without a fault also saves its last step."""
+    every_minutes: PositiveFloat | None = None
+    """Also saves once so many minutes have passed since the last save, or the job's start."""
     keep: PositiveInt | None = 3
     """The number of the latest checkpoints that are kept; `null` keeps all."""
     keep_every: PositiveInt | None = None
@@ -237,6 +239,8 @@ class EvalConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 10
     """Steps between lines of the log and of `metrics.jsonl`. The first and last always have one."""
+    layer_grad_norms: bool = False
+    """Also logs [each layer's gradient norm](training.md#metrics), as `grad_norm_by_layer`."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder; needs `megalm[tensorboard]`."""
     wandb_project: str | None = None

@@ -88,6 +88,10 @@ class Family[C: ModelConfig, Sample](ABC):
     def check_coverage(self, samples: SampleSet[Sample]) -> None:  # noqa: B027
         """Refuse a new run's training samples if they leave out most of their source."""
 
+    def ids_of(self, sample: Sample) -> list[int]:
+        """Its text, for `megalm data show`."""
+        return cast(Any, sample).ids.tolist()
+
     @abstractmethod
     def collate(self, micro_batches: Sequence[Sequence[Sample]]) -> list[Batch]:
         """In a pipeline, of one size. A micro-batch may be empty, at an evaluation's end."""

@@ -26,6 +26,7 @@ from megalm.training.metrics.reporter import Reporter
 from megalm.training.metrics.sinks import Metrics
 from megalm.training.prepare import Job
 from megalm.training.resume.compatibility import changes_between
+from megalm.training.resume.data_order import note_leg
 from megalm.training.resume.saving import Saver
 from megalm.training.step import Step, requests_of
 from megalm.training.trainer import StepResult, Trainer
@@ -57,6 +58,7 @@ class Loop:
         self._abort: TrainingError | None = None
         self._is_left = self._is_over = False  # by this rank's script; with its last step saved
         self._first, self._save_is_due = self.trainer.progress.step + 1, False
+        self._saved_hours = self.trainer.progress.hours
 
     def steps(self) -> Iterator[Step]:
         for batches, upcoming in self._batches():
@@ -90,12 +92,14 @@ class Loop:
 
     def _batches(self) -> Iterator[Any]:
         """Each step's micro-batches, with the next step's if the phase were to go on."""
+        note_leg(self.job, self._phase, self.trainer.progress)
         while True:
             start, phase = self.trainer.progress, self._phase
             self.trainer.enter(phase.config)
             count, loader = self._config.train.last_step - start.step, Loader(phase, self.data_rank)
             steps = loader.training(phase.datasets.train, start.samples, count, start.step)
-            for pair in pairwise(chain(self._watched(self.reporter.timed(steps)), [None])):
+            steps = self.trainer.pace.timed(self.reporter.timed(steps))
+            for pair in pairwise(chain(self._watched(steps), [None])):
                 yield pair
                 if self._phase_of(self.trainer.progress) != self._phase_of(start):
                     break
@@ -110,6 +114,7 @@ class Loop:
         if changes := changes_between(old.config, new.config):
             log.info("From step %d on: %s", progress.step + 1, "; ".join(changes))
         if self._config.phase_number(progress) != self._config.phase_number(old_start):
+            note_leg(self.job, new, progress)
             log_training_data(new.datasets.train, self._config, progress)
             # Other data may well have a higher loss.
             self._divergence, self._good_batches = Divergence(self._config.model.vocabulary), None
@@ -123,11 +128,17 @@ class Loop:
         if is_good := not self._divergence.is_spike(result.scores.loss):
             self._good_batches = batches
         was_dropped = self.saver.judge(is_good)
-        self._save_is_due |= was_dropped or number % self._config.checkpoint.every == 0
+        self._save_is_due |= was_dropped or self._is_time_to_save(result.progress)
         if self.profiler.ends_at(number):
             with self.reporter.clock_stopped():
                 self.profiler.close()
         return result
+
+    def _is_time_to_save(self, progress: Progress) -> bool:
+        """The hours are rank 0's, so all ranks agree."""
+        settings, minutes = self._config.checkpoint, 60 * (progress.hours - self._saved_hours)
+        is_late = settings.every_minutes is not None and minutes >= settings.every_minutes
+        return is_late or progress.step % settings.every == 0
 
     def _evaluate_if_due(self, progress: Progress) -> Metrics:
         is_complete, datasets = progress.completes(self._config.train), self.job.datasets
@@ -180,7 +191,7 @@ class Loop:
         if self._save_is_due and result.grad_norm is not None and batches is self._good_batches:
             with self.reporter.clock_stopped():
                 self.saver.start(self.trainer, self._phase, self._validation_loss)
-            self._save_is_due = False
+            self._save_is_due, self._saved_hours = False, result.progress.hours
 
     def _finish(self) -> None:
         if (reason := self.stopper.last_reason()) != TIME_LIMIT or not self.interruption:

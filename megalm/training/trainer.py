@@ -29,6 +29,8 @@ from megalm.parallel.groups import seed_dropout
 from megalm.parallel.shards import originals
 from megalm.runtime.devices import current_device
 from megalm.training.graphs import Graphs
+from megalm.training.metrics.layer_norms import LayerNorms
+from megalm.training.metrics.pace import Pace
 from megalm.training.prepare import Job
 
 
@@ -39,6 +41,8 @@ class StepResult:
     lr: float
     grad_norm: float | None  # None if the update was skipped
     loss_scale: float | None
+    rank_seconds: Tensor  # of each rank's own work in the step before; zeros in a job's first
+    layer_norms: dict[str, float]  # of the gradient, if they are asked for
     expert_load: dict[str, dict[str, float]] = field(default_factory=dict, kw_only=True)
 
 
@@ -61,6 +65,11 @@ class Trainer:
             load_state(self.models, self.optimizer.slices(), saved.tensors)
             self.optimizer.resume(saved.progress.updates, saved.loss_scale)
             self.progress = saved.progress
+        self._layer_norms = None
+        if job.config.log.layer_grad_norms:
+            self._layer_norms = LayerNorms(self.models, self.optimizer.slices())
+        self.pace, first = Pace(), self.models[0].config  # whose hooks the schedules call
+        first.finalize_model_grads_func = self.pace.stopping_at(first.finalize_model_grads_func)
         self._clock_zero = time.monotonic() - 3600 * self.progress.hours
 
     def enter(self, config: RunConfig) -> None:
@@ -90,13 +99,14 @@ class Trainer:
         sums = sum(self._forward_backward(batches, weights), self._zeros())
         for model in self.models if upcoming else ():
             model.look_ahead(upcoming or ())
-        sums, values, hours, measures, load = _on_host(
-            self._of_all_ranks(sums),
-            statistics.values,
-            self._hours(),
-            self.optimizer.measure(),
-            self._balance.end_step(),
+        measures, layers = self.optimizer.measure(), self._layer_norms
+        squares = layers.squares() if layers else sums[:0]
+        shares = _summed(sums, squares, self.pace.share())
+        sums, squares, seconds, values, hours, measures, load = _on_host(
+            *shares, statistics.values, self._hours(), measures, self._balance.end_step()
         )
+        self.pace.read()
+        sums = sums / self._layout.tensor  # the last stage's tensor ranks each bring the same
         norm, scale = measures.tolist()
         lr = rate_at(self._config, before)
         is_applied = self.optimizer.update(lr, norm, scale)
@@ -111,12 +121,15 @@ class Trainer:
             hours=float(hours),
         )
         loss_scale = scale if train.precision == "fp16" else None
+        norms = zip(layers.names if layers else (), (squares.sqrt() / scale).tolist(), strict=True)
         return StepResult(
             self.progress,
             scores,
             lr,
             norm if is_applied else None,
             loss_scale,
+            seconds,
+            dict(norms),
             expert_load=load_metrics(load),
         )
 
@@ -189,6 +202,7 @@ class Trainer:
             contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
             for model in self.models:
                 contexts.enter_context(model.during_step(batches))
+            self.pace.start()
             sums = get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=[iter(batches) for _ in self.replicas],
@@ -210,6 +224,12 @@ class Trainer:
 
     def _zeros(self) -> Tensor:
         return torch.zeros(len(self._terms), dtype=torch.float64, device=current_device())
+
+
+def _summed(*vectors: Tensor) -> tuple[Tensor, ...]:
+    """Over all ranks, in one collective."""
+    dist.all_reduce(joined := torch.cat(vectors))
+    return joined.split([len(vector) for vector in vectors])
 
 
 def _on_host(*vectors: Tensor) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 import megalm
 from megalm.cli import main
 from megalm.history import read_starts
+from megalm.inference import whole
 from megalm.models.gpt.model import Gpt
 from megalm.training.autotune import passed_checks
 from tests.cuda.null_runs import IS_NULL, STEPS, STOP, stopped_and_resumed
@@ -96,12 +97,11 @@ def test_with_the_engine_every_set_is_timed_and_a_resumed_run_keeps_its_own(tmp_
     assert len({start["kernels"] for start in read_starts(tmp_path / "run")}) == 1
 
 
-def on_ranks(directory, ranks, *arguments, **environment):
-    """As srun starts them, two to a node. Returns each rank's steps, and their NCCL calls."""
+def launched(directory, ranks, command, environment):
+    """As srun starts them, two to a node. Returns their output."""
     slurm = {"STEP_NUM_TASKS": ranks, "STEP_TASKS_PER_NODE": 2, "JOB_ID": 7, "STEP_ID": 0}
     slurm |= {"STEP_NODELIST": "127.0.0.1", "JOB_END_TIME": 2**40}
     environment |= {"MASTER_PORT": str(free_port()), "NULL_NCCL_LOG": str(directory / "calls")}
-    command = [sys.executable, "-m", "tests.cuda.null_runs", directory, *arguments]
     with (log := directory / "log").open("a") as output:
         processes = []
         for rank in range(ranks):
@@ -116,6 +116,13 @@ def on_ranks(directory, ranks, *arguments, **environment):
         for process in processes:
             process.kill()
     assert_quiet(log.read_text())
+    return log.read_text()
+
+
+def on_ranks(directory, ranks, *arguments, **environment):
+    """Returns each rank's steps, once their NCCL calls are known to agree."""
+    command = [sys.executable, "-m", "tests.cuda.null_runs", directory, *arguments]
+    launched(directory, ranks, command, environment)
     assert saved_steps(directory / "run") == [STOP, STEPS]
     wrong, count = mismatches(directory / "calls")
     assert count > 100 and not wrong
@@ -152,6 +159,7 @@ def test_tensor_2_x_pipeline_2_agree_and_wait_once(tmp_path, family, precision, 
 @pytest.mark.parametrize("family", ["gpt", "blt"])
 def test_replicas_replay_their_only_micro_batch_between_the_collectives(tmp_path, family):
     settings = *config_of(tmp_path, family), "train={precision: bf16, global_batch_size: 6}"
+    settings += "log.layer_grad_norms=true", "checkpoint.every_minutes=600"
     for steps in on_ranks(tmp_path, 2, *settings):
         assert steps and all(waits == 1 and replays > 4 for waits, replays in steps)
 
@@ -169,14 +177,35 @@ def test_a_pass_that_cannot_be_recorded_trains_without_graphs_and_its_wait_is_se
     assert "CUDA graphs of the torch kernels fail here" in "".join(capfd.readouterr())
 
 
-def test_patch_and_eval_take_the_compiled_layers(tmp_path, capfd):
-    text = write_short_texts(tmp_path)
+def test_patch_eval_and_generate_build_only_bf16(tmp_path, capfd, monkeypatch):
+    def build(config, context, real=whole.build_stage):
+        built.append(context.precision)
+        return real(config, context)
+
+    text, built = write_short_texts(tmp_path), []
     settings = *config_of(tmp_path, "gpt"), "tokenizer.name=bytes", f"data.blend={text}"
-    run = train(*settings, "train={steps: 1, precision: bf16, kernels: torch}")
+    run = train(*settings, "train={steps: 1, precision: bf16, kernels: torch, compile: false}")
+    monkeypatch.setattr(whole, "build_stage", build)
     patch = f"--input={text}", f"--output-prefix={tmp_path}/c", f"--entropy-model={run}"
     for command in (["eval", str(run)], ["patch", *patch, "--threshold=0.5"]):
         capfd.readouterr()
         main(command)
         assert_quiet(log := "".join(capfd.readouterr()))
         assert ", compiled; bf16" in log
+    main(["generate", str(run), "--prompt=Line", "--max-tokens=3"])
+    assert built == ["bf16"] * 5
     assert megalm.load(run).logits([[1, 2]]).dtype == torch.float32
+
+
+def test_tensor_ranks_score_a_bert_and_the_doctor_times_them(tmp_path):
+    plain = "train={steps: 2, precision: bf16, kernels: torch, compile: false}"
+    run = train(*config_of(tmp_path, "bert"), plain, "log.layer_grad_norms=true")
+    program = f"""
+from megalm.cli import main
+main(["eval", {str(run)!r}, "parallel.tensor=2"])
+from megalm import doctor
+print(doctor._collective(doctor.Coordinator.of_all_ranks()))
+"""
+    log = launched(tmp_path, 2, [sys.executable, "-c", program], {})
+    assert "tensor 2 x pipeline 1. Kernels" in log and "masked token accuracy" in log
+    assert "GB/s on the bus: 256 MiB" in log and not mismatches(tmp_path / "calls")[0]

@@ -51,6 +51,12 @@ class BertFamily(Family[BertConfig, BertSample]):
         if isinstance(samples, SentenceSamples):
             samples.check_coverage()
 
+    def ids_of(self, sample: BertSample) -> list[int]:
+        """Before the masking."""
+        ids = sample.ids.copy()
+        ids[sample.masked_at] = sample.targets
+        return ids.tolist()
+
     def collate(self, micro_batches: Sequence[Sequence[BertSample]]) -> list[Batch]:
         tokens = [sum(len(sample.ids) for sample in samples) for samples in micro_batches]
         return list(map(self._batch, micro_batches, step_sizes(tokens, self.config)))

@@ -17,6 +17,7 @@ from megalm.progress import ProgressDisplay
 from megalm.runtime import launch
 from megalm.runtime.devices import device_name, peak_tflops, wait_for_device
 from megalm.training.loader import worker_count
+from megalm.training.metrics.pace import slowest
 from megalm.training.metrics.sinks import Metrics, Sink, local_sinks
 from megalm.training.trainer import StepResult
 
@@ -103,6 +104,8 @@ class Reporter:
             f"{metrics['tokens_per_s']:,.0f} tokens/s",
             "MFU n/a" if mfu is None else f"MFU {mfu:.1%}",
         ]
+        if "slowest_rank" in metrics and not self._display.is_live:
+            fields.append(f"rank {metrics['slowest_rank']} lags {metrics['slowest_lag_s']:.3f} s")
         return " | ".join(fields)
 
     def _place(self, progress: Progress) -> str:
@@ -130,6 +133,11 @@ class Reporter:
             metrics["dropped_share"] = dropped / (dropped + tokens)
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
+        if result.layer_norms:
+            metrics["grad_norm_by_layer"] = result.layer_norms
+        paces = [step.rank_seconds for step in self._interval]
+        if found := slowest(paces, self._config.parallel.pipeline):
+            metrics["slowest_rank"], metrics["slowest_lag_s"] = found
         if self._peak_flops:
             metrics["mfu"] = sum(scores.flops for scores in interval) / seconds / self._peak_flops
         if self._has_workers:

@@ -17,7 +17,7 @@ from megalm.history import METRICS
 from megalm.training.resume.run_folder import writing
 from megalm.urls import without_secrets
 
-Metrics = dict[str, Any]  # a number or None, or one for each source
+Metrics = dict[str, Any]  # a number or None, or one for each source or layer
 
 
 class JsonLines:
