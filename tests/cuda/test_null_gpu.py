@@ -199,10 +199,11 @@ def test_patch_eval_and_generate_build_only_bf16(tmp_path, capfd, monkeypatch):
 
 def test_tensor_ranks_score_a_bert_and_the_doctor_times_them(tmp_path):
     plain = "train={steps: 2, precision: bf16, kernels: torch, compile: false}"
-    run = train(*config_of(tmp_path, "bert"), plain, "log.layer_grad_norms=true")
+    file, *settings = *config_of(tmp_path, "bert"), plain, "log.layer_grad_norms=true"
     program = f"""
 from megalm.cli import main
-main(["eval", {str(run)!r}, "parallel.tensor=2"])
+main(["train", "--config={file}", *{settings}])
+main(["eval", "{tmp_path}/run", "parallel.tensor=2"])
 from megalm import doctor
 print(doctor._collective(doctor.Coordinator.of_all_ranks()))
 """

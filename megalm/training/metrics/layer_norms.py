@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megalm.checkpoint.tensors import WEIGHTS, Slices, pieces
 from megalm.nn import Model
+from megalm.parallel.groups import host_group
 from megalm.parallel.shards import shards
 from megalm.runtime.devices import current_device
 
@@ -24,8 +25,10 @@ class LayerNorms:
                 for piece in pieces(shard, held):
                     names.append(_layer_of(shard.key))
                     self._pieces.append((owner, piece))
-        every: list[set[str]] = [set()] * dist.get_world_size()
-        dist.all_gather_object(every, set(names))
+        every = [set(names)] * dist.get_world_size()
+        if hosts := host_group():
+            dist.all_gather_object(every, set(names), hosts)
+            dist.destroy_process_group(hosts)
         self.names = sorted(set[str]().union(*every), key=_in_numeric_order)
         self._places = torch.tensor(list(map(self.names.index, names))).long().to(current_device())
 
