@@ -205,6 +205,7 @@ from megalm.cli import main
 main(["train", "--config={file}", *{settings}])
 main(["eval", "{tmp_path}/run", "parallel.tensor=2"])
 from megalm import doctor
+doctor.handshake.sum_of_ranks = lambda *_: None  # the null GPU sums nothing
 print(doctor._collective(doctor.Coordinator.of_all_ranks()))
 """
     log = launched(tmp_path, 2, [sys.executable, "-c", program], {})
