@@ -1,6 +1,7 @@
 """A run's phases in the order that they will come, if every sample is of the usual length."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from megalm.config.progress import Progress
@@ -45,6 +46,17 @@ def timeline(config: RunConfig, start: Progress | None = None) -> Iterator[Span]
         if not left:
             return
         at = span.after(min(left))
+
+
+def skip_course(config: RunConfig, at: Progress) -> list[Progress]:
+    """If `train.skip_steps` begins with the next step: where each span of those steps would have
+    begun, and then the same step with all their samples passed over."""
+    first, last = config.train.skip_steps or (0, 0)
+    if at.step + 1 != first:
+        return []
+    spans = list(timeline(config.with_train(steps=last, tokens=None, hours=None), at))
+    samples = spans[-1].after(spans[-1].steps or 0).samples
+    return [*(span.start for span in spans), replace(at, samples=samples)]
 
 
 def planned_steps(config: RunConfig) -> int | None:

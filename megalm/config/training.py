@@ -176,10 +176,6 @@ class TrainConfig(Section):
         """Of this start."""
         return min(self.stop_after or self.most_steps, self.most_steps)
 
-    def samples_skipped_at(self, step: int) -> int:
-        first, last = self.skip_steps or (0, 0)
-        return (last - first + 1) * self.global_batch_size if step == first else 0
-
 
 class ParallelConfig(Section):
     tensor: PositiveInt = 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import batched, groupby, islice
+from itertools import batched, count, groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -32,25 +32,18 @@ class Loader:
         self._global = job.config.train.global_batch_size
         self._own = range(data_rank, self._global, job.layout.data)  # places in a global batch
 
-    def training(
-        self, mixture: Mixture[Any], consumed: int, steps: int, done: int = 0
-    ) -> Iterator[list[Batch]]:
-        """So many steps, after `done` ones that consumed so many samples."""
-
-        def indices(start: int) -> Iterator[range]:
-            for step in range(done + 1, done + 1 + steps):
-                start += self._config.train.samples_skipped_at(step)
-                yield range(start + self._own.start, start + self._global, self._own.step)
-                start += self._global
-
-        return self._load(mixture, indices(consumed))
+    def training(self, mixture: Mixture[Any], consumed: int, steps: int) -> Iterator[list[Batch]]:
+        """So many steps, after so many samples."""
+        starts = islice(count(consumed, self._global), steps)
+        own = (range(at + self._own.start, at + self._global, self._own.step) for at in starts)
+        return self._load(mixture, own)
 
     def evaluation(self, mixture: Mixture[Any]) -> Iterator[list[Batch]]:
         """The same samples each time, with one source to a micro-batch. Some may be empty."""
         size, draws = self._starts.step, mixture.distinct_draws(self._config.eval_samples)
         groups = [own for _, alike in groupby(draws, itemgetter(0)) for own in batched(alike, size)]
-        count = self._global // size
-        steps = ([*step, *[()] * (count - len(step))] for step in batched(groups, count))
+        each = self._global // size
+        steps = ([*step, *[()] * (each - len(step))] for step in batched(groups, each))
         return self._load(mixture, (step[self._own.start :: self._own.step] for step in steps))
 
     def _load(self, mixture: Mixture[Any], steps: Iterator[Order]) -> Iterator[list[Batch]]:

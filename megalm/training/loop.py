@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from megalm.config.progress import Progress
+from megalm.config.timeline import skip_course
 from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
 from megalm.nn import Batch
@@ -94,14 +95,17 @@ class Loop:
         """Each step's micro-batches, with the next step's if the phase were to go on."""
         note_leg(self.job, self._phase, self.trainer.progress)
         while True:
+            for at in skip_course(self._config, self.trainer.progress):
+                self._phase, self.trainer.progress = self.job.at(at, self._phase), at
             start, phase = self.trainer.progress, self._phase
             self.trainer.enter(phase.config)
             count, loader = self._config.train.last_step - start.step, Loader(phase, self.data_rank)
-            steps = loader.training(phase.datasets.train, start.samples, count, start.step)
+            steps = loader.training(phase.datasets.train, start.samples, count)
             steps = self.trainer.pace.timed(self.reporter.timed(steps))
             for pair in pairwise(chain(self._watched(steps), [None])):
                 yield pair
-                if self._phase_of(self.trainer.progress) != self._phase_of(start):
+                now = self.trainer.progress
+                if self._phase_of(now) != self._phase_of(start) or skip_course(self._config, now):
                     break
             self._change_phase(start)
 

@@ -112,11 +112,10 @@ class Trainer:
         is_applied = self.optimizer.update(lr, norm, scale)
 
         scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
-        consumed = train.samples_skipped_at(before.step + 1) + train.global_batch_size
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + is_applied,
-            samples=before.samples + consumed,
+            samples=before.samples + train.global_batch_size,
             tokens=before.tokens + scores.tokens,
             hours=float(hours),
         )

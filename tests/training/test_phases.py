@@ -110,6 +110,19 @@ def test_a_resume_with_other_weights_and_sources_reads_on(tmp_path, drawn, capfd
     assert together == drawn[: len(together)]
 
 
+def test_skipped_steps_are_passed_over_in_every_phase_that_they_reach(tmp_path, drawn):
+    file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
+    plan = (
+        f"data.blend={a}",
+        f"phases=[{{from_step: 4, data: {{blend: {b}}}}}]",
+        "checkpoint.every=2",
+    )
+    train(file, *plan, ramp := "train.rampup_batch_size=[3, 3, 27]")
+    bad, drawn[:] = set(drawn[6:]), []
+    train(file, *plan, ramp, "train={rewind_to: 2, skip_steps: 3-5}")
+    assert {name for name, *_ in bad} == {name for name, *_ in drawn} and not bad & {*drawn}
+
+
 def test_other_weights_leave_the_validation_as_it_was(tmp_path):
     file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
     frozen = "optimizer.lr=0", "eval={every: 1, batches: 1}", "train.global_batch_size=6"

@@ -10,7 +10,7 @@ from typing import Any
 from megalm.checkpoint.folder import Checkpoint, readable, saved_folders
 from megalm.config import RunConfig, parse_config
 from megalm.config.progress import Progress
-from megalm.config.timeline import timeline
+from megalm.config.timeline import skip_course, timeline
 from megalm.data.locating import check_sources
 from megalm.data.sampling.mixture import Mixture
 from megalm.data.tokenizers.base import Tokenizer
@@ -63,8 +63,9 @@ def samples_of_step(run: Path, step: int) -> ShownStep:
             )
         if following:
             _check_leads_to(following, leg, config, datasets)
+        course += skip_course(config, course[-1])
         mixture, train = _mixture(config, datasets, leg, course), config.at(course[-1]).train
-        first = course[-1].samples + train.samples_skipped_at(step)
+        first = course[-1].samples
         draws = list(map(mixture.draw, range(first, first + train.global_batch_size)))
         return ShownStep(step <= taken.step, list(_shown(family, mixture, draws)))
 
@@ -99,16 +100,16 @@ def _course(config: RunConfig, start: Progress, last: int, taken: Progress) -> l
     """
     endless, course = config.with_train(steps=last, tokens=None, hours=None), [start]
     skip = config.train.skip_steps[0] if config.train.skip_steps else 0
-    while (at := course[-1]).step < last:
-        own, _, steps = next(timeline(endless, at))
-        stops = (at.step + (steps or 1), skip - 1, skip, taken.step)
+    while course[-1].step < last:
+        course += skip_course(config, course[-1])
+        own, at, steps = next(timeline(endless, course[-1]))
+        stops = (at.step + (steps or 1), skip - 1, taken.step)
         step, size = min(n for n in stops if n > at.step), own.train.global_batch_size
         read = (step - at.step) * size
         tokens = taken.tokens if step == taken.step else at.tokens
         if step > taken.step:
             tokens += read * own.model.most_tokens(own.data.seq_length)
-        samples = at.samples + own.train.samples_skipped_at(at.step + 1) + read
-        course.append(after := Progress(step, step, samples, tokens))
+        course.append(after := Progress(step, step, at.samples + read, tokens))
         is_open = config.phase_number(after) != config.phase_number(
             replace(after, tokens=at.tokens)
         )
