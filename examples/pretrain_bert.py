@@ -1,4 +1,7 @@
-"""torchrun --nproc-per-node N examples/pretrain_bert.py --config FILE [key=value ...]"""
+"""torchrun --nproc-per-node N examples/pretrain_bert.py --config FILE [key=value ...]
+
+Megatron-LM's flags may stand in place of --config.
+"""
 
 import sys
 

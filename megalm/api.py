@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.data.locating import check_sources
-from megalm.dialects.loading import read_config
+from megalm.dialects.loading import Report, read_config
 from megalm.runtime import launch
 from megalm.runtime.libraries import import_megatron
 from megalm.runtime.logs import print_log
@@ -23,14 +23,13 @@ log = logging.getLogger(__name__)
 
 def load_config(file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> RunConfig:
     """Read and validate a config in any dialect. Overrides are `key=value`, with YAML values."""
-    return load_config_of(None, file, overrides)
+    config, report = read_config(file, overrides)
+    log_report(report, file)
+    return config
 
 
-def load_config_of(
-    family: str | None, file: str | os.PathLike[str], overrides: Iterable[str]
-) -> RunConfig:
-    """Not public. Logs how the file was read."""
-    config, report = read_config(file, overrides, family=family)
+def log_report(report: Report, file: str | os.PathLike[str]) -> None:
+    """Not public. Logs how the settings were read."""
     print_log()
     if report.dialect != "native":
         ignored = sum(map(len, report.ignored.values()))
@@ -38,7 +37,6 @@ def load_config_of(
         log.info("%s is in the %s dialect. %s.", file, report.dialect, where)
     for remark in report.remarks:
         log.info("%s", remark)
-    return config
 
 
 def train(config: RunConfig) -> Path:

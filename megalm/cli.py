@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
+from megalm.commands.arguments import split_flags
 from megalm.errors import TrainingError, UserError
 from megalm.urls import without_secrets
 
@@ -34,13 +35,16 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
     The scripts in `examples/` each pass the `family` that they train.
     """
     words = list(sys.argv[1:] if arguments is None else arguments)
-    args, rest = _parser(words[0] if words else None).parse_known_args(words)
+    parser, flags = _parser(words[0] if words else None), list[str]()
+    if own := parser.get_default("chosen"):
+        words[1:], flags = split_flags(own, words[1:])
+    args, rest = parser.parse_known_args(words)
     if "overrides" in args:  # argparse takes them from only one side of a flag
         args.overrides += [item for item in rest if not item.startswith("-")]
         rest = [item for item in rest if item.startswith("-")]
     if rest:
         args.parser.error(f"unrecognized arguments: {without_secrets(' '.join(rest))}")
-    args.family = family
+    args.family, args.flags = family or getattr(args, "family", None), flags
     try:
         args.run(args)
     except (UserError, TrainingError) as error:
@@ -59,4 +63,5 @@ def _parser(chosen: str | None) -> ArgumentParser:
             module = import_module(_MODULES.get(name, f"megalm.commands.{name}"))
             own.set_defaults(run=module.run, parser=own)
             module.add_arguments(own)
+            parser.set_defaults(chosen=own)
     return parser

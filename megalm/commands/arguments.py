@@ -2,10 +2,17 @@
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megalm.runtime import launch
+
+if TYPE_CHECKING:
+    from megalm.config import RunConfig
+    from megalm.dialects.loading import Report
 
 _THOUSANDS = r"[,_ ](?=\d{3}(?!\d))"
 _POWERS = {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}
@@ -71,6 +78,45 @@ def explained(convert: Callable[[str], str]) -> Callable[[str], str]:
 def add_config(parser: ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE", help="ours or another trainer's")
     add_overrides(parser, "train.steps=10")
+
+
+def add_config_or_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="ours or another trainer's; or give Megatron-LM's flags")
+    add("--family", help="the model that Megatron-LM's flags describe")
+    add_overrides(parser, "train.steps=10")
+
+
+def split_flags(parser: ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
+    """The command's own words, and Megatron-LM's flags with the overrides among them.
+
+    argparse cannot be left to it, as it would take `--lr` for `--lr-at`.
+    """
+    actions = parser._option_string_actions
+    names = [word.partition("=")[0] for word in words]
+    has_config = any(len(name) > 2 and "--config".startswith(name) for name in names)
+    if "--family" not in actions or has_config:
+        return words, []
+    own, flags, is_value = [], [], False
+    for word, name in zip(words, names, strict=True):
+        if is_value or name in actions:
+            own.append(word)
+        else:
+            flags.append(word)
+        is_value = word in actions and actions[word].nargs != 0
+    return own, flags
+
+
+def read_run(args: Namespace) -> "tuple[RunConfig, Report]":
+    """Of a command with `add_config_or_flags`."""
+    from megalm.dialects.loading import read_config, read_flags  # most commands do without
+
+    if args.config is not None:
+        return read_config(args.config, args.overrides, family=args.family)
+    if not any(word.startswith("--") for word in args.flags):
+        args.parser.error("the following arguments are required: --config, or Megatron-LM's flags")
+    ranks = getattr(args, "world_size", None) or launch.world_size()
+    return read_flags(args.flags, args.family, ranks)
 
 
 def add_overrides(parser: ArgumentParser, example: str) -> None:

@@ -12,7 +12,6 @@ from megalm.commands.checking.phases import phase_plans
 from megalm.commands.checking.text import plan_lines
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.timeline import planned_steps, unreached
-from megalm.dialects.loading import read_config
 from megalm.errors import UserError
 from megalm.optim.schedule import misfits
 from megalm.plan.fitting import fits, is_automatic, most_memory, with_largest_micro_batch
@@ -25,7 +24,7 @@ _NO_SIZE = "Parameters and memory depend on the tokenizer, or on model.vocab_siz
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_config(parser)
+    arguments.add_config_or_flags(parser)
     add, whole = parser.add_argument, arguments.number(int, 1)
     add("--world-size", type=whole, help="GPUs in all; default: tensor x context x pipeline")
     about = "of one GPU, in GiB; says whether the run fits"
@@ -41,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.suggest and not args.gpu_memory:
         raise UserError("--suggest needs the memory of one GPU in GiB, as in --gpu-memory 80.")
-    config, report = read_config(args.config, args.overrides)
+    config, report = arguments.read_run(args)
     ranks, gib = args.world_size or config.parallel.replica_ranks, args.gpu_memory
     cluster = Cluster(ranks, args.gpus_per_node, config.log.peak_tflops or H100_TFLOPS)
     config = inputs.with_anneal(config)

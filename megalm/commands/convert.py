@@ -6,10 +6,9 @@ from argparse import Namespace
 
 from megalm.commands import arguments
 from megalm.config import dump_config
-from megalm.dialects.loading import read_config
 from megalm.urls import HIDDEN, without_secrets
 
-add_arguments = arguments.add_config
+add_arguments = arguments.add_config_or_flags
 _HIDDEN_NOTE = (
     f"A URL's credentials or query are shown as {HIDDEN}. Put them in an environment variable, and "
     "write its $NAME there."
@@ -18,7 +17,7 @@ _HIDDEN_NOTE = (
 
 def run(args: Namespace) -> None:
     """What the translation has to say goes above it, as comments."""
-    config, report = read_config(args.config, args.overrides)
+    config, report = arguments.read_run(args)
     text = dump_config(config, only_given=True, hide=True)
     notes = list(report.notes())
     if text != dump_config(config, only_given=True):

@@ -5,8 +5,10 @@ from argparse import Namespace
 from megalm import api
 from megalm.commands import arguments
 
-add_arguments = arguments.add_config
+add_arguments = arguments.add_config_or_flags
 
 
 def run(args: Namespace) -> None:
-    api.train(api.load_config_of(args.family, args.config, args.overrides))
+    config, report = arguments.read_run(args)
+    api.log_report(report, args.config or "The command")
+    api.train(config)

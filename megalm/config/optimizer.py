@@ -20,6 +20,9 @@ class OptimizerConfig(Section):
     the rest."""
     lr: NonNegativeFloat = 6e-4
     """The peak learning rate, of AdamW and Muon alike."""
+    embedding_lr: NonNegativeFloat | None = None
+    """The peak learning rate of the word embeddings and the output layer, which follow the same
+    curve. Default: `optimizer.lr`."""
     momentum: BelowOne = 0.95
     """The decay rate of Muon's momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -63,6 +66,14 @@ class ScheduleConfig(Section):
     hours: PositiveFloat | None = None
     """Makes the schedule follow the clock, and span so many hours. If it equals `train.hours`, an
     override of that moves both."""
+    samples: PositiveInt | None = None
+    """Makes the schedule follow the count of samples, and span so many, whatever the run's length.
+    After them the rate stays at its final value."""
+    warmup_samples: NonNegativeFloat | None = None
+    """The warm-up under `schedule.samples`, in samples. Default: `schedule.warmup_share` of them,
+    or `schedule.warmup_steps` global batches."""
+    initial_lr: NonNegativeFloat = 0.0
+    """The learning rate that the warm-up rises from."""
     warmup_steps: NonNegativeInt = 100
     """Steps over which the learning rate rises linearly from 0 to its peak."""
     warmup_share: Share | None = None
@@ -74,12 +85,16 @@ class ScheduleConfig(Section):
     """The learning rate at the end, as a share of the peak."""
     final_lr: NonNegativeFloat | None = None
     """The learning rate at the end, in place of `schedule.final_ratio`."""
+    final_embedding_lr: NonNegativeFloat | None = None
+    """The rate at which `optimizer.embedding_lr` ends. Default: by the two keys above."""
     floor_steps: NonNegativeInt = 0
     """Steps at the end of the run that stay at the final learning rate."""
     floor_share: Share | None = None
     """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
     """For the `wsd` kinds, the share of the steps, 0 to 1, in which the learning rate decays."""
+    decay_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
+    """For `wsd`, the curve of the decay, under Megatron's names."""
     cycle_share: PositiveFloat = 1.0
     """For `cosine` and `wsd_inverse`, the length of one cycle as a share of the run."""
     power: PositiveFloat | None = None
@@ -93,6 +108,15 @@ class ScheduleConfig(Section):
         if self.cycle_share != 1 and self.kind not in ("cosine", "wsd_inverse"):
             raise ValueError(f"schedule.cycle_share does not apply to the kind {self.kind}")
         has_floor = self.floor_steps or self.floor_share
+        if self.decay_shape != "linear" and self.kind != "wsd":
+            raise ValueError(f"schedule.decay_shape does not apply to the kind {self.kind}")
+        if self.warmup_samples is not None and not self.samples:
+            raise ValueError("schedule.warmup_samples needs schedule.samples")
+        if self.samples and (self.hours or has_floor or not self.warmup_from_zero):
+            raise ValueError(
+                "with schedule.samples use no hours, floor_steps, floor_share or "
+                "warmup_from_zero=false"
+            )
         counts_steps = has_floor or not self.warmup_from_zero or "wsd" in self.kind
         if self.hours and (counts_steps or self.warmup_share is None):
             raise ValueError(

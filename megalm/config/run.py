@@ -112,6 +112,15 @@ class RunConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _the_embeddings_can_have_their_rate(self) -> Self:
+        if self.optimizer.embedding_lr is None:
+            if self.schedule.final_embedding_lr is not None:
+                raise ValueError("schedule.final_embedding_lr needs optimizer.embedding_lr")
+        elif not isinstance(self.model, StackConfig):
+            raise ValueError(f"a {self.model.family} model has no optimizer.embedding_lr")
+        return self
+
+    @model_validator(mode="after")
     def _widths_suit_fp8(self) -> Self:
         widths = self.model.matrix_widths(self.parallel.tensor)
         odd = [f"{name} is {size}" for name, size in widths.items() if size % _FP8_MULTIPLE]
@@ -131,6 +140,7 @@ class RunConfig(Section):
             or self.train.tokens
             or self.train.epochs
             or schedule.hours
+            or schedule.samples
             or is_endless
         ):
             raise ValueError(

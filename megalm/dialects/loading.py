@@ -14,8 +14,9 @@ from megalm.config.messages import known_keys
 from megalm.config.phases import AnnealConfig
 from megalm.config.tracked import TrackedConfig, Translation, Tree
 from megalm.config.values import typed
-from megalm.dialects import blt, budget_bert, mosaic, nemo
+from megalm.dialects import blt, budget_bert, megatron, mosaic, nemo
 from megalm.dialects.inheriting import inherit
+from megalm.dialects.megatron.flags import Flags
 from megalm.dialects.nesting import Schema, indented, key_names
 from megalm.dialects.pasted import NOT_PARSED, UnreadableError, as_typed, parse, repaired
 from megalm.dialects.references import resolved
@@ -38,7 +39,8 @@ _SHARED_DIFFERENCE = (
 )
 # An override of the key ends the file's settings that would defeat it, or no longer fit it.
 _ENDED_BY = {
-    "schedule.warmup_steps": ["schedule.warmup_share"],
+    "schedule.warmup_steps": ["schedule.warmup_share", "schedule.warmup_samples"],
+    "schedule.warmup_share": ["schedule.warmup_samples"],
     "schedule.floor_steps": ["schedule.floor_share"],
     "train.steps": ["train.tokens", "train.epochs"],
     "train.tokens": ["train.steps", "train.epochs"],
@@ -46,7 +48,7 @@ _ENDED_BY = {
     "train.recompute": ["train.recompute_layers"],
     "train.init_from": [f"anneal.{key}" for key in AnnealConfig.model_fields],
     "schedule.final_ratio": ["schedule.final_lr"],
-    "schedule.kind": ["schedule.power", "schedule.cycle_share"],
+    "schedule.kind": ["schedule.power", "schedule.cycle_share", "schedule.decay_shape"],
     "model.patching.mode": [
         f"model.patching.{k}"
         for k in ("threshold", "monotonic", "min_rise", "size", "entropy_model")
@@ -79,13 +81,44 @@ def read_config(
     """`family` is the family that the caller expects; a file that names none gets it."""
     path, report = Path(file), Report()
     (tree, texts), changes = _read(path, report), parse_overrides(overrides)
-    changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
+    translation = None
     if dialect := _dialect_of(tree):
-        translation = _translated(dialect, tree, texts)
+        translation, report.dialect = _translated(dialect, tree, texts), dialect.NAME
+        report.ignored, unknown = translation.unread(tree)
+        translation.refusals += map(translation.why_unknown, unknown)
+    return _finished(tree, translation, changes, report, path, family)
+
+
+def read_flags(words: Iterable[str], family: str, world_size: int = 1) -> tuple[RunConfig, Report]:
+    """Megatron-LM's flags, with any `key=value` overrides among them.
+
+    `world_size` matters only if they give no global batch size.
+    """
+    if family not in megatron.FAMILIES:
+        choices = " or ".join(f"--family {name}" for name in megatron.FAMILIES)
+        raise UserError(f"Give --config FILE, or Megatron-LM's flags with {choices}.")
+    flags = Flags(words)
+    translation = megatron.translate(flags, family, world_size)
+    report = Report(megatron.NAME, ignored=flags.ignored())
+    return _finished({}, translation, parse_overrides(flags.overrides), report, None, family)
+
+
+def _finished(
+    tree: Tree,
+    translation: Translation | None,
+    changes: Tree,
+    report: Report,
+    file: Path | None,
+    family: str | None,
+) -> tuple[RunConfig, Report]:
+    """Without a `file`, the settings are flags."""
+    path, owner = (file, "file") if file else (Path("The command"), "command")
+    changed, ended, origins = dict(leaves(changes)), _ENDED_BY, {}
+    if translation:
         ended = ended | _ENDED_IN_A_DIALECT
         ended["data.blend"] = [*ended["data.blend"], *translation.with_its_data]
         replaced = {*changed, *(other for key in changed for other in ended.get(key, []))}
-        _account(translation, dialect, tree, report, path, replaced)
+        _account(translation, report, path, owner, replaced)
         tree, origins = nested(translation.native), translation.origins
     _move_clock(tree, changed)
     _end_settings(tree, changed, ended)
@@ -96,7 +129,7 @@ def read_config(
         config = parse_config(tree, str(path))
     except UserError as error:
         sources = [
-            f"{key} is the file's {source}"
+            f"{key} is the {owner}'s {source}"
             for key, source in origins.items()
             if key in str(error) and key not in changed
         ]
@@ -150,23 +183,17 @@ def _translated(dialect: Dialect, tree: Tree, texts: Tree | None = None) -> Tran
 
 
 def _account(
-    translation: Translation,
-    dialect: Dialect,
-    tree: Tree,
-    report: Report,
-    path: Path,
-    replaced: set[str],
+    translation: Translation, report: Report, path: Path, owner: str, replaced: set[str]
 ) -> None:
-    report.ignored, unknown = translation.unread(tree)
-    refusals = [*dict.fromkeys(translation.refusals), *map(translation.why_unknown, unknown)]
+    refusals = [*dict.fromkeys(translation.refusals)]
     if translation.checkpoint and "train.init_from" not in replaced:
         refusals.append(translation.checkpoint)
     if refusals:
-        heading = f"{path}, read in the {dialect.NAME} dialect, cannot run as it is:"
+        heading = f"{path}, read in the {report.dialect} dialect, cannot run as it is:"
         raise UserError("\n  ".join([heading, *(f"{refusal}." for refusal in refusals)]))
-    report.dialect = dialect.NAME
     if defaults := ", ".join(f"{key}={value}" for key, value in translation.defaults.items()):
-        report.remarks.append(f"Assumed, as its trainer does where the file is silent: {defaults}.")
+        where = f"where the {owner} is silent"
+        report.remarks.append(f"Assumed, as its trainer does {where}: {defaults}.")
     assumed = [remark for key, remark in translation.assumptions.items() if key not in replaced]
     report.remarks += sorted(assumed + translation.remarks, key=lambda remark: remark.split()[0])
     report.remarks.append(_SHARED_DIFFERENCE)

@@ -18,14 +18,14 @@ from megalm.errors import UserError
 log = logging.getLogger(__name__)
 
 _HUGGING_FACE, _GPT2 = "HuggingFaceTokenizer", "GPT2BPETokenizer"
-_SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 # Without a file, Megatron-LM takes the published vocabulary.
-_PUBLISHED = {
+PUBLISHED = {
     "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
     "BertWordPieceCase": "google-bert/bert-base-cased",
     _GPT2: "openai-community/gpt2",
 }
-_TYPES = (_HUGGING_FACE, *_SENTENCEPIECE, *_PUBLISHED)
+_TYPES = (_HUGGING_FACE, *SENTENCEPIECE, *PUBLISHED)
 
 # Each flag has as many values as its `nargs`. These do not change Megatron-LM's output either.
 _WITHOUT_EFFECT: dict[str, Any] = {
@@ -99,12 +99,12 @@ def tokenizer(args: Namespace) -> Tokenizer:
     """Vocabulary files, where the type takes them, go before a name."""
     kind = _type(args)
     used = ["tokenizer_model"]
-    if (args.vocab_file or args.merge_file) and kind not in _SENTENCEPIECE:
-        is_bpe = kind == _GPT2 or (args.merge_file and kind not in _PUBLISHED)
+    if (args.vocab_file or args.merge_file) and kind not in SENTENCEPIECE:
+        is_bpe = kind == _GPT2 or (args.merge_file and kind not in PUBLISHED)
         used = ["vocab_file", "merge_file"] if is_bpe else ["vocab_file"]
     for name in ("tokenizer_model", "vocab_file", "merge_file"):
         flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
-        if name in used and not given and (kind not in _PUBLISHED or name != "tokenizer_model"):
+        if name in used and not given and (kind not in PUBLISHED or name != "tokenizer_model"):
             raise UserError(f"The tokenizer needs {flag}.")
         if given and name not in used:
             log.warning("%s is not used with these flags.", flag)
@@ -113,9 +113,9 @@ def tokenizer(args: Namespace) -> Tokenizer:
         with reading_tokenizer(" and ".join(map(str, files))):
             if "merge_file" in used:
                 return bpe_from_vocabulary(*files)
-            return from_vocabulary(files[0], "LowerCase" in kind if kind in _PUBLISHED else None)
-    name = args.tokenizer_model or _PUBLISHED[kind]
-    if kind in _SENTENCEPIECE and (file := expand_path(name, "--tokenizer-model")).is_file():
+            return from_vocabulary(files[0], "LowerCase" in kind if kind in PUBLISHED else None)
+    name = args.tokenizer_model or PUBLISHED[kind]
+    if kind in SENTENCEPIECE and (file := expand_path(name, "--tokenizer-model")).is_file():
         with reading_tokenizer(name):  # whatever its extension
             return SentencePieceTokenizer(name, file, {})
     return load_tokenizer(name)

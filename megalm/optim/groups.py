@@ -10,18 +10,25 @@ from megalm.config.optimizer import OptimizerConfig
 from megalm.nn import Model
 from megalm.parallel.shards import Shard, shards
 
+_OF_THE_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
+
 
 class Group(NamedTuple):
     """Factors, under Megatron's names. It leaves applying them to a scheduler."""
 
     lr_mult: float
     wd_mult: float
+    is_decoupled_lr: bool  # it follows `optimizer.embedding_lr`
 
 
 def groups_of(models: Sequence[Model], config: OptimizerConfig) -> dict[Parameter, Group]:
     """A parameter that is all vocabulary padding has none, and gets Megatron's default."""
     return {
-        shard.parameter: Group(model.learning_rate_factor(shard.key), float(_decays(shard, config)))
+        shard.parameter: Group(
+            model.learning_rate_factor(shard.key),
+            float(_decays(shard, config)),
+            config.embedding_lr is not None and shard.key in _OF_THE_VOCABULARY,
+        )
         for model in models
         for shard in shards(model)
     }

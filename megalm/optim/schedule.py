@@ -1,20 +1,42 @@
 """The learning rate schedule."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from megalm.config import RunConfig
 from megalm.config.optimizer import ScheduleConfig
 from megalm.config.phases import Phase, PhaseData
 from megalm.config.progress import Progress
-from megalm.config.timeline import planned_progress, planned_steps
+from megalm.config.timeline import planned_progress, planned_steps, timeline
 from megalm.config.training import RUN_LENGTHS
+
+_HEIGHTS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "exponential": lambda done: 2 ** (1 - done) - 1,
+    "minus_sqrt": lambda done: 1 - math.sqrt(done),
+}
 
 
 def learning_rate(config: RunConfig, update: int, hours: float = 0.0) -> float:
     """As planned for the update after `update` applied ones, so many `hours` into the run."""
-    tokens = planned_progress(config, update).tokens if config.train.tokens else 0
-    return rate_at(config, Progress(update, update, 0, tokens, hours))
+    counts = config.train.tokens or config.schedule.samples
+    planned = planned_progress(config, update) if counts else Progress(update, update)
+    return rate_at(config, replace(planned, hours=hours))
+
+
+def embedding_rate_at(config: RunConfig, progress: Progress) -> float:
+    """Of the word embeddings and the output layer, in the next step."""
+    optimizer, schedule = config.optimizer, config.schedule
+    if (peak := optimizer.embedding_lr) is None:
+        return rate_at(config, progress)
+    if config.anneal.lr is not None:
+        return rate_at(config, progress) * peak / optimizer.lr if optimizer.lr else 0.0
+    if schedule.final_embedding_lr is not None:
+        schedule = schedule.changed(final_lr=schedule.final_embedding_lr)
+    own = config.changed(optimizer=optimizer.changed(lr=peak), schedule=schedule)
+    return rate_at(own, progress)
 
 
 def rate_at(config: RunConfig, progress: Progress) -> float:
@@ -25,13 +47,22 @@ def rate_at(config: RunConfig, progress: Progress) -> float:
         return anneal.lr * (1 - done * (1 - anneal.final_ratio))
     steps = expected_steps(config, progress)
     at, length = (progress.hours, schedule.hours) if schedule.hours else (progress.updates, steps)
-    warmup = warmup_length(config, steps)
+    if schedule.samples:  # a step without an update does not count
+        at = progress.samples * progress.updates / max(progress.step, 1)
+        warmup, length = _warmup_samples(config), schedule.samples
+    else:
+        warmup = warmup_length(config, steps)
     if at < warmup:
         start = 0 if schedule.warmup_from_zero else 1
-        return peak * (at + start) / (warmup + start)
+        first = schedule.initial_lr
+        return first + (peak - first) * (at + start) / (warmup + start)
     floor = schedule.final_ratio
     if schedule.final_lr is not None:
         floor = schedule.final_lr / peak if schedule.final_lr < peak else 1.0
+    if schedule.samples and schedule.kind == "inverse_power":
+        if at > length:
+            return peak * floor
+        warmup = max(warmup, 1)
     return peak * _share_of_peak(schedule, at, warmup, length - _floor_length(config, steps), floor)
 
 
@@ -62,6 +93,11 @@ def annealing(config: RunConfig, saved: RunConfig, progress: Progress, begins: b
 def warmup_length(config: RunConfig, steps: float | None = None) -> float:
     """In updates, or in hours if the schedule follows the clock."""
     schedule = config.schedule
+    if schedule.samples:
+        samples = _warmup_samples(config)
+        *_, span = (span for span in timeline(config) if span.start.samples <= samples)
+        left = (samples - span.start.samples) / span.config.train.global_batch_size
+        return span.start.step + math.ceil(left)
     if schedule.warmup_share is None:
         return schedule.warmup_steps
     if schedule.hours:
@@ -86,6 +122,15 @@ def misfits(config: RunConfig) -> list[str]:
             f"{steps:,} no time to decay. Lower schedule.floor_steps."
         ]
     return []
+
+
+def _warmup_samples(config: RunConfig) -> float:
+    schedule = config.schedule
+    if schedule.warmup_samples is not None:
+        return schedule.warmup_samples
+    if schedule.warmup_share is not None:
+        return schedule.warmup_share * (schedule.samples or 0)
+    return schedule.warmup_steps * config.train.global_batch_size
 
 
 def _floor_length(config: RunConfig, steps: float | None = None) -> float:
@@ -115,7 +160,7 @@ def _share_of_peak(
     start = max(warmup, end - round(schedule.decay_share * end)) if kind == "wsd" else warmup
     span = end - start if end > start else 1
     done = min(max((at - start) / span, 0.0), 1.0)
-    height = 1 - done
+    height = _HEIGHTS[schedule.decay_shape](done)
     if kind == "cosine":
         # Each cycle after the first starts again from near the peak.
         sign = -1 if cycle != 1 and min(at, end) // (end * cycle) % 2 else 1

@@ -109,8 +109,11 @@ class Optimizer:
         return torch.cat([square.sqrt() / scale, scale])
 
     @torch.no_grad()
-    def update(self, lr: float, norm: float, scale: float) -> bool:
-        """False if the norm is not finite. Then no rank updates."""
+    def update(self, lr: float, norm: float, scale: float, embedding_lr: float = 0.0) -> bool:
+        """False if the norm is not finite. Then no rank updates.
+
+        `embedding_lr` is used only under `optimizer.embedding_lr`.
+        """
         self._sharded.grad_scaler.update(found_inf=not math.isfinite(norm))
         if not math.isfinite(norm):
             return False
@@ -118,7 +121,7 @@ class Optimizer:
         if factor != 1 and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, factor)
         for group in self._groups():
-            group["lr"] = lr * group["lr_mult"]
+            group["lr"] = (embedding_lr if group["is_decoupled_lr"] else lr) * group["lr_mult"]
         if self._muon:
             inputs = {}
             for parameter, (flat, group) in self._on_muon.items():

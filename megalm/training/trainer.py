@@ -22,7 +22,7 @@ from megalm.nn import Batch, Model
 from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
 from megalm.nn.router import Balance, load_metrics
-from megalm.optim.schedule import rate_at
+from megalm.optim.schedule import embedding_rate_at, rate_at
 from megalm.optim.sharded import Optimizer
 from megalm.parallel.ddp import replicate
 from megalm.parallel.groups import seed_dropout
@@ -109,7 +109,8 @@ class Trainer:
         sums = sums / self._layout.tensor  # the last stage's tensor ranks each bring the same
         norm, scale = measures.tolist()
         lr = rate_at(self._config, before)
-        is_applied = self.optimizer.update(lr, norm, scale)
+        embedding_lr = embedding_rate_at(self._config, before)
+        is_applied = self.optimizer.update(lr, norm, scale, embedding_lr)
 
         scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
         self.progress = Progress(

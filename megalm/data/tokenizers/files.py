@@ -15,7 +15,7 @@ from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.paths import expand_name, expand_path
 from megalm.data import demo
 from megalm.data.cache import Cache
-from megalm.data.tokenizers import smiles
+from megalm.data.tokenizers import prefixed, smiles
 from megalm.data.tokenizers.base import (
     GAINED,
     USUAL_SPELLINGS,
@@ -40,9 +40,28 @@ def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
         return ByteTokenizer()
     if name in demo.TOKENIZERS:
         return FastTokenizer(name, demo.TOKENIZERS[name](), {})
+    if parts := prefixed.parts_of(name):
+        with reading_tokenizer(name):
+            return _from_prefixed(name, *parts)
     path = Path(name := expand_name(name, "the tokenizer"))
     path = path if path.exists() else _from_hub(name, download)
     return open_tokenizer(path, name, is_copy=_is_saved_copy(path))
+
+
+def _from_prefixed(name: str, kind: str, rest: str) -> Tokenizer:
+    if kind == "ids":
+        return prefixed.of_ids(name, *map(int, rest.split(",", 1)))
+    names = rest.split(",") if kind == "bpe" else [rest]
+    files = [expand_path(own, "the tokenizer") for own in names]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"The tokenizer's file {missing[0]} does not exist.")
+    if kind == "sentencepiece":
+        return SentencePieceTokenizer(rest, files[0], {})
+    if kind != "bpe":
+        return from_vocabulary(files[0], lowercase=kind == "wordpiece-uncased")
+    if len(files) != 2:
+        raise UserError(f"The tokenizer {name} must have the form bpe:VOCABULARY,MERGES.")
+    return bpe_from_vocabulary(*files)
 
 
 def is_same_copy(one: Path, other: Path) -> bool:
@@ -65,7 +84,8 @@ def _is_saved_copy(path: Path) -> bool:
 
 def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:
     """One from the hub is kept in the cache, so that other ranks and later runs need no network."""
-    if name in (BYTE_TOKENIZER, *demo.TOKENIZERS) or expand_path(name, "the tokenizer").exists():
+    is_local = name in (BYTE_TOKENIZER, *demo.TOKENIZERS) or prefixed.parts_of(name)
+    if is_local or expand_path(name, "the tokenizer").exists():
         return load_tokenizer(name)
     key = [expand_name(name, "the tokenizer"), _PASSED_ON]
     return open_tokenizer(

@@ -1,0 +1,141 @@
+"""The flags of the batch, the run's length, the optimizer and the schedule."""
+
+import re
+
+from megalm.config.training import TrainConfig
+from megalm.dialects.megatron.flags import Flags
+
+_STYLES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "WSD": "wsd"}
+_STYLES["inverse-square-root"] = "inverse_power"
+_SHAPES = ("exponential", "linear", "cosine", "minus_sqrt")
+_POWERS = {"": 0, "K": 1, "M": 2, "B": 3, "T": 4}
+_OF_A_LENGTH = ("train-{}", "lr-decay-{}", "lr-warmup-{}", "lr-wsd-decay-{}")
+
+Sizes = list[tuple[int, int]]  # each batch size, after the samples from which it holds
+
+
+def translate(flags: Flags, world_size: int) -> None:
+    sizes = _stepped(flags) if flags["step-batch-size-schedule"] else _ramped(flags, world_size)
+    unit, other = ("iters", "samples") if flags["train-iters"] else ("samples", "iters")
+    if not flags[f"train-{unit}"]:
+        flags.result.refusals.append("--train-iters or --train-samples is missing")
+    else:
+        for name in (form.format(other) for form in _OF_A_LENGTH):
+            if flags[name]:
+                flags.refuse(name, f"the run is counted in --train-{unit}")
+        _length(flags, sizes)
+        _schedule(flags, unit, sizes)
+    _optimizer(flags)
+
+
+def _stepped(flags: Flags) -> Sizes:
+    name, sizes = "step-batch-size-schedule", []
+    entries = " ".join(flags[name]).replace(",", " ").upper().split()
+    for entry in entries:
+        if found := re.fullmatch(r"[\"']?(\d+\.?\d*)([KMBT]?):([1-9]\d*)[\"']?", entry):
+            tokens = int(float(found[1]) * 1000 ** _POWERS[found[2]])
+            sizes.append((tokens // flags.count("seq-length"), int(found[3])))
+    sizes.sort()
+    if not sizes or len(dict(sizes)) < len(entries) or sizes[0][0]:
+        flags.refuse(name, 'expected TOKENS:BATCH from 0 tokens on, as in "0:16 2.4B:320"')
+        return [(0, 1)]
+    if flags["rampup-batch-size"]:
+        flags.refuse("rampup-batch-size", f"--{name} sets the batch too. Give one of them")
+    if flags["global-batch-size"] not in (None, sizes[-1][1]):
+        flags.refuse("global-batch-size", f"--{name} ends at {sizes[-1][1]}")
+    starts = {_steps_to(samples, sizes) + 1: size for samples, size in sizes[1:]}
+    phases = [{"from_step": at, "train": {"global_batch_size": n}} for at, n in starts.items()]
+    flags.set({"train.global_batch_size": sizes[0][1], "phases": phases})
+    return sizes
+
+
+def _ramped(flags: Flags, world_size: int) -> Sizes:
+    if (size := flags["global-batch-size"]) is None:
+        replicas = world_size
+        for kind in ("tensor-model", "pipeline-model", "context"):
+            replicas //= flags.count(f"{kind}-parallel-size")
+        size = flags["micro-batch-size"] * max(replicas, 1)
+        flags.say(f"Assumed: --global-batch-size {size}, one micro-batch on each replica")
+    flags.set({"train.global_batch_size": size})
+    if not (ramp := flags["rampup-batch-size"]):
+        return [(0, size or 1)]
+    try:
+        train = TrainConfig(global_batch_size=size, rampup_batch_size=ramp)
+    except ValueError:
+        why = f"expected the first size, an increment that leads to {size}, and the samples"
+        flags.refuse("rampup-batch-size", why)
+        return [(0, 1)]
+    flags.set({"train.rampup_batch_size": list(train.rampup_batch_size or ())})
+    sizes = [(0, train.ramp_size(0) or size)]
+    while samples := train.next_ramp_samples(sizes[-1][0]):
+        sizes.append((samples, train.ramp_size(samples) or size))
+    return sizes
+
+
+def _steps_to(samples: int, sizes: Sizes) -> int:
+    """The fewest that read so many samples."""
+    steps = done = 0
+    for (_, size), (end, _) in zip(sizes, [*sizes[1:], (samples, 0)], strict=True):
+        more = max(-((done - min(end, samples)) // size), 0)
+        steps, done = steps + more, done + more * size
+    return steps
+
+
+def _length(flags: Flags, sizes: Sizes) -> None:
+    steps, samples = flags["train-iters"], flags["train-samples"]
+    if not steps:  # only a stepped batch goes on past the last whole one
+        is_stepped = flags["step-batch-size-schedule"]
+        steps = _steps_to(samples, sizes) if is_stepped else _steps_to(samples + 1, sizes) - 1
+    flags.set({"train.steps": steps, "train.fit_micro_batch": True})
+
+
+def _schedule(flags: Flags, unit: str, sizes: Sizes) -> None:
+    """Megatron-LM's counts samples, and takes an iteration for one batch of the final size."""
+    batch = sizes[-1][1]
+    each = batch if unit == "iters" else 1
+    whole, decay, warmup, last = ((flags[form.format(unit)] or 0) * each for form in _OF_A_LENGTH)
+    span = decay or whole
+    if (share := flags["lr-warmup-fraction"]) is not None:
+        if warmup:
+            flags.refuse("lr-warmup-fraction", f"--lr-warmup-{unit} is given too")
+        warmup = share * span
+    if warmup >= span:
+        flags.result.refusals.append(f"The warm-up must be shorter than --lr-decay-{unit}")
+    kind = flags.choose("lr-decay-style", _STYLES)
+    flags.set({"schedule.kind": kind})
+    is_in_steps = len(sizes) == 1 and span == whole and not span % batch and not warmup % batch
+    if is_in_steps and kind != "inverse_power":
+        flags.set({"schedule.warmup_steps": int(warmup // batch)})
+    else:
+        flags.set({"schedule.samples": span, "schedule.warmup_samples": warmup})
+    if kind == "wsd":
+        if not 0 < last <= span - warmup:
+            why = f"it needs --lr-wsd-decay-{unit}, no longer than what follows the warm-up"
+            flags.refuse("lr-decay-style", why)
+        shape = flags.choose("lr-wsd-decay-style", {name: name for name in _SHAPES})
+        flags.set({"schedule.decay_share": last / span, "schedule.decay_shape": shape})
+    if flags["decoupled-lr"] is not None:
+        flags.set({"schedule.final_embedding_lr": flags["decoupled-min-lr"]})
+
+
+def _optimizer(flags: Flags) -> None:
+    name = flags.choose("optimizer", {"adam": "adamw", "muon": "muon", "dist_muon": "muon"})
+    flags.set(
+        {"optimizer.name": name, "optimizer.betas": [flags["adam-beta1"], flags["adam-beta2"]]}
+    )
+    if name == "muon":
+        flags.set({"optimizer.momentum": flags["muon-momentum"]})
+        if not flags["muon-nesterov"] or flags["muon-extra-scale-factor"] != 0.2:
+            why = "megalm's Muon is that of --muon-nesterov --muon-extra-scale-factor 0.2"
+            flags.refuse("optimizer", why)
+        flags.say("Approximated: --optimizer muon; the Newton-Schulz coefficients are megalm's")
+    if flags["fp16"] and flags["bf16"]:
+        flags.refuse("fp16", "--bf16 is given too")
+    precision = "bf16" if flags["bf16"] else "fp16" if flags["fp16"] else "fp32"
+    if flags.choose("fp8-format", {None: False, "hybrid": True, "e4m3": True}):
+        precision = "fp8"
+        flags.say(
+            "Approximated: --fp8-format; each tensor is scaled by its own largest value, and the "
+            "rest is bf16"
+        )
+    flags.set({"train.precision": precision})

@@ -1,0 +1,253 @@
+"""Every flag that is accepted, with Megatron-LM's default. The manual's table is made from this."""
+
+from typing import Any, NamedTuple
+
+from megalm.config.tracked import IDLE, REPORTING, REQUIRED, ROUNDING, SPEED
+
+
+class Flag(NamedTuple):
+    kind: type  # `bool` takes no value, and `list` any number
+    default: Any
+    keys: str  # the native ones that it bears on
+    is_plain: bool = False  # the one key takes its value as it is
+
+
+def _plain(kind: type, default: Any, key: str) -> Flag:
+    return Flag(kind, default, key, True)
+
+
+def _several(kind: type, keys: str, names: str) -> dict[str, Flag]:
+    return {name: Flag(kind, None, keys) for name in names.split()}
+
+
+MAPPED = {
+    "num-layers": _plain(int, REQUIRED, "model.layers"),
+    "hidden-size": _plain(int, REQUIRED, "model.hidden_size"),
+    "num-attention-heads": _plain(int, REQUIRED, "model.heads"),
+    "kv-channels": _plain(int, None, "model.head_dim"),
+    "ffn-hidden-size": Flag(int, None, "model.ffn_size"),
+    "group-query-attention": Flag(bool, None, "model.kv_heads"),
+    "num-query-groups": Flag(int, 1, "model.kv_heads"),
+    "max-position-embeddings": _plain(int, None, "model.max_positions"),
+    "position-embedding-type": Flag(str, "learned_absolute", "model.positions"),
+    **_several(bool, "model.positions", "use-rotary-position-embeddings no-position-embedding"),
+    "rotary-base": Flag(float, 10000, "model.rope_base"),
+    "use-rope-scaling": Flag(bool, None, "model.rope_scaling"),
+    "rope-scaling-factor": Flag(float, 8.0, "model.rope_scaling"),
+    "rotary-seq-len-interpolation-factor": Flag(float, None, "model.rope_scaling"),
+    "no-rope-freq": Flag(int, None, "model.rope_pattern"),
+    "window-size": Flag(str, None, "model.window"),
+    "window-attn-skip-freq": Flag(int, None, "model.window_pattern"),
+    "normalization": _plain(str, "LayerNorm", "model.norm"),
+    "norm-epsilon": _plain(float, 1e-5, "model.norm_eps"),
+    "apply-layernorm-1p": Flag(bool, None, "model.norm"),
+    "qk-layernorm": _plain(bool, None, "model.qk_norm"),
+    **_several(bool, "model.activation", "swiglu openai-gelu no-bias-gelu-fusion"),
+    "disable-bias-linear": Flag(bool, None, "model.bias"),
+    "add-qkv-bias": _plain(bool, None, "model.qkv_bias"),
+    "untie-embeddings-and-output-weights": Flag(bool, None, "model.tie_embeddings"),
+    "hidden-dropout": _plain(float, 0.1, "model.dropout"),
+    "attention-dropout": _plain(float, 0.1, "model.attention_dropout"),
+    "init-method-std": _plain(float, 0.02, "model.init_std"),
+    "num-experts": Flag(int, None, "model.experts.count"),
+    "moe-router-topk": Flag(int, 2, "model.experts.active"),
+    "moe-ffn-hidden-size": Flag(int, None, "model.experts.ffn_size"),
+    "moe-router-pre-softmax": Flag(bool, None, "model.experts.renormalize"),
+    "moe-aux-loss-coeff": Flag(float, 0.0, "model.experts.balance"),
+    "moe-router-load-balancing-type": Flag(str, "aux_loss", "model.experts.balance"),
+    "bert-no-binary-head": Flag(bool, None, "model.sentence_order model.token_types"),
+    "mask-prob": Flag(float, 0.15, "model.masking.rate"),
+    "short-seq-prob": Flag(float, 0.1, "model.short_rows"),
+    **_several(
+        bool,
+        "model.isolate_documents",
+        "reset-position-ids reset-attention-mask dataloader-inter-document-masking eod-mask-loss",
+    ),
+    **_several(str, "tokenizer.name", "tokenizer-type tokenizer-model vocab-file merge-file"),
+    **_several(int, "tokenizer.name", "vocab-size null-tokenizer-eod-id"),
+    "make-vocab-size-divisible-by": Flag(int, 128, "model.vocab_multiple"),
+    "no-pad-vocab-size": Flag(bool, None, "model.vocab_multiple"),
+    "padded-vocab-size": _plain(int, None, "model.vocab_size"),
+    **_several(list, "data.blend", "data-path train-data-path"),
+    "valid-data-path": Flag(list, None, "data.validation"),
+    "test-data-path": Flag(list, None, "data.test"),
+    "data-args-path": Flag(str, None, "data.blend"),
+    "per-split-data-args-path": Flag(str, None, "data.blend data.validation data.test"),
+    "mock-data": Flag(bool, None, "data.blend"),
+    "split": Flag(str, "969,30,1", "data.split"),
+    "seq-length": _plain(int, REQUIRED, "data.seq_length"),
+    "data-cache-path": _plain(str, None, "data.cache_dir"),
+    "seed": _plain(int, 1234, "run.seed"),
+    "micro-batch-size": _plain(int, REQUIRED, "train.micro_batch_size"),
+    "global-batch-size": Flag(int, None, "train.global_batch_size"),
+    "rampup-batch-size": Flag(list, None, "train.rampup_batch_size"),
+    "step-batch-size-schedule": Flag(list, None, "phases"),
+    **_several(int, "train.steps", "train-iters train-samples"),
+    "optimizer": Flag(str, "adam", "optimizer.name"),
+    "lr": _plain(float, REQUIRED, "optimizer.lr"),
+    "min-lr": _plain(float, 0.0, "schedule.final_lr"),
+    "decoupled-lr": _plain(float, None, "optimizer.embedding_lr"),
+    "decoupled-min-lr": Flag(float, None, "schedule.final_embedding_lr"),
+    "weight-decay": _plain(float, 0.01, "optimizer.weight_decay"),
+    "clip-grad": _plain(float, 1.0, "optimizer.clip"),
+    "adam-beta1": Flag(float, 0.9, "optimizer.betas"),
+    "adam-beta2": Flag(float, 0.999, "optimizer.betas"),
+    "adam-eps": _plain(float, 1e-8, "optimizer.eps"),
+    "muon-momentum": Flag(float, 0.9, "optimizer.momentum"),
+    "muon-nesterov": Flag(bool, None, "optimizer.name"),
+    "muon-extra-scale-factor": Flag(float, 1.0, "optimizer.name"),
+    "lr-decay-style": Flag(str, "linear", "schedule.kind"),
+    **_several(int, "schedule.samples", "lr-decay-iters lr-decay-samples"),
+    "lr-warmup-iters": Flag(int, None, "schedule.warmup_steps schedule.warmup_samples"),
+    "lr-warmup-samples": Flag(int, None, "schedule.warmup_samples"),
+    "lr-warmup-fraction": Flag(float, None, "schedule.warmup_samples"),
+    "lr-warmup-init": _plain(float, None, "schedule.initial_lr"),
+    **_several(int, "schedule.decay_share", "lr-wsd-decay-iters lr-wsd-decay-samples"),
+    "lr-wsd-decay-style": Flag(str, "exponential", "schedule.decay_shape"),
+    **_several(bool, "train.precision", "fp16 bf16"),
+    "fp8-format": Flag(str, None, "train.precision"),
+    "initial-loss-scale": _plain(float, 2**32, "optimizer.initial_loss_scale"),
+    "loss-scale-window": _plain(int, 1000, "optimizer.loss_scale_window"),
+    "tensor-model-parallel-size": _plain(int, 1, "parallel.tensor"),
+    "pipeline-model-parallel-size": _plain(int, 1, "parallel.pipeline"),
+    "context-parallel-size": _plain(int, 1, "parallel.context"),
+    "expert-model-parallel-size": _plain(int, 1, "parallel.expert"),
+    "sequence-parallel": _plain(bool, None, "parallel.sequence"),
+    "num-layers-per-virtual-pipeline-stage": Flag(int, None, "parallel.interleave"),
+    "num-virtual-stages-per-pipeline-rank": _plain(int, None, "parallel.interleave"),
+    **_several(bool, "train.recompute", "recompute-activations checkpoint-activations"),
+    **_several(str, "train.recompute", "recompute-granularity recompute-method"),
+    "recompute-num-layers": Flag(int, None, "train.recompute_layers"),
+    "save": Flag(str, None, "run.dir"),
+    **_several(str, "train.init_from", "load pretrained-checkpoint"),
+    **_several(bool, "train.init_from", "finetune exit-on-missing-checkpoint"),
+    "save-interval": _plain(int, None, "checkpoint.every"),
+    "save-retain-interval": _plain(int, None, "checkpoint.keep_every"),
+    "exit-duration-in-mins": Flag(float, None, "run.time_limit_minutes run.exit_margin_minutes"),
+    "distributed-timeout-minutes": _plain(float, 10, "run.timeout_minutes"),
+    "eval-interval": _plain(int, 1000, "eval.every"),
+    "eval-iters": Flag(int, 100, "eval.batches"),
+    "full-validation": Flag(bool, None, "eval.batches"),
+    "log-interval": _plain(int, 100, "log.every"),
+    "tensorboard-dir": Flag(str, None, "log.tensorboard"),
+    "wandb-project": _plain(str, None, "log.wandb_project"),
+}
+
+OTHER_NAMES = {
+    "encoder-num-layers": "num-layers",
+    "encoder-seq-length": "seq-length",
+    "layernorm-epsilon": "norm-epsilon",
+    "batch-size": "micro-batch-size",
+    "model-parallel-size": "tensor-model-parallel-size",
+    "warmup": "lr-warmup-fraction",
+    "activations-checkpoint-method": "recompute-method",
+    "activations-checkpoint-num-layers": "recompute-num-layers",
+    "persistent-save-interval": "save-interval",
+    "disable-pad-vocab-size": "no-pad-vocab-size",
+    "override-opt_param-scheduler": "override-opt-param-scheduler",
+    "override-lr-scheduler": "override-opt-param-scheduler",
+    "local_rank": "local-rank",
+}
+
+# Accepted with this value alone.
+FIXED: dict[str, Any] = {
+    "rotary-percent": 1.0,
+    "rope-type": "rope",
+    "softmax-type": "vanilla",
+    "vocab-extra-ids": 0,
+    "weight-decay-incr-style": "constant",
+    "moe-layer-freq": 1,
+    "moe-router-score-function": "softmax",
+    "muon-scale-mode": "spectral",
+    "muon-num-ns-steps": 5,
+    "muon-scalar-optimizer": "adam",
+}
+
+# A name that ends in `=` takes values.
+WITHOUT_EFFECT = {
+    SPEED: """
+        attention-backend= transformer-impl= use-flash-attn flash-attention-version=
+        use-mcore-models no-masked-softmax-fusion no-bias-swiglu-fusion no-bias-dropout-fusion
+        no-rope-fusion no-persist-layer-norm no-gradient-accumulation-fusion
+        no-gradient-reduce-div-fusion cross-entropy-loss-fusion cross-entropy-fusion-impl=
+        fused-residual-rmsnorm use-transformer-engine-op-fuser disable-jit-fuser enable-cuda-graph
+        external-cuda-graph cuda-graph-impl= cuda-graph-scope= cuda-graph-modules=
+        cuda-graph-warmup-steps= optimizer-cuda-graph te-rng-tracker use-distributed-optimizer
+        num-distributed-optimizer-instances= overlap-grad-reduce overlap-param-gather
+        overlap-param-gather-with-optimizer-step no-align-grad-reduce no-align-param-gather
+        ddp-bucket-size= ddp-num-buckets= ddp-pad-buckets-for-high-nccl-busbw
+        ddp-average-in-collective DDP-impl= no-contiguous-buffers-in-local-ddp use-nccl-ub use-sharp
+        nccl-communicator-config-path= high-priority-stream-groups= use-tp-pp-dp-mapping
+        distributed-backend= disable-gloo-process-groups tp-comm-overlap tp-comm-overlap-cfg=
+        tp-comm-overlap-rs-dgrad tp-comm-bootstrap-backend= no-async-tensor-model-parallel-allreduce
+        no-scatter-gather-tensors-in-pipeline no-overlap-p2p-communication overlap-p2p-communication
+        overlap-p2p-communication-warmup-flush microbatch-group-size-per-virtual-pipeline-stage=
+        defer-embedding-wgrad-compute wgrad-deferral-limit= delay-wgrad-compute
+        decoder-first-pipeline-num-layers= decoder-last-pipeline-num-layers=
+        account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split
+        pipeline-model-parallel-layout= cp-comm-type= hierarchical-context-parallel-sizes=
+        expert-tensor-parallel-size= moe-grouped-gemm moe-token-dispatcher-type= moe-permute-fusion
+        moe-router-fusion moe-enable-deepep moe-layer-recompute overlap-moe-expert-parallel-comm
+        recompute-modules= distribute-saved-activations use-cpu-initialization
+        init-model-with-meta-device manual-gc manual-gc-interval= no-manual-gc-eval
+        empty-unused-memory-level= num-workers= num-dataset-builder-threads= no-mmap-bin-files
+        mmap-warmup no-create-attention-mask-in-dataloader dataloader-fast-cache-load
+        dataloader-defer-npy-index-mmap eval-micro-batch-size= muon-tp-mode=
+        use-torch-fsdp2 use-megatron-fsdp data-parallel-sharding-strategy= optimizer-cpu-offload
+        optimizer-offload-fraction= overlap-cpu-optimizer-d2h-h2d cpu-offloading-num-layers=
+    """,
+    ROUNDING: """
+        grad-reduce-in-bf16 accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32
+        apply-query-key-layer-scaling no-query-key-layer-scaling fp32-residual-connection
+        fp16-lm-cross-entropy disable-bf16-reduced-precision-matmul loss-scale= min-loss-scale=
+        hysteresis= fp8-recipe= fp8-margin= fp8-interval= fp8-amax-history-len=
+        fp8-amax-compute-algo= fp8-param-gather no-fp8-wgrad first-last-layers-bf16
+        num-layers-at-start-in-bf16= num-layers-at-end-in-bf16= use-precision-aware-optimizer
+        main-grads-dtype= main-params-dtype= exp-avg-dtype= exp-avg-sq-dtype= moe-router-dtype=
+        muon-fp32-matmul-prec= deterministic-mode
+    """,
+    REPORTING: """
+        log-throughput log-progress log-params-norm log-num-zeros-in-grad log-energy log-straggler
+        log-timers-to-tensorboard log-memory-to-tensorboard log-validation-ppl-to-tensorboard
+        log-world-size-to-tensorboard log-batch-size-to-tensorboard log-memory-interval=
+        no-log-loss-scale-to-tensorboard no-log-learnig-rate-to-tensorboard logging-level=
+        tensorboard-log-interval= tensorboard-queue-size= timing-log-level= timing-log-option=
+        no-barrier-with-level-1-timing wandb-exp-name= wandb-save-dir= wandb-entity= no-one-logger
+        moe-per-layer-logging record-memory-history memory-snapshot-path= config-logger-dir=
+    """,
+    "log.profile_steps turns the profiler on": """
+        profile profile-step-start= profile-step-end= profile-ranks= use-pytorch-profiler
+        nvtx-ranges
+    """,
+    "checkpoints are megalm's own, always whole, and load in any layout": """
+        ckpt-format= dist-ckpt-format= use-dist-ckpt auto-detect-ckpt-format async-save
+        use-persistent-ckpt-worker ckpt-fully-parallel-save no-ckpt-fully-parallel-save
+        ckpt-fully-parallel-load ckpt-assume-constant-structure dist-ckpt-strictness=
+        dist-ckpt-optim-fully-reshardable dist-ckpt-workers= no-save-optim no-save-rng no-load-rng
+    """,
+    "megalm always does so": """
+        calculate-per-token-loss exit-signal-handler override-opt-param-scheduler
+    """,
+    "megalm has its own checks of a run's health": """
+        no-check-for-nan-in-loss-and-grad check-for-spiky-loss check-for-large-grads rerun-mode=
+        check-weight-hash-across-dp-replicas-interval=
+    """,
+    "the order of samples is megalm's": "dataloader-type= no-data-sharding",
+    "the launcher decides the processes": "local-rank=",
+    IDLE: "data-impl= tiktoken-pattern= tiktoken-num-special-tokens= enable-experimental",
+}
+
+# Any other flag is refused too. These have a better answer.
+REFUSED = {
+    "exit-interval": "add train.stop_after=STEP, or give --exit-duration-in-mins",
+    "iterations-to-skip": "add train.skip_steps=FIRST-LAST",
+    "skip-train": "`megalm eval` scores a model",
+    "use-checkpoint-args": "spell out the model's flags",
+    "use-checkpoint-opt-param-scheduler": "the schedule is always that of the flags",
+    "no-load-optim": "--finetune starts from the weights alone",
+    "ckpt-step": "name that checkpoint's folder in --pretrained-checkpoint",
+    "trust-remote-code": "no remote code is run, and a tokenizer.json needs none",
+    "spec": "no layer is built from a module's name",
+    "yaml-cfg": "give the settings as flags",
+    "decrease-batch-size-if-needed": "the global batch stays fixed on any number of GPUs",
+}

@@ -1,0 +1,214 @@
+"""Megatron-LM's command line."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from megalm.cli import main
+from megalm.config.files import leaves
+from megalm.config.progress import Progress
+from megalm.data.tokenizers.files import load_tokenizer
+from megalm.dialects.loading import read_config, read_flags
+from megalm.errors import UserError
+from megalm.optim.schedule import embedding_rate_at, learning_rate, rate_at
+from tests.helpers import saved_tensors, series, uneven_documents, write_documents, write_vocabulary
+from tools import flag_reference
+
+SMALL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 1e-3
+    --micro-batch-size 2 --global-batch-size 8"""
+TINY = f"{SMALL} --train-iters 100"
+GPT3 = """--num-layers 96 --hidden-size 12288 --num-attention-heads 96 --seq-length 2048
+    --max-position-embeddings 2048 --tensor-model-parallel-size 8 --pipeline-model-parallel-size 16
+    --micro-batch-size 1 --global-batch-size 1536 --train-iters 500000 --fp16
+    --step-batch-size-schedule 0:16 2.4B:320 4.8B:624 7.2B:928 9.6B:1232 12B:1536
+    --lr 6.0e-5 --min-lr 6.0e-6 --lr-decay-style cosine --lr-decay-iters 430000
+    --lr-warmup-fraction .001 --vocab-file ids.json --merge-file pairs.txt --data-path pile"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(line, family="gpt"):
+    return read_flags(line.split(), family)[0]
+
+
+def megatrons(peak, floor, warmup, decay, style, first=0.0, last=None, shape=None):
+    """Its rate after so many samples."""
+    optimizer = SimpleNamespace(param_groups=[])
+    scheduler = OptimizerParamScheduler(
+        optimizer, first, peak, floor, warmup, decay, style, 0, 0, 1, "constant",
+        wsd_decay_steps=last, lr_wsd_decay_style=shape,
+    )  # fmt: skip
+
+    def rate(samples):
+        scheduler.num_steps = samples
+        return pytest.approx(scheduler.get_lr({}), rel=1e-9, abs=1e-18)
+
+    return rate
+
+
+def test_gpt3_has_its_parameters_and_megatrons_rates(capsys):
+    Path("ids.json").write_text(json.dumps({f"t{n}": n for n in range(50257)}))
+    Path("pairs.txt").write_text("#version: 0.2\n")
+    updates = [0, 1, 999, 41_280, 41_281, 73_242, 73_243, 73_244, 77_000, 82_000, 300_000, 499_999]
+    at = ",".join(map(str, updates))
+    main(["check", "--family", "gpt", *GPT3.split(), "--json", "--lr-at", at])
+    plan, width = json.loads(capsys.readouterr().out), 12288
+    assert plan["parameters"] == 96 * (12 * width**2 + 13 * width) + (51200 + 2048 + 2) * width
+    rate = megatrons(6e-5, 6e-6, 0.001 * 430_000 * 1536, 430_000 * 1536, "cosine")
+    samples = 0
+    for update in range(500_000):
+        if str(update) in plan["lr"]:
+            assert plan["lr"][str(update)] == rate(samples), update
+        samples += 16 + 304 * min(samples // (2_400_000_000 // 2048), 5)
+    assert len(plan["lr"]) == len(updates) and plan["steps"] == 500_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "theirs"),
+    [
+        ("", (0, 0, 800, "linear")),
+        ("--lr-warmup-iters 7 --lr-warmup-init 1e-4", (0, 56, 800, "linear", 1e-4)),
+        ("--lr-decay-iters 60 --warmup 0.11 --min-lr 1e-5", (1e-5, 52.8, 480, "linear")),
+        ("--lr-decay-iters 300 --lr-decay-style cosine", (0, 0, 2400, "cosine")),
+        ("--lr-decay-iters 50 --lr-decay-style constant", (0, 0, 400, "constant")),
+        (
+            "--lr-decay-iters 50 --lr-decay-style inverse-square-root",
+            (0, 0, 400, "inverse-square-root"),
+        ),
+        *(
+            (
+                f"--lr-decay-style WSD --lr-wsd-decay-iters 30 --lr-wsd-decay-style {shape}",
+                (0, 0, 800, "WSD", 0, 240, shape),
+            )
+            for shape in ("linear", "cosine", "exponential", "minus_sqrt")
+        ),
+    ],
+)
+def test_each_schedule_is_megatrons(flags, theirs):
+    config, rate = read(f"{TINY} {flags}"), megatrons(1e-3, *theirs)
+    assert [learning_rate(config, n) for n in range(100)] == [rate(8 * n) for n in range(100)]
+
+
+def test_a_ramp_in_samples_with_a_rate_for_the_embeddings():
+    config = read(
+        f"{SMALL} --train-samples 503 --rampup-batch-size 2 2 90 --lr-warmup-samples 45 "
+        "--lr-decay-samples 401 --min-lr 1e-5 --decoupled-lr 4e-3 --decoupled-min-lr 3e-4"
+    )
+    rate, of_embeddings = (
+        megatrons(*ends, 45, 401, "linear") for ends in ((1e-3, 1e-5), (4e-3, 3e-4))
+    )
+    samples = 0
+    for step in range(config.train.steps):
+        assert learning_rate(config, step) == rate(samples)
+        assert embedding_rate_at(config, Progress(step, step, samples)) == of_embeddings(samples)
+        samples += min(2 + samples // 30 * 2, 8)
+    assert 503 - 8 < samples <= 503
+    assert rate_at(config, Progress(step=10, updates=4, samples=20)) == rate(8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "",
+            {"model.dropout": 0.1, "model.activation": "gelu_tanh", "run.seed": 1234}
+            | {"train.precision": "fp32", "optimizer.betas": (0.9, 0.999)},
+        ),
+        ("--no-bias-gelu-fusion --no-masked-softmax-fusion", {"model.activation": "gelu"}),
+        ("--swiglu --hidden-size=512", {"model.ffn_size": 1344}),
+        ("--num-query-groups 2", {"model.kv_heads": None}),
+        ("--num-query-groups 2 --group-query", {"model.kv_heads": 2}),
+        ("--window-size 7,0", {"model.window": 8}),
+        ("--split '99,1,0' --data-path 1 a 3 b", {"data.split": "99,1,0"}),
+        ("--data-path 1 a 3 b train.steps=7", {"data.blend": [*"1a3b"], "train.steps": 7}),
+        ("--train-data-path a --valid-data-path b", {"data.validation": ["b"]}),
+        ("--checkpoint-activations", {"train.recompute": "full"}),
+        ("--bf16 --fp8-format hybrid", {"train.precision": "fp8"}),
+        (
+            "--num-layers 8 --pipeline-model-parallel-size 2 --num-layers-per-virtual 2",
+            {"parallel.interleave": 2},
+        ),
+        (
+            "--reset-position-ids --reset-attention-mask --eod-mask-loss",
+            {"model.isolate_documents": True},
+        ),
+    ],
+)
+def test_flags_have_megatrons_meaning(flags, expected):
+    settings = dict(leaves(read(f"{TINY} {flags}").model_dump()))
+    assert {key: settings[key] for key in expected} == expected
+
+
+def test_one_error_names_all_that_is_refused():
+    flags = "--squared-relu --rotary-percent 0.5 --adam 1 --fp16 false --seed x --swiglo"
+    with pytest.raises(UserError) as error:
+        read(f"{TINY} {flags} --lr-decay-samples 5 --reset-attention-mask")
+    for part in ("--squared-relu is not", "only 1.0", "could be --adam-beta1", "takes no value"):
+        assert part in str(error.value)
+    for part in ("got x", "mean --swiglu?", "--lr-decay-samples 5", "isolate_documents"):
+        assert part in str(error.value)
+
+
+def test_convert_writes_the_same_job_and_lists_what_it_ignored(capsys):
+    main(["convert", "--family=gpt", *GPT3.split(), "--use-flash-attn", "--mask-prob", "0.2"])
+    Path("native.yaml").write_text(text := capsys.readouterr().out)
+    assert read_config("native.yaml")[0] == read(GPT3)
+    assert "--use-flash-attn" in text and "--mask-prob" in text
+
+
+def test_megatrons_checkpoint_is_neither_passed_over_nor_written_into(capsys):
+    Path("old/iter_0000010").mkdir(parents=True)
+    Path("old/latest_checkpointed_iteration.txt").write_text("10")
+    for flags in ("--save old", "--save new", "--save old --finetune"):
+        with pytest.raises(UserError, match="--load old --finetune --save NEW_FOLDER"):
+            read(f"{TINY} --load old {flags}")
+    config, report = read_flags(f"{TINY} --load old --save new --finetune".split(), "gpt")
+    assert config.train.init_from == "old" and "do not carry over" in " ".join(report.remarks)
+    mock = "--mock-data --tokenizer-type NullTokenizer --vocab-size 300"
+    with pytest.raises(SystemExit):
+        main(["train", *f"{TINY} {mock} --save old".split()], family="gpt")
+    assert "another trainer's checkpoint" in capsys.readouterr().err
+    assert not Path("old/checkpoints").exists()
+
+
+def test_the_type_decides_how_a_vocabulary_folds(tmp_path):
+    file = write_vocabulary(tmp_path).rename("vocab.json")
+    for kind, folds in (("BertWordPieceCase", False), ("BertWordPieceLowerCase", True)):
+        config = read(f"{TINY} --tokenizer-type {kind} --vocab-file {file}", "bert")
+        assert load_tokenizer(config.tokenizer.name).folding == (folds, folds)
+
+
+def test_a_gpt_trains_and_only_its_vocabulary_has_the_decoupled_rate(tmp_path):
+    prefix = write_documents(tmp_path / "ids", uneven_documents(0))
+    flags = (
+        f"{SMALL} --train-iters 2 --tokenizer-type NullTokenizer --vocab-size 300 --eval-iters 1 "
+        f"--data-path {prefix} --split 8,2 --untie-embeddings-and-output-weights --lr 0"
+    )
+    for run, rate in (("still", 0), ("moved", 0.01)):
+        main(["train", *f"{flags} --decoupled-lr {rate} --save {run}".split()], family="gpt")
+    still, moved = saved_tensors(Path("still")), saved_tensors(Path("moved"))
+    weights = [key for key in still if "exp_avg" not in key and hasattr(still[key], "equal")]
+    changed = {key for key in weights if not still[key].equal(moved[key])}
+    assert len(weights) > 10 and len(changed) == 2
+    assert all(key.endswith(("word_embeddings.weight", "output_layer.weight")) for key in changed)
+
+
+def test_a_bert_trains_and_resumes(tmp_path):
+    prefix = write_documents(tmp_path / "sentences", uneven_documents(0))
+    flags = (
+        f"{SMALL} --train-iters 4 --lr-decay-iters 3 --vocab-file {write_vocabulary(tmp_path)} "
+        f"--data-path {prefix} --split 8,2 --eval-iters 1 --log-interval 1 --save run --load run"
+    )
+    main(["train", *flags.split(), "train.stop_after=2"], family="bert")
+    main(["train", *flags.split()], family="bert")
+    assert series(Path("run"), "lr") == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3, 0])
+
+
+def test_the_manuals_table_is_current():
+    assert flag_reference.PAGE.read_text() == flag_reference.page(), "run tools/flag_reference.py"
