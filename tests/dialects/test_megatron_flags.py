@@ -1,9 +1,11 @@
 """Megatron-LM's command line."""
 
 import json
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
@@ -13,9 +15,18 @@ from megalm.config.progress import Progress
 from megalm.data.tokenizers.files import load_tokenizer
 from megalm.dialects.loading import read_config, read_flags
 from megalm.errors import UserError
+from megalm.models.gpt.family import GptFamily
+from megalm.models.gpt.samples import GptSample
+from megalm.nn import NO_TARGET
 from megalm.optim.schedule import embedding_rate_at, learning_rate, rate_at
-from tests.helpers import saved_tensors, series, uneven_documents, write_documents, write_vocabulary
-from tools import flag_reference
+from tests.helpers import (
+    ROOT,
+    saved_tensors,
+    series,
+    uneven_documents,
+    write_documents,
+    write_vocabulary,
+)
 
 SMALL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 1e-3
     --micro-batch-size 2 --global-batch-size 8"""
@@ -173,7 +184,7 @@ def test_megatrons_checkpoint_is_neither_passed_over_nor_written_into(capsys):
     mock = "--mock-data --tokenizer-type NullTokenizer --vocab-size 300"
     with pytest.raises(SystemExit):
         main(["train", *f"{TINY} {mock} --save old".split()], family="gpt")
-    assert "another trainer's checkpoint" in capsys.readouterr().err
+    assert "another run.dir" in capsys.readouterr().err
     assert not Path("old/checkpoints").exists()
 
 
@@ -182,6 +193,25 @@ def test_the_type_decides_how_a_vocabulary_folds(tmp_path):
     for kind, folds in (("BertWordPieceCase", False), ("BertWordPieceLowerCase", True)):
         config = read(f"{TINY} --tokenizer-type {kind} --vocab-file {file}", "bert")
         assert load_tokenizer(config.tokenizer.name).folding == (folds, folds)
+
+
+def test_the_loss_can_leave_out_what_follows_the_end_token():
+    null = "--tokenizer-type NullTokenizer --vocab-size 10 --null-tokenizer-eod-id 3"
+    config = read(f"{TINY} {null} --eod-mask-loss").resolved(10)
+    family = GptFamily(config, load_tokenizer(config.tokenizer.name))
+    tokens = np.array([5, 3, 7, 9, 3], np.int32)
+    batch = family.batch_of([GptSample(tokens[:-1], tokens[1:], [4])], 4)
+    assert batch.arrays["targets"].tolist() == [3, NO_TARGET, 9, 3]
+    assert batch.counts == {"next_token": 3}
+
+
+def test_the_example_with_mock_data_trains():
+    flags = f"""{SMALL} --train-samples 16 --lr-decay-samples 12 --lr-warmup-samples 2 --swiglu
+        --position-embedding-type rope --normalization RMSNorm --apply-layernorm-1p
+        --disable-bias-linear --decoupled-lr 5e-3 --exit-duration-in-mins 235 --eval-iters 1
+        --mock-data --tokenizer-type NullTokenizer --vocab-size 300 --split '99,1,0' --save run"""
+    main(["train", *flags.split()], family="gpt")
+    assert series(Path("run"), "loss")[0] == pytest.approx(np.log(384), abs=0.1)
 
 
 def test_a_gpt_trains_and_only_its_vocabulary_has_the_decoupled_rate(tmp_path):
@@ -211,4 +241,5 @@ def test_a_bert_trains_and_resumes(tmp_path):
 
 
 def test_the_manuals_table_is_current():
-    assert flag_reference.PAGE.read_text() == flag_reference.page(), "run tools/flag_reference.py"
+    tool = runpy.run_path(str(ROOT / "tools/flag_reference.py"))
+    assert tool["PAGE"].read_text() == tool["page"](), "run tools/flag_reference.py"

@@ -74,11 +74,6 @@ def _start(flags: Flags, save: Path) -> None:
         elif is_elsewhere:
             flags.say(f"Assumed: new weights, as --load {given} holds no checkpoint")
     flags.set({"train.init_from": start})
-    if start and flags["apply-layernorm-1p"] and not resumes:
-        flags.result.checkpoint = (
-            f"--apply-layernorm-1p: a Megatron-LM checkpoint holds each gain less 1, so {start} "
-            "would give another model. If it holds whole gains, leave out the flag"
-        )
     if start and not resumes:
         flags.say(
             f"Only the weights of {start} are read. The optimizer's state, the step and the place "

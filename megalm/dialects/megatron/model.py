@@ -120,8 +120,10 @@ def _documents(flags: Flags) -> None:
     is_relative = flags.result.native["model.positions"] == "rope"
     if attention and loss and (positions or is_relative):
         flags.set({"model.isolate_documents": True})
-    elif attention or loss or (positions and not is_relative):
+    elif attention or (positions and not is_relative):
         flags.result.refusals.append(
-            f"{', '.join(f'--{name}' for name in names)} are one setting here, "
-            "model.isolate_documents. Give all three, or none"
+            "Documents are kept apart only as in model.isolate_documents. Give all of "
+            + ", ".join(f"--{name}" for name in names)
         )
+    elif loss:
+        flags.set({"model.rows.score_after_end": False})

@@ -128,7 +128,8 @@ def _optimizer(flags: Flags) -> None:
         if not flags["muon-nesterov"] or flags["muon-extra-scale-factor"] != 0.2:
             why = "megalm's Muon is that of --muon-nesterov --muon-extra-scale-factor 0.2"
             flags.refuse("optimizer", why)
-        flags.say("Approximated: --optimizer muon; the Newton-Schulz coefficients are megalm's")
+        if "muon-coefficient-type" not in flags:
+            flags.refuse("optimizer", "megalm's Muon is that of --muon-coefficient-type simple")
     if flags["fp16"] and flags["bf16"]:
         flags.refuse("fp16", "--bf16 is given too")
     precision = "bf16" if flags["bf16"] else "fp16" if flags["fp16"] else "fp32"

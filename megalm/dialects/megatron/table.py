@@ -61,8 +61,9 @@ MAPPED = {
     **_several(
         bool,
         "model.isolate_documents",
-        "reset-position-ids reset-attention-mask dataloader-inter-document-masking eod-mask-loss",
+        "reset-position-ids reset-attention-mask dataloader-inter-document-masking",
     ),
+    "eod-mask-loss": Flag(bool, None, "model.rows.score_after_end model.isolate_documents"),
     **_several(str, "tokenizer.name", "tokenizer-type tokenizer-model vocab-file merge-file"),
     **_several(int, "tokenizer.name", "vocab-size null-tokenizer-eod-id"),
     "make-vocab-size-divisible-by": Flag(int, 128, "model.vocab_multiple"),
@@ -160,6 +161,7 @@ FIXED: dict[str, Any] = {
     "moe-router-score-function": "softmax",
     "muon-scale-mode": "spectral",
     "muon-num-ns-steps": 5,
+    "muon-coefficient-type": "simple",
     "muon-scalar-optimizer": "adam",
 }
 
@@ -240,6 +242,7 @@ WITHOUT_EFFECT = {
 # Any other flag is refused too. These have a better answer.
 REFUSED = {
     "exit-interval": "add train.stop_after=STEP, or give --exit-duration-in-mins",
+    "exit-signal": "a run saves and exits on SIGTERM",
     "iterations-to-skip": "add train.skip_steps=FIRST-LAST",
     "skip-train": "`megalm eval` scores a model",
     "use-checkpoint-args": "spell out the model's flags",

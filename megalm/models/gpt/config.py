@@ -22,6 +22,8 @@ class SamplesConfig(Section):
     """Ends each document with the end-of-text (EOS) token, unless it already does."""
     score_end: bool = True
     """Whether the loss includes the prediction of the end-of-text token."""
+    score_after_end: bool = True
+    """Whether the loss includes the prediction of what follows an end-of-text token."""
 
 
 class GptConfig(StackConfig):

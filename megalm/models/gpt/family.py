@@ -1,5 +1,8 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
+
+import numpy as np
 
 from megalm.config import ModelConfig, RunConfig, spec_of
 from megalm.data.indexed.corpus import Corpus
@@ -61,6 +64,12 @@ class GptFamily(Family[GptConfig, GptSample]):
         return list(map(self.batch_of, micro_batches, step_sizes(tokens, self.config)))
 
     def batch_of(self, samples: Sequence[GptSample], size: int) -> Batch:
+        if not self.model_config.rows.score_after_end:
+            end = self.tokenizer.require("eos", "model.rows.score_after_end=false")
+            samples = [
+                replace(own, targets=np.where(own.ids == end, NO_TARGET, own.targets))
+                for own in samples
+            ]
         lengths = [length for sample in samples for length in sample.lengths]
         arrays = segments_and_positions(lengths, size, self.config.data.seq_length)
         arrays["ids"] = pack([sample.ids for sample in samples], size)

@@ -22,11 +22,11 @@ from megalm.urls import has_lost_secrets
 _OTHERS_CHECKPOINTS = (
     "checkpoints/*.ckpt",  # Lightning
     "checkpoints/*/*.ckpt",
-    "latest_checkpointed_iteration.txt",  # Megatron-LM
-    "iter_[0-9]*",
     "*rank*.pt",  # Composer
     "checkpoints/*rank*.pt",
     "*/*/*_model_states.pt",  # DeepSpeed
+    "iter_[0-9]*/*",  # Megatron-LM
+    "latest_checkpointed_iteration.txt",
     "[0-9]*/*.distcp",  # Meta
     "checkpoints/[0-9]*/*.distcp",
 )
