@@ -139,6 +139,10 @@ def test_a_ramp_in_samples_with_a_rate_for_the_embeddings():
         ("--split '99,1,0' --data-path 1 a 3 b", {"data.split": "99,1,0"}),
         ("--data-path 1 a 3 b train.steps=7", {"data.blend": [*"1a3b"], "train.steps": 7}),
         ("--train-data-path a --valid-data-path b", {"data.validation": ["b"]}),
+        (
+            "--num-experts 4 --disable-bias-linear --moe-aux-loss-coeff 0.01",
+            {"model.experts.count": 4, "model.experts.active": 2, "model.experts.balance": 0.02},
+        ),
         ("--checkpoint-activations", {"train.recompute": "full"}),
         ("--bf16 --fp8-format hybrid", {"train.precision": "fp8"}),
         (

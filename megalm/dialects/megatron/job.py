@@ -1,5 +1,6 @@
 """The flags of the layout, of saving and loading, and of reporting."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def translate(flags: Flags, family: str) -> None:
     flags.set({"run.dir": save})
     if not (flags["save"] and flags["load"]):
         flags.say(f"Different on purpose: the run saves to {save}, and resumes from there")
-    _start(flags, Path(save).expanduser())
+    _start(flags, _folder(save))
     if flags["save-interval"] and not flags["save-retain-interval"]:
         flags.result.native["checkpoint.keep"] = None
     if minutes := flags["exit-duration-in-mins"]:
@@ -48,11 +49,16 @@ def _layout(flags: Flags) -> None:
         flags.set({"train.recompute_layers": layers})
 
 
+def _folder(given: str) -> Path:
+    """What does not expand stays, and is reported once the run opens it."""
+    return Path(os.path.expanduser(os.path.expandvars(given)))
+
+
 def _start(flags: Flags, save: Path) -> None:
     """Only `--save` is resumed from. Any other checkpoint gives its weights alone, so it must be
     asked for as that."""
     given, wants_weights, start = flags["load"], flags["finetune"], flags["pretrained-checkpoint"]
-    load = Path(given).expanduser() if given else None
+    load = _folder(given) if given else None
     is_megatrons = bool(load and ((load / _TRACKER).exists() or any(load.glob("iter_*"))))
     is_elsewhere = load is not None and load.resolve() != save.resolve()
     has_files = load is not None and (load.is_file() or any(load.glob("*")))

@@ -125,11 +125,10 @@ def _optimizer(flags: Flags) -> None:
     )
     if name == "muon":
         flags.set({"optimizer.momentum": flags["muon-momentum"]})
-        if not flags["muon-nesterov"] or flags["muon-extra-scale-factor"] != 0.2:
-            why = "megalm's Muon is that of --muon-nesterov --muon-extra-scale-factor 0.2"
-            flags.refuse("optimizer", why)
-        if "muon-coefficient-type" not in flags:
-            flags.refuse("optimizer", "megalm's Muon is that of --muon-coefficient-type simple")
+        is_ours = flags["muon-nesterov"] and flags["muon-extra-scale-factor"] == 0.2
+        if not is_ours or "muon-coefficient-type" not in flags:
+            ours = "--muon-nesterov --muon-extra-scale-factor 0.2 --muon-coefficient-type simple"
+            flags.refuse("optimizer", f"megalm's Muon is that of {ours}")
     if flags["fp16"] and flags["bf16"]:
         flags.refuse("fp16", "--bf16 is given too")
     precision = "bf16" if flags["bf16"] else "fp16" if flags["fp16"] else "fp32"
