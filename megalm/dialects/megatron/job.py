@@ -1,10 +1,11 @@
 """The flags of the layout, of saving and loading, and of reporting."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from megalm.config.paths import expand_path
 from megalm.dialects.megatron.flags import Flags
+from megalm.errors import UserError
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _EXIT_MARGIN = 5.0  # minutes
@@ -51,7 +52,10 @@ def _layout(flags: Flags) -> None:
 
 def _folder(given: str) -> Path:
     """What does not expand stays, and is reported once the run opens it."""
-    return Path(os.path.expanduser(os.path.expandvars(given)))
+    try:
+        return expand_path(given, "run.dir")
+    except UserError:
+        return Path(given)
 
 
 def _start(flags: Flags, save: Path) -> None:
