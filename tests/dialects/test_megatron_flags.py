@@ -233,6 +233,13 @@ def test_a_gpt_trains_and_only_its_vocabulary_has_the_decoupled_rate(tmp_path):
     assert all(key.endswith(("word_embeddings.weight", "output_layer.weight")) for key in changed)
 
 
+def test_raw_text_is_refused_without_a_tokenizer(capsys):
+    null = "--tokenizer-type NullTokenizer --vocab-size 300 --data-path demo:text"
+    with pytest.raises(SystemExit):
+        main(["train", *f"{TINY} {null}".split()], family="gpt")
+    assert "unknown to the tokenizer" in capsys.readouterr().err
+
+
 def test_a_bert_trains_and_resumes(tmp_path):
     prefix = write_documents(tmp_path / "sentences", uneven_documents(0))
     flags = (

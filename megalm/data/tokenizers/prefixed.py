@@ -18,8 +18,10 @@ def of_ids(name: str, size: int, end: int | None = None) -> FastTokenizer:
     """Each token is spelt as its id, for data whose tokenizer is not at hand."""
     if not 0 <= (end := size - 1 if end is None else end) < size:
         raise ValueError("the end token must be one of its ids")
-    spellings = {"<|endoftext|>" if n == end else str(n): n for n in range(size)}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(spellings))
+    # One id takes all other text, so that a run on raw text is refused as mostly unknown.
+    marks = {end: "<|endoftext|>", int(end == 0): "<unk>"}
+    spellings = {marks.get(n, str(n)): n for n in range(size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(spellings, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(["<|endoftext|>"])
     return FastTokenizer(name, backend, {})
