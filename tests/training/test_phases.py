@@ -273,6 +273,13 @@ def test_an_anneal_stays_in_its_phase_on_its_own_blend(tmp_path, drawn):
     assert megalm.load_config(run / "config.yaml", [f"train.init_from={run}"]).anneal.steps is None
 
 
+def test_a_finished_run_is_the_same_under_a_phases_other_micro_batch(tmp_path):
+    file, phase = write_config(tmp_path, "gpt"), "phases=[{from_step: 2, data: {seq_length: 9}}]"
+    train(file, phase, "train.steps=2")
+    run = train(file, phase, "train.steps=2", "phases.0.train.micro_batch_size=2")
+    assert len(series(run, "loss")) == 2
+
+
 def test_no_phase_begins_before_the_one_above_it(tmp_path):
     phases = (
         "phases=[{from_step: 4, data: {seq_length: 9}}, {from_tokens: 1, data: {seq_length: 7}}]"

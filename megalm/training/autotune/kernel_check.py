@@ -1,7 +1,8 @@
 """Whether a kernel set computes the right thing on this device, and how fast.
 
 It runs the run's first micro-batch through a shallow model of the run's own widths and options, so
-what is compiled here is what the run then uses. Only tensor ranks communicate.
+what is compiled here is what the run then uses. Only the ranks that share that
+micro-batch's layers communicate.
 """
 
 import gc

@@ -112,7 +112,7 @@ class _Checker:
 
     def _check_values(self, kernels: Kernels) -> None:
         kernel_check = self._kernel_check
-        if self._job.layout.tensor > 1 and not kernels.overlaps:
+        if self._job.layout.tensor * self._job.layout.context > 1 and not kernels.overlaps:
             self._on_all(partial(kernel_check.rehearse, kernels))
         self._on_all(partial(kernel_check.check, kernels))
 

@@ -183,4 +183,7 @@ def _tokenizer_change(saved: Weights, tokenizer: Tokenizer) -> list[str]:
 def _flat(config: RunConfig) -> dict[str, Any]:
     shares = (f"{float(share):g}" for share in parse_split(config.data.split))
     tree = config.without_secrets().model_dump(mode="json")
+    for phase in tree["phases"]:  # it changes no result, and `auto` sets it
+        phase.get("train", {}).pop("micro_batch_size", None)
+    tree["phases"] = [{key: own for key, own in phase.items() if own} for phase in tree["phases"]]
     return dict(leaves(tree)) | {"data.split": ",".join(shares)}
