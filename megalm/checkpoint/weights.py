@@ -13,6 +13,7 @@ from megalm import hub
 from megalm.checkpoint import folder as checkpoints
 from megalm.checkpoint import hf_tensors
 from megalm.checkpoint.folder import Checkpoint
+from megalm.checkpoint.megatron.opening import is_theirs, open_theirs
 from megalm.checkpoint.tensor_files import read_tensors, tensor_files, write_tensors
 from megalm.checkpoint.tensors import load_weights
 from megalm.config import ModelConfig, RunConfig, parse_config
@@ -49,8 +50,11 @@ class TensorFiles:
     whole: Callable[[str], Tensor]  # by our checkpoint key
     lacking: tuple[str, ...] = ()  # the keys of the model's tensors that are not here
     hf_settings: dict[str, Any] | None = None  # its config.json, if that is `transformers`'
+    named_tokenizer: Tokenizer | None = None  # its config's, where the folder has none
 
     def tokenizer(self) -> Tokenizer:
+        if self.named_tokenizer is not None:
+            return self.named_tokenizer
         # Only byte models are kept in the other formats, whatever their tokenizer was called.
         if self.hf_settings is None or self.config.tokenizer.name == BYTE_TOKENIZER:
             return ByteTokenizer()
@@ -79,12 +83,19 @@ def load_some(weights: Weights, model: Model, is_wanted: Callable[[str], bool]) 
 
 
 def find_weights(
-    path: Path, coordinator: Coordinator = ALONE, like: ModelConfig | None = None
+    path: Path,
+    coordinator: Coordinator = ALONE,
+    like: ModelConfig | None = None,
+    described: RunConfig | None = None,
 ) -> Weights:
     """In a run, a checkpoint, a folder of tensor files beside their config, or on the hub.
 
-    To start the model `like`, a `transformers` folder may have other heads than that.
+    To start the model `like`, a `transformers` folder may have other heads than that. A checkpoint
+    of Megatron-LM or NeMo is read as the model `described`.
     """
+    if is_foreign(path):
+        config, tokenizer, whole = open_theirs(path, described, is_start=like is not None)
+        return TensorFiles(path, config, whole, named_tokenizer=tokenizer)
     name = str(path)
     listed = hub.config_file(path) if hub.is_hub_name(path) else None
     if listed and listed.is_file() and is_transformers(raw := hub.read_json(listed)):
@@ -111,6 +122,11 @@ def find_weights(
         config = parse_config(raw["megalm"], str(configs[0]))
         return TensorFiles(path, config, read_tensors(path).__getitem__)
     return import_module(META_FORMAT).read(path, raw, str(configs[0]))
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether Megatron-LM or NeMo saved it. A run that has gone on in their folder is ours."""
+    return is_theirs(path) and not (checkpoints.saved_folders(path) or (path / hub.CONFIG).exists())
 
 
 def unfetched_weights(name: str, like: ModelConfig) -> TensorFiles | None:

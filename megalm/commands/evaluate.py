@@ -14,6 +14,7 @@ from megalm.runtime.logs import print_log
 
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
+    loading.add_description(parser)
     loading.add_threshold(parser)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--split", choices=("validation", "test"), help="default: validation")

@@ -11,6 +11,7 @@ from megalm.runtime.logs import print_log
 
 def add_arguments(parser: ArgumentParser) -> None:
     loading.add_run(parser)
+    loading.add_description(parser)
     add = parser.add_argument
     add("--to", type=arguments.path, required=True, metavar="DIR")
     formats, about = ("transformers", "meta"), "meta: the files of Meta's code for byte models"
@@ -39,4 +40,4 @@ def run(args: Namespace) -> None:
         args.dtype,
         args.check_whole,
     )
-    export(path, args.entropy_model, args.to, options)
+    export(path, args.entropy_model, args.to, options, loading.description(args))

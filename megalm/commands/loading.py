@@ -1,5 +1,6 @@
 """The flags that name a saved model, and loading it."""
 
+import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from megalm.errors import UserError
 from megalm.runtime.libraries import import_megatron
 
 if TYPE_CHECKING:
+    from megalm.config import RunConfig
     from megalm.inference.model import LoadedModel
     from megalm.runtime.coordinator import Coordinator
 
@@ -19,6 +21,26 @@ def add_run(parser: ArgumentParser) -> None:
     add("--step", type=_step, metavar="N|best", help="default: the run's latest checkpoint")
     about = "for a model that was trained on stored entropies: the model that gave them"
     add("--entropy-model", type=path, metavar="FOLDER", help=about)
+
+
+def add_description(parser: ArgumentParser) -> None:
+    about = "for a checkpoint of Megatron-LM or NeMo: a config of its model and tokenizer"
+    parser.add_argument("--config", metavar="FILE", help=about)
+
+
+def description(args: Namespace) -> "RunConfig | None":
+    """Of another trainer's checkpoint, which also stands for any that the config names."""
+    from megalm.checkpoint.weights import is_foreign
+    from megalm.dialects.loading import read_config
+
+    if getattr(args, "config", None) is None:
+        return None
+    if not is_foreign(args.model):
+        raise UserError(
+            f"{args.model} is no checkpoint of Megatron-LM or NeMo, and only those take a "
+            "description of their model."
+        )
+    return read_config(args.config, [f"train.init_from={json.dumps(str(args.model))}"])[0]
 
 
 def add_threshold(parser: ArgumentParser) -> None:
@@ -49,7 +71,8 @@ def load(path: Path, args: Namespace, coordinator: "Coordinator") -> "LoadedMode
     claim_device("fp32")
     if args.precision == "bf16" and current_device().type == "cuda" and not has_bf16():
         raise UserError(f"{device_name()} has no bf16 arithmetic. Choose --precision fp16 or fp32.")
-    loaded = open_model(find_weights(path, coordinator), str(path), args.entropy_model)
+    weights = find_weights(path, coordinator, described=description(args))
+    loaded = open_model(weights, str(path), args.entropy_model)
     loaded.precision = args.precision or usual_precision(loaded.weights)
     if args.threshold is not None:
         loaded.change_threshold(args.threshold)

@@ -39,7 +39,7 @@ def _opened(config: RunConfig) -> tuple[int, list[str]]:
     name = str(config.train.init_from)
     path = expand_path(name, "train.init_from")
     unfetched = unfetched_weights(str(path), config.model) if hub.is_hub_name(path) else None
-    start = unfetched or find_weights(path, like=config.model)
+    start = unfetched or find_weights(path, like=config.model, described=config)
     tokenizer = spec_of(config.model).prepare_tokenizer(load_tokenizer(config.tokenizer.name))
     config.check_vocabulary(len(tokenizer))
     if not (only_layers := gives_only_layers(start, config)):

@@ -117,7 +117,14 @@ class TrainConfig(Section):
     """Under `train.recompute=full`, only the first so many layers of each stage. Default: all."""
     init_from: str | None = None
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
-    name](hugging-face.md#importing), or the files of Meta's code for byte models."""
+    name](hugging-face.md#importing), a [checkpoint of Megatron-LM or
+    NeMo](megatron-checkpoints.md), or the files of Meta's code for byte models."""
+    init_zero_centered: Annotated[bool | None, EXECUTION] = None
+    """For a Megatron checkpoint that records no arguments: whether its norms hold their gains less
+    1, as under `--apply-layernorm-1p`. Default: no, unless its gains look so, which is refused."""
+    init_rope_interleaved: Annotated[bool, EXECUTION] = False
+    """For a Megatron checkpoint that records no arguments: whether it was trained with
+    `--rotary-interleaved`."""
     rewind_to: Annotated[PositiveInt | None, ONE_START] = None
     """[Goes back](cluster.md#after-a-loss-spike), once, to the last checkpoint up to this step."""
     skip_steps: StepRange | None = None

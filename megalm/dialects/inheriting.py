@@ -12,6 +12,8 @@ from megalm.config.files import leaves, merge, nested, parse_config
 from megalm.config.layer import LayerConfig
 from megalm.config.paths import expand_path
 from megalm.config.tracked import Tree
+from megalm.dialects import megatron_saves
+from megalm.dialects.nemo_archive import Archive, is_archive
 from megalm.dialects.start_runs import (
     NULL_IS_A_VALUE,
     checkpoint_settings,
@@ -47,7 +49,9 @@ def inherit(tree: Tree) -> list[str]:
         # The start may have gone on training since, with other settings.
         settings = _of_begun_run(given.get("run.dir"), start, if_saved=True)
         # Its vocabulary size holds only under its tokenizer, which the job compares with its own.
-        settings = settings or {k: v for k, v in _settings(start).items() if k != _VOCABULARY}
+        settings = settings or {
+            k: v for k, v in _settings(start, given).items() if k != _VOCABULARY
+        }
     except UserError as error:
         # A run that has begun no longer needs its start, and a whole config can wait for it.
         if not (settings := _of_begun_run(given.get("run.dir"), start)):
@@ -87,7 +91,7 @@ def inherit(tree: Tree) -> list[str]:
     return [f"Taken from {start}: {listed}."] if taken else []
 
 
-def _settings(start: str) -> dict[str, Any]:
+def _settings(start: str, given: Tree) -> dict[str, Any]:
     """None of another kind of start, such as Meta's files."""
     try:
         path = expand_path(start, "train.init_from")
@@ -97,6 +101,10 @@ def _settings(start: str) -> dict[str, Any]:
     if not (path.exists() or file.parent.exists()):
         raise _Absent(f"{path} does not exist.")
     is_ours = (folder / "tensors").is_dir() or step_folders(folder)
+    if not is_ours and is_archive(path):
+        return _of_archive(Archive(path), given)
+    if not (is_ours or file.is_file()) and megatron_saves.is_save(folder):
+        return {}
     if is_ours or ((folder / "checkpoints").is_dir() and not file.is_file()):
         try:
             return checkpoint_settings(folder)
@@ -114,6 +122,13 @@ def _settings(start: str) -> dict[str, Any]:
     length = min(settings["model.max_positions"], DataConfig().seq_length)
     tokenizer = start if folder == path else str(Path(start).parent)
     return settings | {"tokenizer.name": tokenizer, "data.seq_length": length}
+
+
+def _of_archive(archive: Archive, given: Tree) -> dict[str, Any]:
+    config = archive.config(given.get("tokenizer.name"))
+    length = min(config.data.seq_length, DataConfig().seq_length)
+    own = {"tokenizer.name": config.tokenizer.name, "data.seq_length": length}
+    return weights_settings(config) | own
 
 
 def _of_begun_run(run_dir: Any, start: str, *, if_saved: bool = False) -> dict[str, Any]:

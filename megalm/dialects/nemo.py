@@ -1,17 +1,24 @@
-"""NeMo 1.x `megatron_bert`: a Hydra recipe, a Lightning hparams dump, or the model's section."""
+"""NeMo 1.x BERT and GPT: a Hydra recipe, a Lightning hparams dump, or the model's section."""
 
 import posixpath
 import re
 
 from megalm.config import tracked
 from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, TrackedConfig, Tree
+from megalm.dialects import nemo_gpt
 
 NAME = "nemo"
-FORMS: list[Tree] = [{"model": {}}, {"cfg": {}}, {}]
+FORMS: list[Tree] = [
+    form
+    for model in ({"bert_binary_head": None}, {"position_embedding_type": "rope"})
+    for form in ({"model": model}, {"cfg": model}, {**model})
+]
 
 _MARKS = {"encoder_seq_length", "tensor_model_parallel_size", "bert_binary_head", "nemo_version"}
 _FP8 = "each tensor is scaled by its own largest value, and the rest is bf16"
-_OTHER_MODEL = re.compile(r"(?i)megatron_?(gpt|t5|mt5|ul2|bart|retro|nmt|llama|neva|sbert)\w*")
+_OTHER_MODEL = re.compile(
+    r"(?i)megatron_?(t5|mt5|ul2|bart|retro|nmt|neva|sbert|gemma|falcon|mamba|griffin|gpt_?(sft|prompt|embedding))\w*"
+)
 _PUBLISHED = {
     "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
     "BertWordPieceCase": "google-bert/bert-base-cased",
@@ -31,38 +38,61 @@ def matches(tree: Tree) -> bool:
 
 
 def translate(top: TrackedConfig, tree: Tree) -> None:
-    model = top.under(_section(tree))
-    _refuse_other_models(top, model)
-    _architecture(model)
-    _tokenizer(model.under("tokenizer"))
+    model, is_gpt = top.under(_section(tree)), _is_gpt(tree)
+    architecture(top, tree)
+    tokenizer(top, tree)
     _data(model.under("data"), model.get("encoder_seq_length", kind=int))
     _layout(model, top.under("trainer"))
     _precision(model, top)
     _run_length(top.under("trainer"), model)
     _optimizer(model.under("optim"))
     _outputs(top)
+    if is_gpt:
+        nemo_gpt.samples(model.under("data"))
+        nemo_gpt.training(model)
+        return
+    _masked_samples(model.under("data"))
     top.differ(
         "NeMo scores the sentence-order labels against transposed logits; here that is fixed"
     )
     top.differ("the masked-token head takes the blocks' GELU, so that an export is exact")
 
 
+def architecture(top: TrackedConfig, tree: Tree) -> None:
+    model = top.under(_section(tree))
+    names = " ".join(str(name) for name in (model.get("target"), top.get("name")) if name)
+    if other := _OTHER_MODEL.search(names):
+        top.result.refusals.append(
+            f"of NeMo's models only megatron_bert and megatron_gpt are read, and this is {other[0]}"
+        )
+    width, heads = _stack(model)
+    is_fused = False not in (model.get("bias_gelu_fusion"), model.get("bias_activation_fusion"))
+    if _is_gpt(tree):
+        nemo_gpt.architecture(model, is_fused)
+    else:
+        _bert(model, width, heads, is_fused)
+
+
+def tokenizer(top: TrackedConfig, tree: Tree) -> None:
+    section = top.under(_section(tree)).under("tokenizer")
+    (nemo_gpt.tokenizer if _is_gpt(tree) else _tokenizer)(section)
+
+
 def _section(tree: Tree) -> str:
     return next((name for name in ("cfg", "model") if isinstance(tree.get(name), dict)), "")
 
 
-def _refuse_other_models(top: TrackedConfig, model: TrackedConfig) -> None:
-    names = [str(name) for name in (model.get("target"), top.get("name")) if name]
-    if other := next(filter(None, map(_OTHER_MODEL.search, names)), None):
-        found = other[0]
-    elif model.peek("bert_binary_head") is None and "bert" not in " ".join(names).lower():
-        found = f"{names[0] if names else 'a model'}, without bert_binary_head"
-    else:
-        return
-    top.result.refusals.append(f"of NeMo's models only megatron_bert is read, and this is {found}")
+def _is_gpt(tree: Tree) -> bool:
+    """By the model's class, or else by the keys that only a BERT has, or else by its name."""
+    model = tree.get(_section(tree), tree)
+    if "gpt" in (target := str(model.get("target")).lower()):
+        return True
+    has_keys = {"bert_binary_head", "mcore_bert"} & model.keys()
+    return not (has_keys or "bert" in f"{target} {tree.get('name')}".lower())
 
 
-def _architecture(model: TrackedConfig) -> None:
+def _stack(model: TrackedConfig) -> tuple[int, int]:
+    """Gives the hidden size and the heads."""
     width = model.map("model.hidden_size", "hidden_size", REQUIRED, int)
     heads = model.map("model.heads", "num_attention_heads", REQUIRED, int)
     model.map("model.layers", "num_layers", REQUIRED)
@@ -76,8 +106,23 @@ def _architecture(model: TrackedConfig) -> None:
     model.map("model.dropout", "hidden_dropout", 0.1)
     model.map("model.attention_dropout", "attention_dropout", 0.1)
     model.map("run.seed", "seed", 1234)
+    model.only(
+        transformer_block_type="pre_ln",
+        ffn_dropout=0,
+        apply_residual_connection_post_layernorm=False,
+        normalize_attention_scores=True,
+        headscale=False,
+        num_moe_experts=(None, 1),
+    )
+    if model.get("onnx_safe"):
+        model.approximate("onnx_safe", "its near-identical GELU is not used")
+    model.ignore(IDLE, "pre_process post_process megatron_legacy nemo_version")
+    model.ignore("it leaves the function unchanged", "apply_query_key_layer_scaling")
+    return width, heads
+
+
+def _bert(model: TrackedConfig, width: int, heads: int, is_fused: bool) -> None:
     has_head = model.map("model.sentence_order", "bert_binary_head", True)
-    is_fused = False not in (model.get("bias_gelu_fusion"), model.get("bias_activation_fusion"))
     model.set(
         {
             "model.family": "bert",
@@ -90,26 +135,16 @@ def _architecture(model: TrackedConfig) -> None:
         num_query_groups=(None, heads),
         num_tokentypes=(None, 2 if has_head else 0),
         position_embedding_type="learned_absolute",
-        transformer_block_type="pre_ln",
         normalization="layernorm",
         activation="gelu",
         bias=True,
-        ffn_dropout=0,
         share_embeddings_and_output_weights=True,
-        apply_residual_connection_post_layernorm=False,
         add_pooler=True,
         add_lm_head=True,
         skip_head=False,
-        normalize_attention_scores=True,
-        headscale=False,
-        num_moe_experts=(None, 1),
     )
-    if model.get("onnx_safe"):
-        model.approximate("onnx_safe", "its near-identical GELU is not used")
     if model.get("mcore_bert"):
         model.approximate("mcore_bert", "the model is built as NeMo's own BERT is")
-    model.ignore(IDLE, "pre_process post_process megatron_legacy nemo_version")
-    model.ignore("it leaves the function unchanged", "apply_query_key_layer_scaling")
 
 
 def _tokenizer(tokenizer: TrackedConfig) -> None:
@@ -145,6 +180,12 @@ def _data(data: TrackedConfig, encoder_length: int | None) -> None:
             data.assume("data.split", "900,50,50", _STOCK)
     data.map("data.cache_dir", "index_mapping_dir")
     data.map("data.seq_length", "seq_length", encoder_length or REQUIRED)
+    data.only(data_impl=("mmap", "infer"), dataloader_type=("single", "cyclic"))
+    data.approximate("dataloader_type", "each epoch is shuffled anew")
+    data.ignore(SPEED, "skip_warmup num_workers")
+
+
+def _masked_samples(data: TrackedConfig) -> None:
     data.map("model.masking.rate", "masked_lm_prob", 0.15)
     if data.map("model.short_rows", "short_seq_prob", 0.1):
         data.approximate("short_seq_prob", "which samples are short is drawn once, not each epoch")
@@ -156,9 +197,6 @@ def _data(data: TrackedConfig, encoder_length: int | None) -> None:
             "model.masking.within_room": True,
         }
     )
-    data.only(data_impl=("mmap", "infer"), dataloader_type=("single", "cyclic"))
-    data.approximate("dataloader_type", "each epoch is shuffled anew")
-    data.ignore(SPEED, "skip_warmup num_workers")
     data.ignore(IDLE, "reset_position_ids reset_attention_mask eod_mask_loss")
 
 
@@ -234,7 +272,7 @@ def _run_length(trainer: TrackedConfig, model: TrackedConfig) -> None:
     if steps:
         trainer.set({"train.steps": steps[0]})
     elif (own or 0) < 0 < (trainer.get("max_epochs", kind=int) or 0):
-        trainer.refuse("max_steps", "NeMo's BERT draws its samples for a number of steps. Set one")
+        trainer.refuse("max_steps", "NeMo draws its samples for a number of steps. Set one")
     else:
         trainer.assume("train.steps", 100_000, _STOCK)
     if trainer.map("optimizer.clip", "gradient_clip_val") is None:
@@ -308,10 +346,11 @@ def _outputs(top: TrackedConfig) -> None:
         saving.approximate("save_top_k", "the latest checkpoints are kept, not the best")
     if manager.get("create_checkpoint_callback") is False:
         manager.differ("a run always saves checkpoints")
-    for key in ("restore_from_path", "exp_manager.resume_from_checkpoint"):
-        top.no_checkpoint(key)
-    for key in ("restore_from_path", "resume_from_checkpoint"):
-        top.no_checkpoint(f"{'cfg' if top.peek('cfg') is not None else 'model'}.{key}")
+    section = "cfg" if top.peek("cfg") is not None else "model"
+    for place in ("", f"{section}."):
+        top.map("train.init_from", f"{place}restore_from_path")
+        top.no_checkpoint(f"{place}resume_from_checkpoint")
+    manager.no_checkpoint("resume_from_checkpoint")
     trainer.no_checkpoint("resume_from_checkpoint")
     manager.ignore(tracked.WANDB, "create_wandb_logger wandb_logger_kwargs.*")
     manager.ignore("the same command always resumes", "resume_*")

@@ -10,7 +10,7 @@ from pathlib import Path
 from megalm.checkpoint import checksums
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.weights import Weights, find_weights
-from megalm.config import Precision
+from megalm.config import Precision, RunConfig
 from megalm.config.families import META_FORMAT
 from megalm.errors import UserError
 from megalm.export import hf
@@ -38,8 +38,17 @@ class Options:
     checks_whole: bool = False  # however large the model is
 
 
-def export(path: Path, entropy_model: Path | None, to: Path, options: Options) -> None:
-    is_hf, weights = options.format == "transformers", _as_trained(find_weights(path))
+def export(
+    path: Path,
+    entropy_model: Path | None,
+    to: Path,
+    options: Options,
+    described: RunConfig | None = None,
+) -> None:
+    is_hf, weights = (
+        options.format == "transformers",
+        _as_trained(find_weights(path, described=described)),
+    )
     loaded = open_model(weights, str(path), entropy_model)
     check_place(to, weights.folder, options.overwrite)
     dtype = DTYPES[options.precision]

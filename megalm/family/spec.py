@@ -11,6 +11,7 @@ from megalm.config.layer import Count
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
 from megalm.errors import UserError
+from megalm.family.adapter import WORDS
 from megalm.family.flops import matrix_flops
 from megalm.family.hf_class import HfClass
 
@@ -117,6 +118,22 @@ class StackSpec[C: StackConfig](Spec[C]):
         positions = (config.positions == "learned") * (config.max_positions or 0)
         last = config.norm_parameters * (config.norm_position == "pre") + words * (not tied)
         return Parts(words + Count(0, positions * config.hidden_size), last, words * tied)
+
+    def end_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors beside the layers, by their checkpoint keys."""
+        config, width = self.config, self.config.hidden_size
+        shapes: dict[str, tuple[int, ...]] = {WORDS: (config.vocabulary, width)}
+        if config.positions == "learned":
+            shapes["embedding.position_embeddings.weight"] = (config.max_positions or 0, width)
+        if not config.tie_embeddings:
+            shapes["output_layer.weight"] = shapes[WORDS]
+        if config.norm_position == "pre":
+            shapes |= self.norm_shapes("decoder.final_layernorm")
+        return shapes
+
+    def norm_shapes(self, module: str, width: int | None = None) -> dict[str, tuple[int, ...]]:
+        kinds = ("weight", "bias") if self.config.has_norm_bias else ("weight",)
+        return {f"{module}.{kind}": (width or self.config.hidden_size,) for kind in kinds}
 
     def last_stage_activations(self, sizes: "Activations") -> float:
         return sizes.head(self.scored_share)

@@ -165,7 +165,7 @@ def _resolved(
     initial = learnt = earlier = None
     if config.train.init_from is not None:
         source = expand_path(config.train.init_from, "train.init_from")
-        initial = find_weights(source, coordinator, like=config.model)
+        initial = find_weights(source, coordinator, like=config.model, described=config)
         config, learnt = with_vocabulary_size(config, initial, tokenizer), initial.config.model
         if not fitting.gives_only_layers(initial, config):
             with suppress(NoTokenizer):

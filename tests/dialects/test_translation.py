@@ -124,14 +124,18 @@ def test_settings(tmp_path, tree, changes, expected):
 @pytest.mark.parametrize(
     ("tree", "changes", "message"),
     [
-        (RECIPE, {"name": "megatron_gpt"}, "only megatron_bert is read, and this is megatron_gpt"),
+        (RECIPE, {"name": "megatron_t5"}, "megatron_gpt are read, and this is megatron_t5"),
         (RECIPE, {"model.target": "a.MegatronT5Model"}, "this is MegatronT5Model"),
         (RECIPE, {"model.kv_channels": 64}, "model.kv_channels is 64"),
         (RECIPE, {"model.optim.name": "sgd"}, "name is sgd"),
         (RECIPE, {"model.num_layers": None}, "model.num_layers is missing"),
         (RECIPE, {"model.hidden_size": "${nowhere}"}, "hidden_size is .*nowhere.*whole number"),
         (RECIPE, {"model.hidden_dropout": 1.5}, "model.dropout is the file's model.hidden_dropout"),
-        (RECIPE, {"restore_from_path": "a.nemo"}, "a.nemo.*Hugging Face.*train.init_from"),
+        (
+            RECIPE,
+            {"model.resume_from_checkpoint": "a.ckpt"},
+            "a.ckpt.*Hugging Face.*train.init_from",
+        ),
         (MOSAIC, {"model.name": "mpt_causal_lm"}, "model.name is mpt_causal_lm"),
         (MOSAIC, {"train_loader.dataset.group_method": None}, "group_method is not set: later"),
         (MOSAIC, {"model.param_init_fn": "kaiming_normal_"}, "param_init_fn is kaiming"),

@@ -45,6 +45,23 @@ class BertSpec(StackSpec[BertConfig]):
         )
         return Parts(first, last + (dense + Count(0, 2 * width + 2)) * config.sentence_order, tied)
 
+    def end_shapes(self) -> dict[str, tuple[int, ...]]:
+        config, width = self.config, self.config.hidden_size
+        shapes = super().end_shapes() | self.norm_shapes("head_norm")
+        shapes["head_dense.weight"] = (width, width)
+        if config.bias:
+            shapes["head_dense.bias"] = (width,)
+        if config.output_bias:
+            shapes["output_layer.bias"] = (config.vocabulary,)
+        if config.token_types:
+            shapes["embedding.tokentype_embeddings.weight"] = (config.token_types, width)
+        if config.has_embedding_norm:
+            shapes |= self.norm_shapes("embedding_norm")
+        if config.sentence_order:
+            for name, rows in (("pooler", width), ("order_head", 2)):
+                shapes |= {f"{name}.weight": (rows, width), f"{name}.bias": (rows,)}
+        return shapes
+
     def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
         return float(np.ceil(lengths / (seq_length - 2)).sum())
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.lineage import place_of
-from megalm.checkpoint.weights import Weights
+from megalm.checkpoint.weights import Weights, is_foreign
 from megalm.config import RunConfig
 from megalm.config.data import parse_split
 from megalm.config.files import leaves
+from megalm.config.paths import expand_path
 from megalm.config.section import ARCHITECTURE, ONE_START, RECIPE, RESULT, SAMPLE_ORDER, Effect
 from megalm.data.locating import named_sources
 from megalm.data.tokenizers.base import Tokenizer
@@ -22,6 +23,7 @@ from megalm.urls import has_lost_secrets
 _OTHERS_CHECKPOINTS = (
     "checkpoints/*.ckpt",  # Lightning
     "checkpoints/*/*.ckpt",
+    "checkpoints/*/metadata.json",  # NeMo on Megatron-Core
     "*rank*.pt",  # Composer
     "checkpoints/*rank*.pt",
     "*/*/*_model_states.pt",  # DeepSpeed
@@ -34,8 +36,19 @@ _OTHERS_CHECKPOINTS = (
 
 def check_no_other_trainer(config: RunConfig) -> None:
     """Its own trainer would resume from the folder, which a start afresh would only seem to."""
+    run, start = config.run_dir, config.train.init_from
+    path = expand_path(start, "train.init_from") if start else None
+    if path and is_foreign(path) and path.resolve().is_relative_to(run.resolve()):
+        return
+    if found := next(
+        filter(is_foreign, (run, *run.glob("*.nemo"), *run.glob("checkpoints/*.nemo"))), None
+    ):
+        raise UserError(
+            f"{found} holds a checkpoint of Megatron-LM or NeMo, and this run would not start from "
+            f"it. Add train.init_from={found} to go on from its weights, or choose another run.dir."
+        )
     for pattern in _OTHERS_CHECKPOINTS:
-        if found := next(config.run_dir.glob(pattern), None):
+        if found := next(run.glob(pattern), None):
             raise UserError(
                 f"{found} is another trainer's checkpoint, which is not loaded. Choose another "
                 "run.dir. To go on from its weights, export them to Hugging Face's format and name "

@@ -1,0 +1,107 @@
+"""A checkpoint of Megatron-LM or NeMo, as the model that a config describes."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megalm.checkpoint.megatron import by_rank, distributed
+from megalm.checkpoint.megatron.converting import maker
+from megalm.checkpoint.megatron.names import Tensors
+from megalm.checkpoint.megatron.recorded import Recorded, facts
+from megalm.config import RunConfig, StackConfig, spec_of
+from megalm.data.cache import Cache
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.files import fetch_tokenizer, load_tokenizer
+from megalm.dialects import megatron_saves
+from megalm.dialects.nemo_archive import Archive, is_archive
+from megalm.errors import UserError
+from megalm.family.adapter import WORDS
+
+log = logging.getLogger(__name__)
+
+_POSITIONS = "embedding.position_embeddings.weight"
+
+
+def is_theirs(path: Path) -> bool:
+    return is_archive(path) or megatron_saves.is_save(path)
+
+
+def open_theirs(
+    path: Path, config: RunConfig | None, is_start: bool
+) -> tuple[RunConfig, Tokenizer, Callable[[str], Tensor]]:
+    """The config with the checkpoint's sizes, its tokenizer, and its tensors by our keys."""
+    archive = Archive(path) if is_archive(path) else None
+    if config is None and archive is None:
+        raise UserError(
+            f"{path} is a checkpoint of Megatron-LM, which holds no tokenizer. Describe its model "
+            "with --config FILE, or with --family and the flags that it was trained with."
+        )
+    if config is None:
+        assert archive
+        config = archive.config()
+    if not isinstance(model := config.model, StackConfig):
+        raise UserError(
+            f"A {model.family} model cannot start from {path}. Convert that with `megalm export`, "
+            "and name the result."
+        )
+    name = (archive and archive.tokenizer_files()) or config.tokenizer.name
+    is_cached = is_start and config.cache_dir.is_dir()  # `megalm check` makes no folder
+    loaded = fetch_tokenizer(name, Cache(config.cache_dir)) if is_cached else load_tokenizer(name)
+    tokenizer = spec_of(model).prepare_tokenizer(loaded)
+    if archive:
+        tensors, recorded = _of_archive(archive, model)
+    else:
+        path = megatron_saves.iteration_folder(path)
+        tensors, state = _read(path, model, None)
+        recorded = Recorded.of_arguments(state.get("args"), path, config)
+    recorded.check(model, path, is_start)
+    config = _with_its_sizes(config, tensors, tokenizer, path)
+    assert isinstance(config.model, StackConfig)
+    make = maker(tensors, config.model, recorded, path)
+    log.info("Reading only the weights of %s: no optimizer state, step or place in the data.", path)
+    return config, tokenizer, make
+
+
+def _read(folder: Path, model: StackConfig, version: int | None) -> tuple[Tensors, dict[str, Any]]:
+    if by_rank.files_in(folder):
+        return by_rank.read(folder, model, version)
+    return distributed.read(folder)
+
+
+def _of_archive(archive: Archive, model: StackConfig) -> tuple[Tensors, Recorded]:
+    own, train = archive.settings().model, archive.settings().train
+    if own.family != model.family:
+        raise UserError(f"{archive.path} is a {own.family} model, not a {model.family} model.")
+    assert isinstance(own, StackConfig)
+    tensors, _ = _read(archive.weights(), model, 0 if archive.cfg.get("megatron_legacy") else 3)
+    return tensors, Recorded(
+        facts(own), bool(train.init_zero_centered), train.init_rope_interleaved
+    )
+
+
+def _with_its_sizes(
+    config: RunConfig, tensors: Tensors, tokenizer: Tokenizer, path: Path
+) -> RunConfig:
+    """Their softmax includes the vocabulary's padding, so that stays unless a size is given."""
+    if WORDS not in tensors:
+        raise UserError(f"{path} has no {WORDS}, so it is of no model that megalm has.")
+    model, rows = config.model, tensors[WORDS].shape[0]
+    if len(tokenizer) > rows:
+        raise UserError(
+            f"The tokenizer {tokenizer.name} has {len(tokenizer):,} ids, and {path} only {rows:,} "
+            "embeddings. Name the tokenizer that it was trained with."
+        )
+    if rows > len(tokenizer):
+        log.info("%s has %d embeddings for %d tokens.", path, rows, len(tokenizer))
+    config.check_vocabulary(len(tokenizer))
+    sizes = {"vocab_size": min(model.vocab_size or rows, rows)}
+    length = config.data.seq_length
+    if model.positions == "learned" and _POSITIONS in tensors:
+        sizes["max_positions"] = tensors[_POSITIONS].shape[0]
+        length = min(length, sizes["max_positions"])
+    data = config.data.changed(seq_length=length)
+    config = config.changed(model=model.changed(**sizes), data=data, phases=())
+    return config.resolved(len(tokenizer))

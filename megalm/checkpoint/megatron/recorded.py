@@ -1,0 +1,137 @@
+"""What a checkpoint records of its model beyond the shapes of its tensors."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from megalm.config import RunConfig, StackConfig
+from megalm.config.rope import RopeScaling
+from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Megatron-LM's arguments that change the function and no shape, with the values that we have.
+_ONLY: dict[str, Any] = {
+    "squared_relu": False,
+    "quick_geglu": False,
+    "apply_residual_connection_post_layernorm": False,
+    "qk_l2_norm": False,
+    "use_mup": False,
+    "softmax_type": "vanilla",
+    "softmax_scale": None,
+    "activation_func_clamp_value": None,
+    "glu_linear_offset": 0,
+}
+_ROPE = ("rope_base", "rope_scaling")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    settings: dict[str, Any] = field(default_factory=dict)  # as `facts` gives them
+    zero_centered: bool | None = None  # whether a norm's gain is 1 + its weight; None if unknown
+    interleaved: bool = False  # whether RoPE pairs neighbouring channels
+
+    @classmethod
+    def of_arguments(cls, arguments: Any, folder: Path, config: RunConfig) -> Self:
+        """Of Megatron-LM's `args`, which each release has other attributes of. Without them, the
+        config has to tell."""
+        args = getattr(arguments, "__dict__", arguments)
+        if not isinstance(args, dict):
+            is_interleaved = config.train.init_rope_interleaved and config.model.positions == "rope"
+            return cls({}, config.train.init_zero_centered, is_interleaved)
+        get = args.get
+        kind = "rope" if get("use_rotary_position_embeddings") else get("position_embedding_type")
+        only = _ONLY | ({"rotary_percent": 1} if kind == "rope" else {})
+        if other := [f"{k}={args[k]}" for k, ours in only.items() if get(k) not in (None, ours)]:
+            raise UserError(f"{folder} was trained with {', '.join(other)}, which megalm lacks.")
+        groups = get("num_query_groups") if get("group_query_attention") else None
+        settings = {
+            "heads": get("num_attention_heads"),
+            "kv_heads": groups
+            or (None if "num_query_groups" in args else get("num_attention_heads")),
+            "norm": str(get("normalization") or "").lower() or None,
+            "norm_eps": get("norm_epsilon") or get("layernorm_epsilon"),
+            "positions": "learned" if kind == "learned_absolute" else kind,
+            "activation": "swiglu" if get("swiglu") else None,
+            "rope_base": get("rotary_base") if kind == "rope" else None,
+        }
+        settings = {key: value for key, value in settings.items() if value is not None}
+        if "untie_embeddings_and_output_weights" in args:
+            settings["tie_embeddings"] = not args["untie_embeddings_and_output_weights"]
+        if "window_size" in args:
+            windows = _layers(get("window_attn_skip_freq"), get("num_layers", 0), skips=False)
+            settings["window"] = args["window_size"] and args["window_size"][0] + 1
+            settings |= {"window_pattern": windows} if args["window_size"] else {}
+        if kind == "rope":
+            settings["rope_scaling"] = _scaling(args)
+            settings["rope_pattern"] = _layers(
+                get("no_rope_freq"), get("num_layers", 0), skips=True
+            )
+        is_centered = get("apply_layernorm_1p") or get("layernorm_zero_centered_gamma")
+        return cls(settings, bool(is_centered), kind == "rope" and bool(get("rotary_interleaved")))
+
+    def check(self, model: StackConfig, folder: Path, is_start: bool) -> None:
+        """A new run may set RoPE's base and scaling, but not lose them by leaving them out."""
+        ours, differences = facts(model), []
+        for key, theirs in self.settings.items():
+            if key not in ours or theirs == ours[key]:
+                continue
+            words = f"model.{key} is {_shown(theirs)} there and {_shown(ours[key])} here"
+            if (
+                is_start
+                and key in _ROPE
+                and getattr(model, key) != StackConfig.model_fields[key].default
+            ):
+                log.warning("RoPE differs from that of %s: %s.", folder, words)
+            else:
+                differences.append(words)
+        if differences:
+            raise UserError(
+                f"{folder} records another model: {'; '.join(differences)}. Give the settings that "
+                "it was trained with."
+            )
+
+
+def facts(model: StackConfig) -> dict[str, Any]:
+    """The settings that two models with the same shapes may differ in."""
+    plain = ("heads", "norm", "norm_eps", "positions", "tie_embeddings", "window")
+    layers = range(model.layers)
+    found = {key: getattr(model, key) for key in plain} | {
+        "kv_heads": model.key_value_heads,
+        "activation": model.activation.removesuffix("_tanh"),  # their kernels choose the form
+    }
+    if model.window:
+        found["window_pattern"] = _pattern([bool(model.window_of(n)) for n in layers])
+    if model.positions == "rope":
+        found["rope_base"] = model.rope_base
+        found["rope_scaling"] = model.rope_scaling and model.rope_scaling.settings()
+        found["rope_pattern"] = _pattern([bool(model.rope_of(n)) for n in layers])
+    return found
+
+
+def _scaling(args: dict[str, Any]) -> dict[str, Any] | None:
+    if args.get("use_rope_scaling"):
+        factor = args.get("rope_scaling_factor", 8)
+        scaling = RopeScaling(
+            rope_type="llama3", factor=factor, original_max_position_embeddings=8192
+        )
+        return scaling.settings()
+    factor = args.get("rotary_seq_len_interpolation_factor")
+    return RopeScaling(rope_type="linear", factor=factor).settings() if factor else None
+
+
+def _layers(frequency: Any, layers: int, skips: bool) -> list[bool] | None:
+    """Which layers have an option that every so-manieth goes without. Megatron's own list marks
+    those without it if `skips`, and else those with it."""
+    if isinstance(frequency, list):
+        return _pattern([bool(mark) != skips for mark in frequency])
+    return _pattern([bool((n + 1) % frequency) for n in range(layers)]) if frequency else None
+
+
+def _pattern(has: list[bool]) -> list[bool] | None:
+    return None if all(has) else has
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value)

@@ -1,0 +1,141 @@
+"""A `.nemo` archive: a tar file of a model's config, tokenizer and weights, or its folder."""
+
+import logging
+import os
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from megalm.config import RunConfig, parse_config
+from megalm.config.data import DataConfig
+from megalm.config.files import nested
+from megalm.config.model import BYTE_TOKENIZER
+from megalm.config.tracked import TrackedConfig, Tree
+from megalm.data.cache import Cache
+from megalm.dialects import nemo
+from megalm.dialects.references import resolved
+from megalm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_CONFIG, _WEIGHTS = "model_config.yaml", "model_weights"
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".nemo" if path.is_file() else (path / _CONFIG).is_file()
+
+
+class Archive:
+    """It is unpacked once, into the user's cache: the weights only when they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        self._home = Path(home, "megalm")
+
+    @cached_property
+    def cfg(self) -> Tree:
+        try:
+            tree = yaml.safe_load((self._unpacked(weights=False) / _CONFIG).read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read the {_CONFIG} of {self.path}: {error}") from None
+        if not isinstance(tree, dict):
+            raise UserError(f"The {_CONFIG} of {self.path} holds no settings.")
+        return resolved(tree.get("cfg", tree))
+
+    def settings(self) -> RunConfig:
+        """Of the weights, whatever its tokenizer is."""
+        return self._config(BYTE_TOKENIZER)
+
+    def config(self, tokenizer: str | None = None) -> RunConfig:
+        """Of the model and its tokenizer. How it was trained is left out."""
+        return self._config(tokenizer or self._tokenizer_name())
+
+    def _tokenizer_name(self) -> str:
+        if files := self.tokenizer_files():
+            return files
+        nemo.tokenizer(tracked := TrackedConfig(self.cfg), self.cfg)
+        return tracked.result.settings(str(self.path))["tokenizer.name"]
+
+    def tokenizer_files(self) -> str | None:
+        """A folder with those that the archive holds, under the names that tell their kind."""
+        section, folder = self.cfg.get("tokenizer") or {}, self._unpacked(weights=False)
+
+        def held(key: str) -> Path | None:
+            file = folder / PurePosixPath(str(section.get(key)).removeprefix("nemo:")).name
+            return file if file.is_file() else None
+
+        model, vocabulary, merges = map(held, ("model", "vocab_file", "merge_file"))
+        if model and section.get("library") == "sentencepiece":
+            files = {"tokenizer.model": model}
+        elif vocabulary and merges:
+            files = {"vocab.json": vocabulary, "merges.txt": merges}
+        elif vocabulary:
+            files = {"vocab.txt": vocabulary}
+        else:
+            return None
+
+        def copy(to: Path) -> None:
+            for name, file in files.items():
+                shutil.copyfile(file, to / name)
+
+        return str(self._entry("nemo-tokenizer", [*files.values()], copy))
+
+    def weights(self) -> Path:
+        folder = self._unpacked(weights=True)
+        if not any(folder.glob(f"**/{_WEIGHTS}*")):
+            raise UserError(f"{self.path} holds no {_WEIGHTS}.")
+        return folder / _WEIGHTS if (folder / _WEIGHTS).is_dir() else folder
+
+    @cached_property
+    def _model_settings(self) -> dict[str, Any]:
+        nemo.architecture(tracked := TrackedConfig(self.cfg), self.cfg)
+        nemo.translate(whole := TrackedConfig(self.cfg), self.cfg)
+        if unknown := [key for key in whole.result.unread(self.cfg)[1] if "." not in key]:
+            log.warning("Unknown in %s, and not applied: %s.", self.path, ", ".join(unknown))
+        return tracked.result.settings(str(self.path))
+
+    def _config(self, tokenizer: str) -> RunConfig:
+        settings = self._model_settings
+        length = self.cfg.get("encoder_seq_length") or DataConfig().seq_length
+        own = {"run.dir": "runs/imported", "tokenizer.name": tokenizer}
+        own["data.seq_length"] = min(length, settings.get("model.max_positions", length))
+        return parse_config(nested(settings | own), str(self.path))
+
+    def _unpacked(self, weights: bool) -> Path:
+        if self.path.is_dir():
+            return self.path
+        kind = "nemo-weights" if weights else "nemo-settings"
+        return self._entry(kind, [self.path], lambda to: self._unpack(to, weights))
+
+    def _entry(self, kind: str, sources: list[Path], build: Callable[[Path], None]) -> Path:
+        key = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in sources]
+        try:
+            return Cache(self._home).entry(kind, key, build)
+        except UserError as error:  # its remedy is for the cache of data
+            raise UserError(str(error).replace("data.cache_dir", "XDG_CACHE_HOME")) from None
+
+    def _unpack(self, to: Path, weights: bool) -> None:
+        if weights:
+            log.info("Unpacking %s into %s. XDG_CACHE_HOME moves that.", self.path, to.parent)
+        try:
+            with tarfile.open(self.path) as archive:
+                for member in archive:
+                    name = PurePosixPath(member.name)
+                    is_plain = member.isfile() or member.isdir()
+                    if name.is_absolute() or ".." in name.parts or not is_plain:
+                        raise UserError(
+                            f"{self.path} holds {member.name!r}, which is a link or a device, or "
+                            "lies outside the archive. NeMo writes no such member."
+                        )
+                    if member.isfile() and (_WEIGHTS in member.name) == weights:
+                        archive.extract(member, to, set_attrs=False, filter="data")
+        except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+            why = str(error).partition("\n")[0].rstrip(":")
+            raise UserError(f"Cannot unpack {self.path} into {to.parent}: {why}.") from None

@@ -1,0 +1,121 @@
+"""The keys of NeMo 1.x `megatron_gpt` that its BERT lacks, or reads otherwise."""
+
+import posixpath
+
+from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, TrackedConfig
+
+_NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsnorm"}
+_ACTIVATIONS = {"gelu": "gelu"} | {
+    f"{fast}{name}": name for name in ("swiglu", "geglu") for fast in ("", "fast-")
+}
+_PUBLISHED = dict.fromkeys(("GPT2BPETokenizer", "megatron-gpt-345m"), "openai-community/gpt2")
+
+
+def architecture(model: TrackedConfig, is_tanh: bool) -> None:
+    has_bias = model.map("model.bias", "bias", True)
+    model.map("model.qkv_bias", "qkv_bias")
+    model.map("model.head_dim", "kv_channels")
+    model.map("model.kv_heads", "num_query_groups")
+    model.map("model.qk_norm", "qk_layernorm")
+    model.map("model.tie_embeddings", "share_embeddings_and_output_weights", True)
+    activation = model.choose("activation", _ACTIVATIONS, "gelu")
+    if activation == "gelu" and (model.get("openai_gelu") or (is_tanh and has_bias)):
+        activation = "gelu_tanh"
+    elif activation == "geglu" and is_tanh:
+        model.approximate("activation", "its gate has the exact GELU, not the fused tanh form")
+    kinds = {"learned_absolute": "learned", "rope": "rope"}
+    positions = model.choose("position_embedding_type", kinds, "learned_absolute")
+    model.set(
+        {
+            "model.family": "gpt",
+            "model.activation": activation,
+            "model.norm": model.choose("normalization", _NORMS, "layernorm"),
+            "model.positions": positions,
+        }
+    )
+    if positions == "rope":
+        _rope(model)
+    window = model.get("window_size")
+    if isinstance(window, list) and len(window) == 2 and window[1] == 0 and window[0] >= 0:
+        model.set({"model.window": window[0] + 1})
+    elif window is not None:
+        model.refuse("window_size", "megalm supports only [tokens before, 0]")
+    model.only(
+        attention_type="multihead",
+        name=(None, "", "te_gpt", "megatron_gpt", "megatron_gpt_full_te_layer_autocast"),
+    )
+    model.only(apply_embedding_scaling=False, use_loss_mask=False, expert_model_parallel_size=1)
+    model.ignore(IDLE, "rotary_* seq_len_interpolation_factor scale_positional_embedding moe_*")
+    model.ignore("it leaves the function unchanged", "mcore_gpt")
+    is_1p = str(model.peek("normalization")).lower() == "layernorm1p"
+    model.set(
+        {"train.init_zero_centered": bool(model.get("layernorm_zero_centered_gamma") or is_1p)}
+    )
+
+
+def _rope(model: TrackedConfig) -> None:
+    model.map("model.rope_base", "rotary_base", 10_000.0)
+    model.only(rotary_percentage=1.0)
+    model.map("train.init_rope_interleaved", "rotary_interleaved")
+    factor = model.get("seq_len_interpolation_factor", kind=float)
+    if model.get("scale_positional_embedding"):
+        scaling = {"rope_type": "llama3", "factor": model.get("scale_factor", 8.0)}
+        scaling["original_max_position_embeddings"] = 8192
+        model.set({f"model.rope_scaling.{key}": value for key, value in scaling.items()})
+        model.only(seq_len_interpolation_factor=None)
+    elif factor and model.get("mcore_gpt"):
+        model.set({"model.rope_scaling.rope_type": "linear", "model.rope_scaling.factor": factor})
+    elif factor:
+        model.refuse("seq_len_interpolation_factor", "without mcore_gpt it varies with the length")
+
+
+def tokenizer(section: TrackedConfig) -> None:
+    libraries = {name: name for name in ("huggingface", "megatron", "sentencepiece")}
+    library = section.choose("library", libraries, "megatron")
+    vocabulary, merges = (section.get(key, kind=str) for key in ("vocab_file", "merge_file"))
+    if library == "sentencepiece":
+        name = section.get("model", REQUIRED, str)
+    elif vocabulary or merges:
+        name = posixpath.dirname(vocabulary or "")
+        if (vocabulary, merges) != tuple(
+            posixpath.join(name, f) for f in ("vocab.json", "merges.txt")
+        ):
+            section.refuse("vocab_file", "name the two vocab.json and merges.txt, in one folder")
+        name = name or "."
+    elif library == "megatron":
+        name = section.choose("type", _PUBLISHED, "GPT2BPETokenizer")
+    else:
+        name = section.get("type", REQUIRED, str)
+    section.set({"tokenizer.name": name})
+    section.only(special_tokens=None, sentencepiece_legacy=False)
+    section.ignore(IDLE, "type model tokenizer_model use_fast delimiter")
+
+
+def samples(data: TrackedConfig) -> None:
+    """NeMo reads its documents as they are stored."""
+    isolates = data.get("reset_attention_mask", False)
+    if data.get("reset_position_ids", False) != isolates:
+        data.refuse("reset_position_ids", "it must agree with reset_attention_mask")
+    data.set({"model.isolate_documents": isolates})
+    data.only(eod_mask_loss=isolates, no_seqlen_plus_one_input_tokens=False, add_fim=False)
+    data.only(mock_dataset=False)
+    data.approximate("shuffle_documents", "the order of samples is megalm's")
+    data.ignore(
+        "held-out samples are all scored, and none is padded",
+        "validation_drop_last pad_samples_to_global_batch_size",
+    )
+    data.ignore(SPEED, "exchange_indices_distributed mmap_bin_files num_dataset_builder_threads")
+
+
+def training(model: TrackedConfig) -> None:
+    model.map("parallel.context", "context_parallel_size")
+    model.map("optimizer.decay_all", "do_layer_norm_weight_decay")
+    model.only(data_cache_generation_only=False)
+    model.ignore(
+        SPEED,
+        "ub_tp_comm_overlap* tp_comm_* fsdp* sharp mcore_customization_config.* dist_ckpt_* "
+        "cpu_offloading* enable_vboost deterministic_mode defer_embedding_wgrad_compute "
+        "wgrad_deferral_limit nccl_communicator_config_path use_te_rng_tracker enable_cuda_graph",
+    )
+    model.ignore(REPORTING, "apex_transformer_log_level memory_profile.* enable_megatron_timers")
+    model.ignore(REPORTING, "megatron_timer_kwargs.*")
