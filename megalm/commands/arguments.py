@@ -98,8 +98,13 @@ def split_flags(parser: ArgumentParser, words: list[str]) -> tuple[list[str], li
     if "--family" not in actions or has_config:
         return words, []
     own, flags, is_value = [], [], False
+    if is_saved := any(action.dest == "model" for action in parser._actions):  # named first
+        if "--family" not in names:
+            return words, []
+        actions = {name: action for name, action in actions.items() if name != "--split"}
+        is_value = not words[0].startswith("-")
     for word, name in zip(words, names, strict=True):
-        if is_value or name in actions:
+        if is_value or name in actions or (is_saved and name.startswith("parallel.")):
             own.append(word)
         else:
             flags.append(word)

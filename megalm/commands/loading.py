@@ -26,21 +26,25 @@ def add_run(parser: ArgumentParser) -> None:
 def add_description(parser: ArgumentParser) -> None:
     about = "for a checkpoint of Megatron-LM or NeMo: a config of its model and tokenizer"
     parser.add_argument("--config", metavar="FILE", help=about)
+    parser.add_argument("--family", help="or the model that Megatron-LM's flags describe")
 
 
 def description(args: Namespace) -> "RunConfig | None":
     """Of another trainer's checkpoint, which also stands for any that the config names."""
     from megalm.checkpoint.weights import is_foreign
-    from megalm.dialects.loading import read_config
+    from megalm.dialects.loading import read_config, read_flags
 
-    if getattr(args, "config", None) is None:
+    if "config" not in args or (args.config is None and args.family is None):
         return None
     if not is_foreign(args.model):
         raise UserError(
             f"{args.model} is no checkpoint of Megatron-LM or NeMo, and only those take a "
             "description of their model."
         )
-    return read_config(args.config, [f"train.init_from={json.dumps(str(args.model))}"])[0]
+    start = f"train.init_from={json.dumps(str(args.model))}"
+    if args.config is None:
+        return read_flags([*args.flags, start], args.family)[0]
+    return read_config(args.config, [start], family=args.family)[0]
 
 
 def add_threshold(parser: ArgumentParser) -> None:

@@ -103,8 +103,8 @@ class Archive:
 
     def _config(self, tokenizer: str) -> RunConfig:
         settings = self._model_settings
-        length = self.cfg.get("encoder_seq_length") or DataConfig().seq_length
-        own = {"run.dir": "runs/imported", "tokenizer.name": tokenizer}
+        length: int = self.cfg.get("encoder_seq_length") or DataConfig().seq_length
+        own: Tree = {"run.dir": "runs/imported", "tokenizer.name": tokenizer}
         own["data.seq_length"] = min(length, settings.get("model.max_positions", length))
         return parse_config(nested(settings | own), str(self.path))
 

@@ -1,7 +1,5 @@
 """The keys of NeMo 1.x `megatron_gpt` that its BERT lacks, or reads otherwise."""
 
-import posixpath
-
 from megalm.config.tracked import IDLE, REPORTING, REQUIRED, SPEED, TrackedConfig
 
 _NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsnorm"}
@@ -76,12 +74,9 @@ def tokenizer(section: TrackedConfig) -> None:
     if library == "sentencepiece":
         name = section.get("model", REQUIRED, str)
     elif vocabulary or merges:
-        name = posixpath.dirname(vocabulary or "")
-        if (vocabulary, merges) != tuple(
-            posixpath.join(name, f) for f in ("vocab.json", "merges.txt")
-        ):
-            section.refuse("vocab_file", "name the two vocab.json and merges.txt, in one folder")
-        name = name or "."
+        name = "bpe:" + ",".join(
+            section.get(key, REQUIRED, str) for key in ("vocab_file", "merge_file")
+        )
     elif library == "megatron":
         name = section.choose("type", _PUBLISHED, "GPT2BPETokenizer")
     else:

@@ -160,6 +160,24 @@ def test_eval_and_export_take_a_config(saved, tmp_path, capsys):
     assert losses[0] == pytest.approx(losses[1], abs=0.05)
 
 
+def test_eval_takes_megatrons_flags(saved, tmp_path, capsys):
+    file, start = tmp_path / "model.json", str(saved / "llama-stacked")
+    as_flags = "tokenizer.name=ids:203,202", "model.rows.append_end=false"
+    file.write_text(config_of(tmp_path, "llama", *as_flags).model_dump_json())
+    flags = f"""--family gpt --num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --swiglu
+        --num-attention-heads 4 --group-query-attention --num-query-groups 2 --qk-layernorm
+        --normalization RMSNorm --apply-layernorm-1p --disable-bias-linear --add-qkv-bias
+        --position-embedding-type rope --rotary-base 500 --rotary-interleaved --seq-length 23
+        --untie-embeddings-and-output-weights --max-position-embeddings 24 --micro-batch-size 3
+        --tokenizer-type NullTokenizer --vocab-size 203 --split 9,1,0 --lr 1e-4 --train-iters 5
+        --load {start} --save {start}"""
+    losses = []
+    for model in (["--config", str(file)], flags.split()):
+        cli.main(["eval", start, "--data", str(tmp_path / "source0"), "--json", *model])
+        losses.append(json.loads(capsys.readouterr().out)["loss"])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "override", "message"),
     [

@@ -47,7 +47,7 @@ def read(folder: Path, model: LayerConfig, version: float | None) -> tuple[Tenso
     tensors: Tensors = {}
     layers = 0  # a stage numbers its own from 0
     with reading(folder):
-        for chunk in chunks or [None]:
+        for chunk in chunks or [""]:
             for _, ranks in sorted(stages.items()):
                 states = [dict(_flat(state[chunk] if chunk else state)) for state in ranks]
                 before = layers

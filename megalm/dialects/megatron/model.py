@@ -23,6 +23,7 @@ def translate(flags: Flags, family: str) -> None:
         }
     )
     if flags["apply-layernorm-1p"]:
+        flags.set({"train.init_zero_centered": True})
         flags.say(
             "Approximated: --apply-layernorm-1p; a norm's gain is stored whole, and not less 1. "
             "Gains do not decay, so only rounding differs"
@@ -46,6 +47,7 @@ def _positions(flags: Flags) -> None:
             flags.refuse("no-position-embedding", "it needs --position-embedding-type rope")
         return
     flags.set({"model.rope_base": flags["rotary-base"]})
+    flags.set({"train.init_rope_interleaved": flags["rotary-interleaved"] or None})
     if factor := flags["rotary-seq-len-interpolation-factor"]:
         flags.set({"model.rope_scaling": {"rope_type": "linear", "factor": factor}})
     if flags["use-rope-scaling"]:

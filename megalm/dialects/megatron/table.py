@@ -31,6 +31,7 @@ MAPPED = {
     "max-position-embeddings": _plain(int, None, "model.max_positions"),
     "position-embedding-type": Flag(str, "learned_absolute", "model.positions"),
     **_several(bool, "model.positions", "use-rotary-position-embeddings no-position-embedding"),
+    "rotary-interleaved": Flag(bool, None, "train.init_rope_interleaved"),
     "rotary-base": Flag(float, 10000, "model.rope_base"),
     "use-rope-scaling": Flag(bool, None, "model.rope_scaling"),
     "rope-scaling-factor": Flag(float, 8.0, "model.rope_scaling"),
