@@ -137,8 +137,13 @@ def saved_tensors(run):
 def assert_same_bits(run, unbroken):
     timed = "tokens_per_s", "data_wait_share", "slowest_rank", "slowest_lag_s"
 
+    def plain(value):  # the sources of two runs may lie in different folders
+        return list(value.values()) if isinstance(value, dict) else value
+
     def lines(folder):
-        return [{k: v for k, v in line.items() if k not in timed} for line in metrics(folder)]
+        return [
+            {k: plain(v) for k, v in line.items() if k not in timed} for line in metrics(folder)
+        ]
 
     assert lines(run) == lines(unbroken)
     torch.testing.assert_close(saved_tensors(run), saved_tensors(unbroken), atol=0, rtol=0)

@@ -54,10 +54,13 @@ def _class_of(loaded: LoadedModel) -> HfClass[Any]:
 def _keep_tokenizer(folder: Path) -> None:
     """`AutoTokenizer` gives some classes of model their usual tokenizer's rules, whatever the files
     say, unless these have an `auto_map`. It runs that code only under `trust_remote_code`."""
-    (folder / _TOKENIZER_CODE).write_text("from transformers import PreTrainedTokenizerFast\n")
+    # A class of its own, as `transformers` marks whichever it loads this way as remote code.
+    base = "PreTrainedTokenizerFast"
+    code = f"from transformers import {base}\n\n\nclass Tokenizer({base}):\n    pass\n"
+    (folder / _TOKENIZER_CODE).write_text(code)
     file, named = (
         folder / "tokenizer_config.json",
-        f"{Path(_TOKENIZER_CODE).stem}.PreTrainedTokenizerFast",
+        f"{Path(_TOKENIZER_CODE).stem}.Tokenizer",
     )
     settings = hub.read_json(file) | {"auto_map": {"AutoTokenizer": [None, named]}}
     file.write_text(json.dumps(settings, indent=1))

@@ -114,10 +114,10 @@ def train_all(configs):
 @pytest.mark.parametrize(
     "names",
     [
-        ["Qwen3", "ModernBert"],
+        pytest.param(["Qwen3", "ModernBert"], marks=pytest.mark.extra),
         pytest.param(
             ["Llama", "Mistral", "Qwen2", "SmolLM3", "Roberta", "XLMRoberta"],
-            marks=pytest.mark.extra,
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -196,6 +196,7 @@ def test_a_qwen2_keeps_a_tokenizer_that_is_not_qwens(tmp_path):
     for trust in (None, True):
         theirs = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         assert theirs("e\u0301", add_special_tokens=False).input_ids == expected
+        theirs.save_pretrained(tmp_path / f"saved-{trust}")
     assert megalm.load(folder).tokenizer.encode(["e\u0301"]) == [expected]
 
 

@@ -305,13 +305,13 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
         megalm.load("runs/typo")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
         *("google-bert/bert-base-cased", "openai-community/gpt2", "FacebookAI/roberta-base"),
         *("HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"),
-        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+        "FacebookAI/xlm-roberta-base",
     ],
 )
 def test_a_model_of_the_hub_gives_its_logits_and_comes_back_equal(tmp_path, name):

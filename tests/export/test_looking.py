@@ -45,7 +45,7 @@ def test_each_sources_figures_are_those_of_transformers_row_by_row(bert):
         hf.AutoModelForPreTraining.from_pretrained(folder),
         family_of(ours.config, ours.tokenizer),
     )
-    for source, corpus, documents in open_parts(ours.config, family)[1]:
+    for source, corpus, documents, _ in open_parts(ours.config, family)[1]:
         samples, words, orders = family.samples(corpus, documents, False), [], []
         rows = [samples.sample(item, 1, derive_seed(1, item)) for item in range(len(samples))]
         for row in rows:
@@ -128,7 +128,7 @@ def test_the_report_shows_curves_restarts_and_differences_with_names_as_text(tmp
         config.write("copy: https://me:hunter2@host/runs?sig=abc\n")
     main(["report", *map(str, runs), "--to", str(tmp_path / "out/page.html")])
     page = Page(tmp_path / "out/page.html")
-    assert page.tags.count("svg") == 4 and not {"img", "script", "link"} & {*page.tags}
+    assert page.tags.count("svg") == 6 and not {"img", "script", "link"} & {*page.tags}
     text = "|".join(filter(None, page.texts))
     assert f"{name}|finished|5|1,380|{series(runs[0], 'loss')[-1]:.4f}|" in text
     assert re.search(

@@ -43,7 +43,7 @@ def test_changes_are_said_with_the_jump_in_the_rate(tmp_path, capsys):
 
 def test_other_data_or_another_model_can_be_asked_for(tmp_path):
     run = train(file := write_config(tmp_path, "gpt"), "train.stop_after=2")
-    changes = (f"data.blend={tmp_path}/source0", "model.norm_eps=1e-3")
+    changes = ("data.seq_length=19", "model.norm_eps=1e-3")
     for accepted, missing in (("data", "model"), ("model", "data")):
         with pytest.raises(UserError, match=f"train.accept_changes={missing}"):
             train(file, *changes, f"train.accept_changes={accepted}")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from megalm.nn.flops import attention_flops, stack_flops
 from safetensors.torch import load_file, save_file
 
 import megalm
 from megalm.config import Layout, spec_of
+from megalm.family.flops import attention_flops, stack_flops
 from megalm.inference.generation import Sampling, generate
 from megalm.kernels.torch import TorchKernels
 from megalm.models.gpt.config import GptConfig

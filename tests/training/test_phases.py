@@ -18,6 +18,7 @@ from megalm.config.timeline import timeline
 from megalm.data.sampling.bookmark import Bookmark
 from megalm.data.sampling.mixture import Component, Mixture
 from megalm.training.prepare import prepare
+from megalm.training.resume.replay import samples_of_step
 from tests.export.checking import LLAMA, export
 from tests.helpers import (
     ROOT,
@@ -110,17 +111,17 @@ def test_a_resume_with_other_weights_and_sources_reads_on(tmp_path, drawn, capfd
     assert together == drawn[: len(together)]
 
 
-def test_skipped_steps_are_passed_over_in_every_phase_that_they_reach(tmp_path, drawn):
+def test_skipped_steps_are_passed_over_in_every_phase_that_they_reach(tmp_path):
+    def later_samples(run):
+        steps = (samples_of_step(run, step).samples for step in (3, 4, 5))
+        return {(one.source, *one.ids) for samples in steps for one in samples}
+
     file, (a, b) = write_config(tmp_path, "gpt"), (tmp_path / f"source{n}" for n in (0, 1))
-    plan = (
-        f"data.blend={a}",
-        f"phases=[{{from_step: 4, data: {{blend: {b}}}}}]",
-        "checkpoint.every=2",
-    )
-    train(file, *plan, ramp := "train.rampup_batch_size=[3, 3, 27]")
-    bad, drawn[:] = set(drawn[6:]), []
-    train(file, *plan, ramp, "train={rewind_to: 2, skip_steps: 3-5}")
-    assert {name for name, *_ in bad} == {name for name, *_ in drawn} and not bad & {*drawn}
+    plan = f"data.blend={a}", f"phases=[{{from_step: 4, data: {{blend: {b}}}}}]"
+    plan += "checkpoint.every=2", "train.rampup_batch_size=[3, 3, 27]"
+    bad = later_samples(train(file, *plan))
+    good = later_samples(train(file, *plan, "train={rewind_to: 2, skip_steps: 3-5}"))
+    assert {name for name, *_ in bad} == {name for name, *_ in good} and not bad & good
 
 
 def test_other_weights_leave_the_validation_as_it_was(tmp_path):
@@ -158,7 +159,10 @@ def phased(directory, family):
     return file, *settings, *ramp, *["model.positions=rope"] * (family == "gpt")
 
 
-@pytest.mark.parametrize("family", ["gpt", extra("bert"), extra("blt")])
+@pytest.mark.parametrize(
+    "family",
+    [extra("gpt"), *(pytest.param(name, marks=pytest.mark.slow) for name in ("bert", "blt"))],
+)
 def test_a_run_with_phases_equals_one_that_is_resumed_around_each_boundary(tmp_path, family):
     settings = phased(tmp_path, family)
     unbroken = train(*settings, f"run.dir={tmp_path}/unbroken")

@@ -23,6 +23,7 @@ _ONLY: dict[str, Any] = {
     "activation_func_clamp_value": None,
     "glu_linear_offset": 0,
 }
+_CENTERED = ("apply_layernorm_1p", "layernorm_zero_centered_gamma")
 _ROPE = ("rope_base", "rope_scaling")
 
 
@@ -53,7 +54,7 @@ class Recorded:
             "norm": str(get("normalization") or "").lower() or None,
             "norm_eps": get("norm_epsilon") or get("layernorm_epsilon"),
             "positions": "learned" if kind == "learned_absolute" else kind,
-            "activation": "swiglu" if get("swiglu") else None,
+            "activation": "swiglu" if get("swiglu") else _gelu(args),
             "rope_base": get("rotary_base") if kind == "rope" else None,
         }
         settings = {key: value for key, value in settings.items() if value is not None}
@@ -68,8 +69,10 @@ class Recorded:
             settings["rope_pattern"] = _layers(
                 get("no_rope_freq"), get("num_layers", 0), skips=True
             )
-        is_centered = get("apply_layernorm_1p") or get("layernorm_zero_centered_gamma")
-        return cls(settings, bool(is_centered), kind == "rope" and bool(get("rotary_interleaved")))
+        told = [args[key] for key in _CENTERED if key in args]
+        is_centered = any(told) if told else config.train.init_zero_centered
+        is_interleaved = get("rotary_interleaved", config.train.init_rope_interleaved)
+        return cls(settings, is_centered, config.model.positions == "rope" and bool(is_interleaved))
 
     def check(self, model: StackConfig, folder: Path, is_start: bool) -> None:
         """A new run may set RoPE's base and scaling, but not lose them by leaving them out."""
@@ -99,7 +102,7 @@ def facts(model: StackConfig) -> dict[str, Any]:
     layers = range(model.layers)
     found = {key: getattr(model, key) for key in plain} | {
         "kv_heads": model.key_value_heads,
-        "activation": model.activation.removesuffix("_tanh"),  # their kernels choose the form
+        "activation": model.activation,
     }
     if model.window:
         found["window_pattern"] = _pattern([bool(model.window_of(n)) for n in layers])
@@ -108,6 +111,13 @@ def facts(model: StackConfig) -> dict[str, Any]:
         found["rope_scaling"] = model.rope_scaling and model.rope_scaling.settings()
         found["rope_pattern"] = _pattern([bool(model.rope_of(n)) for n in layers])
     return found
+
+
+def _gelu(args: dict[str, Any]) -> str | None:
+    """The kernel that fuses GELU with a bias computes the tanh form."""
+    if "bias_gelu_fusion" not in args or args.get("openai_gelu"):  # which only some releases read
+        return None
+    return "gelu_tanh" if args["bias_gelu_fusion"] and args.get("add_bias_linear", True) else "gelu"
 
 
 def _scaling(args: dict[str, Any]) -> dict[str, Any] | None:

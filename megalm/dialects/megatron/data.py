@@ -28,6 +28,11 @@ def translate(flags: Flags, family: str) -> None:
         _null_tokenizer(flags, multiple or 1)
     else:
         flags.set({"tokenizer.name": _tokenizer(flags, kind)})
+    if kind == "BertWordPieceCase":
+        flags.say(
+            "Different on purpose: Megatron-LM adds 100 unused <extra_id> tokens to a "
+            "BertWordPieceCase vocabulary. For its size, give --padded-vocab-size"
+        )
     _sources(flags)
     if family == "gpt":
         # Megatron-LM reads a pair, by its prefix, as it is stored. A file is raw text.

@@ -62,6 +62,8 @@ def _start(flags: Flags, save: Path) -> None:
     """Only `--save` is resumed from. Any other checkpoint gives its weights alone, so it must be
     asked for as that."""
     given, wants_weights, start = flags["load"], flags["finetune"], flags["pretrained-checkpoint"]
+    if flags["no-load-optim"] and not (wants_weights or start):
+        flags.refuse("no-load-optim", "--finetune starts from the weights alone")
     load = _folder(given) if given else None
     is_megatrons = bool(load and ((load / _TRACKER).exists() or any(load.glob("iter_*"))))
     is_elsewhere = load is not None and load.resolve() != save.resolve()

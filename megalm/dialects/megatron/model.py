@@ -10,7 +10,10 @@ _LLAMA3_CONTEXT = 8192  # fixed in Megatron's RoPE
 def translate(flags: Flags, family: str) -> None:
     has_bias, is_gated = not flags["disable-bias-linear"], flags["swiglu"]
     # The kernel that fuses GELU with a bias computes the tanh form.
-    is_tanh = flags["openai-gelu"] or (has_bias and not flags["no-bias-gelu-fusion"])
+    is_tanh = has_bias and not flags["no-bias-gelu-fusion"]
+    if flags["openai-gelu"] and not (is_tanh or is_gated):
+        why = "only some releases read it. Choose the form with model.activation=gelu_tanh or gelu"
+        flags.refuse("openai-gelu", why)
     gated_width = is_gated and 8 * flags["hidden-size"] // 3 // 64 * 64
     flags.set(
         {
@@ -98,6 +101,9 @@ def _experts(flags: Flags) -> None:
 
 
 def _bert(flags: Flags) -> None:
+    if flags.result.native["model.positions"] == "rope":
+        why = "Megatron-LM's BERT has learned positions regardless. For RoPE, set model.positions"
+        flags.refuse("position-embedding-type", why)
     has_head = not flags["bert-no-binary-head"]
     flags.set(
         {
