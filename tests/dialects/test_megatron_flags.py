@@ -160,6 +160,16 @@ def test_flags_have_megatrons_meaning(flags, expected):
     assert {key: settings[key] for key in expected} == expected
 
 
+def test_flags_that_megatron_lm_passes_over_change_no_model_in_silence():
+    for flags, family, refused in (
+        ("--openai-gelu --disable-bias-linear", "gpt", "--openai-gelu"),
+        ("--position-embedding-type rope", "bert", "has learned positions regardless"),
+        ("--no-load-optim", "gpt", "--finetune starts from"),
+    ):
+        with pytest.raises(UserError, match=refused):
+            read_flags(f"{TINY} {flags}".split(), family)
+
+
 def test_one_error_names_all_that_is_refused():
     flags = "--squared-relu --rotary-percent 0.5 --adam 1 --fp16 false --seed x --swiglo"
     with pytest.raises(UserError) as error:

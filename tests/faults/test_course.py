@@ -161,7 +161,7 @@ def test_bad_batches_cost_neither_a_milestone_nor_the_last_save(tmp_path, monkey
     def spoilt(self, batches, weights):
         if weights is None or self.progress.step + 1 not in (4, 10):
             return work(self, batches, weights)
-        return work(self, batches, weights * math.nan) * math.nan
+        return [sums * math.nan for sums in work(self, batches, weights * math.nan)]
 
     monkeypatch.setattr(Trainer, "_forward_backward", spoilt)
     settings = ("train.steps=10", "checkpoint={every: 2, keep: 1, keep_every: 4}")
