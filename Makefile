@@ -2,6 +2,8 @@ VENV ?= .venv
 PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
+# Which of the extra and null-GPU tests run, as for pytest's -k.
+CASES ?= test
 NULL := -n 2 -m null_gpu $(wildcard tests/cuda/test_null_gpu*.py)
 
 .PHONY: setup demo test test-extra test-cuda lint
@@ -15,12 +17,12 @@ test: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-extra: setup
-	$(BIN)/pytest -n 2 --dist worksteal -m extra $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m extra -k '$(CASES)' $(ARGS)
 
 # The CUDA path on a null GPU. The second half needs Transformer Engine's binding from ../shared.
 test-cuda: setup
-	tests/null_gpu/run $(BIN)/python -m pytest $(NULL) $(ARGS)
-	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k engine $(ARGS); \
+	tests/null_gpu/run $(BIN)/python -m pytest $(NULL) -k '$(CASES)' $(ARGS)
+	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k 'engine and ($(CASES))' $(ARGS); \
 	else echo 'Skipped: the tests on Transformer Engine, as ../shared/gpu is absent.'; fi
 
 lint: setup

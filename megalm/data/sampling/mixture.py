@@ -138,7 +138,7 @@ class Mixture[Sample]:
     def _starting_places(self) -> Iterator[Place]:
         known = self._start.places
         by_text = {place.text: place for place in known.values() if place.text}
-        for number, own in enumerate(self.components, len(known)):
+        for number, own in enumerate(self.components):
             new = Place(seed=(self._seed, number if own.stream is None else own.stream))
             is_first = own.key.endswith("/0")
             place = known.get(own.key) or (by_text.get(own.text) if is_first else None) or new
