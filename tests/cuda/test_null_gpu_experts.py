@@ -12,6 +12,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+
+import tests.preload  # noqa: F401  # before Megatron, whose warnings it keeps quiet
+
+# isort: split
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
