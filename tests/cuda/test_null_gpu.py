@@ -156,6 +156,14 @@ def test_tensor_2_x_pipeline_2_agree_and_wait_once(tmp_path, family, precision, 
         assert start["tp_comm_overlap"] == overlaps
 
 
+@pytest.mark.parametrize("kernels", SETS)
+def test_context_ranks_agree_and_wait_once(tmp_path, kernels):
+    path = f"train={{precision: bf16, kernels: {kernels}}}"
+    steps = on_ranks(tmp_path, 2, *config_of(tmp_path, "gpt"), path, "parallel.context=2")
+    assert steps == [[[1, 0]] * (STEPS - STOP - 2)] * 2
+    assert {start["kernels"] for start in read_starts(tmp_path / "run")} == {kernels}
+
+
 @pytest.mark.parametrize("family", ["gpt", "blt"])
 def test_replicas_replay_their_only_micro_batch_between_the_collectives(tmp_path, family):
     settings = *config_of(tmp_path, family), "train={precision: bf16, global_batch_size: 6}"
