@@ -1,5 +1,6 @@
 """Megatron-Core's own models at tensor 2 x pipeline 2, which save themselves and give logits."""
 
+import os
 import zlib
 from argparse import Namespace
 from unittest.mock import patch
@@ -44,6 +45,8 @@ LLAMA_ARGS = {
 
 
 def save_all(folder):
+    for switch in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
+        os.environ.pop(switch, None)  # an earlier test's model set them, and Megatron would object
     with cpu_shim.installed(), torch.no_grad(), patch.object(torch.cuda, "synchronize"):
         parallel_state.initialize_model_parallel(2, 2)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
