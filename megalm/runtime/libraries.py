@@ -27,6 +27,9 @@ def import_megatron() -> None:
     # torch 2.16 has only the new one, and the pipeline's schedules suit both.
     os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, but it warns
+    # Inductor's pool of compilers can hold up a rank's exit for five minutes (seen in torch 2.11),
+    # and our functions have few kernels each for it to share out.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # Triton asks the image's ldconfig, which does not know of the driver that `--nv` brings.
     if (_APPTAINERS_DRIVER / "libcuda.so.1").exists():
         os.environ.setdefault("TRITON_LIBCUDA_PATH", str(_APPTAINERS_DRIVER))
