@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from megalm.report import HEADING, page  # matplotlib is slow to import
+    from megalm.report.page import HEADING, page  # matplotlib is slow to import
 
     text = page(list(dict.fromkeys(args.runs)))
     try:

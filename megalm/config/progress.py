@@ -13,6 +13,7 @@ class Progress:
     samples: int = 0  # read or passed over
     tokens: int = 0
     hours: float = field(default=0.0, compare=False)  # on the clock, over all starts
+    flops: float = field(default=0.0, compare=False)  # 0 in a checkpoint that did not count them
 
     def completes(self, train: TrainConfig) -> bool:
         limits = (self.step, train.steps), (self.tokens, train.tokens), (self.hours, train.hours)

@@ -184,14 +184,11 @@ class RunConfig(Section):
 
     def in_each_phase(self) -> list[Self]:
         """The settings at the start and in each phase, as configs without phases or a ramp."""
-        configs = [self.changed(phases=()).with_train(rampup_batch_size=None)]
-        for done in range(1, len(self.phases) + 1):
-            configs.append(configs[0]._with_phases(self.phases[:done]))
-        return configs
+        return list(map(self._in_phase, range(len(self.phases) + 1)))
 
     def at(self, progress: Progress) -> Self:
         """Those of the next step."""
-        config = self.in_each_phase()[self.phase_number(progress)]
+        config = self._in_phase(self.phase_number(progress))
         size = config.train.global_batch_size
         return config.with_train(
             global_batch_size=min(self.train.ramp_size(progress.samples) or size, size)
@@ -200,6 +197,10 @@ class RunConfig(Section):
     def at_length(self, seq_length: int) -> Self:
         model = self.model.at_length(self.data.seq_length, seq_length)
         return self.changed(model=model, data=self.data.changed(seq_length=seq_length))
+
+    def _in_phase(self, number: int) -> Self:
+        first = self.changed(phases=()).with_train(rampup_batch_size=None)
+        return first._with_phases(self.phases[:number]) if number else first
 
     def _with_phases(self, phases: Sequence[Phase]) -> Self:
         changes = {

@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.checkpoint.weights import Weights
@@ -16,6 +14,7 @@ from megalm.family.base import Family, build_stage
 from megalm.inference.scoring import Assessment, Sums, samples_from, sums_of
 from megalm.kernels.torch import TorchKernels
 from megalm.nn import Batch, Model, StageContext
+from megalm.nn.schedule import run_schedule
 from megalm.parallel.groups import seed_dropout
 from megalm.runtime.coordinator import Coordinator
 
@@ -80,15 +79,4 @@ class SplitModel:
             losses, hits = stage.assess(batch)
             return torch.stack(list(losses.values())), lambda sums: (sums.sum(), (losses, hits))
 
-        with ExitStack() as contexts:
-            for stage in self.stages:
-                contexts.enter_context(stage.during_step(batches))
-            return get_forward_backward_func()(
-                forward_step_func=forward,
-                data_iterator=[iter(batches) for _ in self.stages],
-                model=self.stages,
-                num_microbatches=len(batches),
-                seq_length=batches[0].size,
-                micro_batch_size=1,
-                forward_only=True,
-            )
+        return run_schedule(forward, self.stages, self.stages, batches, forward_only=True)

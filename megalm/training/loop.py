@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -101,8 +102,7 @@ class Loop:
             self.trainer.enter(phase.config)
             count, loader = self._config.train.last_step - start.step, Loader(phase, self.data_rank)
             steps = loader.training(phase.datasets.train, start.samples, count)
-            steps = self.trainer.pace.timed(self.reporter.timed(steps))
-            for pair in pairwise(chain(self._watched(steps), [None])):
+            for pair in pairwise(chain(self._watched(self._timed(steps)), [None])):
                 yield pair
                 now = self.trainer.progress
                 if self._phase_of(now) != self._phase_of(start) or skip_course(self._config, now):
@@ -207,6 +207,14 @@ class Loop:
         if self._abort:
             raise self._abort
         self._is_over = True
+
+    def _timed(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
+        asked = time.perf_counter()
+        for batches in steps:
+            self.reporter.waited(seconds := time.perf_counter() - asked)
+            self.trainer.pace.waited(seconds)
+            yield batches
+            asked = time.perf_counter()
 
     def _watched(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
         for batches in steps:

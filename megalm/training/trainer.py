@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from megalm.nn import Batch, Model
 from megalm.nn.init import initialize
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
 from megalm.nn.router import Balance, load_metrics
+from megalm.nn.schedule import run_schedule
 from megalm.optim.schedule import embedding_rate_at, rate_at
 from megalm.optim.sharded import Optimizer
 from megalm.parallel.ddp import replicate
@@ -113,12 +113,14 @@ class Trainer:
         is_applied = self.optimizer.update(lr, norm, scale, embedding_lr)
 
         scores, train = BatchStatistics(self._terms, values).scores(sums), self._config.train
+        earlier_flops = before.flops or scores.flops * before.tokens / max(scores.tokens, 1)
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + is_applied,
             samples=before.samples + train.global_batch_size,
             tokens=before.tokens + scores.tokens,
             hours=float(hours),
+            flops=earlier_flops + scores.flops,
         )
         loss_scale = scale if train.precision == "fp16" else None
         norms = zip(layers.names if layers else (), (squares.sqrt() / scale).tolist(), strict=True)
@@ -197,22 +199,10 @@ class Trainer:
             sums = self.graphs.run(batch, scaled, is_first=batch is batches[0])
             return sums, lambda sums: (sums.sum(), sums)  # nothing is left to differentiate
 
-        with self._stream(), ExitStack() as contexts:
-            # In this thread, the watchdog sees when a backward pass is compiling.
-            contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
-            for model in self.models:
-                contexts.enter_context(model.during_step(batches))
+        # In this thread, the watchdog sees when a backward pass is compiling.
+        with self._stream(), torch.autograd.set_multithreading_enabled(False):
             self.pace.start()
-            sums = get_forward_backward_func()(
-                forward_step_func=forward,
-                data_iterator=[iter(batches) for _ in self.replicas],
-                model=self.replicas,
-                num_microbatches=len(batches),
-                seq_length=batches[0].size,
-                micro_batch_size=1,
-                forward_only=weights is None,
-            )
-        return sums
+            return run_schedule(forward, self.models, self.replicas, batches, weights is None)
 
     def _summed_over_replicas(self, statistics: BatchStatistics) -> BatchStatistics:
         dist.all_reduce(statistics.values, group=self._groups.dp)

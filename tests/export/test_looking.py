@@ -14,9 +14,9 @@ import torch.nn.functional as F
 import transformers as hf
 
 import megalm
-from megalm import report
 from megalm.cli import main
 from megalm.family.base import family_of
+from megalm.report import plots
 from megalm.runtime.seeds import derive_seed
 from megalm.training.datasets import open_parts
 from tests.export.checking import export, refusal
@@ -141,5 +141,5 @@ def test_the_report_shows_curves_restarts_and_differences_with_names_as_text(tmp
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
     curve = np.stack([np.arange(100_000.0), np.ones(100_000)])
     curve[1, 54_321] = 9
-    thinned = report._thinned(curve)
+    thinned = plots._thinned(curve)
     assert thinned.shape[1] <= 2002 and [54_321, 9] in thinned.T.tolist()

@@ -11,9 +11,11 @@ import megalm
 from megalm.cli import main
 from megalm.config import Layout
 from megalm.data import demo
+from megalm.report import plots
+from megalm.report.page import page
 from megalm.training.prepare import prepare
 from tests.blt.making import texts, write_jsonl
-from tests.helpers import ROOT, series, train
+from tests.helpers import ROOT, metrics, series, train
 
 TEXTS = texts(3, 60)
 BYTES = sum(len(text.encode()) for text in TEXTS)
@@ -82,6 +84,39 @@ def test_blt_logs_the_share_of_bytes_that_packing_drops(tmp_path, capsys):
     run, _ = run_on_the_texts(tmp_path, "blt", static, f"data.blend={long_text}")
     assert "drops about 28.6% of the bytes (100% of the samples are cut" in capsys.readouterr().out
     assert series(run, "dropped_share") == [pytest.approx(32 / 111)]
+
+
+def test_the_report_compares_families_by_bits_per_byte_and_flops(tmp_path, monkeypatch):
+    def figures(*runs):
+        made.clear()
+        return page(runs), [figure.axes[0] for figure in made]
+
+    made, runs = [], []
+    monkeypatch.setattr(plots, "_svg", lambda figure, _: made.append(figure) or "")
+    for family in ("gpt", "blt"):
+        settings = f"run.dir={tmp_path}/{family}", "train.steps=3", "eval.every=1", "log.every=2"
+        run_on_the_texts(tmp_path, family, *settings, "train.stop_after=1")
+        runs.append(run_on_the_texts(tmp_path, family, *settings)[0])
+    text, (*by_step, fair) = figures(*runs)
+    assert fair.get_xlabel() == "training FLOPs" and "different text" not in text
+    for run, line in zip(runs, fair.lines, strict=True):
+        assert list(line.get_ydata()) == series(run, "eval_bits_per_byte")
+        assert list(line.get_xdata()) == pytest.approx(series(run, "flops"))
+    config = megalm.load_config(runs[0] / "config.yaml")
+    width, length, ffn = config.model.hidden_size, config.data.seq_length, config.model.ffn_width
+    weights = 4 * width**2 + 2 * width * ffn + width * config.model.vocab_size
+    by_hand = [(6 * weights + 6 * width * (length + 1)) * n for n in series(runs[0], "tokens")]
+    assert series(runs[0], "flops") == pytest.approx(by_hand, rel=0.02)
+    losses = [{y for line in axes.lines for y in line.get_ydata()} for axes in by_step[:2]]
+    assert [[series(run, "loss")[0] in own for run in runs] for own in losses] == [[1, 0], [0, 1]]
+
+    older = [{key: own for key, own in line.items() if key != "flops"} for line in metrics(runs[0])]
+    (runs[0] / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in older))
+    stored = runs[0] / "config.yaml"
+    stored.write_text(stored.read_text().replace("held-out.jsonl", "other.jsonl"))
+    text, (*_, fair) = figures(*runs)
+    assert list(fair.lines[0].get_xdata()) == pytest.approx(by_hand, rel=0.02)
+    assert text.count("(estimated)") == 1 and "may have held out different text" in text
 
 
 def test_bert_reports_none(tmp_path, capsys):

@@ -5,7 +5,7 @@ its passes up to the reduction of the gradients.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,12 +23,8 @@ class Pace:
         self._marks: list[Any] = []
         self._waited = self._last = 0.0
 
-    def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
-        asked = time.perf_counter()
-        for batches in steps:
-            self._waited += time.perf_counter() - asked
-            yield batches
-            asked = time.perf_counter()
+    def waited(self, seconds: float) -> None:
+        self._waited += seconds
 
     def start(self) -> None:
         self._marks = [_now()]

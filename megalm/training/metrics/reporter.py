@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -38,13 +38,9 @@ class Reporter:
         self._display = ProgressDisplay(planned_steps(config), leads)
         self._start_interval(time.perf_counter())
 
-    def timed[T](self, steps: Iterable[T]) -> Iterator[T]:
-        """Notes how long each was waited for."""
-        asked = time.perf_counter()
-        for batches in steps:
-            self._waited += time.perf_counter() - asked
-            yield batches
-            asked = time.perf_counter()
+    def waited(self, seconds: float) -> None:
+        """For a step's data."""
+        self._waited += seconds
 
     def step(self, result: StepResult, is_wanted: bool) -> Metrics:
         """The step's metrics, if they are due or wanted."""
@@ -126,6 +122,7 @@ class Reporter:
             "tokens_per_s": tokens / seconds,
             "samples": progress.samples,
             "tokens": progress.tokens,
+            "flops": progress.flops,
             "skipped_updates": progress.step - progress.updates,
             **result.expert_load,
         }

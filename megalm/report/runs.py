@@ -1,0 +1,110 @@
+"""What a report reads from a run folder."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import yaml
+
+from megalm.config.files import leaves
+from megalm.config.model import BYTE_TOKENIZER
+from megalm.dialects.loading import read_config
+from megalm.errors import UserError
+from megalm.history import CONFIG, METRICS, read_metrics, read_starts, read_status
+from megalm.plan.speed import Flops
+from megalm.urls import tree_without_secrets
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    name: str
+    colour: str
+    status: str
+    settings: dict[str, Any]
+    lines: list[dict[str, Any]]
+    restarts: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path, name: str, colour: str) -> Self:
+        if not (folder / METRICS).is_file():
+            problem = f"has no {METRICS}" if folder.exists() else "does not exist"
+            raise UserError(f"{folder} {problem}. Name a run folder.")
+        try:
+            settings = dict(leaves(yaml.safe_load((folder / CONFIG).read_bytes())))
+            settings = tree_without_secrets(settings)
+            status = read_status(folder)
+            lines, starts = list(read_metrics(folder)), list(read_starts(folder))
+        except (OSError, yaml.YAMLError, AttributeError) as error:
+            raise UserError(f"Cannot read the run {folder}: {error}") from None
+        return cls(folder, name, colour, status, settings, lines, starts[1:])
+
+    def curve(self, key: str) -> np.ndarray:
+        """[2, points]: steps and values. A value that was not finite leaves a gap."""
+        points = [(line["step"], line[key]) for line in self.lines if key in line]
+        return np.array(points, dtype=float).reshape(-1, 2).T
+
+    def last(self, key: str, form: str) -> str:
+        values = self.curve(key)[1]
+        return format(values[-1], form) if len(values) else ""
+
+    @property
+    def unit(self) -> str:
+        """Losses and speeds compare only between runs that predict the same tokens."""
+        family, tokenizer = (self.settings.get(key) for key in ("model.family", "tokenizer.name"))
+        return f"{family}, by the " + (
+            "byte" if tokenizer == BYTE_TOKENIZER else f"token of {tokenizer}"
+        )
+
+    @property
+    def held_out(self) -> list[object]:
+        """The settings that choose its validation text."""
+        keys = ["data.validation", "data.text_key", "data.text_unit"]
+        if self.settings.get("data.validation") is None:
+            keys += ["data.blend", "data.split", "data.split_order"]
+            keys += ["run.seed"] * (self.settings.get("data.split_order") == "random")
+        return [self.settings.get(key) for key in keys]
+
+    def flops(self, steps: np.ndarray) -> np.ndarray:
+        """Of its training up to those. Where a run recorded none, they follow from its tokens."""
+        tokens, counted = np.interp(steps, *self._totals("tokens")), self._totals("flops")
+        if counted.shape[1] == 1:
+            return tokens * self._flops_of_a_token()
+        return np.interp(tokens, np.interp(counted[0], *self._totals("tokens")), counted[1])
+
+    def bits_by_flops(self) -> np.ndarray:
+        steps, bits = self.curve("eval_bits_per_byte")
+        return np.stack([self.flops(steps), bits])
+
+    def phases(self) -> list[tuple[float, str]]:
+        """Of those that it has reached: the last step before each, and what it sets."""
+        found, (steps, tokens) = [], self._totals("tokens")
+        for phase in self.settings.get("phases") or ():
+            changes = dict(leaves(phase))
+            if first := changes.pop("from_step", None):
+                step = first - 1
+            else:  # between two lines of the metrics
+                step = np.ceil(np.interp(changes.pop("from_tokens", 0), tokens, steps))
+            if step < steps[-1]:
+                found.append((step, ", ".join(f"{key}={own}" for key, own in changes.items())))
+        return found
+
+    def source_curves(self) -> dict[str, np.ndarray]:
+        points = defaultdict(list)
+        for line in self.lines:
+            for name, loss in (line.get("eval_loss_by_source") or {}).items():
+                points[name].append((line["step"], loss))
+        return {name: np.array(own, dtype=float).T for name, own in points.items()}
+
+    def _totals(self, key: str) -> np.ndarray:
+        return np.hstack([np.zeros((2, 1)), self.curve(key)])
+
+    def _flops_of_a_token(self) -> float:
+        try:
+            config = read_config(self.folder / CONFIG, [])[0]
+        except UserError:  # such as that of a family which is not installed here
+            return math.nan
+        return sum(Flops.of(config)) / config.model.usual_tokens(config.data.seq_length)
