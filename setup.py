@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+FINETUNE = ["accelerate>=1.1", "scikit-learn>=1.4", "seqeval>=1.2"]
+
 setup(
     name="megalm",
     version="0.1.0",
@@ -42,13 +44,16 @@ setup(
         "transformers>=5.26",
     ],
     extras_require={
+        "finetune": FINETUNE,
         "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],
         # Only tests use NeMo. Its tokenizers import `torch.jit.script`, which torch 2.16 dropped.
         "nemo": ["nemo-toolkit[common]>=3.0", "torch<2.16"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "test": [
+            *FINETUNE,
             "import-linter",
+            "lm-eval",
             "mypy",
             "pytest",
             "pytest-timeout",

@@ -23,6 +23,9 @@ _COMMANDS = {
     "patch": "Cut a corpus into patches by its entropies.",
     "eval": "Score a model on held-out text.",
     "generate": "Continue a text, or fill its masks.",
+    "embed": "Write a vector for each record of a file.",
+    "finetune": "Train a model to classify, regress or tag, and score it.",
+    "predict": "Write a file's records with a fine-tuned model's predictions.",
     "report": "Write one HTML page of the curves and settings of some runs.",
     "export": "Write a model as a Hugging Face folder.",
 }

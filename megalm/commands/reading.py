@@ -11,15 +11,17 @@ from megalm.data.readers.record import ReadOptions
 _TEXT_UNITS, _ON_ERROR = ("auto", "line", "paragraph", "file"), ("stop", "skip")
 
 
-def add_arguments(parser: ArgumentParser, several_keys: bool = False) -> None:
+def add_arguments(
+    parser: ArgumentParser, several_keys: bool = False, text_unit: str = "auto"
+) -> None:
     add = parser.add_argument_group("reading raw text").add_argument
     about = "the key or column of the text; default: text, smiles or content"
     add("--json-keys", "--text-key", nargs="+" if several_keys else 1, metavar="KEY", help=about)
     add("--encoding", type=explained(encoding_name), default="utf-8", help="default: utf-8")
     choose = partial(add, type=str.lower)
     choose("--format", choices=READERS, help="default: by the extension")
-    about = "what a document is in plain text; default: by its layout"
-    choose("--text-unit", choices=_TEXT_UNITS, default="auto", help=about)
+    about = f"what a document is in plain text, where auto goes by its layout; default: {text_unit}"
+    choose("--text-unit", choices=_TEXT_UNITS, default=text_unit, help=about)
     add("--no-quoting", action="store_true", help="in a table, quotes are only text")
     choose("--on-error", choices=_ON_ERROR, default="stop", help="at a bad record; default: stop")
 

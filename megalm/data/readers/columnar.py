@@ -7,7 +7,15 @@ from itertools import chain, islice
 from typing import Any, BinaryIO
 
 from megalm.data.readers.columns import candidates, could_be_text, find_columns
-from megalm.data.readers.record import TOO_LONG, FileError, ReadOptions, Record, Reject, as_document
+from megalm.data.readers.record import (
+    TOO_LONG,
+    FileError,
+    ReadOptions,
+    Record,
+    Reject,
+    Row,
+    as_document,
+)
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +33,9 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
         rows = min(_MOST_BYTES // (row_bytes + 1) + 1, _MOST_ROWS)
-        batches = file.iter_batches(rows, columns=names, use_threads=False)
+        batches = file.iter_batches(
+            rows, columns=None if options.gives_rows else names, use_threads=False
+        )
         yield from _records(batches, names, options)
 
 
@@ -78,14 +88,24 @@ def _text_columns(
 
 
 def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> Iterator[Record]:
-    rows = (row for batch in batches for row in zip(*map(batch.column, names), strict=True))
-    for number, cells in enumerate(rows, start=1):
+    """A `Row`'s fields stay Arrow's scalars, which keep their types."""
+    rows = (row for batch in batches for row in _rows(batch, names, options))
+    for number, row in enumerate(rows, start=1):
         values: list[Any] = []
         try:
-            values = [cell.as_py() for cell in cells]
+            values = [row[name].as_py() for name in names]
             texts = (v.decode(options.encoding) if isinstance(v, bytes) else v for v in values)
-            yield list(map(as_document, texts, names))
+            if options.gives_rows:
+                texts = ("" if text is None else text for text in texts)
+            documents = list(map(as_document, texts, names))
+            yield Row(documents, row, number, "row") if options.gives_rows else documents
         except ValueError as error:
             cause = options.undecodable if isinstance(error, UnicodeError) else str(error)
             content = [v[:1000] if isinstance(v, str | bytes) else v for v in values]
             yield Reject(number, cause, repr(content if cause == TOO_LONG else values)[1:-1], "row")
+
+
+def _rows(batch: Any, names: list[str], options: ReadOptions) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names if options.gives_rows else names
+    for cells in zip(*map(batch.column, names), strict=True):
+        yield dict(zip(names, cells, strict=True))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import count, zip_longest
 
 from megalm.data.readers.record import FileError
 
@@ -67,11 +68,11 @@ def find_column(names: Sequence[str], key: str | None, noun: str = "column") -> 
         return found[0]
     if found:
         raise ValueError(
-            f"the {noun}s {_listed([names[at] for at in found])} could each hold the text. "
+            f"the {noun}s {listed([names[at] for at in found])} could each hold the text. "
             f"Choose one {_HOW}"
         )
     wanted = f'{noun} "{key}"' if key else f"evident text or smiles {noun}"
-    raise ValueError(f"no {wanted} among {_listed(names)}. Name the right one {_HOW}")
+    raise ValueError(f"no {wanted} among {listed(names)}. Name the right one {_HOW}")
 
 
 def find_columns(names: Sequence[str], keys: Sequence[str | None]) -> list[int]:
@@ -82,6 +83,17 @@ def find_columns(names: Sequence[str], keys: Sequence[str | None]) -> list[int]:
         raise FileError(f": {error}") from None
 
 
-def _listed(names: Sequence[str]) -> str:
+def named_cells(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    """A repeated name gets a number, as in pandas. An empty cell without a name is no field."""
+    fields: dict[str, str] = {}
+    for name, cell in zip_longest(names, cells, fillvalue=""):
+        if name in fields:
+            name = name and next(new for n in count(1) if (new := f"{name}.{n}") not in fields)
+        if name or cell.strip():
+            fields[name if name not in fields else f".{len(fields)}"] = cell
+    return fields
+
+
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - 30} more" if len(names) > 30 else ""
     return json.dumps([name[:60] for name in names[:30]], ensure_ascii=False) + more

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from megalm.data.readers.columnar import read_arrow, read_parquet
 from megalm.data.readers.columns import find_column, plain
+from megalm.data.readers.conll import read_conll
 from megalm.data.readers.json_files import read_json_array, read_jsonl
 from megalm.data.readers.mds import read_mds
 from megalm.data.readers.plain import header_names, read_smiles, read_text
@@ -35,6 +36,7 @@ READERS: dict[str, Callable[[BinaryIO, ReadOptions], Iterator[Record]]] = {
     "parquet": read_parquet,
     "arrow": read_arrow,
     "mds": read_mds,
+    "conll": read_conll,
 }
 _EXTENSIONS = {
     "jsonl": ".jsonl .ndjson .json .jsonlines",
@@ -44,6 +46,7 @@ _EXTENSIONS = {
     "parquet": ".parquet .parq .pq",
     "arrow": ".arrow .arrows .feather .ipc",
     "mds": ".mds",
+    "conll": ".conll .conllu .iob .iob2 .bio",
     "hdf5": ".hdf5 .h5",  # no text, and so no reader
 }
 _FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known.split()}

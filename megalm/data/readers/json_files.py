@@ -8,7 +8,15 @@ from typing import Any, BinaryIO, TextIO
 from megalm.data.readers import record
 from megalm.data.readers.columns import find_column
 from megalm.data.readers.lines import check_line, decoded, is_blank, read_lines
-from megalm.data.readers.record import Document, FileError, ReadOptions, Record, Reject, as_document
+from megalm.data.readers.record import (
+    Document,
+    FileError,
+    ReadOptions,
+    Record,
+    Reject,
+    Row,
+    as_document,
+)
 
 _TOO_DEEP = "the record is nested too deep"
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -22,7 +30,7 @@ def read_jsonl(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
             continue
         try:
             check_line(line, options)
-            yield _documents(json.loads(line), options)
+            yield _documents(json.loads(line), options, number)
         except (ValueError, RecursionError) as error:
             yield Reject(number, _cause(error), line.removesuffix("\n"))
 
@@ -36,8 +44,9 @@ def read_json_array(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         item, text = scanner.value()
         try:
             check_line(text, options)
-            is_bare = isinstance(item, str) and len(options.keys) == 1
-            yield [as_document(item, "the item")] if is_bare else _documents(item, options)
+            if isinstance(item, str) and len(options.keys) == 1:
+                item = {options.keys[0] or "text": as_document(item, "the item")}
+            yield _documents(item, options, line)
         except ValueError as error:
             yield Reject(line, str(error), text)
         if scanner.peek() != "]":
@@ -47,15 +56,17 @@ def read_json_array(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         raise scanner.error("there is more after the end of the array")
 
 
-def _documents(item: Any, options: ReadOptions) -> list[Document]:
+def _documents(item: Any, options: ReadOptions, line: int) -> list[Document]:
     documents = []
     for key in options.keys:
         key = key or "text"
         if not isinstance(item, dict):
             raise ValueError(f'expected a JSON object such as {{"{key}": "..."}}')
         name = key if key in item else list(item)[find_column(list(item), key, "key")]
-        documents.append(as_document(item[name], key))
-    return documents
+        documents.append(
+            "" if item[name] is None and options.gives_rows else as_document(item[name], key)
+        )
+    return Row(documents, item, line) if options.gives_rows else documents
 
 
 def _cause(error: Exception) -> str:

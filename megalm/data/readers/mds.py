@@ -6,14 +6,17 @@ are little-endian uint32.
 """
 
 import json
+import re
 import struct
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import BinaryIO
 
+import numpy as np
+
 from megalm.data.readers import record
 from megalm.data.readers.columns import find_columns
-from megalm.data.readers.record import FileError, ReadOptions, Record, Reject
+from megalm.data.readers.record import FileError, ReadOptions, Record, Reject, Row
 
 
 def read_mds(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
@@ -29,7 +32,11 @@ def read_mds(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
                 continue
             values = _values(_take(stream, end - start), sizes)
             try:
-                yield [values[column].decode() for column in columns]
+                texts = [values[column].decode() for column in columns]
+                if options.gives_rows:
+                    yield Row(texts, _fields(description, values), number, "sample")
+                else:
+                    yield texts
             except UnicodeError:
                 content = values[columns[0]].decode(errors="surrogateescape")
                 yield Reject(number, "it is not valid UTF-8", content, "sample")
@@ -44,6 +51,20 @@ def _text_columns(description: dict[str, list[str]], options: ReadOptions) -> li
         if encodings[column] != "str":
             raise FileError(f': the column "{names[column]}" holds {encodings[column]}, not text')
     return columns
+
+
+def _fields(description: dict[str, list[str]], values: list[bytes]) -> dict[str, object]:
+    columns = zip(description["column_names"], description["column_encodings"], values, strict=True)
+    return {name: _decoded(encoding, value) for name, encoding, value in columns}
+
+
+def _decoded(encoding: str, value: bytes) -> object:
+    """What is no text, number or JSON stays bytes, and so no pickle is run."""
+    if re.fullmatch(r"(u?int|float)\d*", encoding):
+        return np.frombuffer(value, encoding).item()
+    if encoding in ("json", "str_int", "str_float"):
+        return json.loads(value)
+    return value.decode() if encoding == "str" else value
 
 
 def _values(sample: bytes, sizes: list[int | None]) -> list[bytes]:

@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import BinaryIO
 
 from megalm.data.readers import record
-from megalm.data.readers.columns import candidates, find_columns
+from megalm.data.readers.columns import candidates, find_columns, named_cells
 from megalm.data.readers.lines import check_line, is_blank, read_lines
-from megalm.data.readers.record import ReadOptions, Record, Reject, SentenceLines
+from megalm.data.readers.record import ReadOptions, Record, Reject, Row, SentenceLines
 from megalm.data.readers.units import MARKS
 
 _TITLE_LINES = 20
@@ -49,11 +49,11 @@ def _between_marks(
 
 def _joined(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Record:
     parts: list[str] = []
-    size, fault = 0, None
+    size, fault, first = 0, None, 0
     for number, line in lines:
-        size += len(line)
+        size, first = size + len(line), first or number
         if parts and size > record.RECORD_LIMIT:
-            return Reject(number - len(parts), record.TOO_LONG, parts[0][:1000])
+            return Reject(first, record.TOO_LONG, parts[0][:1000])
         parts.append(line)
         try:
             check_line(line, options)
@@ -62,7 +62,11 @@ def _joined(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Record:
     text = "".join(parts).rstrip("\n")
     if options.text_unit == "sentences" and len(parts) > 1:
         text = SentenceLines(text)
-    return Reject(*fault, text) if fault else [text] * len(options.keys)
+    if fault:
+        return Reject(*fault, text)
+    if options.gives_rows:
+        return Row([text], {"text": text}, first or 1)
+    return [text] * len(options.keys)
 
 
 def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
@@ -74,6 +78,7 @@ def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
     )
     head = list(islice(lines, _TITLE_LINES))
     skipped, separator, column = _header([line for _, line in head], options)
+    names = header_names(head[skipped - 1][1])[1] if skipped else []
     has_begun = False  # after that, the tokenizer reports any character that is no SMILES
     for number, line in chain(head[skipped:], lines):
         try:
@@ -83,10 +88,22 @@ def read_smiles(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
             field = _field(line, separator, column)
             if field.lower() in _NO_MOLECULES or not (has_begun or _MOLECULE.fullmatch(field)):
                 raise ValueError(f"expected a SMILES string; got {field!r:.60}")
-            yield [field] * len(options.keys)
+            if options.gives_rows:
+                yield Row([field], _fields(line, field, separator, names), number)
+            else:
+                yield [field] * len(options.keys)
             has_begun = True
         except ValueError as error:
             yield Reject(number, str(error), line.removesuffix("\n"))
+
+
+def _fields(line: str, molecule: str, separator: str | None, names: list[str]) -> dict[str, str]:
+    """Without a header, what follows the molecule is its name."""
+    if len(names) > 1:
+        cells = line.split(separator, len(names) - 1)
+        return named_cells(names, [cell.strip(' "\n') for cell in cells])
+    name = line.partition(molecule)[2].strip(' \t\n,;|"')
+    return {names[0] if names else "smiles": molecule} | ({"name": name} if name else {})
 
 
 def header_names(line: str) -> tuple[str | None, list[str]]:

@@ -16,7 +16,7 @@ from megalm.errors import UserError
 _RANGE_BYTES = 1 << 28
 _BLOCK = 1 << 20
 _START_CHARACTERS = 1 << 16
-_EXTENSIONS = ".jsonl, .json, .txt, .csv, .tsv, .smi, .parquet, .arrow or .mds"
+_EXTENSIONS = ".jsonl, .json, .txt, .csv, .tsv, .smi, .parquet, .arrow, .mds or .conll"
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,10 @@ class Reading:
 
 
 def _settled(file: InputFile, options: ReadOptions) -> ReadOptions:
-    return formats.settled(options, _bare(file), lambda: _start(file, options, _START_CHARACTERS))
+    return formats.settled(options, _bare(file), lambda: start_of(file, options, _START_CHARACTERS))
 
 
-def _start(file: InputFile, options: ReadOptions, count: int = units.CHARACTERS_LOOKED_AT) -> str:
+def start_of(file: InputFile, options: ReadOptions, count: int = units.CHARACTERS_LOOKED_AT) -> str:
     with _opened(file, options) as raw:
         return decoded(formats.decompressed(raw, _bare(file)), options).read(count)
 
@@ -132,7 +132,7 @@ def _is_named_text(file: InputFile, options: ReadOptions) -> bool:
 def _are_documents(files: Sequence[InputFile], options: ReadOptions) -> bool:
     return all(_is_named_text(file, options) for file in files) and units.are_documents(
         [file.size for file in files],
-        lambda at: _start(files[at], options),
+        lambda at: start_of(files[at], options),
         all(formats.extensions(_bare(file))[0] == ".md" for file in files),
     )
 
@@ -142,7 +142,7 @@ def _text_unit(file: InputFile, options: ReadOptions) -> str:
     if not is_open or _settled(file, options).format != "text":
         return options.text_unit
     try:
-        return units.unit_of(_start(file, options))
+        return units.unit_of(start_of(file, options))
     except FileError as error:
         raise UserError(f"{file.name}{error}.") from None
 

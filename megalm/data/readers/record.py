@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 RECORD_LIMIT = 1 << 28  # characters
 TOO_LONG = "the record is longer than the limit of 256 MiB. Cut it into several documents"
@@ -22,6 +22,7 @@ class ReadOptions:
     text_unit: str = "auto"
     format: str | None = None
     quoting: bool = True
+    gives_rows: ClassVar[bool] = False
 
     @property
     def undecodable(self) -> str:
@@ -29,6 +30,22 @@ class ReadOptions:
             f"it is not valid {self.encoding.upper()} text. Name the file's encoding with "
             "--encoding (in a config, data.encoding), such as cp1252 or utf-16"
         )
+
+
+class RowOptions(ReadOptions):
+    """Asks for each record as a `Row`, in which a null text is an empty one."""
+
+    gives_rows = True
+
+
+class Row(list[Document]):
+    """A record's documents, with its place and all of its fields."""
+
+    def __init__(
+        self, documents: Sequence[Document], fields: dict[str, Any], number: int, unit: str = "line"
+    ) -> None:
+        super().__init__(documents)
+        self.fields, self.number, self.unit = fields, number, unit
 
 
 @dataclass(frozen=True)

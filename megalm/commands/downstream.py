@@ -1,0 +1,95 @@
+"""What `megalm embed`, `finetune` and `predict` have in common."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from megalm.commands import arguments, reading
+from megalm.downstream.examples import Examples
+from megalm.errors import UserError
+from megalm.files import flush
+from megalm.runtime import launch
+from megalm.runtime.logs import print_log
+
+if TYPE_CHECKING:
+    from megalm.downstream.applying import Job
+
+
+def add_arguments(parser: ArgumentParser, batch_size: int) -> None:
+    add, about = parser.add_argument, f"records at a time; default: {batch_size}"
+    add("--batch-size", type=arguments.count, default=batch_size, metavar="N", help=about)
+    about = "in tokens, beyond which a text is truncated; default: the model's"
+    add("--max-length", type=arguments.count, metavar="N", help=about)
+    add("--overwrite", action="store_true", help="replace what --to names")
+    reading.add_arguments(parser, text_unit="line")
+
+
+def add_files(parser: ArgumentParser, column: str, endings: Sequence[str]) -> None:
+    add = parser.add_argument
+    about = "files, globs, folders or URLs"
+    add("--input", required=True, nargs="+", action="extend", metavar="FILE", help=about)
+    add("--to", type=arguments.path, required=True, metavar="FILE", help=", ".join(endings))
+    about = f"the name of the new column; default: {column}"
+    add("--column", type=arguments.text, default=column, metavar="NAME", help=about)
+    precisions = "fp32", "bf16", "fp16"
+    add("--precision", type=str.lower, choices=precisions, default="fp32", help="default: fp32")
+    add_arguments(parser, batch_size=32)
+    parser.set_defaults(endings=endings)
+
+
+@contextmanager
+def alone(args: Namespace) -> Iterator[None]:
+    """In one process, with a plain message if the GPU's memory runs out."""
+    if launch.world_size() > 1:
+        raise UserError(f"{args.parser.prog} runs in one process. Start it without a launcher.")
+    print_log(to_stderr=getattr(args, "json", False))
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch is not imported yet
+            raise
+        raise UserError("The GPU's memory ran out. Lower --batch-size or --max-length.") from None
+
+
+def examples(
+    args: Namespace, flag: str, may_be_conll: bool = False, usual_key: str | None = None
+) -> Examples:
+    names, skips = getattr(args, flag.removeprefix("--")), args.on_error == "skip"
+    return Examples(names, flag, reading.options(args), skips, may_be_conll, usual_key)
+
+
+def choice(args: Namespace) -> list[str]:
+    """The flags that `megalm export` takes to find the same model."""
+    given = {"--step": args.step, "--entropy-model": args.entropy_model}
+    return [f"{flag}={value}" for flag, value in given.items() if value is not None]
+
+
+def check_output(args: Namespace) -> None:
+    if args.to.suffix.lower() not in args.endings:
+        raise UserError(f"--to: {args.to} must end in one of {', '.join(args.endings)}.")
+    if args.to.is_dir() or (args.to.exists() and not args.overwrite):
+        raise UserError(f"--to: {args.to} exists. Name another file, or add --overwrite.")
+
+
+@contextmanager
+def job(args: Namespace, records: Examples) -> Iterator["Job"]:
+    """Its file lies in a temporary folder, and moves to --to once it is whole."""
+    if args.to.exists() and any(args.to.samefile(file) for file in records.local_files):
+        raise UserError(f"--to: {args.to} is the input. Name another file.")
+    from megalm.downstream.applying import Job
+    from megalm.downstream.writing import Table
+
+    table = Table(records, args.to, args.column)
+    try:
+        args.to.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".megalm-partial-", dir=args.to.parent) as scratch:
+            file = Path(scratch, "output")
+            yield Job(records, table, file, args.batch_size, args.max_length, args.precision)
+            flush(file)
+            file.replace(args.to)
+    except OSError as error:
+        raise UserError(f"--to: cannot write {args.to}: {error.strerror or error}.") from None
+    print(f"Wrote {table.count:,} record(s) to {args.to}")

@@ -1,0 +1,1 @@
+"""Using a model through `transformers`: embedding, fine-tuning and predicting."""

@@ -1,0 +1,116 @@
+"""A run, an export or a hub model, as `transformers` loads it."""
+
+import logging
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers as hf
+
+from megalm import hub
+from megalm.data.tokenizers.files import has_tokenizer
+from megalm.errors import UserError, summary_of
+from megalm.runtime.devices import current_device
+
+log = logging.getLogger(__name__)
+
+_UNTRAINED = "pooler."  # a masked language model has none, and no mean pooling uses it
+
+
+class Pretrained:
+    def __init__(self, folder: Path, name: str) -> None:
+        hf.logging.set_verbosity_error()  # it would list the heads that are new or left out
+        hf.logging.disable_progress_bar()
+        self.folder, self.name = folder, name
+        hub.check_form(folder)
+        if not has_tokenizer(folder):
+            raise UserError(f"{name} holds no tokenizer. Save the model's own into it.")
+        with self._loading():
+            self.config = config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if config.is_encoder_decoder or not self.tokenizer.is_fast:
+            raise UserError(
+                f"{name} is a {config.model_type}. Name an encoder or a decoder alone, with a "
+                "tokenizer that `tokenizers` can run."
+            )
+        if not getattr(config, "patch_in_forward", True):
+            raise UserError(
+                f"{name} does not patch its bytes in `transformers`, which can do so only by a "
+                "plain entropy threshold, with an entropy model of Meta's kind, in fp32."
+            )
+        self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        if getattr(config, "pad_token_id", None) is None:  # a decoder's head finds the end by it
+            config.pad_token_id = self.tokenizer.pad_token_id or 0
+
+    def model(self, auto: Any, dtype: torch.dtype, is_head_new: bool = False) -> Any:
+        """On this process's device, ready to evaluate."""
+        with self._loading():
+            model, found = auto.from_pretrained(
+                self.folder,
+                config=self.config,
+                dtype=dtype,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        new = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+        if is_head_new:
+            new = {key for key in new if key.startswith(f"{model.base_model_prefix}.")}
+        if is_head_new or auto is hf.AutoModel:
+            new = {key for key in new if _UNTRAINED not in key}
+        if new:
+            raise UserError(f"{self.name} lacks {len(new)} of its weights, such as {min(new)}.")
+        return model.to(current_device())
+
+    def max_length(self, model: Any, wanted: int | None) -> int:
+        rows = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        if local := getattr(self.config, "decoder_config", None):  # which counts bytes
+            rows = local.max_position_embeddings
+        embeddings = getattr(model.base_model, "embeddings", None)
+        skipped = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        most = min(self.tokenizer.model_max_length, rows - (0 if skipped is None else skipped + 1))
+        if wanted and wanted > most:
+            raise UserError(f"--max-length: {self.name} takes at most {most:,} tokens.")
+        return int(wanted or most)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # `transformers` passes on those of each library that it uses
+            raise UserError(
+                f"transformers cannot load {self.name} ({summary_of(error)})."
+            ) from None
+
+
+@contextmanager
+def opened(path: Path, choice: list[str], beside: Path) -> Iterator[Pretrained]:
+    """What `transformers` cannot load is first exported, with the flags `choice`."""
+    if folder := transformers_folder(path):
+        if choice:
+            raise UserError(f"{choice[0].partition('=')[0]} is for a run, and {path} is not one.")
+        yield Pretrained(folder, str(path))
+        return
+    with TemporaryDirectory(prefix=".megalm-export-", dir=beside) as scratch:
+        log.info("Exporting %s to a temporary folder", path)
+        # In a process of its own, as the export and its check must see no GPU.
+        command = [sys.executable, "-m", "megalm", "export", f"--to={scratch}", *choice, "--"]
+        ended = subprocess.run([*command, str(path)], capture_output=True, text=True)
+        if ended.returncode:
+            cause = ended.stderr.rpartition("megalm: error: ")[2].strip()
+            raise UserError(cause or f"The export of {path} was killed. Is memory short?")
+        yield Pretrained(Path(scratch), str(path))
+
+
+def transformers_folder(path: Path) -> Path | None:
+    folder = hub.folder_of(hub.model_folder(path))
+    if not folder.exists():
+        raise UserError(f"{path} does not exist.")
+    raw = hub.read_json(file) if (file := folder / hub.CONFIG).is_file() else None
+    return folder if isinstance(raw, dict) and "model_type" in raw else None

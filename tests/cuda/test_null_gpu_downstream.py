@@ -1,0 +1,28 @@
+"""`embed`, `finetune` and `predict` on the null GPU, which shows no values."""
+
+import numpy as np
+import pytest
+import torch
+
+from megalm.downstream import running
+from tests.cuda.null_runs import IS_NULL
+from tests.downstream.making import finetuned, read_table, reviews, run, write_model, write_table
+
+pytestmark = [pytest.mark.null_gpu, pytest.mark.skipif(not IS_NULL, reason="needs the null GPU")]
+
+
+def test_the_three_commands_run_on_one_gpu(tmp_path, capsys, monkeypatch):
+    def noting(model, batch, real=running.inputs_of):
+        seen.add((str(model.device), model.dtype))
+        return real(model, batch)
+
+    seen, model = set(), write_model(tmp_path / "model")
+    monkeypatch.setattr(running, "inputs_of", noting)
+    file = write_table(tmp_path / "a.csv", **reviews(30))
+    run(capsys, "embed", model, "--input", file, "--to", tmp_path / "a.npy", "--precision=bf16")
+    assert np.load(tmp_path / "a.npy").shape == (30, 32) and seen == {("cuda:0", torch.bfloat16)}
+    seen.clear()
+    finetuned(capsys, model, file, tmp_path / "tuned", "--epochs=2", "--seeds=2")
+    assert not torch.cuda.max_memory_allocated(1)
+    run(capsys, "predict", tmp_path / "tuned", "--input", file, "--to", tmp_path / "b.csv")
+    assert len(read_table(tmp_path / "b.csv")) == 30 and seen == {("cuda:0", torch.float32)}

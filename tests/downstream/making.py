@@ -1,0 +1,102 @@
+"""Tiny random models of `transformers`, records whose labels their words give away, and running."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers as hf
+
+from megalm.cli import main
+
+FILLERS = ["the", "a", "sees", "near", "old", "boat", "river", "house"]
+PEOPLE, PLACES = ["anna", "erik"], ["lund", "kiruna"]
+PIECES = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "good", "bad", "##s", *FILLERS, *PEOPLE, *PLACES]
+LENGTH = 24
+
+
+def write_model(folder, kind="bert"):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 64, "max_position_embeddings": LENGTH}
+    roles = {"unk_token": "[UNK]", "pad_token": "[PAD]"}
+    if kind in ("bert", "modernbert"):
+        model = tokenizers.models.WordPiece(dict(zip(PIECES, range(len(PIECES)), strict=True)))
+        backend = tokenizers.Tokenizer(model)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    else:  # in which a word's first piece holds the space before it
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = bytes_ = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        trainer = tokenizers.trainers.BpeTrainer(
+            special_tokens=PIECES[:4], initial_alphabet=bytes_.alphabet(), show_progress=False
+        )
+        backend.train_from_iterator([*PIECES[4:], " ".join(["", *PIECES[4:]])], trainer)
+    if is_decoder := kind == "llama":
+        roles = {"eos_token": "[UNK]", "unk_token": "[UNK]"}  # as GPT-2 has them
+    else:
+        marks = [("[CLS]", 2), ("[SEP]", 3)]
+        framing = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", None, marks)
+        backend.post_processor, sizes["pad_token_id"] = framing, 1
+    hf.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(kind, vocab_size=backend.get_vocab_size(), **sizes)
+    auto = hf.AutoModelForCausalLM if is_decoder else hf.AutoModelForMaskedLM
+    auto.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def sentences(count, words=FILLERS, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.choice(words, rng.integers(3, 9)).tolist() for _ in range(count)]
+
+
+def reviews(count=120):
+    moods = ["good", "bad", "bad"] * (count // 3)
+    texts = [" ".join([*own, mood]) for own, mood in zip(sentences(count), moods, strict=True)]
+    return {"text": texts, "label": moods}
+
+
+def tags_of(words):
+    return ["B-PER" if word in PEOPLE else "B-LOC" if word in PLACES else "O" for word in words]
+
+
+def write_table(file, **columns):
+    with Path(file).open("w", newline="") as stream:
+        csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
+    return file
+
+
+def write_records(file, **columns):
+    rows = (dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_table(file):
+    with Path(file).open(newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+def read_records(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def run(capsys, *words):
+    capsys.readouterr()
+    main(list(map(str, words)))
+    return capsys.readouterr()
+
+
+def finetuned(capsys, model, train, to, *flags):
+    """The scores, and the log."""
+    printed = run(capsys, "finetune", model, "--train", train, "--to", to, "--json", *flags)
+    return json.loads(printed.out), printed.err
+
+
+@torch.no_grad()
+def mean_pooled(folder, texts, **options):
+    """One text at a time, and so without padding."""
+    model, tokenizer = (auto.from_pretrained(folder) for auto in (hf.AutoModel, hf.AutoTokenizer))
+    inputs = (tokenizer(own, return_tensors="pt", truncation=True, **options) for own in texts)
+    return np.stack([model(own.input_ids).last_hidden_state[0].mean(dim=0) for own in inputs])

@@ -1,0 +1,163 @@
+"""`megalm embed` against `transformers`' own mean pooling."""
+
+import datetime
+import json
+import re
+import shutil
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from safetensors.torch import load_file, save_file
+
+from megalm.downstream import running
+from tests.downstream.making import (
+    LENGTH,
+    mean_pooled,
+    run,
+    sentences,
+    write_records,
+    write_table,
+)
+from tests.export.checking import export, refusal
+from tests.helpers import extra, train, write_config
+
+TEXTS = [" ".join(words) for words in sentences(21)]
+
+
+def embedded(capsys, model, file, *flags):
+    log = run(capsys, "embed", model, "--input", file, "--to", f"{file}.npy", *flags).out
+    return np.load(f"{file}.npy"), log
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "llama"])
+def test_it_is_the_mean_pooling_in_order(tmp_path, capsys, monkeypatch, model_of, kind):
+    monkeypatch.setattr(running, "_WINDOW_RECORDS", 8)
+    texts = [*TEXTS[:9], "boat " * 700, "the aspirin", *TEXTS[9:], "river " * 30]
+    file = write_table(tmp_path / "a.csv", id=range(len(texts)), text=texts)
+    vectors, log = embedded(capsys, model_of(kind), file, "--batch-size=3")
+    length = LENGTH - 2 * (kind == "roberta")
+    expected = mean_pooled(model_of(kind), texts, max_length=length)
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    assert f"2 record(s) were truncated to {length} tokens. The first: {file}, line 11" in log
+    if kind in ("bert", "modernbert"):
+        assert re.search(r"1 record\(s\) have unknown tokens.*a.csv, line 12", log)
+    else:
+        assert "0 records have unknown tokens" in log
+
+
+def test_batches_are_of_like_length(tmp_path, capsys, monkeypatch, bert):
+    def noting(model, batch, real=running.inputs_of):
+        lengths.append({len(own.ids) for own in batch})
+        return real(model, batch)
+
+    lengths, file = [], write_table(tmp_path / "a.csv", text=["a", "a a a a"] * 4)
+    monkeypatch.setattr(running, "inputs_of", noting)
+    embedded(capsys, bert, file, "--batch-size=4")
+    assert lengths[-2:] == [{6}, {3}]
+
+
+@pytest.mark.parametrize("family", ["bert", extra("gpt")])
+def test_a_run_gives_what_its_export_does(tmp_path, capsys, family):
+    settings = "model={layers: 1, activation: gelu_tanh}", "checkpoint.every=1", "train.steps=2"
+    folder, texts = train(write_config(tmp_path, family), *settings), ["w5 w6 w8", "w9", "w10 w12"]
+    vectors, _ = embedded(capsys, folder, write_table(tmp_path / "a.csv", text=texts), "--step=1")
+    expected = mean_pooled(export(folder, tmp_path / "export", "--step=1"), texts)
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    assert not list(tmp_path.glob(".megalm-[pe]*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.csv", 'text\nboat\n\n""\nriver\n', 4),
+        ("a.csv", "My texts\n\nID;Text\n1;boat\n;\n2;\n3;river\n", 6),
+        ("a.jsonl", '{"text": "boat"}\n\n{"text": null}\n{"text": "river"}', 3),
+        ("a.json", '["boat",\n" ", "river"]', 2),
+    ],
+)
+def test_an_empty_text_keeps_its_row(tmp_path, capsys, model_of, name, content, line):
+    (file := tmp_path / name).write_text(content)
+    vectors, log = embedded(capsys, model_of("bert"), file)
+    expected = mean_pooled(model_of("bert"), ["boat", "", "river"], max_length=LENGTH)
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    assert f"stand for no text. The first: {file}, line {line}" in log
+    if name != "a.json":
+        vectors, _ = embedded(capsys, model_of("llama"), file, "--overwrite")
+        assert vectors.any(axis=1).tolist() == [True, False, True]
+
+
+def test_each_line_of_plain_text_is_a_record(tmp_path, capsys, bert):
+    (file := tmp_path / "a.txt").write_text("\n".join([*TEXTS[:3], "", *TEXTS[3:6], "", TEXTS[6]]))
+    expected = mean_pooled(bert, TEXTS[:7], max_length=LENGTH)
+    np.testing.assert_allclose(embedded(capsys, bert, file)[0], expected, atol=1e-5)
+
+
+def test_parquet_keeps_the_columns_and_their_types(tmp_path, capsys, monkeypatch, bert):
+    monkeypatch.setattr(running, "_WINDOW_RECORDS", 2)
+    columns = {
+        "hash": pa.array([2**64 - 1, 1, None], pa.uint64()),
+        "text": ["boat", None, "river"],
+        "late": pa.array([None, None, 3], pa.int8()),
+        "at": pa.array([1, 2, 3], pa.timestamp("ns", datetime.UTC)),
+        "kind": pa.array(["x", "y", "x"]).dictionary_encode(),
+        "parts": [[{"a": 1}], [], None],
+    }
+    pq.write_table(pa.table(columns), file := tmp_path / "in.parquet")
+    run(capsys, "embed", bert, "--input", file, "--to", to := tmp_path / "new/out.parquet")
+    table, given = pq.read_table(to), pq.read_table(file)
+    assert table.schema.types[:-1] == given.schema.types
+    assert table.drop_columns("embedding").to_pylist() == given.to_pylist()
+    expected = mean_pooled(bert, ["boat", "", "river"], max_length=LENGTH)
+    np.testing.assert_allclose(table["embedding"].to_pylist(), expected, atol=1e-5)
+
+    file = write_records(tmp_path / "in.jsonl", text=TEXTS[:5], n=[None, None, 1, 2, 2.5])
+    run(capsys, "embed", bert, "--input", file, "--to", to, "--overwrite")
+    assert pq.read_table(to)["n"].to_pylist() == [None, None, 1, 2, 2.5]
+    write_records(file, text=TEXTS[:3], n=[1, 2, "x"])
+    error = refusal(capsys, "embed", bert, "--input", file, "--to", to, "--overwrite")
+    assert 'The column "n"' in error and len(pq.read_table(to)) == 5
+
+
+@pytest.mark.parametrize("ending", ["npy", extra("parquet")])
+def test_pythons_memory_is_flat_at_ten_times_the_input(tmp_path, capsys, monkeypatch, bert, ending):
+    def peak(count):
+        file = write_table(tmp_path / "a.csv", text=[f"{n} {'old ' * 99}" for n in range(count)])
+        tracemalloc.start()
+        run(capsys, "embed", bert, "--input", file, "--to", tmp_path / f"{count}.{ending}")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    monkeypatch.setattr(running, "_WINDOW_RECORDS", 64)
+    peak(1)
+    assert peak(3000) < 1.2 * peak(300)
+
+
+def test_nothing_is_replaced_or_half_written(tmp_path, capsys, bert):
+    pq.write_table(pa.table({"text": TEXTS}), file := tmp_path / "a.parquet")
+    command = "embed", bert, "--input", file, "--to"
+    assert "exists" in refusal(capsys, *command, file)
+    assert "is the input" in refusal(capsys, *command, file, "--overwrite")
+    assert "must end in one of .npy, .parquet" in refusal(capsys, *command, tmp_path / "a.csv")
+    assert "at most 24 tokens" in refusal(capsys, *command, tmp_path / "a.npy", "--max-length=25")
+    (bad := tmp_path / "b.jsonl").write_text('{"text": "boat"}\n{"text"\n{"text": "river"}\n')
+    assert "b.jsonl, line 2" in refusal(capsys, "embed", bert, "--input", bad, "--to", f"{bad}.npy")
+    assert sorted(tmp_path.iterdir()) == [file, bad]
+    vectors, log = embedded(capsys, bert, bad, "--on-error=skip")
+    assert len(vectors) == 2 and log.count(f"are left out. The first: {bad}, line 2") == 1
+
+
+def test_a_model_that_is_not_whole_or_brings_code_is_refused(tmp_path, capsys, bert):
+    folder, file = shutil.copytree(bert, tmp_path / "m"), write_table(tmp_path / "a.csv", text="a")
+    command = "embed", folder, "--input", file, "--to", tmp_path / "a.npy"
+    tensors = load_file(bert / "model.safetensors")
+    del tensors["bert.encoder.layer.0.output.dense.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert "lacks 1 of its weights, such as encoder.layer.0.output" in refusal(capsys, *command)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "custom code" in refusal(capsys, *command) and not (tmp_path / "ran").exists()

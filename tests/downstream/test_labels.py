@@ -1,0 +1,150 @@
+"""Labelled files as people save them, the task that they imply, and what is held out."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from megalm.data.readers.record import ReadOptions
+from megalm.downstream.examples import Examples
+from megalm.downstream.finetuning import held_out_share
+from megalm.downstream.labels import labelled, task_of
+from megalm.errors import UserError
+from tests.downstream.making import write_records, write_table
+
+WORDS = [["Anna", "#", "Lund", "."], ["Se", "7"]]
+TAGS = [["B-PER", "O", "B-LOC", "O"], ["O", "O"]]
+
+
+def records_of(file, label=None):
+    return labelled(Examples([str(file)], "--train", ReadOptions(), False, True), label)[0]
+
+
+def task_with(tmp_path, labels, kind=None):
+    texts = [f"text {n}" for n in range(len(labels))]
+    return task_of(records_of(write_records(tmp_path / "a.jsonl", text=texts, label=labels)), kind)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "classes", "targets"),
+    [
+        (["no", "yes ", "NA", "no"], None, ["no", "yes"], [0, 1, 0]),
+        (["1", "0", "1.0", ""], None, ["0", "1"], [1, 0, 1]),
+        ([True, False, None], None, [False, True], [1, 0]),
+        ([10, 2, 1], "classify", [1, 2, 10], [2, 1, 0]),
+        (["1", "2", "3", "4+"], "classify", ["1", "2", "3", "4+"], [0, 1, 2, 3]),
+        ([1, 2, 3], "regress", [], [1, 2, 3]),
+        ([1.5, 2, float("nan")], None, [], [1.5, 2]),
+        (["5,3", "\u22121,250", "#N/A", "2E-1"], None, [], [5.3, -1.25, 0.2]),
+        ([*range(100, 130)], None, [], [*range(100, 130)]),
+    ],
+)
+def test_the_labels_give_the_task(tmp_path, labels, kind, classes, targets):
+    task = task_with(tmp_path, labels, kind)
+    assert task.kind == ("classify" if classes else "regress")
+    assert (task.classes, task.targets) == (classes, targets)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "cause"),
+    [
+        ([1, 2, 3, 4, 5] * 9, None, "5 whole numbers from 1 to 5.* Add --task"),
+        (["1.5", "2.5", ">10", "3"], None, "line 3: the label '>10' is no number"),
+        (["1.5", "high"], "regress", "line 2: the label 'high' is no number"),
+        (["1,250", "3,400", "12"], None, "decimal or a thousands comma"),
+        (["Yes", "no", "yes"], None, "line 3.*letter case from 'Yes' in .*line 1"),
+        (["a", "a"], None, "nothing to learn"),
+        ([f"id{n}" for n in range(30)], None, "nearly as many as there are records"),
+        ([["a"], ["a", "b", "c"]], None, r"1 tag\(s\) for 2 word.*only one label"),
+        ([["a"], ["b"]], "classify", "only one label"),
+        ([None, ""], None, "no record with both a text and"),
+    ],
+)
+def test_unclear_labels_are_refused(tmp_path, labels, kind, cause):
+    with pytest.raises(UserError, match=cause):
+        task_with(tmp_path, labels, kind)
+
+
+def lines(form, top=""):
+    blocks = (
+        "".join(form.format(n=n, word=word, tag=tag) + "\n" for n, (word, tag) in enumerate(own, 1))
+        for own in map(zip, WORDS, TAGS)
+    )
+    return top + "\n".join(blocks)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "label"),
+    [
+        ("a.conll", lines("{word} {tag}"), None),
+        ("eng.train", lines("{word} NN I-NP {tag}", "-DOCSTART- -X- -X- O\n\n"), "ner"),
+        ("a.TXT", "\ufeff" + lines("{word}\t{tag}").replace("\n", "\r\n") + "\r\n\r\n", "tag"),
+        ("a.tsv", lines("{word}\tX\t{tag}", "Word\tPOS\tNER\n"), "ner"),
+        ("a.iob2", lines("{n}\t{word}\t{tag}\t-\t-", "# sent_id = 1\n"), "3"),
+        ("a.conllu", lines("{n}\t{word}\t_\t{tag}" + "\t_" * 6, "1-2" + "\t_" * 9 + "\n"), None),
+    ],
+)
+def test_conll_in_its_usual_forms(tmp_path, name, content, label):
+    (file := tmp_path / name).write_bytes(content.encode())
+    records = records_of(file, label)
+    assert [(own.example.words, own.label) for own in records] == [*zip(WORDS, TAGS, strict=True)]
+
+
+def test_lists_of_tokens_and_tags_in_any_table(tmp_path):
+    texts = [" ".join(own) for own in WORDS]
+    pq.write_table(pa.table({"tokens": WORDS, "ner_tags": TAGS}), tmp_path / "a.parquet")
+    for file in (
+        tmp_path / "a.parquet",
+        write_records(tmp_path / "a.jsonl", text=["Anna # Lund.", "Se 7"], tokens=WORDS, tags=TAGS),
+        write_table(tmp_path / "pandas.csv", tokens=WORDS, tags=TAGS),
+        write_table(tmp_path / "numpy.csv", words=map(np.array, WORDS), tags=map(np.array, TAGS)),
+        write_table(tmp_path / "spaces.csv", text=texts, labels=map(" ".join, TAGS)),
+    ):
+        task = task_of(records := records_of(file), None)
+        assert [own.example.words for own in records] == WORDS
+        assert [[task.classes[at] for at in own] for own in task.targets] == TAGS
+
+
+def test_a_conll_line_that_lacks_its_tag_is_named(tmp_path):
+    (file := tmp_path / "a.conll").write_text("a O\nb O\n\nc O\nd\n")
+    with pytest.raises(UserError, match=r"line 5: it has 1 column\(s\), and most lines have 2"):
+        records_of(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "\ufeffAssay 7\r\n\r\nSMILES;p IC50\r\nCCO;5,5\r\n;\r\nCCN;6\r\nCCC;\r\n"),
+        ("a.tsv", "smiles\tpIC50\n\nCCO\t5.5\n\nCCN\t6\n\nCCC\t\n"),
+        ("a.txt", "pic50\tsmiles\n5.5\tCCO\n\n6\tCCN\n"),
+        ("a.smi", "smiles pIC50\nCCO 5.5\nCCN 6\nCCC\n"),
+        (
+            "a.json",
+            '[{"smiles": "CCC"}, {"smiles": "CCO", "pIC50": 5.5}, {"smiles": "CCN", "pIC50": 6}]',
+        ),
+    ],
+)
+def test_tables_as_they_are_saved(tmp_path, name, content):
+    (file := tmp_path / name).write_bytes(content.encode())
+    records = records_of(file, "pIC50")
+    assert [own.example.text for own in records] == ["CCO", "CCN"]
+    assert task_of(records, None).targets == [5.5, 6]
+    with pytest.raises(UserError, match=r'(?i)no column "value" among .*smiles'):
+        records_of(file, "value")
+    with pytest.raises(UserError, match="is the text itself"):
+        records_of(file, "smiles")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_identical_texts_lie_on_one_side_whatever_the_order(tmp_path, seed):
+    def sides(texts, seed):
+        records = records_of(write_table(tmp_path / "a.csv", text=texts, label=range(len(texts))))
+        places = held_out_share(records, 0.2, seed)
+        assert sorted(places[0] + places[1]) == [*range(len(texts))]
+        return [{texts[at].split()[1] for at in side} for side in places]
+
+    rng = np.random.default_rng(seed)
+    texts = [f"{rng.choice(['text', 'Text '])} {n}" for n in rng.integers(50, size=200)]
+    train, held_out = sides(texts, seed)
+    assert not train & held_out and len(held_out) == pytest.approx(len(train) / 4, abs=1.5)
+    assert sides(texts[::-1], seed)[1] == held_out != sides(texts, seed + 1)[1]
