@@ -56,6 +56,7 @@ class Pretrained:
                 config=self.config,
                 dtype=dtype,
                 trust_remote_code=False,
+                use_kernels=False,  # it would fetch code from the hub, which few GPU nodes reach
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )

@@ -58,7 +58,9 @@ def _their_model(folder: Path, causal: bool) -> Any:
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, loading = auto.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    model, loading = auto.from_pretrained(
+        folder, output_loading_info=True, dtype=torch.float32, use_kernels=False
+    )
     if missing := loading["missing_keys"]:
         raise unlike(f"transformers misses {', '.join(sorted(missing))}")
     return model
