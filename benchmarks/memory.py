@@ -98,6 +98,9 @@ CASES = [  # a config of examples/, the GPUs, and overrides
     "blt-1b 8 train.recompute=full",
     "blt-1b 8 tensor=2 sequence=true",
     "blt-1b 8 pipeline=2",
+    "gpt-125m 1 micro=16 train.cuda_graphs=true",
+    "bert-base 8 train.cuda_graphs=true",
+    "blt-1b 8 train.cuda_graphs=true",
 ]
 
 
@@ -172,7 +175,10 @@ def peaks(job: Job) -> dict[str, int]:
                 if tables := getattr(model, "tables", None):
                     plan_loans(tables, batches, model._lookups)
             torch.cuda.reset_peak_memory_stats()  # the first step compiles
+            if trainer.graphs:  # a replay allocates nothing, so this step records them again
+                trainer.graphs.reset()
             trainer.step(batches)
+        assert not trainer.graphs or trainer.graphs.replays, trainer.graphs.problem
         return {
             "peak": torch.cuda.max_memory_allocated() - left,
             "between_steps": torch.cuda.memory_allocated() - left,
@@ -183,7 +189,7 @@ def peaks(job: Job) -> dict[str, int]:
 
 def measured(case: str, folder: Path) -> Iterator[dict[str, Any]]:
     config, ranks = config_of(case, folder)
-    job = prepare(config.with_train(cuda_graphs=False), Layout.of(config, ranks))
+    job = prepare(config.with_train(cuda_graphs=bool(config.train.cuda_graphs)), Layout.of(config, ranks))
     first, *others = memory_by_rank(job.config, job.layout)
     for estimate in (first, *others[-1:]):
         with as_rank(estimate.ranks[0], ranks):

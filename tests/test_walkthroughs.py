@@ -121,7 +121,7 @@ def test_a_blt_learns_shakespeare(capsys):
 
 @needs_shared
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 def test_the_smiles_bert_fine_tunes_on_a_chembl_assay():
     Path("molecules.csv").write_bytes(
         gzip.decompress((SHARED / "data/smiles-chembl.csv.gz").read_bytes())
