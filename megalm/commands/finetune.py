@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, files = parser.add_argument, {"nargs": "+", "action": "extend", "metavar": "FILE"}
     add("--train", required=True, help="files, globs, folders or URLs", **files)  # type: ignore[arg-type]
     add("--label", metavar="COLUMN", help="default: label, tags, ner_tags or upos")
+    add("--keep-na", action="store_true", help="NA and the like are classes, not missing labels")
     add("--task", type=str.lower, choices=TASKS, help="default: by the labels")
     add("--to", type=arguments.path, required=True, metavar="DIR")
     held_out = parser.add_mutually_exclusive_group().add_argument
@@ -69,12 +70,12 @@ def run(args: Namespace) -> None:
 
 def _data(args: Namespace) -> "Data":
     """The labels are checked before the slow imports."""
-    may_be_conll = args.task in (None, TAG)
-    train, left_out = labelled(downstream.examples(args, "--train", may_be_conll), args.label)
+    may_be_conll, labels = args.task in (None, TAG), (args.label, args.keep_na)
+    train, left_out = labelled(downstream.examples(args, "--train", may_be_conll), *labels)
     validation, more = list[Any](), 0
     if args.validation:
         examples = downstream.examples(args, "--validation", may_be_conll)
-        validation, more = labelled(examples, args.label)
+        validation, more = labelled(examples, *labels)
     task = task_of(records := train + validation, args.task)
     from megalm.downstream.finetuning import Data, held_out_share, unseen
 

@@ -12,7 +12,7 @@ from typing import Any
 from megalm.data.readers import conll
 from megalm.data.readers.columns import candidates
 from megalm.data.readers.files import InputFile, list_files
-from megalm.data.readers.formats import named_format
+from megalm.data.readers.formats import named_format, settled
 from megalm.data.readers.ranges import Reading, ranges_of, start_of
 from megalm.data.readers.record import ReadOptions, Reject, Row, RowOptions
 from megalm.errors import UserError
@@ -29,6 +29,7 @@ _FIRST_RECORDS = 20
 class Example:
     row: Row
     file: str
+    is_named: bool  # whether the text's key was chosen, and is not just the evident one
 
     @property
     def place(self) -> str:
@@ -41,10 +42,8 @@ class Example:
     @property
     def words(self) -> list[str]:
         """To tag: those that the record lists, or else what its text has between white space."""
-        for value in (*map(self.field, _WORD_KEYS), self.row[0]):
-            if (items := as_list(value)) and all(isinstance(item, str) for item in items):
-                return items
-        return self.text.split()
+        values = *map(self.field, () if self.is_named else _WORD_KEYS), self.row[0]
+        return next(filter(None, map(_as_words, values)), None) or self.text.split()
 
     def field(self, name: str) -> Any:
         """None if it has none. Letter case, spaces and underscores do not matter."""
@@ -100,7 +99,9 @@ class Examples:
             for record in _records(file, options):
                 if isinstance(record, Row):
                     is_empty = False
-                    yield Example(record, file.name)
+                    if is_named := options.keys != (None,):
+                        record[0] = _as_words(record[0]) or record[0]
+                    yield Example(record, file.name, is_named)
                 elif self._skips:
                     bad.add(str(record))
                 else:
@@ -126,6 +127,11 @@ def as_list(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
+def _as_words(value: Any) -> list[str] | None:
+    items = as_list(value)
+    return items if items and all(isinstance(item, str) for item in items) else None
+
+
 def _records(file: InputFile, options: ReadOptions) -> Iterator[Any]:
     """Of the whole file at once, as the lines of a part would count from its own start."""
     first, *_ = ranges_of([file], options)
@@ -133,10 +139,19 @@ def _records(file: InputFile, options: ReadOptions) -> Iterator[Any]:
 
 
 def _with_format(file: InputFile, options: ReadOptions, may_be_conll: bool) -> ReadOptions:
-    is_open = options.format is None and named_format(file.name) in ("text", "csv", None)
-    if may_be_conll and is_open and ".csv" not in file.name.lower():
-        is_conll = conll.looks_like_conll(start_of(file, options, 1 << 16))
-        return replace(options, format="conll") if is_conll else options
+    """Many CoNLL files are called .txt or .tsv."""
+    kind = named_format(file.name)
+    is_open = options.format is None and options.keys == (None,) and kind in ("text", "csv", None)
+    if not (may_be_conll and is_open and conll.has_the_shape(start := start_of(file, options))):
+        return options
+    if conll.is_evident(start):
+        log.info("Reading %s as CoNLL", file.name)
+        return replace(options, format="conll")
+    if settled(options, file.name, lambda: start).format == "text":
+        raise UserError(
+            f"{file.name} could have a word on each line, as in CoNLL, or a text. Say which with "
+            "--format conll or --format text."
+        )
     return options
 
 

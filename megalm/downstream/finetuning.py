@@ -11,6 +11,7 @@ from typing import Any
 
 from sklearn.model_selection import GroupShuffleSplit
 
+from megalm import hub
 from megalm.downstream import fitting
 from megalm.downstream.encoding import Encoder
 from megalm.downstream.examples import Tally
@@ -52,9 +53,28 @@ class Data:
         values = {self.task.targets[at] for at in self.held_out if self.task.kind == REGRESS}
         if len(values) == 1:
             raise UserError("All held-out labels are equal, so there is no R². Hold out more.")
+        if self.task.kind != REGRESS:
+            self._check_classes()
 
     def targets(self, places: list[int]) -> list[Any]:
         return [self.task.targets[at] for at in places]
+
+    def _check_classes(self) -> None:
+        def classes(at: int) -> list[int]:
+            return self.task.targets[at] if self.task.kind == TAG else [self.task.targets[at]]
+
+        trained = {own for at in self.train for own in classes(at)}
+        new = Tally("are held out with a label that no training record has, and count as misses")
+        for at in self.held_out:
+            if not trained.issuperset(classes(at)):
+                new.add(self.records[at].example.place)
+        if all(trained.isdisjoint(classes(at)) for at in self.held_out):
+            first = self.records[self.held_out[0]]
+            raise UserError(
+                f"No held-out label is that of a training record, such as {first.label!r:.60} in "
+                f"{first.example.place}. Spell the labels of both alike."
+            )
+        new.report()
 
 
 def held_out_share(records: Sequence[Labelled], share: float, seed: int) -> list[list[int]]:
@@ -129,12 +149,18 @@ def finetune(pretrained: Pretrained, data: Data, options: Options, to: Path) -> 
 
 
 def _identity(record: Labelled) -> str:
-    """Many tokenizers give texts that differ only in case or spacing the same ids."""
-    return " ".join(record.example.text.casefold().split())
+    """Many tokenizers give texts that differ only in case or spacing the same ids.
+
+    A single word keeps its case, which in a SMILES string tells molecules apart.
+    """
+    words = record.example.words
+    return "".join(words).casefold() if len(words) > 1 else "".join(words)
 
 
 def _save(model: Any, pretrained: Pretrained, max_length: int, to: Path) -> None:
     model.save_pretrained(to)
+    for file in to.glob("*.safetensors"):  # which that library writes for its owner alone
+        shutil.copymode(to / hub.CONFIG, file)
     tokenizer = pretrained.tokenizer
     tokenizer.model_max_length = max_length
     tokenizer.save_pretrained(to)

@@ -24,6 +24,7 @@ from megalm.runtime.devices import has_bf16
 _PROBLEMS = {CLASSIFY: "single_label_classification", REGRESS: "regression", TAG: None}
 _NO_TAG = -100
 _BASE_WIDTH, _BASE_LR = 768, 5e-5
+_MOST_OFFSET = 20  # in standard deviations
 _LEAST_STEPS, _EPOCHS = 1000, range(3, 21)
 
 
@@ -83,7 +84,10 @@ def fit(
     last, mean, scale = _last_layer(model), 0.0, 1.0
     if kind == REGRESS:
         values = [value for _, value in records]
-        mean = 0.0 if last.bias is None else fmean(values)
+        mean = fmean(values)
+        if last.bias is None:
+            _check_offset(mean, pstdev(values))
+            mean = 0.0
         scale = pstdev(values, mean) or 1.0
         records = [(encoded, (value - mean) / scale) for encoded, value in records]
     steps = recipe.epochs * math.ceil(len(records) / recipe.batch_size)
@@ -114,6 +118,14 @@ def fit(
         last.weight.mul_(scale)
         if last.bias is not None:
             last.bias.mul_(scale).add_(mean)
+
+
+def _check_offset(mean: float, spread: float) -> None:
+    if abs(mean) > _MOST_OFFSET * spread:
+        raise UserError(
+            f"The labels lie around {mean:.4g} with a spread of {spread:.2g}, and a decoder's head "
+            "has no bias to learn that offset with. Subtract it from them, or fine-tune an encoder."
+        )
 
 
 class _OnOneGpu(hf.TrainingArguments):

@@ -4,9 +4,10 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from megalm.data.readers import conll
@@ -21,6 +22,8 @@ _EVIDENT = ("label", "labels", conll.TAGS, "ner_tags", "upos")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_ANY_TAGS = re.compile(r"^(tags?|labels?)$|ner|entit|bio|iob", re.IGNORECASE)
+_AMOUNT = re.compile(r"[<>~=\s$€£]*[-+]?[\d.,]+\s*\D{0,6}")  # with a unit or a bound
 _FEW_CLASSES = 20
 
 
@@ -37,17 +40,22 @@ class Task:
     targets: list[Any]  # of each record: a class's place, a number, or a place for each word
 
 
-def labelled(examples: Examples, name: str | None) -> tuple[list[Labelled], int]:
+def labelled(
+    examples: Examples, name: str | None, keeps_na: bool = False
+) -> tuple[list[Labelled], int]:
     """The records that have a text and a label, and the count of the others."""
-    unlabelled = Tally("have no label (it is empty, null or NA), and are left out")
+    missing = ("",) if keeps_na else _MISSING
+    unlabelled = Tally(
+        f"have no label ({'' if keeps_na else 'NA, '}empty or null), and are left out"
+    )
     empty, found = Tally("have an empty text, and are left out"), list[Labelled]()
     names, column = dict[str, None](), None
     for example in examples:
         if not example.row.fields.keys() <= names.keys():
             names |= dict.fromkeys(example.row.fields)
             column = _column([*names], name, example)
-        label = None if column is None else example.field(column)
-        if _is_missing(label):
+        label = None if column is None else _label(example, column)
+        if label in (None, []) or str(label).strip().lower() in missing:
             unlabelled.add(example.place)
         elif not example.text.strip():
             empty.add(example.place)
@@ -93,11 +101,14 @@ def _column(names: list[str], name: str | None, example: Example) -> str | None:
     found = next(filter(None, ([names[at] for at in candidates(names, key)] for key in keys)), [])
     if len(found) > 1 or (found and f"{found[0]}.1" in names):
         raise UserError(f'{example.file} has several columns named "{found[0]}". Rename one.')
-    is_unnamed = isinstance(example.row, conll.Sentence) and conll.TAGS in names
-    if not found and is_unnamed and not (name or "").isdigit():
-        log.info("%s does not name its columns. The last holds the tags.", example.file)
-        return conll.TAGS
-    return found[0] if found else None
+    if found or not isinstance(example.row, conll.Sentence):
+        return found[0] if found else None
+    if name and name.isdigit():
+        return dict(enumerate(names, start=1)).get(int(name))
+    others = [own for own in names if own != conll.WORDS]
+    if conll.TAGS in names:  # the file names no column
+        return conll.TAGS if len(others) == 1 or _ANY_TAGS.search(name or "") else None
+    return others[0] if len(others) == 1 and not name else None
 
 
 def _slimmed(example: Example) -> Example:
@@ -107,8 +118,13 @@ def _slimmed(example: Example) -> Example:
     return example
 
 
-def _is_missing(label: Any) -> bool:
-    return label is None or label == [] or str(label).strip().lower() in _MISSING
+def _label(example: Example, column: str) -> Any:
+    """`datasets` stores a class as its number, and no class as -1."""
+    label = example.field(column)
+    if (names := example.row.class_names.get(column)) is None:
+        return None if isinstance(label, float) and math.isnan(label) else label
+    name_of = dict(enumerate(names)).get
+    return list(map(name_of, label)) if isinstance(label, list) else name_of(label)
 
 
 def _are_tags(records: Sequence[Labelled]) -> bool:
@@ -134,9 +150,16 @@ def _tagging(records: Sequence[Labelled]) -> Task:
     spellings = {str(tag): tag for its in tags for tag in its}
     if len(spellings) < 2:
         raise _error(records[0], "has the only tag that there is. Is --label the right column?")
+    odd = {name for name in spellings if not conll.SPAN_TAG.fullmatch(name)}
+    if len(odd) <= len(spellings) / 2 and any(name[:2] in ("B-", "I-") for name in spellings):
+        for own, its in zip(records, tags, strict=True):
+            if strays := odd.intersection(map(str, its)):
+                raise _error(own, f"has {min(strays)!r} among tags of the form O, B-X and I-X")
     places = {name: at for at, name in enumerate(sorted(spellings))}
     classes = [spellings[name] for name in places]
-    return Task(TAG, classes, [[places[str(tag)] for tag in its] for its in tags])
+    targets = [[places[str(tag)] for tag in its] for its in tags]
+    _log_counts("tags", classes, chain(*targets))
+    return Task(TAG, classes, targets)
 
 
 def _numbers(records: Sequence[Labelled]) -> list[float | None]:
@@ -157,7 +180,11 @@ def _kind(records: Sequence[Labelled], numbers: list[float | None]) -> str:
         if len(values) > 2:
             odd = records[numbers.index(None)]
             raise _error(odd, "is no number, unlike others. Mend it, or add --task classify")
-        if len({str(own.label) for own in records}) > max(_FEW_CLASSES, 0.8 * len(records)):
+        spellings = {str(own.label).strip() for own in records}
+        if sum(bool(_AMOUNT.fullmatch(own)) for own in spellings) > _FEW_CLASSES / 2:
+            odd = records[numbers.index(None)]
+            raise _error(odd, "looks like an amount. Keep only its number, or add --task classify")
+        if len(spellings) > max(_FEW_CLASSES, 0.8 * len(records)):
             cause = "is one of nearly as many as there are records. Check --label, or add --task"
             raise _error(records[0], cause)
         return CLASSIFY
@@ -192,9 +219,13 @@ def _classification(records: Sequence[Labelled], numbers: list[float | None]) ->
     labels = (firsts[key].label for key in places)
     classes = [own if isinstance(own, int | float) else str(own).strip() for own in labels]
     targets = [places[key] for key in keys]
-    counts = ", ".join(f"{classes[at]} ({n:,})" for at, n in Counter(targets).most_common(10))
-    log.info("%d classes: %s%s", len(classes), counts, ", ..." * (len(classes) > 10))
+    _log_counts("classes", classes, targets)
     return Task(CLASSIFY, classes, targets)
+
+
+def _log_counts(noun: str, classes: list[Any], targets: Iterable[int]) -> None:
+    counts = ", ".join(f"{classes[at]} ({n:,})" for at, n in Counter(targets).most_common(10))
+    log.info("%d %s: %s%s", len(classes), noun, counts, ", ..." * (len(classes) > 10))
 
 
 def _error(own: Labelled, cause: str) -> UserError:

@@ -50,6 +50,8 @@ class Pretrained:
 
     def model(self, auto: Any, dtype: torch.dtype, is_head_new: bool = False) -> Any:
         """On this process's device, ready to evaluate."""
+        if getattr(self.config, "patch_in_forward", False) and dtype != torch.float32:
+            raise UserError(f"{self.name} needs fp32, as rounding would move its patches' ends.")
         with self._loading():
             model, found = auto.from_pretrained(
                 self.folder,

@@ -1,7 +1,6 @@
 """A model's answer for each record, in order, from batches of like length."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -54,13 +53,14 @@ def logits(outputs: Any, _: Tensor) -> Tensor:
 def answers(
     model: Any, encoded: Sequence[Encoded], take: Callable[[Any, Tensor], Tensor], batch_size: int
 ) -> list[np.ndarray | None]:
-    """None for a record without tokens. The longest go first, so that memory runs out early."""
-    filled = (at for at, own in enumerate(encoded) if own.ids)
+    """None for a record without tokens."""
     found: list[np.ndarray | None] = [None] * len(encoded)
-    for places in batched(sorted(filled, key=lambda at: -len(encoded[at].ids)), batch_size):
+    for places in _batches([len(own.ids) for own in encoded], batch_size):
         on_host = inputs_of(model, [encoded[at] for at in places])
         inputs = {name: tensor.to(model.device) for name, tensor in on_host.items()}
-        values = take(model(**inputs), inputs["attention_mask"]).cpu().numpy()
+        # oneDNN keeps a kernel for each shape, so memory would grow. Only 16 bits need it.
+        with torch.backends.mkldnn.flags(model.dtype != torch.float32, allow_tf32=None):
+            values = take(model(**inputs), inputs["attention_mask"]).cpu().numpy()
         if not np.isfinite(values).all():
             raise TrainingError(
                 "The model gives values that are not finite. Its training may have diverged, which "
@@ -69,6 +69,18 @@ def answers(
         for at, own in zip(places, values, strict=True):
             found[at] = own
     return found
+
+
+def _batches(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Of places, longest first. A rare long record does not pad a whole batch to its length."""
+    batch: list[int] = []
+    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
+        if batch and (len(batch) == size or 2 * lengths[at] < lengths[batch[0]]):
+            yield batch
+            batch = []
+        batch += [at] * bool(lengths[at])
+    if batch:
+        yield batch
 
 
 def predictions(model: Any, encoded: Sequence[Encoded], batch_size: int) -> list[Any]:

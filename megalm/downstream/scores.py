@@ -1,6 +1,5 @@
 """Held-out scores, and those of a guess that ignores the text."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from itertools import chain
@@ -10,9 +9,9 @@ from typing import Any
 from seqeval import metrics as spans
 from sklearn import metrics
 
+from megalm.data.readers.conll import SPAN_TAG
 from megalm.downstream.labels import REGRESS, TAG, Task
 
-_SPAN_TAG = re.compile("O|[BIESLU]-.+")
 _IOBES = str.maketrans("LU", "ES")
 
 
@@ -46,7 +45,7 @@ def baseline(task: Task, trained: Sequence[Any], truths: Sequence[Any]) -> dict[
 
 
 def marks_spans(task: Task) -> bool:
-    return task.kind == TAG and all(_SPAN_TAG.fullmatch(str(tag)) for tag in task.classes)
+    return task.kind == TAG and all(SPAN_TAG.fullmatch(str(tag)) for tag in task.classes)
 
 
 def _named(task: Task, sentences: Sequence[Any]) -> list[list[str]]:

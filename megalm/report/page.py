@@ -84,6 +84,12 @@ def _comparison(runs: Sequence[Run]) -> Iterator[str]:
             "compare.</strong> Give them one data.validation, or score each on one file with "
             "megalm eval --data.</p>"
         )
+    elif any(run.scored_part != scored[0].scored_part for run in scored):
+        yield (
+            "<p>An evaluation scores at most eval.batches batches, so these runs may have drawn "
+            "different samples of their text, and a small gap may be chance. megalm eval scores "
+            "all of it, as does a run with eval.batches=null.</p>"
+        )
     rows = []
     for run in scored:
         flops, bits = run.bits_by_flops()[:, -1]
@@ -94,6 +100,8 @@ def _comparison(runs: Sequence[Run]) -> Iterator[str]:
     for run in scored:
         if run.settings.get("train.init_from"):
             yield f"<p>{_label_of(run)} started from a model whose FLOPs are not counted.</p>"
+        if run.settings.get("model.patching.mode") == "entropy":
+            yield f"<p>{_label_of(run)} has an entropy model, whose FLOPs are not counted.</p>"
     if others := [_label_of(run) for run in runs if run not in scored]:
         yield f"<p>Without held-out bits per byte: {' '.join(others)}</p>"
 

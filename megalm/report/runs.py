@@ -68,6 +68,13 @@ class Run:
             keys += ["run.seed"] * (self.settings.get("data.split_order") == "random")
         return [self.settings.get(key) for key in keys]
 
+    @property
+    def scored_part(self) -> list[object]:
+        """The settings that choose what an evaluation scores of that. None if it scores all."""
+        keys = "eval.batches", "train.global_batch_size", "data.seq_length"
+        batches, *sizes = map(self.settings.get, keys)
+        return [batches, *sizes, self.unit] if batches else []
+
     def flops(self, steps: np.ndarray) -> np.ndarray:
         """Of its training up to those. Where a run recorded none, they follow from its tokens."""
         tokens, counted = np.interp(steps, *self._totals("tokens")), self._totals("flops")

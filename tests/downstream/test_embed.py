@@ -53,10 +53,10 @@ def test_batches_are_of_like_length(tmp_path, capsys, monkeypatch, bert):
         lengths.append({len(own.ids) for own in batch})
         return real(model, batch)
 
-    lengths, file = [], write_table(tmp_path / "a.csv", text=["a", "a a a a"] * 4)
+    lengths, file = [], write_table(tmp_path / "a.csv", text=["a", "a a a a"] * 4 + ["a " * 20])
     monkeypatch.setattr(running, "inputs_of", noting)
     embedded(capsys, bert, file, "--batch-size=4")
-    assert lengths[-2:] == [{6}, {3}]
+    assert lengths[-3:] == [{22}, {6}, {3}]
 
 
 @pytest.mark.parametrize("family", ["bert", extra("gpt")])

@@ -49,6 +49,7 @@ def test_a_classifier_learns_and_answers_in_the_pipeline(tmp_path, capsys, model
     assert theirs == predicted(capsys, to, file) == data["label"]
     for saved in to.iterdir():
         assert saved.suffix in (".json", ".safetensors")
+        assert saved.stat().st_mode == file.stat().st_mode
         assert str(tmp_path.parent).encode() not in saved.read_bytes()
 
 
@@ -70,6 +71,10 @@ def test_a_regressor_answers_in_the_labels_units(tmp_path, capsys, model_of, kin
         expected = {"r2": 1 - error / values.var(), "rmse": error**0.5}
         assert {name: scored[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert result["r2"] > 0.5
+    if kind == "llama":
+        years = write_table(tmp_path / "years.csv", text=texts, label=values / 9 + 2000)
+        command = "finetune", model_of(kind), "--train", years, "--to", tmp_path / "years"
+        assert "has no bias to learn that offset" in refusal(capsys, *command, "--task=regress")
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
@@ -182,10 +187,12 @@ def test_a_fine_tuned_model_gets_a_new_head_and_labels_keep_their_type(tmp_path,
 def test_mistakes_are_named_and_leave_nothing(tmp_path, capsys, monkeypatch, bert):
     file, to = write_table(tmp_path / "a.csv", **reviews(30)), tmp_path / "tuned"
     for model in (bert, tmp_path):
-        command = "predict", model, "--input", file, "--to", tmp_path / "b.csv"
+        command = "predict", model, "--input", file, "--to", tmp_path / "c.csv"
         assert "Train one with megalm finetune" in refusal(capsys, *command)
     command = "finetune", bert, "--train", file, "--to", to
     assert "also in --validation" in refusal(capsys, *command, "--validation", file)
+    other = write_table(tmp_path / "b.csv", text=["old", "the"], label=[0, 1])
+    assert "No held-out label is that of" in refusal(capsys, *command, "--validation", other)
     assert "--step is for a run" in refusal(capsys, *command, "--step=1")
     assert "not finite" in refusal(capsys, *command, "--lr=1e30", "--epochs=2", status="1")
     copy = shutil.copytree(bert, tmp_path / "copy")
@@ -193,4 +200,4 @@ def test_mistakes_are_named_and_leave_nothing(tmp_path, capsys, monkeypatch, ber
     assert "holds the model" in refusal(capsys, *in_place)
     monkeypatch.setitem(sys.modules, "seqeval", None)
     assert "pip install seqeval" in refusal(capsys, *command)
-    assert sorted(tmp_path.iterdir()) == [file, copy]
+    assert sorted(tmp_path.iterdir()) == [file, other, copy]

@@ -1,5 +1,6 @@
 """Labelled files as people save them, the task that they imply, and what is held out."""
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,7 +8,7 @@ import pytest
 
 from megalm.data.readers.record import ReadOptions
 from megalm.downstream.examples import Examples
-from megalm.downstream.finetuning import held_out_share
+from megalm.downstream.finetuning import held_out_share, unseen
 from megalm.downstream.labels import labelled, task_of
 from megalm.errors import UserError
 from tests.downstream.making import write_records, write_table
@@ -53,6 +54,8 @@ def test_the_labels_give_the_task(tmp_path, labels, kind, classes, targets):
         (["1.5", "high"], "regress", "line 2: the label 'high' is no number"),
         (["1,250", "3,400", "12"], None, "decimal or a thousands comma"),
         (["Yes", "no", "yes"], None, "line 3.*letter case from 'Yes' in .*line 1"),
+        ([f"{n}%" for n in range(15)] * 3, None, "'0%' looks like an amount"),
+        ([["O", "B-X"], ["I-X", "0"]], None, "line 2.*has '0' among tags"),
         (["a", "a"], None, "nothing to learn"),
         ([f"id{n}" for n in range(30)], None, "nearly as many as there are records"),
         ([["a"], ["a", "b", "c"]], None, r"1 tag\(s\) for 2 word.*only one label"),
@@ -81,6 +84,8 @@ def lines(form, top=""):
         ("a.TXT", "\ufeff" + lines("{word}\t{tag}").replace("\n", "\r\n") + "\r\n\r\n", "tag"),
         ("a.tsv", lines("{word}\tX\t{tag}", "Word\tPOS\tNER\n"), "ner"),
         ("a.iob2", lines("{n}\t{word}\t{tag}\t-\t-", "# sent_id = 1\n"), "3"),
+        ("b.iob2", lines("{n}\t{word}\t{tag}\tO\tsomeone"), None),
+        ("b.tsv", lines("7\t{word}\t{tag}", "Sentence\tWord\tTag\n"), "3"),
         ("a.conllu", lines("{n}\t{word}\t_\t{tag}" + "\t_" * 6, "1-2" + "\t_" * 9 + "\n"), None),
     ],
 )
@@ -103,6 +108,50 @@ def test_lists_of_tokens_and_tags_in_any_table(tmp_path):
         task = task_of(records := records_of(file), None)
         assert [own.example.words for own in records] == WORDS
         assert [[task.classes[at] for at in own] for own in task.targets] == TAGS
+
+
+def test_what_only_resembles_conll_is_not_taken_for_it(tmp_path):
+    def texts(name, content, **options):
+        (tmp_path / name).write_text(content)
+        examples = Examples([f"{tmp_path}/{name}"], "--input", ReadOptions(**options), False, True)
+        return [example.text for example in examples]
+
+    groups = "smiles\tactive\nC\tyes\nN\tno\n\nO\tyes\nS\tno\n"
+    assert texts("a.tsv", groups) == texts("a.txt", groups) == [*"CNOS"]
+    assert texts("a.tsv", groups.replace("smiles", "molecule"), keys=("molecule",)) == [*"CNOS"]
+    assert texts("a.txt", "A B O\n\nC D O\n", text_unit="line") == ["A B O", "C D O"]
+    assert texts("a.txt", "anna\nlund\n\n", text_unit="line") == ["anna", "lund"]
+    with pytest.raises(UserError, match="--format conll or --format text"):
+        texts("a.txt", lines("{word}"))
+    assert texts("a.txt", lines("{word}"), format="conll") == [*map(" ".join, WORDS)]
+    (file := tmp_path / "a.conll").write_text(lines("{word} NN {tag}"))
+    with pytest.raises(UserError, match=r'no column "pos" among .*"2", "tags"'):
+        records_of(file, "pos")
+
+
+def test_the_numbered_classes_of_datasets_take_their_names(tmp_path):
+    names, kind = ["O", "B-PER", "B-LOC"], datasets.ClassLabel
+    columns = {"tokens": WORDS, "ner": [[*map(names.index, own)] for own in TAGS], "mood": [1, -1]}
+    table = datasets.Dataset.from_dict(columns).cast_column("mood", kind(names=["bad", "good"]))
+    table = table.cast_column("ner", datasets.List(kind(names=names)))
+    table.to_parquet(file := tmp_path / "a.parquet")
+    assert [own.label for own in records_of(file, "ner")] == TAGS
+    assert [own.label for own in records_of(file, "mood")] == ["good"]
+
+
+def test_a_held_out_sentence_is_known_in_any_form(tmp_path):
+    (train := tmp_path / "a.conll").write_text(lines("{word} {tag}"))
+    held_out = write_table(tmp_path / "b.csv", tokens=WORDS[:1], tags=TAGS[:1])
+    assert records_of(held_out)[0].example.text == " ".join(WORDS[0])
+    assert unseen(records_of(train), records_of(held_out)) == [1]
+    rings = records_of(write_table(tmp_path / "c.csv", smiles=["c1ccccc1", "C1CCCCC1"], label="ab"))
+    assert unseen(rings, rings[:1]) == [1]
+
+
+def test_na_can_be_a_class(tmp_path):
+    file = write_table(tmp_path / "a.csv", text="abc", label=["EU", "NA", ""])
+    records, left_out = labelled(Examples([str(file)], "--train", ReadOptions(), False), None, True)
+    assert ([own.label for own in records], left_out) == (["EU", "NA"], 1)
 
 
 def test_a_conll_line_that_lacks_its_tag_is_named(tmp_path):

@@ -99,6 +99,7 @@ def test_the_report_compares_families_by_bits_per_byte_and_flops(tmp_path, monke
         runs.append(run_on_the_texts(tmp_path, family, *settings)[0])
     text, (*by_step, fair) = figures(*runs)
     assert fair.get_xlabel() == "training FLOPs" and "different text" not in text
+    assert "different samples" in text and "different samples" not in page(runs[:1])
     for run, line in zip(runs, fair.lines, strict=True):
         assert list(line.get_ydata()) == series(run, "eval_bits_per_byte")
         assert list(line.get_xdata()) == pytest.approx(series(run, "flops"))

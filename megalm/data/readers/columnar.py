@@ -1,5 +1,6 @@
 """Parquet and Arrow. pyarrow is slow to import, and most runs read neither."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -36,7 +37,7 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         batches = file.iter_batches(
             rows, columns=None if options.gives_rows else names, use_threads=False
         )
-        yield from _records(batches, names, options)
+        yield from _records(file.schema_arrow, batches, names, options)
 
 
 def read_arrow(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
@@ -44,7 +45,7 @@ def read_arrow(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         filled = filter(len, batches)
         first = list(islice(filled, 1))
         names = _text_columns(schema, options, lambda _: first)
-        yield from _records(chain(first, filled), names, options)
+        yield from _records(schema, chain(first, filled), names, options)
 
 
 @contextmanager
@@ -87,9 +88,12 @@ def _text_columns(
     return [schema.names[at] for at in find_columns(schema.names, options.keys)]
 
 
-def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> Iterator[Record]:
+def _records(
+    schema: Any, batches: Iterable[Any], names: list[str], options: ReadOptions
+) -> Iterator[Record]:
     """A `Row`'s fields stay Arrow's scalars, which keep their types."""
     rows = (row for batch in batches for row in _rows(batch, names, options))
+    class_names = _class_names(schema) if options.gives_rows else {}
     for number, row in enumerate(rows, start=1):
         values: list[Any] = []
         try:
@@ -98,7 +102,10 @@ def _records(batches: Iterable[Any], names: list[str], options: ReadOptions) -> 
             if options.gives_rows:
                 texts = ("" if text is None else text for text in texts)
             documents = list(map(as_document, texts, names))
-            yield Row(documents, row, number, "row") if options.gives_rows else documents
+            if options.gives_rows:
+                documents = Row(documents, row, number, "row")
+                documents.class_names = class_names
+            yield documents
         except ValueError as error:
             cause = options.undecodable if isinstance(error, UnicodeError) else str(error)
             content = [v[:1000] if isinstance(v, str | bytes) else v for v in values]
@@ -109,3 +116,19 @@ def _rows(batch: Any, names: list[str], options: ReadOptions) -> Iterator[dict[s
     names = batch.schema.names if options.gives_rows else names
     for cells in zip(*map(batch.column, names), strict=True):
         yield dict(zip(names, cells, strict=True))
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """As `datasets` records them, for a class or for a list of tags."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        kinds = {
+            name: own.get("feature", own) for name, own in features.items() if isinstance(own, dict)
+        }
+        return {
+            name: own["names"]
+            for name, own in kinds.items()
+            if isinstance(own, dict) and own.get("_type") == "ClassLabel"
+        }
+    except (TypeError, KeyError, ValueError):
+        return {}

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from typing import BinaryIO
 
-from megalm.data.readers.columns import plain
 from megalm.data.readers.lines import check_line, is_blank, read_lines
 from megalm.data.readers.record import ReadOptions, Record, Reject, Row
 
 WORDS, TAGS = "tokens", "tags"
 _CONLL_U = ["id", WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _HEADINGS = ("token", "tokens", "word", "words", "form")
-_TAG_HEADING = re.compile("tag|label|class|ner|entity|pos|chunk|bio|iob", re.IGNORECASE)
-_TAG = re.compile(r"[A-Z0-9_]+(-.+)?")
+TAG_HEADING = re.compile("tag|label|class|ner|entity|pos|chunk|bio|iob", re.IGNORECASE)
+SPAN_TAG = re.compile("O|[BIESLU]-.+")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's contractions and empty nodes
 _LINES_LOOKED_AT = 200
 
@@ -29,6 +28,7 @@ class _Columns:
     separator: str | None
     names: list[str]
     header: list[str]
+    is_evident: bool
 
     def cells(self, line: str) -> list[str] | None:
         """None for a line that holds no word. `#` may also be a word."""
@@ -49,21 +49,23 @@ def read_conll(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
             yield sentence
 
 
-def looks_like_conll(start: str) -> bool:
-    """For a file whose name does not say: short lines of one width, in groups."""
-    lines = start.removeprefix("\ufeff").removesuffix("\n").split("\n")[:_LINES_LOOKED_AT]
-    columns = _columns_of(lines)
+def has_the_shape(start: str) -> bool:
+    """Of a file whose name does not say: groups of lines of one width, each with a single word."""
+    lines = _first_lines(start)
+    columns, groups = _columns_of(lines), sum(not gap for gap, _ in groupby(lines, key=is_blank))
     rows = [cells for line in lines if line.strip() and (cells := columns.cells(line))]
-    fitting = [row for row in rows if len(row) == len(columns.names)]
-    if not any(map(is_blank, lines)) or len(fitting) <= 0.9 * len(rows):
-        return False
-    is_table = any(plain(cell) in ("text", "smiles", "sentence") for cell in rows[0])
-    if (is_table and not columns.header) or rows[0][0].startswith(('{"', "[{")):
-        return False
-    at, ends = columns.names.index(WORDS), [row[-1] for row in fitting]
-    if columns.separator:
-        return sum(" " not in row[at] for row in fitting) > 0.9 * len(fitting)
-    return len(columns.names) == 1 or 4 * len({*ends}) < len(ends) or all(map(_TAG.fullmatch, ends))
+    at, width = columns.names.index(WORDS), len(columns.names)
+    fitting = sum(len(row) == width and " " not in row[at] for row in rows)
+    return 1 < groups <= len(rows) / 2 and fitting > 0.9 * len(rows)
+
+
+def is_evident(start: str) -> bool:
+    """Whether its header or its tags show that such a file is CoNLL."""
+    return _columns_of(_first_lines(start)).is_evident
+
+
+def _first_lines(start: str) -> list[str]:
+    return start.removeprefix("\ufeff").split("\n")[:_LINES_LOOKED_AT]
 
 
 def _sentence(
@@ -96,13 +98,24 @@ def _columns_of(head: list[str]) -> _Columns:
     rows = [row for row in rows if len(row) == width]
     is_numbered = width > 1 and all(re.fullmatch(r"[\d.-]+", row[0]) for row in rows[1:] or rows)
     if is_numbered and width == len(_CONLL_U):
-        return _Columns(separator, _CONLL_U, [])
-    first, at = rows[0], int(is_numbered)
-    is_header = first[at].lower() in _HEADINGS and _TAG_HEADING.search(first[-1])
-    header = first if is_header and all(row[-1] != first[-1] for row in rows[1:]) else []
-    names = [*header] or [*map(str, range(1, width)), TAGS]
-    names[at] = WORDS
-    return _Columns(separator, names, header)
+        return _Columns(separator, _CONLL_U, [], True)
+    first, names = rows[0], [*map(str, range(1, width + 1))]
+    headings = [at for at, cell in enumerate(first) if cell.lower() in _HEADINGS]
+    if headings and TAG_HEADING.search(first[-1]) and first[-1] not in (r[-1] for r in rows[1:]):
+        names = [*first]
+        names[headings[0]] = WORDS
+        return _Columns(separator, names, first, True)
+    spans = [at for at in range(1, width) if _are_spans([row[at] for row in rows])]
+    # Numbered files have the outer entities before the nested ones, and others the chunks first.
+    names[spans[0 if is_numbered else -1] if spans else -1] = TAGS
+    names[int(is_numbered)] = WORDS
+    return _Columns(separator, names, [], bool(spans))
+
+
+def _are_spans(tags: list[str]) -> bool:
+    return bool(SPAN_TAG.fullmatch(tags[0])) and (
+        sum(bool(SPAN_TAG.fullmatch(tag)) for tag in tags) > 0.9 * len(tags)
+    )
 
 
 def _split(line: str, separator: str | None) -> list[str]:

@@ -1,7 +1,7 @@
 """What every reader is asked for, and what it gives."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -40,6 +40,8 @@ class RowOptions(ReadOptions):
 
 class Row(list[Document]):
     """A record's documents, with its place and all of its fields."""
+
+    class_names: Mapping[str, list[str]] = {}  # of the fields that hold the numbers of classes
 
     def __init__(
         self, documents: Sequence[Document], fields: dict[str, Any], number: int, unit: str = "line"
