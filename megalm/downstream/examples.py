@@ -160,6 +160,8 @@ def _with_key(file: InputFile, options: ReadOptions, keys: Sequence[str | None])
     for key in dict.fromkeys(keys):
         with suppress(UserError):
             first = islice(_records(file, own := replace(options, keys=(key,))), _FIRST_RECORDS)
-            if not all(isinstance(record, Reject) for record in first):
+            texts = [str(record[0]) for record in first if not isinstance(record, Reject)]
+            is_count = key in _WORD_KEYS and not any(map(str.isalpha, "".join(texts)))
+            if texts and not is_count:
                 return own
     return options

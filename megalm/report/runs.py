@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 import yaml
 
+from megalm.config import parse_config
 from megalm.config.files import leaves
 from megalm.config.model import BYTE_TOKENIZER
-from megalm.dialects.loading import read_config
 from megalm.errors import UserError
 from megalm.history import CONFIG, METRICS, read_metrics, read_starts, read_status
 from megalm.plan.speed import Flops
@@ -55,9 +55,8 @@ class Run:
     def unit(self) -> str:
         """Losses and speeds compare only between runs that predict the same tokens."""
         family, tokenizer = (self.settings.get(key) for key in ("model.family", "tokenizer.name"))
-        return f"{family}, by the " + (
-            "byte" if tokenizer == BYTE_TOKENIZER else f"token of {tokenizer}"
-        )
+        piece = "byte" if tokenizer == BYTE_TOKENIZER else f"token of {tokenizer}"
+        return f"{family}, by the {piece}"
 
     @property
     def held_out(self) -> list[object]:
@@ -70,7 +69,7 @@ class Run:
 
     @property
     def scored_part(self) -> list[object]:
-        """The settings that choose what an evaluation scores of that. None if it scores all."""
+        """The settings that choose what an evaluation scores of that. Empty if it scores all."""
         keys = "eval.batches", "train.global_batch_size", "data.seq_length"
         batches, *sizes = map(self.settings.get, keys)
         return [batches, *sizes, self.unit] if batches else []
@@ -111,7 +110,9 @@ class Run:
 
     def _flops_of_a_token(self) -> float:
         try:
-            config = read_config(self.folder / CONFIG, [])[0]
+            config = parse_config(
+                yaml.safe_load((file := self.folder / CONFIG).read_bytes()), str(file)
+            )
         except UserError:  # such as that of a family which is not installed here
             return math.nan
         return sum(Flops.of(config)) / config.model.usual_tokens(config.data.seq_length)

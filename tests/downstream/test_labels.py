@@ -148,6 +148,11 @@ def test_a_held_out_sentence_is_known_in_any_form(tmp_path):
     assert unseen(rings, rings[:1]) == [1]
 
 
+def test_a_count_of_words_is_not_the_text(tmp_path):
+    with pytest.raises(UserError, match="no evident text"):
+        records_of(write_table(tmp_path / "a.csv", note=["a b", "c"], words=[2, 1], label="xy"))
+
+
 def test_na_can_be_a_class(tmp_path):
     file = write_table(tmp_path / "a.csv", text="abc", label=["EU", "NA", ""])
     records, left_out = labelled(Examples([str(file)], "--train", ReadOptions(), False), None, True)

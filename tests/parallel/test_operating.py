@@ -19,7 +19,7 @@ from megalm.cli import main
 from megalm.inference import split, whole
 from megalm.runtime import launch
 from megalm.runtime.coordinator import Coordinator
-from megalm.training import trainer
+from megalm.training import loop, trainer
 from megalm.training.metrics import pace
 from tests.faults.jobs import saved_steps
 from tests.helpers import series, shared_run, train, uneven_documents, write_config, write_documents
@@ -58,6 +58,7 @@ def long_job(file):
     with (
         patch.object(trainer, "time", SimpleNamespace(monotonic=ticking(1 if rank else 60))),
         patch.object(pace, "time", SimpleNamespace(perf_counter=ticking(3 if rank else 1))),
+        patch.object(loop, "time", SimpleNamespace(perf_counter=lambda: 0.0)),
     ):
         saves = "checkpoint={every: 3, every_minutes: 1.5, keep: null}"
         return train(file, NORMS[0], saves, "train.steps=6")
@@ -108,7 +109,7 @@ def test_two_ranks_score_save_log_and_are_examined(tmp_path):
     (run, (findings, left), *scored), other = run_ranks(2, in_turn, calls)
 
     assert saved_steps(run) == [2, 3, 5, 6]
-    assert series(run, "slowest_rank") == [1] * 5 and min(series(run, "slowest_lag_s")) >= 2
+    assert series(run, "slowest_rank") == [1] * 5 and series(run, "slowest_lag_s") == [2] * 5
     assert not series(alone, "slowest_rank")
     assert_same_norms(run, alone)
 
