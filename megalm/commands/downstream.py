@@ -1,5 +1,6 @@
 """What `megalm embed`, `finetune` and `predict` have in common."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ def alone(args: Namespace) -> Iterator[None]:
     """In one process, with a plain message if the GPU's memory runs out."""
     if launch.world_size() > 1:
         raise UserError(f"{args.parser.prog} runs in one process. Start it without a launcher.")
+    os.environ.pop("LOCAL_RANK", None)  # accelerate would take it for a distributed job
     print_log(to_stderr=getattr(args, "json", False))
     try:
         yield

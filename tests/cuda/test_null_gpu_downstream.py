@@ -17,6 +17,7 @@ def test_the_three_commands_run_on_one_gpu(tmp_path, capsys, monkeypatch):
         return real(model, batch)
 
     seen, model = set(), write_model(tmp_path / "model")
+    monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setattr(running, "inputs_of", noting)
     file = write_table(tmp_path / "a.csv", **reviews(30))
     run(capsys, "embed", model, "--input", file, "--to", tmp_path / "a.npy", "--precision=bf16")
