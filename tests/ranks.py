@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
+import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
@@ -50,6 +51,7 @@ def _collect(receivers, seconds):
 
 def _rank(rank, count, folder, sender, function, args):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    torch.set_num_threads(1)  # also in the slow tests, as there are more ranks than cores
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
         result = function(*args)
