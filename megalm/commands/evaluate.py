@@ -1,7 +1,6 @@
 """`megalm eval`."""
 
 import json
-import math
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
@@ -10,6 +9,7 @@ from megalm.commands import arguments, loading
 from megalm.data.locating import check_source
 from megalm.runtime import launch
 from megalm.runtime.logs import print_log
+from megalm.strict_json import finite_or_null
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,15 +43,10 @@ def run(args: Namespace) -> None:
     if launch.rank() != 0:
         return
     if args.json:
-        each = {name: _finite(figures) for name, figures in sources.items()}
-        print(json.dumps(_finite(total) | {"sources": each}))
+        print(json.dumps(finite_or_null(total | {"sources": sources})))
         return
     for name, figures in [*sources.items(), *[("All sources", total)] * (len(sources) > 1)]:
         print(f"{name}: {', '.join(_shown(*figure) for figure in figures.items())}")
-
-
-def _finite(figures: dict[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
 
 def _shown(name: str, value: float) -> str:

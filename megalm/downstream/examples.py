@@ -48,8 +48,8 @@ class Example:
     def field(self, name: str) -> Any:
         """None if it has none. Letter case, spaces and underscores do not matter."""
         names = list(self.row.fields)
-        found = [name] if name in names else [names[at] for at in candidates(names, name)]
-        return plain_value(self.row.fields[found[0]]) if found else None
+        found = candidates(names, name)
+        return plain_value(self.row.fields[names[found[0]]]) if found else None
 
 
 class Tally:

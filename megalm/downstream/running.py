@@ -74,11 +74,12 @@ def answers(
 def _batches(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
     """Of places, longest first. A rare long record does not pad a whole batch to its length."""
     batch: list[int] = []
-    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
+    filled = (at for at, length in enumerate(lengths) if length)
+    for at in sorted(filled, key=lambda at: -lengths[at]):
         if batch and (len(batch) == size or 2 * lengths[at] < lengths[batch[0]]):
             yield batch
             batch = []
-        batch += [at] * bool(lengths[at])
+        batch.append(at)
     if batch:
         yield batch
 

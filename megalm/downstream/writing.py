@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import pyarrow.parquet
 from megalm.downstream.examples import Example, Examples, plain_value
 from megalm.downstream.running import windows
 from megalm.errors import UserError
+from megalm.strict_json import finite_or_null
 
 Results = Iterable[tuple[Sequence[Example], Sequence[Any]]]  # records, and a value for each
 
@@ -111,12 +111,4 @@ def _cell(value: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(own) for name, own in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(finite_or_null(value), ensure_ascii=False, default=str)

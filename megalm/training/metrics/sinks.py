@@ -14,6 +14,7 @@ from megalm.checkpoint.retention import aside
 from megalm.config import RunConfig
 from megalm.errors import TrainingError, UserError
 from megalm.history import METRICS
+from megalm.strict_json import finite_or_null
 from megalm.training.resume.run_folder import writing
 from megalm.urls import without_secrets
 
@@ -40,7 +41,7 @@ class JsonLines:
             self._file.truncate(kept)
 
     def write(self, step: int, metrics: Metrics) -> None:
-        line = {"step": step} | _for_json(metrics)
+        line = {"step": step} | finite_or_null(metrics)
         try:
             self._file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
@@ -125,13 +126,6 @@ def _end_of_step(text: mmap.mmap, step: int) -> int:
             kept = start
         end = start
     return kept
-
-
-def _for_json(value: Any) -> Any:
-    """It has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {name: _for_json(own) for name, own in value.items()}
-    return value if value is None or math.isfinite(value) else None
 
 
 def _finite(metrics: Metrics) -> dict[str, float]:
