@@ -16,11 +16,17 @@ def run_schedule(
     wrapped: Sequence[Any],
     batches: list[Batch],
     forward_only: bool,
+    on_start: Callable[[], None] | None = None,
 ) -> list[Any]:
-    """`forward` gets the batches' iterator and one of `wrapped`: a stage, or its DDP."""
+    """`forward` gets the batches' iterator and one of `wrapped`: a stage, or its DDP.
+
+    `on_start` is called once the stages are ready, for which they may have waited for other ranks.
+    """
     with ExitStack() as contexts:
         for stage in stages:
             contexts.enter_context(stage.during_step(batches))
+        if on_start:
+            on_start()
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=[iter(batches) for _ in wrapped],

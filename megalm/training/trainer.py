@@ -201,8 +201,9 @@ class Trainer:
 
         # In this thread, the watchdog sees when a backward pass is compiling.
         with self._stream(), torch.autograd.set_multithreading_enabled(False):
-            self.pace.start()
-            return run_schedule(forward, self.models, self.replicas, batches, weights is None)
+            return run_schedule(
+                forward, self.models, self.replicas, batches, weights is None, self.pace.start
+            )
 
     def _summed_over_replicas(self, statistics: BatchStatistics) -> BatchStatistics:
         dist.all_reduce(statistics.values, group=self._groups.dp)
