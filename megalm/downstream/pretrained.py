@@ -15,6 +15,7 @@ import transformers as hf
 from megalm import hub
 from megalm.data.tokenizers.files import has_tokenizer
 from megalm.errors import UserError, summary_of
+from megalm.family.hf_config import is_transformers
 from megalm.runtime.devices import current_device
 
 log = logging.getLogger(__name__)
@@ -116,4 +117,4 @@ def transformers_folder(path: Path) -> Path | None:
     if not folder.exists():
         raise UserError(f"{path} does not exist.")
     raw = hub.read_json(file) if (file := folder / hub.CONFIG).is_file() else None
-    return folder if isinstance(raw, dict) and "model_type" in raw else None
+    return folder if is_transformers(raw) else None
