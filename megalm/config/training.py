@@ -102,8 +102,9 @@ class TrainConfig(Section):
     z_loss: NonNegativeFloat = 0.0
     """The weight of the z-loss, the squared log of the softmax's denominator, which keeps the
     logits small. It enters the gradient, and not the reported loss."""
-    kernels: Annotated[Literal["auto", "te", "torch"], EXECUTION] = "auto"
-    """The [kernel set](kernels.md): Transformer Engine (`te`), `torch`, or the fastest (`auto`)."""
+    kernels: Annotated[Literal["auto", "te", "torch", "mixed"], EXECUTION] = "auto"
+    """The [kernel set](kernels.md): Transformer Engine (`te`), `torch`, `torch`'s compiled layers
+    around Transformer Engine's attention (`mixed`), or the fastest (`auto`)."""
     compile: Annotated[bool | None, EXECUTION] = None
     """Whether the layers use `torch.compile`. Default: true on a GPU."""
     cuda_graphs: Annotated[bool | None, EXECUTION] = None
@@ -158,6 +159,14 @@ class TrainConfig(Section):
     def _layers_are_of_full_checkpointing(self) -> Self:
         if self.recompute_layers and self.recompute != "full":
             raise ValueError("train.recompute_layers needs train.recompute=full")
+        return self
+
+    @model_validator(mode="after")
+    def _mixed_kernels_are_compiled(self) -> Self:
+        if self.kernels == "mixed" and self.compile is False:
+            raise ValueError(
+                "train.kernels=mixed uses compiled layers, so train.compile cannot be false"
+            )
         return self
 
     def ramp_size(self, samples: int) -> int | None:

@@ -18,6 +18,7 @@ class Kernels(ABC):
     fuses_elementwise: bool  # whether Megatron uses its bias, activation and dropout fusions
     fuses_weight_gradient: bool  # whether the linear layers add into the gradient buffer directly
     fuses_layers = False  # whether each layer without experts is a `FusedLayer`
+    uses_triton = False  # whether it may launch megalm's own Triton kernels
     overlaps = False  # whether Megatron's `tp_comm_overlap` is on
     # Tensor ranks each compute what they all hold, and would drift apart if they rounded unalike.
     is_split = False
@@ -26,7 +27,7 @@ class Kernels(ABC):
     def label(self) -> str:
         """Tells it from a run's other candidates."""
         prefix = "" if self.compiles else "uncompiled " + "fp8 " * self.fuses_layers
-        return prefix + self.name + "+overlap" * self.overlaps
+        return prefix + self.name + "+triton" * self.uses_triton + "+overlap" * self.overlaps
 
     def open(self) -> None:  # noqa: B027
         """Before a model is built on it. Collective."""

@@ -27,36 +27,84 @@ class Choice:
 
 
 def candidates(config: RunConfig, layout: Layout, rows: int | None) -> list[list[Kernels]]:
-    """In tiers. A run takes the fastest set that works of the first tier that has one.
+    """Return the sets that a run may use, in tiers. It takes the fastest set that works of the
+    first tier that has one.
+
+    On a GPU the first tier's sets use megalm's Triton kernels, and the second tier has the same
+    sets without them.
 
     `rows` is the size of every micro-batch, if the tensor ranks can count on one.
     """
-    train, is_split = config.train, layout.tensor > 1
-    if train.kernels == "te" and not HAVE_TE:
+    train, names = config.train, _allowed_names(config)
+    compiles = can_compile(train.compile)
+    if train.kernels == "mixed" and not compiles:
         raise UserError(
-            f"train.kernels is te, but Transformer Engine cannot be used: {why_not_engine()}. "
-            "It needs a CUDA GPU and the [te] extra. train.kernels=auto does without it."
+            "train.kernels is mixed, but its layers need torch.compile, which fails here. "
+            "train.kernels=auto does without it."
         )
-    only_engine = train.kernels == "te"
+    tiers: list[list[Kernels]] = []
+    if compiles:
+        is_split, on_gpu = layout.tensor > 1, torch.cuda.is_available()
+        engine = _engine_sets(config, layout, rows, compiles=True) if "te" in names else []
+        tiers.append([*engine, *_fused_sets(names, is_split, uses_triton=on_gpu)])
+        if on_gpu:
+            tiers.append(_fused_sets(names, is_split, uses_triton=False))
+    if not train.compile:
+        uncompiled: list[Kernels] = []
+        if "te" in names:
+            uncompiled += _engine_sets(config, layout, None if compiles else rows, compiles=False)
+        if "torch" in names and train.precision == "fp8":
+            uncompiled.append(TorchKernels(fuses_layers=True))
+        if "torch" in names:
+            uncompiled.append(TorchKernels())
+        tiers += [[kernels] for kernels in uncompiled]
+    return [tier for tier in tiers if tier]
+
+
+def _allowed_names(config: RunConfig) -> set[str]:
+    """Return the names of the sets that the settings allow and this machine has."""
+    train = config.train
+    if train.kernels in ("te", "mixed") and not HAVE_TE:
+        raise UserError(
+            f"train.kernels is {train.kernels}, but Transformer Engine cannot be used: "
+            f"{why_not_engine()}. It needs a CUDA GPU and the [te] extra. "
+            "train.kernels=auto does without it."
+        )
+    names: set[str] = {train.kernels}
+    if train.kernels == "auto":
+        names = {"te", "torch", "mixed"} if HAVE_TE else {"torch"}
     if config.model.experts and train.precision == "fp8":
-        if not HAVE_TE or train.kernels == "torch":
+        if "te" not in names:
             raise UserError(
                 "The torch kernels have no fp8 for model.experts. Use Transformer Engine's "
                 "(train.kernels=te), or train.precision=bf16."
             )
-        only_engine = True
-    first: list[Kernels] = [TorchKernels(compiles=True, fuses_layers=True, is_split=is_split)]
-    rest: list[Kernels] = [TorchKernels(fuses_layers=True)] * (train.precision == "fp8")
-    rest.append(TorchKernels())
-    compiles = can_compile(train.compile)
-    if HAVE_TE and train.kernels != "torch":
-        from megalm.kernels.te import MixedKernels, engine_kernels
+        return {"te"}
+    return names
 
-        engine = engine_kernels(config, layout, rows, compiles=True)
-        first = engine if only_engine else [*engine, *first, MixedKernels(is_split)]
-        engine = engine_kernels(config, layout, None if compiles else rows, compiles=False)
-        rest = engine if only_engine else [*engine, *rest]
-    return [first] * compiles + ([] if train.compile else [[kernels] for kernels in rest])
+
+def _engine_sets(
+    config: RunConfig, layout: Layout, rows: int | None, compiles: bool
+) -> list[Kernels]:
+    from megalm.kernels.te import engine_kernels
+
+    return engine_kernels(config, layout, rows, compiles=compiles)
+
+
+def _fused_sets(names: set[str], is_split: bool, uses_triton: bool) -> list[Kernels]:
+    """Return those of the named sets that are built on the compiled `FusedLayer`."""
+    sets: list[Kernels] = []
+    if "torch" in names:
+        sets.append(
+            TorchKernels(
+                compiles=True, fuses_layers=True, is_split=is_split, uses_triton=uses_triton
+            )
+        )
+    if "mixed" in names:
+        from megalm.kernels.te import MixedKernels
+
+        sets.append(MixedKernels(is_split, uses_triton=uses_triton))
+    return sets
 
 
 def why_these(train: TrainConfig) -> str:

@@ -78,8 +78,10 @@ class MixedKernels(TorchKernels):
 
     name = "mixed"
 
-    def __init__(self, is_split: bool = False) -> None:
-        super().__init__(compiles=True, fuses_layers=True, is_split=is_split)
+    def __init__(self, is_split: bool = False, *, uses_triton: bool = False) -> None:
+        super().__init__(
+            compiles=True, fuses_layers=True, is_split=is_split, uses_triton=uses_triton
+        )
         self._attention = EngineAttention()
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:

@@ -24,8 +24,10 @@ class TorchKernels(Kernels):
         fuses_layers: bool = False,
         is_split: bool = False,
         use_apex: bool = True,
+        uses_triton: bool = False,
     ) -> None:
         self.compiles, self.fuses_layers, self.is_split = compiles, fuses_layers, is_split
+        self.uses_triton = uses_triton
         use_apex = use_apex and torch.cuda.is_available() and not fuses_layers
         self._apex_norm = use_apex and fused_layer_norm.HAVE_FUSED_LAYER_NORM
         self.fuses_weight_gradient = use_apex and layers._grad_accum_fusion_available
@@ -38,6 +40,8 @@ class TorchKernels(Kernels):
         used = {"LayerNorm": self._apex_norm, "weight gradient": self.fuses_weight_gradient}
         from_apex = " and ".join(part for part, is_used in used.items() if is_used)
         text = f"torch {torch.__version__}" + ", compiled" * self.compiles
+        if self.uses_triton:
+            text += ", with megalm's Triton kernels"
         return text + (f", with Apex's {from_apex}" if from_apex else "")
 
 

@@ -194,35 +194,77 @@ def test_the_slowest_ranks_time_decides_and_a_resume_keeps_the_set_while_it_work
     assert train_with_two_sets([(9, 1)], file) == "a"
 
 
+def train_with_broken_triton(file, *settings):
+    """Return the run's last start. The set without its Triton kernels is faster than `te`."""
+
+    def candidate(name, seconds, uses_triton=False):
+        kernels = TorchKernels(compiles=True, fuses_layers=True, uses_triton=uses_triton)
+        kernels.name, kernels.taken = name, seconds
+        return kernels
+
+    broken = candidate("torch", 1, uses_triton=True)
+    broken.core_attention = crash
+    tiers = [[candidate("te", 3), broken], [candidate("torch", 2)]]
+    with (
+        patch.object(prepare, "candidates", lambda *_: tiers),
+        patch.object(kernel_check.KernelCheck, "seconds", lambda _, kernels: kernels.taken),
+    ):
+        return last_start(train_as_on_a_gpu(file, *settings))
+
+
+def test_a_set_whose_triton_kernels_fail_competes_and_resumes_without_them(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    for steps in (1, 2):
+        start = train_with_broken_triton(file, f"train.stop_after={steps}")
+        assert (start["step"], start["kernels"], start["triton"]) == (steps - 1, "torch", False)
+
+
 @pytest.mark.parametrize(
     ("settings", "labels"),
     [
-        ([], "te, torch, mixed; uncompiled te; uncompiled torch"),
-        (["train.compile=true", "parallel.pipeline=2"], "te, torch, mixed"),
+        ([], "te, torch+triton, mixed+triton; torch, mixed; uncompiled te; uncompiled torch"),
+        (
+            ["train.compile=true", "parallel.pipeline=2"],
+            "te, torch+triton, mixed+triton; torch, mixed",
+        ),
         (["train.compile=false"], "uncompiled te; uncompiled torch"),
         (["train.kernels=te"], "te; uncompiled te"),
+        (["train.kernels=mixed"], "mixed+triton; mixed"),
         (
             ["train={kernels: torch, precision: fp8}"],
-            "torch; uncompiled fp8 torch; uncompiled torch",
+            "torch+triton; torch; uncompiled fp8 torch; uncompiled torch",
         ),
     ],
 )
-def test_the_candidates(tmp_path, monkeypatch, settings, labels):
-    def renamed(name, compiles):
-        kernels = TorchKernels(compiles=compiles)
+def test_the_candidates_on_a_gpu(tmp_path, monkeypatch, settings, labels):
+    def renamed(name, compiles=True, uses_triton=False):
+        kernels = TorchKernels(compiles=compiles, uses_triton=uses_triton)
         kernels.name = name
         return kernels
 
     engine = SimpleNamespace(
         engine_kernels=lambda *_, compiles: [renamed("te", compiles)],
-        MixedKernels=lambda _: renamed("mixed", True),
+        MixedKernels=lambda _, uses_triton: renamed("mixed", uses_triton=uses_triton),
     )
+    config = megalm.load_config(write_config(tmp_path, "gpt"), settings)
     monkeypatch.setitem(sys.modules, "megalm.kernels.te", engine)
     monkeypatch.setattr(choice, "HAVE_TE", True)
     monkeypatch.setattr(choice, "can_compile", lambda wanted: wanted is not False)
-    config = megalm.load_config(write_config(tmp_path, "gpt"), settings)
-    tiers = choice.candidates(config, Layout.of(config, 2), None)
+    with patch.object(torch.cuda, "is_available", lambda: True):
+        tiers = choice.candidates(config, Layout.of(config, 2), None)
     assert "; ".join(", ".join(kernels.label for kernels in tier) for tier in tiers) == labels
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.compile=false", "train.compile cannot be false"),
+        ("train.compile=true", "is mixed, but Transformer Engine cannot be used"),
+    ],
+)
+def test_the_mixed_set_is_refused_where_it_cannot_run(tmp_path, setting, message):
+    with pytest.raises(megalm.UserError, match=message):
+        train(write_config(tmp_path, "gpt"), "train.kernels=mixed", setting)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def with_checked_kernels(
         for tier in tiers:
             passed: list[_Passed] = []
             for kernels in tier:
-                passed += filter(None, [checker.check(kernels)])
+                if outcome := checker.check_with_fallback(kernels):
+                    passed.append(outcome)
                 tick()
             if passed:
                 break
@@ -67,7 +68,7 @@ def with_checked_kernels(
     if len(passed) > 1:
         times = ", ".join(f"{one.kernels.label} {1000 * one.seconds:.1f}" for one in passed)
         reason = f"the fastest; ms for a micro-batch of a shallow model: {times}"
-    elif tier is tiers[0] and len(first) > 1:
+    elif tier is tiers[0] and len(first) > 1 and not checker.has_failures:
         reason = "as at the run's last start"
     for other in chain(*job.candidates):
         if other is not best.kernels:
@@ -83,9 +84,25 @@ def with_checked_kernels(
 class _Checker:
     def __init__(self, job: Job, groups: ProcessGroupCollection, coordinator: Coordinator) -> None:
         self._job, self._groups, self._coordinator = job, groups, coordinator
-        self.has_failures = False
+        self._failed: list[Kernels] = []
 
-    def check(self, kernels: Kernels) -> _Passed | None:
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failed)
+
+    def check_with_fallback(self, kernels: Kernels) -> _Passed | None:
+        """Check a set. If it fails with megalm's Triton kernels, the same set without them takes
+        its place, and so still competes with the rest of its tier."""
+        if (passed := self._check(kernels)) or not kernels.uses_triton:
+            return passed
+        for other in chain(*self._job.candidates):
+            if other.name == kernels.name and other.compiles and not other.uses_triton:
+                return self._check(other)
+        return None
+
+    def _check(self, kernels: Kernels) -> _Passed | None:
+        if kernels in self._failed:
+            return None
         graphs = not why_no_graphs(self._job.config, kernels)
         record = passed_checks.record_of(self._job.config, kernels, graphs)
         try:
@@ -97,7 +114,7 @@ class _Checker:
             replay = self._check_graphs(kernels) if graphs else 0.0
             seconds = replay or max(self._on_all(partial(self._kernel_check.seconds, kernels)))
         except _Failed as failure:
-            self.has_failures = True
+            self._failed.append(kernels)
             log.warning("The %s kernels fail here, and are not used. %s", kernels.label, failure)
             return None
         if replay or not graphs:  # the failure of its graphs is not kept

@@ -93,6 +93,7 @@ def note_start(job: Job, step: int) -> None:
     run, now = job.config.run_dir, datetime.now().astimezone().isoformat(timespec="seconds")
     line = {"step": step, "time": now, "layout": str(job.layout), "device": device_name()}
     line |= {"kernels": job.kernels.name, "compiled": job.kernels.compiles}
+    line |= {"triton": job.kernels.uses_triton}
     line |= {"tp_comm_overlap": job.kernels.overlaps, "cuda_graphs": job.choice.graphs}
     with writing(run), (run / STARTS).open("a") as file:
         file.write(json.dumps(line) + "\n")
