@@ -1,12 +1,14 @@
 """Muon on the distributed optimizer's flat shards.
 
 Momentum is elementwise, so it stays in the shards. To be orthogonalised, each tensor goes to one
-owner among the ranks of its stage, and the result comes back the same way.
+owner among the ranks of its stage, and the result comes back the same way. This happens in rounds
+of a bounded size, in which an owner's tensors of one shape form a batch.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import batched
+from itertools import batched, chain, groupby
 from typing import NamedTuple
 
 import torch
@@ -16,12 +18,13 @@ from torch.nn import Parameter
 
 from megalm.checkpoint.tensors import WEIGHTS, Piece, Slices, pieces
 from megalm.config import ModelConfig
+from megalm.optim.newton_schulz import orthogonalise
 from megalm.parallel.groups import host_group
 from megalm.parallel.shards import Shard
+from megalm.plan.muon import round_elements
 from megalm.runtime.devices import current_device
 
 MOMENTUM = "momentum"
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Keller Jordan's, as in `torch.optim.Muon`
 _ADAMW_RMS = 0.2  # of a typical update, before the learning rate
 
 
@@ -31,28 +34,60 @@ def is_for_muon(shard: Shard) -> bool:
 
 
 class Input(NamedTuple):
-    """To a step, for this rank's slice of a parameter."""
+    """What a step needs for this rank's slice of a parameter."""
 
     gradient: Tensor
     lr: float
     decay: float
 
 
-class _Whole(NamedTuple):
-    """A tensor whose rows join several matrices: for each of its groups, some rows of each."""
+class _Form(NamedTuple):
+    """The shape of a tensor whose rows join several matrices. Each group has some rows of each."""
 
-    key: str
     shape: tuple[int, ...]
-    outputs: tuple[int, ...]
+    outputs: tuple[int, ...]  # the rows of each matrix
     groups: int
 
 
-class _Round(NamedTuple):
-    """One exchange, in which each rank owns at most one tensor."""
+class _Whole(NamedTuple):
+    """A whole tensor, whose pieces may lie on several ranks."""
 
-    sent: list[list[tuple[Parameter, Piece]]]  # to each rank
-    owned: _Whole | None
-    received: list[list[Piece]]  # from each rank
+    key: str
+    form: _Form
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.form.shape)
+
+
+class _Held(NamedTuple):
+    """A piece that this rank holds."""
+
+    parameter: Parameter
+    piece: Piece
+
+
+class _Round(NamedTuple):
+    """One exchange. What a rank both holds and owns is neither sent nor received."""
+
+    owned: list[_Whole]  # those of one form are neighbours
+    sent: list[list[_Held]]  # to each rank
+    received: list[list[tuple[_Whole, Piece]]]  # from each rank
+
+
+class _Buffer:
+    """One side of an all-to-all: each rank's pieces, end to end."""
+
+    def __init__(self, by_rank: list[list[Piece]], dtype: torch.dtype) -> None:
+        self.sizes = [sum(piece.size for piece in some) for some in by_rank]
+        self.flat = torch.empty(sum(self.sizes), dtype=dtype, device=current_device())
+        every = list(chain.from_iterable(by_rank))
+        parts = zip(every, self.flat.split([piece.size for piece in every]), strict=True)
+        self.parts = [data.view(piece.shape) for piece, data in parts]
+
+    def fill_from(self, other: "_Buffer", group: dist.ProcessGroup) -> None:
+        if group.size() > 1:
+            dist.all_to_all_single(self.flat, other.flat, self.sizes, other.sizes, group=group)
 
 
 class Muon:
@@ -68,95 +103,130 @@ class Muon:
         """`group` holds all pieces of these shards' tensors. Collective over all ranks."""
         self._momentum, self._dtype, self._group = momentum, dtype, group
         self._state = {shard.parameter: slices[shard.parameter].tensors for shard in shards}
-        own: dict[_Whole, list[tuple[Parameter, Piece]]] = {}
+        self._held: dict[_Whole, list[_Held]] = defaultdict(list)
         for shard in shards:
             for piece in pieces(shard, slices[shard.parameter]):
-                own.setdefault(_whole(shard, model), []).append((shard.parameter, piece))
-        held = _of_each_rank({whole: [piece for _, piece in own[whole]] for whole in own}, group)
-        # A round lasts as long as its largest tensor, so like sizes go together.
-        order = sorted(set().union(*held), key=lambda whole: (-math.prod(whole.shape), whole.key))
-        self._rounds = []
-        for some in batched(order, group.size()):
-            wholes = [*some, *[None] * (group.size() - len(some))]
-            owned = wholes[group.rank()]
-            sent = [own.get(whole, []) if whole else [] for whole in wholes]
-            received = [theirs.get(owned, []) if owned else [] for theirs in held]
-            self._rounds.append(_Round(sent, owned, received))
+                self._held[_whole(shard, model)].append(_Held(shard.parameter, piece))
+        local = {whole: [held.piece for held in some] for whole, some in self._held.items()}
+        pieces_by_rank = _gather_from_each_rank(local, group)
+        wholes = set().union(*pieces_by_rank)
+        self._rounds = [
+            self._plan_round(owned_by_rank, pieces_by_rank)
+            for owned_by_rank in _deal_into_rounds(wholes, group.size())
+        ]
+
+    def _plan_round(
+        self, owned_by_rank: list[list[_Whole]], pieces_by_rank: list[dict[_Whole, list[Piece]]]
+    ) -> _Round:
+        rank = self._group.rank()
+        owned = owned_by_rank[rank]
+        sent = [[held for whole in some for held in self._held[whole]] for some in owned_by_rank]
+        received = [
+            [(whole, piece) for whole in owned for piece in theirs.get(whole, [])]
+            for theirs in pieces_by_rank
+        ]
+        sent[rank], received[rank] = [], []
+        return _Round(owned, sent, received)
 
     def step(self, inputs: Mapping[Parameter, Input]) -> None:
-        """Collective. It overwrites the gradients."""
+        """Update the momenta and the weights. Collective. It overwrites the gradients."""
         if inputs:
-            gradients = [own.gradient for own in inputs.values()]
+            gradients = [entry.gradient for entry in inputs.values()]
             momenta = [self._state[parameter][MOMENTUM] for parameter in inputs]
             weights = [self._state[parameter][WEIGHTS] for parameter in inputs]
             torch._foreach_lerp_(momenta, gradients, 1 - self._momentum)
             torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov's
-            torch._foreach_mul_(weights, [1 - own.lr * own.decay for own in inputs.values()])
+            torch._foreach_mul_(weights, [1 - entry.lr * entry.decay for entry in inputs.values()])
         for round_ in self._rounds:
-            self._exchange(round_, inputs)
+            self._run_round(round_, inputs)
 
-    def _exchange(self, round_: _Round, inputs: Mapping[Parameter, Input]) -> None:
-        sent = _Buffer([[piece for _, piece in some] for some in round_.sent], self._dtype)
-        received = _Buffer(round_.received, self._dtype)
-        parameters = [parameter for some in round_.sent for parameter, _ in some]
-        for parameter, (piece, data) in zip(parameters, sent.parts, strict=True):
-            data.copy_(piece.in_slice(inputs[parameter].gradient))
+    def _run_round(self, round_: _Round, inputs: Mapping[Parameter, Input]) -> None:
+        sent = _Buffer([[held.piece for held in some] for some in round_.sent], self._dtype)
+        received = _Buffer([[piece for _, piece in some] for some in round_.received], self._dtype)
+        outgoing = list(zip(chain.from_iterable(round_.sent), sent.parts, strict=True))
+        incoming = defaultdict(list)
+        arrivals = zip(chain.from_iterable(round_.received), received.parts, strict=True)
+        for (whole, piece), data in arrivals:
+            incoming[whole].append((piece, data))
+
+        for held, data in outgoing:
+            data.copy_(held.piece.in_slice(inputs[held.parameter].gradient))
         received.fill_from(sent, self._group)
-        if round_.owned:
-            whole = received.flat.new_empty(round_.owned.shape)
-            for piece, data in received.parts:
-                piece.in_whole(whole).copy_(data)
-            _make_update(whole, round_.owned)
-            for piece, data in received.parts:
-                data.copy_(piece.in_whole(whole))
+        for _, batch in groupby(round_.owned, key=lambda whole: whole.form):
+            self._update_batch(list(batch), incoming, inputs)
         sent.fill_from(received, self._group)
-        for parameter, (piece, data) in zip(parameters, sent.parts, strict=True):
-            piece.in_slice(self._state[parameter][WEIGHTS]).add_(data, alpha=-inputs[parameter].lr)
+        for held, data in outgoing:
+            self._apply(held, data, inputs)
+
+    def _update_batch(
+        self,
+        wholes: list[_Whole],
+        incoming: Mapping[_Whole, list[tuple[Piece, Tensor]]],
+        inputs: Mapping[Parameter, Input],
+    ) -> None:
+        """Update this rank's pieces, and replace the others' in `incoming` by their updates."""
+        form = wholes[0].form
+        batch = torch.empty(len(wholes), *form.shape, dtype=self._dtype, device=current_device())
+        for whole, tensor in zip(wholes, batch, strict=True):
+            for parameter, piece in self._held[whole]:
+                piece.in_whole(tensor).copy_(piece.in_slice(inputs[parameter].gradient))
+            for piece, data in incoming[whole]:
+                piece.in_whole(tensor).copy_(data)
+        _turn_into_updates(batch, form)
+        for whole, tensor in zip(wholes, batch, strict=True):
+            for held in self._held[whole]:
+                self._apply(held, held.piece.in_whole(tensor), inputs)
+            for piece, data in incoming[whole]:
+                data.copy_(piece.in_whole(tensor))
+
+    def _apply(self, held: _Held, update: Tensor, inputs: Mapping[Parameter, Input]) -> None:
+        weights = held.piece.in_slice(self._state[held.parameter][WEIGHTS])
+        weights.add_(update, alpha=-inputs[held.parameter].lr)
 
 
-class _Buffer:
-    """One side of an all-to-all: each rank's pieces, end to end."""
+def _deal_into_rounds(wholes: set[_Whole], ranks: int) -> list[list[list[_Whole]]]:
+    """Return, for each round and each rank, the tensors that it owns.
 
-    def __init__(self, by_rank: list[list[Piece]], dtype: torch.dtype) -> None:
-        self.sizes = [sum(piece.size for piece in some) for some in by_rank]
-        self.flat = torch.empty(sum(self.sizes), dtype=dtype, device=current_device())
-        every = [piece for some in by_rank for piece in some]
-        parts = zip(every, self.flat.split([piece.size for piece in every]), strict=True)
-        self.parts = [(piece, data.view(piece.shape)) for piece, data in parts]
-
-    def fill_from(self, other: "_Buffer", group: dist.ProcessGroup) -> None:
-        dist.all_to_all_single(self.flat, other.flat, self.sizes, other.sizes, group=group)
-
-
-def _make_update(data: Tensor, whole: _Whole) -> None:
-    """In place. An orthogonal matrix has a mean square of 1 / its longer side."""
-    grouped = data.unflatten(-2, (whole.groups, -1))
-    for rows in grouped.split([size // whole.groups for size in whole.outputs], dim=-2):
-        matrix = rows.flatten(-3, -2)
-        scale = _ADAMW_RMS * math.sqrt(max(matrix.shape[-2:]))
-        rows.copy_(_orthogonalised(matrix).mul_(scale).unflatten(-2, (whole.groups, -1)))
+    They are dealt like cards, the largest first, so that the ranks have like work in each round.
+    """
+    order = sorted(wholes, key=lambda whole: (-whole.size, whole.form, whole.key))
+    rounds: list[list[list[_Whole]]] = []
+    room = 0
+    for hand in batched(order, ranks):
+        if hand[0].size > room:
+            rounds.append([[] for _ in range(ranks)])
+            room = round_elements(order[0].size)
+        room -= hand[0].size
+        for owned, whole in zip(rounds[-1], hand, strict=False):
+            owned.append(whole)
+    return rounds
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iterations, which take the singular values to about 1."""
-    (a, b, c), is_tall = _QUINTIC, matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
-    x = x / x.norm().clamp(min=1e-7)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if is_tall else x
+def _turn_into_updates(batch: Tensor, form: _Form) -> None:
+    """Replace each matrix in a batch of tensors by its orthogonalised and scaled self."""
+    grouped = batch.unflatten(1, (form.groups, -1))  # [count, groups, a group's rows, columns]
+    start = 0
+    for rows, alike in groupby(form.outputs):  # a key and a value, say, are of one shape
+        parts = len(list(alike))
+        length = parts * rows // form.groups
+        block = grouped.narrow(2, start, length).unflatten(2, (parts, -1))
+        block = block.transpose(1, 2)  # [count, parts, groups, rows / groups, columns]
+        matrices = block.reshape(-1, rows, form.shape[1])
+        # An orthogonal matrix has a mean square of 1 / its longer side.
+        scale = _ADAMW_RMS * math.sqrt(max(matrices.shape[1:]))
+        torch.mul(orthogonalise(matrices).view(block.shape), scale, out=block)
+        start += length
 
 
 def _whole(shard: Shard, model: ModelConfig) -> _Whole:
-    key, shape = shard.key, shard.whole_shape
-    return _Whole(key, shape, *(model.joined_in(key) or ((shape[-2],), 1)))
+    outputs, groups = model.joined_in(shard.key) or ((shard.whole_shape[0],), 1)
+    return _Whole(shard.key, _Form(shard.whole_shape, outputs, groups))
 
 
-def _of_each_rank[T](own: T, group: dist.ProcessGroup) -> list[T]:
+def _gather_from_each_rank[T](value: T, group: dist.ProcessGroup) -> list[T]:
     if (hosts := host_group()) is None:
-        return [own]
-    every = [own] * hosts.size()
-    dist.all_gather_object(every, own, hosts)
+        return [value]
+    every = [value] * hosts.size()
+    dist.all_gather_object(every, value, hosts)
     dist.destroy_process_group(hosts)
     return [every[rank] for rank in dist.get_process_group_ranks(group)]

@@ -1,11 +1,13 @@
 """The memory that each rank needs. The state is counted, and the activations are estimated."""
 
+import math
 from dataclasses import dataclass
 
 from megalm.config import Layout, RunConfig, spec_of
 from megalm.config.model import FP32
 from megalm.config.training import Auto
 from megalm.plan.activations import Activations, telling_ranks, value_bytes
+from megalm.plan.muon import round_elements, working_elements
 from megalm.plan.parameters import experts_held_by_rank, held_by_rank
 
 
@@ -67,15 +69,24 @@ def _of_rank(config: RunConfig, layout: Layout, rank: int, activations: float) -
 
 
 def muon_buffers(config: RunConfig, layout: Layout, rank: int) -> int:
-    """What a rank sends in one exchange, the tensor that it owns, and an iteration's products."""
+    """Return the bytes of one round: what a rank sends and receives, and its largest batch."""
     if not (share := _muon_share(config, layout, rank)):
         return 0
-    matrices = config.model.matrices.values()
-    whole = max(sum(matrix.outputs) * matrix.inputs for matrix in matrices)
-    sides = [(rows, matrix.inputs) for matrix in matrices for rows in matrix.outputs]
-    products = max(2 * m * n + 2 * min(m, n) ** 2 for m, n in sides)
-    value = 2 if config.train.precision in ("bf16", "fp8") else FP32
-    return value * (min(share, whole * layout.data * layout.context) + 2 * whole + products)
+    model, is_bf16 = config.model, config.train.precision in ("bf16", "fp8")
+    peers = layout.world_size // layout.pipeline
+    layers = sum(layout.stage_layers[rank :: layout.pipeline])
+    room = round_elements(max(matrix.weights for matrix in model.matrices.values()))
+    largest_batch = 0
+    for matrix in model.matrices.values():
+        tensors = layers * (model.experts.count if model.experts and matrix.is_expert else 1)
+        count = min(math.ceil(tensors / peers), room // matrix.weights)
+        elements = count * (matrix.weights + working_elements(matrix, is_bf16))
+        largest_batch = max(largest_batch, elements)
+    exchanged = 0
+    if peers > 1:
+        sent = min(share, room * layout.data * layout.context)
+        exchanged = sent + min(share, room)
+    return (2 if is_bf16 else FP32) * (exchanged + largest_batch)
 
 
 def _muon_share(config: RunConfig, layout: Layout, rank: int) -> int:

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from megalm.config import Layout
+from megalm.config.layer import Matrix
 from megalm.optim.muon import Muon
+from megalm.optim.newton_schulz import orthogonalise
 from megalm.plan.memory import muon_buffers
+from megalm.plan.muon import working_elements
 from megalm.training.trainer import Trainer
 from tests.cuda import test_null_gpu as usual
 from tests.cuda.null_runs import stopped_and_resumed
@@ -38,3 +41,12 @@ def test_a_step_waits_once_and_its_buffers_are_as_check_says(tmp_path, monkeypat
     path = f"train={{precision: bf16, kernels: {kernels}}}"
     assert set(stopped_and_resumed(*usual.config_of(tmp_path, "gpt"), path, MUON)) == {(1, 4)}
     assert peaks[-1] == pytest.approx(planned[-1], rel=0.1)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2048, 2048), (8192, 2048), (2048, 4096)])
+def test_large_matrices_take_the_planned_memory(rows, columns):
+    matrices = torch.empty(2, rows, columns, dtype=torch.bfloat16, device="cuda")
+    small = torch.ones(8, 8, dtype=torch.bfloat16, device="cuda")
+    workspace = passing_bytes(torch.mm, small, small)
+    planned = 2 * working_elements(Matrix((rows, rows), columns, True, False), is_bf16=True)
+    assert passing_bytes(orthogonalise, matrices) - workspace == pytest.approx(planned, rel=0.1)

@@ -1,6 +1,7 @@
 """Muon against torch's, and in other layouts against one rank."""
 
 import zlib
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -41,7 +42,8 @@ def stepped(config):
     ddp._BUCKET_ELEMENTS_PER_RANK, usual = 200, ddp._BUCKET_ELEMENTS_PER_RANK
     job = prepare(config, Layout.of(config, launch.world_size()))
     with process_groups(job.layout) as groups:
-        trainer = Trainer(job, groups)
+        with patch("megalm.plan.muon._ROUND_ELEMENTS", 1):  # several rounds, some with batches
+            trainer = Trainer(job, groups)
         ddp._BUCKET_ELEMENTS_PER_RANK, optimizer = usual, trainer.optimizer
         states = [snapshot(trainer.models, optimizer.slices())]
         for step in range(STEPS):
