@@ -6,7 +6,7 @@ INSTALL ?= $(BIN)/pip install
 CASES ?= test
 NULL := -n 2 -m null_gpu $(wildcard tests/cuda/test_null_gpu*.py)
 
-.PHONY: setup demo test test-extra test-cuda lint
+.PHONY: setup demo test test-extra test-cuda gpu-report lint
 
 setup: $(VENV)/installed
 
@@ -24,6 +24,11 @@ test-cuda: setup
 	tests/null_gpu/run $(BIN)/python -m pytest $(NULL) -k '$(CASES)' $(ARGS)
 	if [ -d ../shared/gpu ]; then tests/null_gpu/with-te -m pytest $(NULL) -k 'engine and ($(CASES))' $(ARGS); \
 	else echo 'Skipped: the tests on Transformer Engine, as ../shared/gpu is absent.'; fi
+
+# Tests, speeds and profiles on a GPU, into gpu-report/. Without a venv it takes python3, as in an NGC container.
+# GPU=null tries it on the null GPU.
+gpu-report:
+	$(if $(filter null,$(GPU)),tests/null_gpu/run) $(or $(wildcard $(BIN)/python),python3) benchmarks/gpu_report.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -20,25 +20,9 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS, Workload
+from workloads import TARGETS, WORKLOADS, Workload
 
-# Times the fastest peer of the workload.
-TARGETS = {
-    "gpt:megalm": 1.15,
-    "gpt:megalm-fp8": 1.3,
-    "bert:megalm": 1.5,
-    "smiles:megalm": 3.0,
-    "blt:megalm": 2.0,
-}
-# These warm up side by side, which saves time. All three would not fit in a GPU's memory.
-PEER_GROUPS = (("megatron", "compiled"), ("hf",))
-PEERS = [
-    f"{workload}:{peer}"
-    for workload in WORKLOADS
-    for group in PEER_GROUPS
-    for peer in group
-    if (workload, peer) != ("blt", "megatron")
-]
+PEERS = [f"{name}:{peer}" for name, work in WORKLOADS.items() for peer in work.peers]
 
 Result = dict[str, Any]
 
@@ -158,9 +142,9 @@ def main() -> None:
         results[result["case"]] = result
 
     for name, work in WORKLOADS.items():
-        for group in PEER_GROUPS:
-            if peers := [case for peer in group if (case := f"{name}:{peer}") in args.cases]:
-                for result in measure_peers(peers, args.peers):
+        for peer in work.peers:
+            if f"{name}:{peer}" in args.cases:
+                for result in measure_peers([f"{name}:{peer}"], args.peers):
                     note(result)
         for case in (c for c in args.cases if c in TARGETS and workload_of(c) == name):
             with tempfile.TemporaryDirectory() as scratch:

@@ -9,93 +9,56 @@ under a real step's. Peers' cases work too.
 
 import ctypes
 import json
-import logging
-import multiprocessing
 import os
-import re
-import resource
+import shlex
 import statistics
 import sys
-import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
-STEPS, TIMED = int(os.environ.get("STEPS", 9)), 4
-case, *overrides = sys.argv[1:]
-marks = []
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+import stepping
+from cases import Case
+
+STEPS, TIMED = int(os.environ.get("STEPS", 9)), 4
 
 
-def mark():
-    counts = [
-        ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
-        for name in ("launches", "waits")
-    ]
-    spent = sum(
-        sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    marks.append((*counts, 1000 * time.process_time(), spent))
-    if len(marks) < STEPS:
-        return
-    steps = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(marks[-TIMED - 1 :])]
-    launches, waits, host_ms, _ = (
-        round(statistics.median(column)) for column in zip(*steps, strict=True)
-    )
-    peak = round(torch.cuda.max_memory_allocated() / 2**30, 1)
-    figures = {
-        "launches": launches,
-        "waits": waits,
-        "host_ms": host_ms,
-        "peak_gib": peak,
-        "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
-        "start_cpu_s": round(marks[0][3]),
-    }
-    print(json.dumps({"case": " ".join(sys.argv[1:])} | figures), flush=True)
-    for worker in multiprocessing.active_children():
-        worker.kill()
-    os._exit(0)  # before the run saves
+def counter(name):
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
 
 
-class AtEachStep(logging.Filter):
-    def filter(self, record):
-        if re.match(r"step \d+/\S+ \| loss", record.getMessage()) and not hasattr(record, "marked"):
-            record.marked = mark()
-        return True
+class HostCost(stepping.Observer):
+    def __init__(self, case):
+        self.case, self.marks, self.start_cpu_s = case, [], None
+
+    def step(self, run, tokens):
+        run()
+        host_ms = 1000 * time.process_time()
+        self.marks.append({name: counter(name) for name in ("launches", "waits")})
+        self.marks[-1]["host_ms"] = host_ms
+        if self.start_cpu_s is None:
+            self.start_cpu_s = round(sum(os.times()[:4]))  # with that of ended child processes
+        if len(self.marks) == STEPS:
+            print(json.dumps(self.figures()))
+            raise stepping.Finished
+
+    def figures(self):
+        figures = {"case": str(self.case)}
+        steps = list(pairwise(self.marks[-TIMED - 1 :]))
+        for name in self.marks[0]:
+            figures[name] = round(
+                statistics.median(end[name] - start[name] for start, end in steps)
+            )
+        return figures | {
+            "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+            "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
+            "start_cpu_s": self.start_cpu_s,
+        }
 
 
-def ours():
-    from workloads import WORKLOADS
-
-    import megalm
-
-    file = WORKLOADS[case.partition(":")[0]].write(Path(tempfile.mkdtemp()))
-    handle = logging.Logger.handle
-    logging.Logger.handle = lambda logger, record: (
-        AtEachStep().filter(record) and handle(logger, record)
-    )
-    megalm.train(
-        megalm.load_config(
-            file,
-            [
-                "log.every=1",
-                "data.workers=1",
-                *["train.precision=fp8"] * case.endswith("fp8"),
-                *overrides,
-            ],
-        )
-    )
-
-
-def peer():
-    import peers
-
-    step, _ = peers.build(case)
-    while True:
-        step().item()
-        mark()
-
-
-ours() if ":megalm" in case else peer()
+if __name__ == "__main__":
+    case = Case.parse(shlex.join(sys.argv[1:]))
+    stepping.train(case, HostCost(case), ["log.every=1", "data.workers=1"])
