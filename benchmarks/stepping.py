@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MethodType
 from typing import Any, NoReturn
 
 from cases import Case
@@ -71,11 +72,11 @@ def _train_ours(case: Case, observer: Observer, settings: Sequence[str], folder:
         def __init__(self, job: Any, groups: Any) -> None:
             observer.building(job)
             super().__init__(job, groups)
-            if case.trainer == "megalm-layers":
-                _compile_layers(self.models)
             observer.built(self)
 
         def step(self, batches: Any, *rest: Any) -> Any:
+            if case.trainer == "megalm-layers" and not self.progress.step:
+                _compile_layers(self.models)  # only now, as it changes the weights' stored names
             results = []
 
             def take_step() -> float:
@@ -107,12 +108,25 @@ def _with_plain_layers(job: Any, *_: Any) -> Any:
 
 
 def _compile_layers(models: Sequence[Any]) -> None:
+    """Megatron's linear layers would break the graph at their process groups, and so prevent most
+    fusions. On one rank they are plain products, so the compiler is given those."""
+    import torch.nn.functional as F
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
-    for model in models:
-        for module in model.modules():
-            if isinstance(module, TransformerLayer):
-                module.compile()
+    def product(linear: Any, hidden: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        if linear.skip_bias_add:
+            return F.linear(hidden, linear.weight), linear.bias
+        return F.linear(hidden, linear.weight, linear.bias), None
+
+    modules = [module for model in models for module in model.modules()]
+    for layer in (module for module in modules if isinstance(module, TransformerLayer)):
+        for part in layer.modules():
+            if isinstance(part, ColumnParallelLinear | RowParallelLinear):
+                part.forward = MethodType(product, part)
+        # The numbers only label profiler ranges here, but each would be compiled for anew.
+        layer.layer_number = layer.self_attention.layer_number = 1
+        layer.compile()
 
 
 def _exit_at_once() -> NoReturn:
