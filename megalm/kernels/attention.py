@@ -1,6 +1,7 @@
-"""Attention over unpadded sequences on torch's kernels. No path builds a length x length mask."""
+"""Attention over unpadded sequences, and the choice of a kernel for each micro-batch."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megalm.kernels.band import keys_in_reach
 from megalm.kernels.segments import Segments
+from megalm.kernels.triton import attention as banded
 
 # On CUDA the remaining backend, MATH, would hold the whole score matrix.
-_FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _WINDOW_QUERIES = 256
+_SHORT = 160  # keys that a usual query sees, up to which the Triton kernel is the fastest
+_WIDEST_MASK = 1024  # keys; that kernel stores a bit of dropout for each that a query may see
 
 
 class Options(NamedTuple):
@@ -34,9 +39,11 @@ class Attention(torch.nn.Module):
         config: TransformerConfig,
         attn_mask_type: AttnMaskType,
         softmax_scale: float | None = None,
+        uses_triton: bool = False,
         **_: Any,
     ) -> None:
         super().__init__()
+        self.uses_triton = uses_triton
         self.scale = softmax_scale or config.kv_channels**-0.5
         self.causal = attn_mask_type == AttnMaskType.causal
         self.window = config.window_size[0] + 1 if config.window_size else None
@@ -50,22 +57,48 @@ class Attention(torch.nn.Module):
     ) -> Tensor:
         """[tokens, heads, channels] in and out; `k` and `v` may have fewer heads."""
         if (cache := packed_seq_params.cache) is not None:
-            seen = cache.add(self, k, v, self.window)
+            seen_keys, seen_values = cache.add(self, k, v, self.window)
             if packed_seq_params.first_position:
-                q, k, v = (x.transpose(0, 1)[None] for x in (q, *seen))
-                out = F.scaled_dot_product_attention(q, k, v, scale=self.scale, enable_gqa=True)
-                return out[0].transpose(0, 1)
-        dropout = self.dropout if self.training else 0.0
+                return decoding_attention(q, seen_keys, seen_values, self.scale)
+        how = Options(self.causal, self.window, self.dropout if self.training else 0.0, self.scale)
         channels = q.shape[-1]
         if spare := -channels % 8:  # the fused kernels need a multiple of 8; zeros add nothing
             q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
-        attend = flash_attention if flash_takes(q.dtype, q.shape[-1]) else grouped_attention
-        if len(packed_seq_params.lengths) * packed_seq_params.max_seqlen_q == len(q):
-            attend = attend if self.window else full_attention
-        with get_cuda_rng_tracker().fork() if dropout and self.forks else nullcontext():
-            how = Options(self.causal, self.window, dropout, self.scale)
+        attend = self._kernel_for(q, packed_seq_params, how)
+        with get_cuda_rng_tracker().fork() if how.dropout and self.forks else nullcontext():
             out = attend(q, k, v, packed_seq_params, how)
         return out[..., :channels] if spare else out
+
+    def _kernel_for(self, q: Tensor, segments: Segments, how: Options) -> Callable[..., Tensor]:
+        """Choose by sizes alone, and not by the lengths, as a CUDA graph replays the choice."""
+        tokens, _, channels = q.shape
+        if (
+            self.uses_triton
+            and banded_takes(q.dtype, channels)
+            and _is_short(tokens, segments, how)
+        ):
+            return short_attention
+        is_full = len(segments.lengths) * segments.max_seqlen_q == tokens
+        if is_full and how.window is None:
+            return full_attention
+        return flash_attention if flash_takes(q.dtype, channels) else grouped_attention
+
+
+def _is_short(tokens: int, segments: Segments, how: Options) -> bool:
+    """Return whether a sequence of the mean length gives each query few keys."""
+    if how.dropout and keys_in_reach(segments.max_seqlen_q, how.causal, how.window) > _WIDEST_MASK:
+        return False
+    return keys_in_reach(tokens // len(segments.lengths), how.causal, how.window) <= _SHORT
+
+
+def banded_takes(dtype: torch.dtype, channels: int) -> bool:
+    return flash_takes(dtype, channels) and channels in banded.CHANNELS
+
+
+def cudnn_keeps_rate(dropout: float) -> bool:
+    """Return whether cuDNN drops at this rate. Some of its kernels round it to a multiple of 1/16
+    without a word (pytorch pull request 174245)."""
+    return (16 * dropout).is_integer()
 
 
 def flash_takes(dtype: torch.dtype, channels: int) -> bool:
@@ -77,6 +110,24 @@ def flash_takes(dtype: torch.dtype, channels: int) -> bool:
     )
 
 
+def short_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
+    """Attend on our Triton kernel, which is made for short sequences and narrow windows."""
+    k, v = _for_each_query(q, k, v)
+    band = segments.band(how.causal, how.window)
+    return banded.banded_attention(q, k, v, band, how.scale, how.dropout)
+
+
+def decoding_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attend from one new token to all of its keys.
+
+    It avoids cuDNN, which would build a plan for each new number of keys.
+    """
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    with sdpa_kernel([*_WITHOUT_CUDNN, SDPBackend.MATH]):
+        out = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
 def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
     """For segments that all have the longest length. As a batch they can go to cuDNN, whose kernels
     are written for Hopper where those of torch's FlashAttention are not."""
@@ -84,7 +135,12 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Opt
     assert window is None
     shape = -1, segments.max_seqlen_q
     q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, *_for_each_query(q, k, v)))
-    with sdpa_kernel(_FUSED, set_priority=True) if q.is_cuda else nullcontext():
+    backends = _WITHOUT_CUDNN
+    # A prompt has a new length each time. FlashAttention was written for the GPUs before Hopper.
+    is_for_cudnn = q.is_cuda and segments.cache is None and cudnn_keeps_rate(dropout)
+    if is_for_cudnn and torch.cuda.get_device_capability() >= (9, 0):
+        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
+    with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
         out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
     return out.transpose(1, 2).flatten(0, 1)
 
@@ -112,7 +168,7 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: 
         groups[length].append(segment)
     parts = [x.split(lengths) for x in (q, k, v)]
     outputs: dict[int, Tensor] = {}
-    with sdpa_kernel(_FUSED) if q.is_cuda else nullcontext():
+    with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
         for length, members in groups.items():
             # [segments, heads, length, channels]
             q, k, v = (torch.stack([x[m] for m in members]).transpose(1, 2) for x in parts)

@@ -9,6 +9,8 @@ from megatron.core.models.backends import BackendSpecProvider
 
 from megalm.kernels.compiling import compiled
 from megalm.kernels.grouped import GroupedMlp
+from megalm.kernels.layer_kernels import LayerKernels
+from megalm.kernels.triton.layer_kernels import TritonLayerKernels
 
 
 class Kernels(ABC):
@@ -37,6 +39,11 @@ class Kernels(ABC):
 
     def fused[F: Callable[..., Any]](self, function: F) -> F:
         return compiled(function, self.is_split) if self.compiles else function
+
+    def layer_kernels(self) -> LayerKernels:
+        """Return the kernels that run between a fused layer's matrix products."""
+        kind = TritonLayerKernels if self.uses_triton else LayerKernels
+        return kind(self.fused)
 
     @abstractmethod
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.kernels.linear import operand
+from megalm.kernels.fp8 import operand
 
 Narrow = torch.dtype | None
 Results = tuple[Any, ...]
@@ -21,6 +22,23 @@ class Norm(NamedTuple):
     eps: float
     is_rms: bool
     is_post: bool  # the residual stream goes on from the norm's output
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+ACTIVATION_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "swiglu": F.silu,
+    "geglu": F.gelu,
+    "gelu": F.gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+
+
+class Activation(NamedTuple):
+    name: str  # as in the config
+    is_gated: bool
 
 
 class Heads(NamedTuple):
@@ -57,8 +75,8 @@ def add_and_norm(
 
 
 def add_and_norm_backward(
-    of_stream: Tensor,
-    of_normed: Tensor | None,
+    grad_stream: Tensor,
+    grad_normed: Tensor | None,
     total: Tensor | None,
     mean: Tensor | None,
     inverse: Tensor | None,
@@ -72,45 +90,38 @@ def add_and_norm_backward(
 ) -> Results:
     """The gradients of the old stream, the gain, the shift and the bias, and the branch's as an
     operand."""
-    of_old, of_gain, of_shift = of_stream, None, None
-    gradient = of_stream.float()
+    grad_old, grad_gain, grad_shift = grad_stream, None, None
+    gradient = grad_stream.float()
     if gain is not None:
         assert total is not None and inverse is not None
-        of_output = _biased(gradient, of_normed) if norm.is_post else _fp32(of_normed)
+        grad_output = _biased(gradient, grad_normed) if norm.is_post else _fp32(grad_normed)
         unit = _centred(total, mean) * inverse
-        of_gain = (of_output * unit).sum(dim=0)
-        of_shift = None if norm.is_rms else of_output.sum(dim=0)
-        of_unit = of_output * gain
-        along = unit * (of_unit * unit).mean(dim=1, keepdim=True)
-        common = None if norm.is_rms else of_unit.mean(dim=1, keepdim=True)
-        through = inverse * (_centred(of_unit, common) - along)
+        grad_gain = (grad_output * unit).sum(dim=0)
+        grad_shift = None if norm.is_rms else grad_output.sum(dim=0)
+        grad_unit = grad_output * gain
+        along = unit * (grad_unit * unit).mean(dim=1, keepdim=True)
+        common = None if norm.is_rms else grad_unit.mean(dim=1, keepdim=True)
+        through = inverse * (_centred(grad_unit, common) - along)
         gradient = through if norm.is_post else gradient + through
-        of_old = gradient.to(of_stream.dtype)
+        grad_old = gradient.to(grad_stream.dtype)
     if not has_branch:
-        return of_old, of_gain, of_shift, None, None, None, None
-    of_branch = _dropped(gradient, keep, scale)
-    of_bias = of_branch.sum(dim=0) if has_bias else None
-    wide = of_old if keep is None else of_branch.to(of_stream.dtype)
-    return of_old, of_gain, of_shift, of_bias, *operand(wide, narrow)
+        return grad_old, grad_gain, grad_shift, None, None, None, None
+    grad_branch = _dropped(gradient, keep, scale)
+    grad_bias = grad_branch.sum(dim=0) if has_bias else None
+    wide = grad_old if keep is None else grad_branch.to(grad_stream.dtype)
+    return grad_old, grad_gain, grad_shift, grad_bias, *operand(wide, narrow)
 
 
-def activate(
-    wide: Tensor, bias: Tensor | None, function: Callable[..., Tensor], gated: bool, narrow: Narrow
-) -> Results:
-    return operand(_activated(_biased(wide, bias), function, gated).to(wide.dtype), narrow)
+def activate(wide: Tensor, bias: Tensor | None, activation: Activation, narrow: Narrow) -> Results:
+    return operand(_activated(_biased(wide, bias), activation).to(wide.dtype), narrow)
 
 
 def activate_backward(
-    of_output: Tensor,
-    wide: Tensor,
-    bias: Tensor | None,
-    function: Callable[..., Tensor],
-    gated: bool,
-    narrow: Narrow,
+    grad_output: Tensor, wide: Tensor, bias: Tensor | None, activation: Activation, narrow: Narrow
 ) -> Results:
-    """The gradient of the bias, and that of the input as an operand."""
-    pull_back = torch.func.vjp(lambda x: _activated(x, function, gated), _biased(wide, bias))[1]
-    (gradient,) = pull_back(of_output.float())
+    """Return the gradient of the bias, and that of the input as an operand."""
+    pull_back = torch.func.vjp(lambda x: _activated(x, activation), _biased(wide, bias))[1]
+    (gradient,) = pull_back(grad_output.float())
     return None if bias is None else gradient.sum(dim=0), *operand(gradient.to(wide.dtype), narrow)
 
 
@@ -118,6 +129,18 @@ def split_heads(joint: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [tokens, heads, channels], and views where they can be."""
     groups = joint.view(len(joint), heads.groups, -1, heads.channels)
     return groups[:, :, :-2].flatten(1, 2), groups[:, :, -2], groups[:, :, -1]
+
+
+def joint_of(q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+    """Return the [tokens, heads, 3, channels] tensor that the three are views of, if they are."""
+    tokens, heads, channels = q.shape
+    if q.stride()[1:] != (3 * channels, 1):
+        return None
+    for part, x in enumerate((q, k, v)):
+        start = q.data_ptr() + part * channels * q.itemsize
+        if (x.shape, x.stride(), x.data_ptr()) != (q.shape, q.stride(), start):
+            return None
+    return q.as_strided((tokens, heads, 3, channels), (*q.stride()[:2], channels, 1))
 
 
 def rotated_heads(joint: Tensor, cosines: Tensor, sines: Tensor, heads: Heads) -> Results:
@@ -139,8 +162,12 @@ def heads_backward(
     """From the heads' gradients: the bias's, and the joint projection's as an operand."""
     if cosines is not None and sines is not None:
         q, k = _rotated(q, cosines, -sines, heads), _rotated(k, cosines, -sines, heads)
-    joint = torch.cat([x.unflatten(1, (heads.groups, -1)) for x in (q, k, v)], dim=2).flatten(1)
-    return joint.float().sum(dim=0) if has_bias else None, *operand(joint, narrow)
+    return summed_operand(_joined(q, k, v, heads), has_bias, narrow)
+
+
+def summed_operand(gradient: Tensor, has_bias: bool, narrow: Narrow) -> Results:
+    """Return the bias's gradient, and the output's gradient as an operand."""
+    return gradient.float().sum(dim=0) if has_bias else None, *operand(gradient, narrow)
 
 
 def normed_heads(
@@ -161,32 +188,30 @@ def normed_heads(
 
 
 def normed_heads_backward(
-    of_heads: tuple[Tensor, ...],
+    grad_heads: tuple[Tensor, ...],
     joint: Tensor,
     cosines: Tensor | None,
     sines: Tensor | None,
     heads: Heads,
     norm: Norm,
     gains: Pair,
-    has_bias: bool,
-    narrow: Narrow,
 ) -> Results:
-    """The gradients of the two gains and the two shifts, and what `heads_backward` gives."""
-    of_gains, of_shifts, of_inputs = [], [], []
+    """Return the gradients of the two gains, of the two shifts, and of the joint projection."""
+    grad_gains, grad_shifts, grad_inputs = [], [], []
     for n, x in enumerate(split_heads(joint, heads)[:2]):
-        gradient = of_heads[n].float()
+        gradient = grad_heads[n].float()
         if cosines is not None and sines is not None:
             gradient = _rotated(gradient, cosines, -sines, heads)
         unit, pull_back = torch.func.vjp(lambda x: _unit(x, norm), x.float())[:2]
-        of_gains.append((gradient * unit).sum(dim=(0, 1)))
-        of_shifts.append(None if norm.is_rms else gradient.sum(dim=(0, 1)))
-        of_inputs.append(pull_back(gradient * gains[n])[0].to(joint.dtype))
-    q, k = of_inputs
-    return (
-        of_gains,
-        of_shifts,
-        *heads_backward(q, k, of_heads[2], None, None, heads, has_bias, narrow),
-    )
+        grad_gains.append((gradient * unit).sum(dim=(0, 1)))
+        grad_shifts.append(None if norm.is_rms else gradient.sum(dim=(0, 1)))
+        grad_inputs.append(pull_back(gradient * gains[n])[0].to(joint.dtype))
+    q, k = grad_inputs
+    return grad_gains, grad_shifts, _joined(q, k, grad_heads[2], heads)
+
+
+def _joined(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+    return torch.cat([x.unflatten(1, (heads.groups, -1)) for x in (q, k, v)], dim=2).flatten(1)
 
 
 def _unit(x: Tensor, norm: Norm) -> Tensor:
@@ -194,8 +219,9 @@ def _unit(x: Tensor, norm: Norm) -> Tensor:
     return centred * (centred.square().mean(dim=-1, keepdim=True) + norm.eps).rsqrt()
 
 
-def _activated(x: Tensor, function: Callable[..., Tensor], gated: bool) -> Tensor:
-    if not gated:
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    function = ACTIVATION_FUNCTIONS[activation.name]
+    if not activation.is_gated:
         return function(x)
     gate, value = x.chunk(2, dim=1)
     return function(gate) * value

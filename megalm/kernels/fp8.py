@@ -4,11 +4,35 @@ Each operand is scaled by its own largest value, as in Transformer Engine's curr
 scale outlives a step, so a checkpoint needs none.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Operand(NamedTuple):
+    """A matrix product's operand. In fp8 it comes with its transpose and its factor."""
+
+    rows: Any
+    columns: Any = None
+    factor: Any = None
+
+
+class Scaler:
+    """The fp8 format of one operand of one linear layer."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        # The Triton kernels try this factor first. It changes only how long they take.
+        self.last_factor = torch.ones((), device=device)
+
+
+def operand(values: Tensor, narrow: torch.dtype | None) -> tuple[Tensor | None, ...]:
+    """Return the fields of an `Operand`: in the fp8 format `narrow`, or else as they are."""
+    return scaled(values, narrow) if narrow else (values, None, None)
 
 
 def scaled(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,7 +4,7 @@ The weight's gradient is added straight to DDP's fp32 buffer. Between tensor ran
 are Megatron's, and in the backward pass they run beside the products, as there.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,27 +14,19 @@ from torch import Tensor
 
 from megalm.kernels import fp8
 from megalm.kernels.base import Kernels
+from megalm.kernels.fp8 import Operand, Scaler
 
 
-class Operand(NamedTuple):
-    """A matrix of rows. In fp8 it comes with its transpose and its factor."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, replaces: bool = False) -> None:
+    """Add left @ right to an fp32 matrix, or with `replaces` write it there.
 
-    rows: Any
-    columns: Any = None
-    factor: Any = None
-
-
-def operand(values: Tensor, narrow: torch.dtype | None) -> tuple[Tensor | None, ...]:
-    """The fields of an `Operand`, for the kernel that makes the values to return."""
-    return fp8.scaled(values, narrow) if narrow else (values, None, None)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """In fp32: a sum over many tokens would overflow fp16."""
+    A sum over many tokens would overflow fp16.
+    """
+    beta = 0 if replaces else 1
     if total.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
-        torch.addmm(total, left.float(), right.float(), out=total)
+        torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
 
 
 class Linear:
@@ -45,17 +37,21 @@ class Linear:
         self._splits_rows = module.config.sequence_parallel
         self._gathers_input = self._splits_rows and self._is_column
         self._gathers_gradient = self._splits_rows and not self._is_column
-        # What the kernels before the products convert to. Rows that are still to be gathered
-        # stay wide, as each rank would give them a factor of its own.
-        self.input_dtype = fp8.VALUES if in_fp8 and not self._gathers_input else None
-        self.gradient_dtype = fp8.GRADIENTS if in_fp8 and not self._gathers_gradient else None
-        self._scaled = kernels.fused(fp8.scaled)
+        self._weight_scaler, self._input_scaler, self._gradient_scaler = (
+            Scaler(dtype, self.weight.device) if in_fp8 else None
+            for dtype in (fp8.VALUES, fp8.VALUES, fp8.GRADIENTS)
+        )
+        # For the kernels that make the operands. Rows that are still to be gathered stay wide, as
+        # each rank would give them a factor of its own.
+        self.input_scaler = None if self._gathers_input else self._input_scaler
+        self.gradient_scaler = None if self._gathers_gradient else self._gradient_scaler
+        self._operand = kernels.layer_kernels().operand
         self._narrow_weight: Operand | None = None
 
     @torch.no_grad()
     def convert_weight(self) -> None:
         """To fp8, and always into the same memory, which CUDA graphs read."""
-        fresh = Operand(*self._scaled(self.weight, fp8.VALUES))
+        fresh = self._operand(self.weight, self._weight_scaler)
         if self._narrow_weight is None:
             self._narrow_weight = fresh
         else:
@@ -64,13 +60,13 @@ class Linear:
 
     def as_input(self, values: Tensor) -> Operand:
         """For values that no kernel of ours has made."""
-        return self._narrowed(values, fp8.VALUES) if self.input_dtype else Operand(values)
+        return self._operand(values, self.input_scaler)
 
     def forward(self, x: Operand, bias: Tensor | None = None) -> tuple[Tensor, Operand]:
         """The output, and what `backward` needs of the input."""
-        kept = x._replace(rows=None) if self.input_dtype else x
+        kept = x._replace(rows=None) if self.input_scaler else x
         if self._gathers_input:
-            x = self._narrowed(self._gather(x.rows)[0], fp8.VALUES)
+            x = self._operand(self._gather(x.rows)[0], self._input_scaler)
         if (weight := self._narrow_weight) is None:
             output = F.linear(x.rows, self.weight, bias)
         else:
@@ -83,7 +79,7 @@ class Linear:
     def backward(self, gradient: Operand, x: Operand) -> Tensor:
         """The input's gradient. The bias is left to the caller."""
         if self._gathers_gradient:
-            gradient = self._narrowed(self._gather(gradient.rows)[0], fp8.GRADIENTS)
+            gradient = self._operand(self._gather(gradient.rows)[0], self._gradient_scaler)
         if self._gathers_input:
             whole, gathering = self._gather(x.rows, beside=True)
         if (weight := self._narrow_weight) is None:
@@ -94,10 +90,10 @@ class Linear:
             )
         if self._gathers_input:
             gathering.wait()
-            x = self._narrowed(whole, fp8.VALUES)
-        of_input, summing = partial, None
+            x = self._operand(whole, self._input_scaler)
+        grad_input, summing = partial, None
         if self._ranks > 1 and self._is_column:
-            of_input, summing = self._sum(partial, beside=True)
+            grad_input, summing = self._sum(partial, beside=True)
         total = self.weight.main_grad
         if self._in_fp8:
             fp8.add_product(total, gradient.columns, gradient.factor, x.columns, x.factor)
@@ -105,10 +101,7 @@ class Linear:
             add_product(total, gradient.rows.T, x.rows)
         if summing is not None:
             summing.wait()
-        return of_input
-
-    def _narrowed(self, values: Tensor, dtype: torch.dtype) -> Operand:
-        return Operand(*self._scaled(values, dtype)) if self._in_fp8 else Operand(values)
+        return grad_input
 
     def _gather(self, share: Tensor, beside: bool = False) -> tuple[Tensor, Any]:
         whole = share.new_empty(self._ranks * len(share), share.shape[1])

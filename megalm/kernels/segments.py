@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from megalm.kernels.band import Band
+
 
 @dataclass
 class Segments(PackedSeqParams):
@@ -19,6 +21,9 @@ class Segments(PackedSeqParams):
     first_position: int = 0
     real_tokens: int | None = None  # before the padding, if there is any
     rotations: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # RoPE's, by kind
+    bands: dict[tuple[bool, int | None], Band] = field(default_factory=dict)
+    # The only tokens whose final states the caller reads. A fused last layer returns just those.
+    wanted_tokens: Tensor | None = None
 
     @classmethod
     def of(cls, lengths: Sequence[int], longest: int, device: torch.device) -> Self:
@@ -43,6 +48,13 @@ class Segments(PackedSeqParams):
         ends, tokens = self.cu_seqlens_q, sum(self.lengths)
         starts = ends[:-1].repeat_interleave(ends.diff().long(), output_size=tokens)
         return torch.arange(tokens, device=ends.device) - starts
+
+    def band(self, causal: bool, window: int | None) -> Band:
+        """Return the keys that each token sees. Layers that attend alike share the result."""
+        if (causal, window) not in self.bands:
+            sizes = sum(self.lengths), self.max_seqlen_q
+            self.bands[causal, window] = Band.of_segments(self.cu_seqlens_q, *sizes, causal, window)
+        return self.bands[causal, window]
 
 
 class KeyValueCache:

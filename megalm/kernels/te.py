@@ -82,7 +82,7 @@ class MixedKernels(TorchKernels):
         super().__init__(
             compiles=True, fuses_layers=True, is_split=is_split, uses_triton=uses_triton
         )
-        self._attention = EngineAttention()
+        self._attention = EngineAttention(uses_triton)
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
         return self._attention.builder(longest)

@@ -11,7 +11,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from transformer_engine.pytorch import DotProductAttention
 
-from megalm.kernels.attention import Attention
+from megalm.kernels.attention import Attention, cudnn_keeps_rate
+from megalm.kernels.elementwise import joint_of
 from megalm.kernels.segments import Segments
 from megalm.runtime.devices import current_device
 
@@ -21,7 +22,8 @@ _LONG = 8192  # tokens; cuDNN has the same kernels for any more
 
 
 class EngineAttention:
-    def __init__(self) -> None:
+    def __init__(self, uses_triton: bool = False) -> None:
+        self._uses_triton = uses_triton
         self._on_cudnn: dict[tuple[object, ...], bool] = {}
 
     def builder(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -36,7 +38,9 @@ class EngineAttention:
             if (window := config.window_size) not in found:
                 found[window] = has_cudnn_kernel(engine, attn_mask_type, min(longest, _LONG))
             self._on_cudnn[config.kv_channels, window, longest] = found[window]
-            return engine if found[window] else Attention(config, attn_mask_type, **rest)
+            if found[window]:
+                return engine
+            return Attention(config, attn_mask_type, uses_triton=self._uses_triton, **rest)
 
         return build
 
@@ -56,7 +60,7 @@ class _UnderMegatron(DotProductAttention):
         super().__init__(tp_size=tp_size, get_rng_state_tracker=tracker, **rest)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, **rest: Any) -> Tensor:
-        if not (_TAKES_JOINT and _are_joint(q, k, v)):
+        if not _TAKES_JOINT or joint_of(q, k, v) is None:
             return super().forward(q, k, v, mask, **rest)
         joint = _Joint.apply(q, k, v)
         # Transformer Engine 2.21 cuts it up again by `select`, whose backward pass would fill and
@@ -73,27 +77,19 @@ class _Joint(torch.autograd.Function):
     """The [tokens, heads, 3, channels] tensor of which the three are views."""
 
     @staticmethod
-    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        tokens, heads, channels = q.shape
-        return q.as_strided((tokens, heads, 3, channels), (*q.stride()[:2], channels, 1))
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        return joint_of(q, k, v)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         return gradient.unbind(2)
 
 
-def _are_joint(*qkv: Tensor) -> bool:
-    q, channels = qkv[0], qkv[0].shape[2]
-    return q.stride(1) == 3 * channels and all(
-        (x.shape, x.stride(), x.data_ptr())
-        == (q.shape, q.stride(), q.data_ptr() + part * channels * q.itemsize)
-        for part, x in enumerate(qkv)
-    )
-
-
 def has_cudnn_kernel(engine: TEDotProductAttention, mask_type: AttnMaskType, longest: int) -> bool:
     """Try one sequence, laid out as Megatron's projection gives it. The other backends are off."""
     if engine.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
+        return False
+    if not cudnn_keeps_rate(engine.config.attention_dropout):
         return False
     config, device = engine.config, current_device()
     groups, channels = config.num_query_groups, config.kv_channels

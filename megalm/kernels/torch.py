@@ -1,6 +1,7 @@
 """Megatron's linear layers with torch's attention and norms: compiled, or with Apex if present."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class TorchKernels(Kernels):
         self.specs = _Specs(self._apex_norm)
 
     def core_attention(self, longest: int) -> Callable[..., torch.nn.Module]:
-        return Attention
+        return partial(Attention, uses_triton=self.uses_triton)
 
     def describe(self) -> str:
         used = {"LayerNorm": self._apex_norm, "weight gradient": self.fuses_weight_gradient}

@@ -1,4 +1,4 @@
-"""A transformer layer whose backward pass is written out: matrix products, and compiled kernels
+"""A transformer layer whose backward pass is written out: matrix products, and fused kernels
 between them.
 
 It reads the parameters of Megatron's layer, so names and checkpoints stay the same. Their gradients
@@ -17,10 +17,16 @@ from torch import Tensor
 
 from megalm.config import LayerConfig
 from megalm.kernels import elementwise
-from megalm.kernels.linear import Linear, Operand
+from megalm.kernels.fp8 import Operand
+from megalm.kernels.layer_kernels import Residual, Rotation, SavedResidual
+from megalm.kernels.linear import Linear
+from megalm.kernels.segments import Segments
 from megalm.nn.context import StageContext
 from megalm.parallel.context import own_tokens
 from megalm.runtime.devices import current_device
+
+# Biases and gains, each with its gradient. A parameter that the layer lacks is None.
+VectorGradients = list[tuple[Any, Tensor | None]]
 
 
 class FusedLayer(TransformerLayer):
@@ -37,9 +43,16 @@ class FusedLayer(TransformerLayer):
         stack.require(self.OPTIONS, "the compiled torch layer")
         super().__init__(**rest)
         attention, config, kernels = self.self_attention, self.config, context.kernels
-        in_fp8, self._context_group = context.precision == "fp8", context.groups.cp
-        self.kernels, self.post_norm = kernels, stack.norm_position == "post"
-        self._linears = [Linear(self.get_submodule(m), kernels, in_fp8) for m in stack.matrices]
+        self.kernels = kernels.layer_kernels()
+        self.in_fp8 = context.precision == "fp8"
+        self.has_new_weights = self.in_fp8
+        self.post_norm = stack.norm_position == "post"
+        self._is_last = attention.number == stack.layers - 1
+        self._context_group = context.groups.cp
+        self._own_parameters = tuple(self.parameters())
+
+        modules = map(self.get_submodule, stack.matrices)
+        self._linears = [Linear(module, kernels, self.in_fp8) for module in modules]
         self.qkv, self.proj, self.fc1, self.fc2 = self._linears
         norms: list[Any] = [self.input_layernorm, self.pre_mlp_layernorm]
         first, middle, last = [None, *norms] if self.post_norm else [*norms, None]
@@ -48,14 +61,8 @@ class FusedLayer(TransformerLayer):
         self.exit = _Junction(self, self.fc2, last, None)
         groups = attention.num_query_groups_per_partition
         self.heads = elementwise.Heads(groups, config.kv_channels, config.rotary_interleaved)
-        self.activation = config.activation_func, config.gated_linear_unit
-        self.activate = kernels.fused(elementwise.activate)
-        self.activate_backward = kernels.fused(elementwise.activate_backward)
-        self.rotated_heads: Any = kernels.fused(elementwise.rotated_heads)
-        self.heads_backward = kernels.fused(elementwise.heads_backward)
-        self.qk_norm = _QkNorm(self) if stack.qk_norm else None
-        self.in_fp8 = self.has_new_weights = in_fp8
-        self._own_parameters = tuple(self.parameters())
+        self.activation = elementwise.Activation(stack.activation, stack.is_gated)
+        self.qk_norm = _QkNorm(self, context) if stack.qk_norm else None
 
     def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         ensure_params_ready(self._own_parameters)  # the submodules' hooks would wait for them
@@ -63,13 +70,8 @@ class FusedLayer(TransformerLayer):
             self.has_new_weights = False
             for linear in self._linears:
                 linear.convert_weight()
-        angles, segments = self.self_attention.angles, given["packed_seq_params"]
-        cos_sin = (
-            [own_tokens(x, self._context_group) for x in angles.cos_sin(segments)]
-            if angles
-            else [None, None]
-        )
-        stream, q, k, v = _BeforeAttention.apply(self, hidden_states, *cos_sin)
+        segments = given["packed_seq_params"]
+        stream, q, k, v = _BeforeAttention.apply(self, hidden_states, self._rotation(segments))
 
         def attend(*qkv: Tensor) -> Tensor:
             core, kind = self.self_attention.core_attention, self.self_attention.attn_mask_type
@@ -79,81 +81,102 @@ class FusedLayer(TransformerLayer):
             mixed = tensor_parallel.checkpoint(attend, False, q, k, v)
         else:
             mixed = attend(q, k, v)
+        if self._is_last and segments.wanted_tokens is not None:
+            stream = stream.index_select(0, segments.wanted_tokens)
+            mixed = mixed.index_select(0, segments.wanted_tokens)
         return _AfterAttention.apply(self, stream, mixed), None
+
+    def _rotation(self, segments: Segments) -> Rotation:
+        if not self.self_attention.angles:
+            return None, None
+        cosines, sines = self.self_attention.angles.cos_sin(segments)
+        return own_tokens(cosines, self._context_group), own_tokens(sines, self._context_group)
 
 
 class _BeforeAttention(torch.autograd.Function):
-    """It also passes the residual stream on, so that one kernel adds up that one's gradient."""
+    """The first norm, the joint projection and RoPE.
+
+    It also passes the residual stream on, so that one kernel adds up the stream's gradient.
+    """
 
     @staticmethod
     def forward(
-        context: Any, layer: FusedLayer, hidden: Tensor, *cos_sin: Any
+        context: Any, layer: FusedLayer, hidden: Tensor, rotation: Rotation
     ) -> tuple[Tensor, ...]:
+        saved: dict[str, Any] = {}  # the backward pass frees each entry as it takes it
+        context.layer, context.rotation, context.saved = layer, rotation, saved
         if layer.entry:
-            _, x, at_entry = layer.entry.forward(hidden.squeeze(1), None, False)
+            _, normed, saved["entry"] = layer.entry.forward(hidden.squeeze(1), None, False)
         else:
-            x, at_entry = layer.qkv.as_input(hidden.squeeze(1)), None
-        joint, x = layer.qkv.forward(x, layer.qkv.bias)
-        context.layer, context.cos_sin, context.kept = layer, cos_sin, [at_entry, x]
+            normed = layer.qkv.as_input(hidden.squeeze(1))
+        joint, saved["qkv"] = layer.qkv.forward(normed, layer.qkv.bias)
         stream = hidden.squeeze(1)  # a new view: one that is kept would keep this node alive
         if layer.qk_norm:
-            context.kept.append(joint)
-            return stream, *layer.qk_norm.forward(joint, cos_sin)
-        if cos_sin[0] is None:
-            return stream, *elementwise.split_heads(joint, layer.heads)
-        return stream, *layer.rotated_heads(joint, *cos_sin, layer.heads)
+            saved["joint"] = joint
+            return stream, *layer.qk_norm.forward(joint, rotation)
+        return stream, *layer.kernels.heads(joint, rotation, layer.heads)
 
     @staticmethod
-    def backward(context: Any, of_stream: Tensor, *of_heads: Tensor) -> tuple[Tensor | None, ...]:
-        layer, kept, qkv = context.layer, context.kept, context.layer.qkv
-        added: list[Any] = []
-        wanted = qkv.bias is not None, qkv.gradient_dtype
+    def backward(
+        context: Any, grad_stream: Tensor, *grad_heads: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        layer, saved, qkv = context.layer, context.saved, context.layer.qkv
+        vectors: VectorGradients = []
         if layer.qk_norm:
-            of_bias, *gradient = layer.qk_norm.backward(
-                of_heads, kept.pop(), context.cos_sin, wanted, added
+            grad_joint, grad_bias = layer.qk_norm.backward(
+                grad_heads, saved.pop("joint"), context.rotation, qkv, vectors
             )
         else:
-            of_bias, *gradient = layer.heads_backward(
-                *of_heads, *context.cos_sin, layer.heads, *wanted
+            grad_joint, grad_bias = layer.kernels.heads_backward(
+                grad_heads, context.rotation, layer.heads, qkv.bias is not None, qkv.gradient_scaler
             )
-        of_x = qkv.backward(Operand(*gradient), kept.pop())
-        added.append((qkv.bias, of_bias))
+        grad_normed = qkv.backward(grad_joint, saved.pop("qkv"))
+        vectors.append((qkv.bias, grad_bias))
         if layer.entry:
-            of_stream, _ = layer.entry.backward(of_stream, of_x, kept.pop(), added)
+            grad_stream, _ = layer.entry.backward(
+                grad_stream, grad_normed, saved.pop("entry"), vectors
+            )
         else:
-            of_stream = of_x.add_(of_stream)
-        _finish_gradients([qkv], added)
-        return None, of_stream.unsqueeze(1), None, None
+            grad_stream = grad_normed.add_(grad_stream)
+        _finish_gradients([qkv], vectors)
+        return None, grad_stream.unsqueeze(1), None
 
 
 class _AfterAttention(torch.autograd.Function):
+    """The attention's output projection, the MLP, and their residual sums and norms."""
+
     @staticmethod
     def forward(context: Any, layer: FusedLayer, stream: Tensor, mixed: Tensor) -> Tensor:
-        branch, of_proj = layer.proj.forward(layer.proj.as_input(mixed.flatten(1)))
-        stream, x, at_middle = layer.middle.forward(stream, branch, layer.training)
-        wide, of_fc1 = layer.fc1.forward(x)
-        x = Operand(*layer.activate(wide, layer.fc1.bias, *layer.activation, layer.fc2.input_dtype))
-        branch, of_fc2 = layer.fc2.forward(x)
-        stream, _, at_exit = layer.exit.forward(stream, branch, layer.training)
-        context.layer, context.mixed_shape = layer, mixed.shape
-        context.kept = [of_proj, at_middle, of_fc1, wide, of_fc2, at_exit]  # freed one by one
+        saved: dict[str, Any] = {}  # the backward pass frees each entry as it takes it
+        context.layer, context.mixed_shape, context.saved = layer, mixed.shape, saved
+        proj, fc1, fc2 = layer.proj, layer.fc1, layer.fc2
+        branch, saved["proj"] = proj.forward(proj.as_input(mixed.flatten(1)))
+        stream, inputs, saved["middle"] = layer.middle.forward(stream, branch, layer.training)
+        saved["wide"], saved["fc1"] = fc1.forward(inputs)
+        inputs = layer.kernels.activate(saved["wide"], fc1.bias, layer.activation, fc2.input_scaler)
+        branch, saved["fc2"] = fc2.forward(inputs)
+        stream, _, saved["exit"] = layer.exit.forward(stream, branch, layer.training)
         return stream.unsqueeze(1).detach()  # a pipeline stage frees what it sends, and no view
 
     @staticmethod
-    def backward(context: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
-        layer, kept, fc1 = context.layer, context.kept, context.layer.fc1
-        added: list[Any] = []
-        of_stream = of_output.squeeze(1).contiguous()
-        of_stream, gradient = layer.exit.backward(of_stream, None, kept.pop(), added)
-        of_x = layer.fc2.backward(gradient, kept.pop())
-        of_bias, *gradient = layer.activate_backward(
-            of_x, kept.pop(), fc1.bias, *layer.activation, fc1.gradient_dtype
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        layer, saved = context.layer, context.saved
+        proj, fc1, fc2 = layer.proj, layer.fc1, layer.fc2
+        vectors: VectorGradients = []
+        grad_stream = grad_output.squeeze(1).contiguous()
+        grad_stream, gradient = layer.exit.backward(grad_stream, None, saved.pop("exit"), vectors)
+        grad_input = fc2.backward(gradient, saved.pop("fc2"))
+        gradient, grad_bias = layer.kernels.activate_backward(
+            grad_input, saved.pop("wide"), fc1.bias, layer.activation, fc1.gradient_scaler
         )
-        of_x = fc1.backward(Operand(*gradient), kept.pop())
-        of_stream, gradient = layer.middle.backward(of_stream, of_x, kept.pop(), added)
-        of_mixed = layer.proj.backward(gradient, kept.pop())
-        _finish_gradients([layer.fc2, fc1, layer.proj], [*added, (fc1.bias, of_bias)])
-        return None, of_stream, of_mixed.view(context.mixed_shape)
+        vectors.append((fc1.bias, grad_bias))
+        grad_input = fc1.backward(gradient, saved.pop("fc1"))
+        grad_stream, gradient = layer.middle.backward(
+            grad_stream, grad_input, saved.pop("middle"), vectors
+        )
+        grad_mixed = proj.backward(gradient, saved.pop("proj"))
+        _finish_gradients([fc2, fc1, proj], vectors)
+        return None, grad_stream, grad_mixed.view(context.mixed_shape)
 
 
 class _Junction:
@@ -162,77 +185,87 @@ class _Junction:
     def __init__(
         self, layer: FusedLayer, before: Linear | None, norm: Any, after: Linear | None
     ) -> None:
-        config, kernels, self._before = layer.config, layer.kernels, before
-        self._bias = before.bias if before else None
-        self._gain, self._shift = getattr(norm, "weight", None), getattr(norm, "bias", None)
+        config = layer.config
+        self._kernels, self._has_branch = layer.kernels, before is not None
         is_rms = config.normalization == "RMSNorm"
-        self._norm = elementwise.Norm(config.layernorm_epsilon, is_rms, layer.post_norm)
-        self._input_dtype = after.input_dtype if after else None
-        self._gradient_dtype = before.gradient_dtype if before else None
-        self._is_a_plain_sum = norm is None and self._bias is None and not self._gradient_dtype
-        self._rate = layer.hidden_dropout
-        # As a tensor it is not fixed in the kernels, so the check of them can set it to 1.
-        self._scale = torch.full((), 1 / (1 - self._rate), device=current_device())
-        self._forward = kernels.fused(elementwise.add_and_norm)
-        self._backward: Any = kernels.fused(elementwise.add_and_norm_backward)
+        self._residual = Residual(
+            norm=elementwise.Norm(config.layernorm_epsilon, is_rms, layer.post_norm),
+            gain=getattr(norm, "weight", None),
+            shift=getattr(norm, "bias", None),
+            branch_bias=before.bias if before else None,
+            dropout=layer.hidden_dropout,
+            device=current_device(),
+        )
+        self._input_scaler = after.input_scaler if after else None
+        self._gradient_scaler = before.gradient_scaler if before else None
 
     def forward(
-        self, stream: Tensor, branch: Tensor | None, drops: bool
-    ) -> tuple[Tensor, Operand, tuple[Any, ...]]:
-        """The new stream, the next product's input, and what `backward` needs."""
-        dropout: tuple[Any, Any] = None, None
-        if drops and self._rate:
-            keep = torch.empty_like(stream, dtype=torch.bool).bernoulli_(1 - self._rate)
-            dropout = keep, self._scale
-        stream, total, mean, inverse, *x = self._forward(
-            *(stream, branch, self._bias, *dropout),
-            *(self._gain, self._shift, self._norm, self._input_dtype),
-        )
-        return stream, Operand(*x), (total, mean, inverse, *dropout)
+        self, stream: Tensor, branch: Tensor | None, training: bool
+    ) -> tuple[Tensor, Operand, SavedResidual]:
+        """Return the new stream, the next product's input, and what `backward` needs."""
+        drops = training and self._residual.dropout > 0
+        return self._kernels.add_and_norm(self._residual, stream, branch, drops, self._input_scaler)
 
     def backward(
-        self, of_stream: Tensor, of_normed: Tensor | None, kept: tuple[Any, ...], added: list[Any]
+        self,
+        grad_stream: Tensor,
+        grad_normed: Tensor | None,
+        saved: SavedResidual,
+        vectors: VectorGradients,
     ) -> tuple[Tensor, Operand]:
-        """The gradients of the old stream and the branch. Its parameters' go to `added`."""
-        if self._is_a_plain_sum and not self._rate:
-            return of_stream, Operand(of_stream)
-        of_stream, of_gain, of_shift, of_bias, *of_branch = self._backward(
-            *(of_stream, of_normed, *kept, self._gain, self._norm),
-            *(self._before is not None, self._bias is not None, self._gradient_dtype),
+        """Return the gradients of the old stream and the branch. The others go to `vectors`."""
+        residual, scaler = self._residual, self._gradient_scaler
+        if residual.gain is None and residual.branch_bias is None and saved.keep is None:
+            return grad_stream, self._kernels.operand(grad_stream, scaler)
+        gradients = self._kernels.add_and_norm_backward(
+            residual, saved, grad_stream, grad_normed, self._has_branch, scaler
         )
-        added += (self._gain, of_gain), (self._shift, of_shift), (self._bias, of_bias)
-        return of_stream, Operand(*of_branch)
+        vectors.append((residual.gain, gradients.gain))
+        vectors.append((residual.shift, gradients.shift))
+        vectors.append((residual.branch_bias, gradients.branch_bias))
+        return gradients.stream, gradients.branch
 
 
 class _QkNorm:
-    def __init__(self, layer: FusedLayer) -> None:
+    """The norms of the queries and the keys, with any RoPE after them."""
+
+    def __init__(self, layer: FusedLayer, context: StageContext) -> None:
         config, attention = layer.config, layer.self_attention
         norms: list[Any] = [attention.q_layernorm, attention.k_layernorm]
         self._gains = tuple(norm.weight for norm in norms)
         self._shifts = tuple(getattr(norm, "bias", None) for norm in norms)
         kind = elementwise.Norm(config.layernorm_epsilon, config.normalization == "RMSNorm", False)
         self._settings = layer.heads, kind, self._gains
-        self._forward: Any = layer.kernels.fused(elementwise.normed_heads)
-        self._backward: Any = layer.kernels.fused(elementwise.normed_heads_backward)
+        self._kernels = layer.kernels
+        self._forward: Any = context.kernels.fused(elementwise.normed_heads)
+        self._backward: Any = context.kernels.fused(elementwise.normed_heads_backward)
 
-    def forward(self, joint: Tensor, cos_sin: Any) -> tuple[Tensor, ...]:
-        return self._forward(joint, *cos_sin, *self._settings, self._shifts)
+    def forward(self, joint: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        return self._forward(joint, *rotation, *self._settings, self._shifts)
 
     def backward(
-        self, of_heads: Any, joint: Tensor, cos_sin: Any, wanted: Any, added: list[Any]
-    ) -> list[Any]:
-        """As `heads_backward`. Its parameters' gradients go to `added`."""
-        of_gains, of_shifts, *rest = self._backward(
-            of_heads, joint, *cos_sin, *self._settings, *wanted
+        self,
+        grad_heads: tuple[Tensor, ...],
+        joint: Tensor,
+        rotation: Rotation,
+        qkv: Linear,
+        vectors: VectorGradients,
+    ) -> tuple[Operand, Tensor | None]:
+        """Return the gradients of the joint projection and its bias. The norms' go to `vectors`."""
+        grad_gains, grad_shifts, grad_joint = self._backward(
+            grad_heads, joint, *rotation, *self._settings
         )
-        added += zip((*self._gains, *self._shifts), (*of_gains, *of_shifts), strict=True)
-        return rest
+        vectors += zip(self._gains, grad_gains, strict=True)
+        vectors += zip(self._shifts, grad_shifts, strict=True)
+        return self._kernels.summed_operand(grad_joint, qkv.bias is not None, qkv.gradient_scaler)
 
 
-def _finish_gradients(linears: Sequence[Linear], vectors: Sequence[tuple[Any, Any]]) -> None:
-    """Adds the gradients of the biases and gains, and tells DDP what it can reduce."""
-    if vectors := [pair for pair in vectors if pair[0] is not None]:
-        torch._foreach_add_([p.main_grad for p, _ in vectors], [values for _, values in vectors])
-    for parameter in (*(linear.weight for linear in linears), *(p for p, _ in vectors)):
+def _finish_gradients(linears: Sequence[Linear], vectors: VectorGradients) -> None:
+    """Add the gradients of the biases and gains, and tell DDP what it can reduce."""
+    parameters = [parameter for parameter, _ in vectors if parameter is not None]
+    gradients: Any = [gradient for parameter, gradient in vectors if parameter is not None]
+    if parameters:
+        torch._foreach_add_([parameter.main_grad for parameter in parameters], gradients)
+    for parameter in [linear.weight for linear in linears] + parameters:
         if report := getattr(parameter, "report_gradient", None):
             report()

@@ -8,31 +8,49 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megalm.config.model import LOGITS_AT_ONCE
+from megalm.kernels import cross_entropy, fp8
 from megalm.kernels.base import Kernels
 from megalm.kernels.linear import add_product
+from megalm.kernels.triton import sources
+from megalm.kernels.triton.operands import write_operand
 from megalm.nn.batch import NO_TARGET
+from megalm.runtime.devices import current_device
 
-_LIFT = 256.0  # keeps small probabilities above fp16's subnormal numbers
+# On a CPU a slice should stay in the cache, and yet have enough rows for the matrix kernels.
+_CPU_LOGITS_AT_ONCE = 2**21
+_CPU_FEWEST_ROWS = 256
 
 
 class Head(tensor_parallel.ColumnParallelLinear):
     """Rows of the weight beyond `vocab_size` are padding, and take no part in the softmax.
 
-    The z-loss enters the gradient alone.
+    The z-loss enters the gradient alone. With `in_fp8`, on the Triton kernels, the two products
+    that give gradients are in fp8. The logits, and so the loss, never are.
     """
 
     def __init__(
-        self, *sizes: int, vocab_size: int, kernels: Kernels, z_loss: float, **rest: Any
+        self,
+        *sizes: int,
+        vocab_size: int,
+        kernels: Kernels,
+        z_loss: float,
+        in_fp8: bool,
+        **rest: Any,
     ) -> None:
         super().__init__(*sizes, **rest)
         self.z_loss = z_loss
         self.first_id = self.tp_group.rank() * self.output_size_per_partition
         self.real_rows = vocab_size - self.first_id
-        self.summary, self.gradient = kernels.fused(_summary), kernels.fused(_gradient)
+        self.kernels = kernels
+        self.scalers: list[fp8.Scaler] = []  # of the weight, the input and the logits' gradient
+        if in_fp8 and kernels.uses_triton and self.output_size_per_partition % 16 == 0:
+            formats = fp8.VALUES, fp8.VALUES, fp8.GRADIENTS
+            self.scalers = [fp8.Scaler(dtype, current_device()) for dtype in formats]
 
     def forward(self, hidden: Tensor, tied: Tensor | None, targets: Tensor | None = None) -> Tensor:
         """From [tokens, hidden]: this rank's logits, or with `targets` the summed cross-entropy."""
@@ -40,8 +58,17 @@ class Head(tensor_parallel.ColumnParallelLinear):
         if self.tp_group.size() > 1:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp_group)
         if targets is None:
-            return torch.nn.functional.linear(hidden, weight, self.bias)
+            return F.linear(hidden, weight, self.bias)
         return _Loss.apply(hidden, weight, self.bias, targets, self, torch.is_grad_enabled())
+
+    def summary(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's log-sum-exp and its target's logit, over all tensor ranks."""
+        log_total, wanted = self.kernels.fused(cross_entropy.summary)(logits, ids)
+        if (ranks := self.tp_group.size()) == 1:
+            return log_total, wanted
+        every = log_total.new_empty(ranks, 2, len(wanted))
+        dist.all_gather(list(every), torch.stack([log_total, wanted]), group=self.tp_group)
+        return every[:, 0].logsumexp(dim=0), every[:, 1].sum(dim=0)
 
 
 class _Loss(torch.autograd.Function):
@@ -55,76 +82,111 @@ class _Loss(torch.autograd.Function):
         head: Head,
         learns: bool,
     ) -> Tensor:
-        loss = hidden.new_zeros((), dtype=torch.float32)
+        ids, is_scored = targets - head.first_id, targets != NO_TARGET
+        gradients = None
         if learns:
-            of_hidden = torch.empty_like(hidden)
-            of_weight = torch.zeros_like(weight, dtype=torch.float32)
-            of_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-            context.save_for_backward(of_hidden, of_weight, of_bias)
-        for rows in _slices(len(hidden), len(weight)):
-            logits = torch.nn.functional.linear(hidden[rows], weight, bias)
-            ids, is_scored = targets[rows] - head.first_id, targets[rows] != NO_TARGET
-            log_total, wanted = _over_ranks(*head.summary(logits, ids, head.real_rows), head)
-            loss += torch.where(is_scored, log_total - wanted, 0.0).sum()
-            if learns:
-                pull = 1 + 2 * head.z_loss * log_total if head.z_loss else None
-                logits = head.gradient(logits, ids, head.real_rows, log_total, is_scored, pull)
-                torch.mm(logits, weight, out=of_hidden[rows])
-                add_product(of_weight, logits.T, hidden[rows])
-                if of_bias is not None:
-                    of_bias += logits.sum(dim=0, dtype=torch.float32)
+            kind = _Fp8Gradients if head.scalers else _Gradients
+            gradients = kind(head, hidden, weight, bias)
+        losses = []
+        for rows in _slices(hidden, len(weight)):
+            logits = F.linear(hidden[rows], weight, bias)
+            if head.real_rows < len(weight):
+                logits[:, max(head.real_rows, 0) :] = torch.finfo(logits.dtype).min
+            if gradients:
+                losses.append(gradients.add_slice(rows, logits, ids[rows], is_scored[rows]))
+            else:
+                log_total, wanted = head.summary(logits, ids[rows])
+                losses.append(log_total - wanted)
             del logits
-        return loss
+        if gradients:
+            context.weight = weight
+            context.save_for_backward(gradients.hidden, gradients.weight, gradients.bias)
+        return torch.where(is_scored, torch.cat(losses), 0.0).sum()
 
     @staticmethod
-    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        kept, factor = context.saved_tensors, factor / _LIFT
-        # In place, as a second fp32 gradient of the weight would be the peak of a step's memory.
-        scaled = (x if x is None else x.float().mul_(factor).to(kept[0].dtype) for x in kept)
-        return *scaled, None, None, None
+    def backward(context: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight, grad_bias = context.saved_tensors
+        weight, factor = context.weight, grad_loss / cross_entropy.LIFT
+        # A factor with a dimension makes torch multiply in fp32. In fp16 it could underflow.
+        grad_hidden.mul_(factor.view(1))
+        if grad_bias is not None:
+            grad_bias = (grad_bias * factor).to(weight.dtype)
+        if hasattr(weight, "main_grad"):
+            # As Megatron's own layers do it: DDP's hook must run, and has nothing left to add.
+            weight.main_grad.addcmul_(grad_weight, factor)
+            weight.grad_added_to_main_grad = True
+            grad_weight = torch._efficientzerotensor(
+                weight.shape, dtype=weight.dtype, device=weight.device
+            )
+        else:
+            grad_weight = grad_weight.mul_(factor).to(weight.dtype)
+        return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
-def _slices(tokens: int, vocabulary: int) -> list[slice]:
-    """Of about one size, which suits the matrix kernels."""
-    count = -(-tokens * vocabulary // LOGITS_AT_ONCE)
+class _Gradients:
+    """The gradients of the summed loss, times `LIFT`, as the slices add to them."""
+
+    def __init__(self, head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self._head, self._inputs, self._weight = head, hidden, weight
+        self.hidden = torch.empty_like(hidden)
+        self.weight = torch.empty_like(weight, dtype=torch.float32)
+        self.bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+
+    def add_slice(self, rows: slice, logits: Tensor, ids: Tensor, is_scored: Tensor) -> Tensor:
+        """Add the gradients of these rows, and return their losses."""
+        head, fused = self._head, self._head.kernels.fused
+        if head.tp_group.size() == 1:
+            both = fused(cross_entropy.losses_and_gradient)
+            losses, gradient = both(logits, ids, is_scored, head.z_loss)
+        else:
+            log_total, wanted = head.summary(logits, ids)
+            losses = log_total - wanted
+            gradient = fused(cross_entropy.gradient)(
+                logits, ids, is_scored, log_total, wanted, head.z_loss
+            )
+        torch.mm(gradient, self._weight, out=self.hidden[rows])
+        add_product(self.weight, gradient.T, self._inputs[rows], replaces=rows.start == 0)
+        if self.bias is not None:
+            self.bias += gradient.sum(dim=0, dtype=torch.float32)
+        return losses
+
+
+class _Fp8Gradients(_Gradients):
+    def __init__(self, head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(head, hidden, weight, bias)
+        weight_scaler, self._input_scaler, self._gradient_scaler = head.scalers
+        narrow, _ = write_operand(sources.copy_of(weight), weight_scaler)
+        self._narrow_weight = narrow._replace(rows=None)
+
+    def add_slice(self, rows: slice, logits: Tensor, ids: Tensor, is_scored: Tensor) -> Tensor:
+        head, weight = self._head, self._narrow_weight
+        log_total, wanted = head.summary(logits, ids)
+        row_terms = head.kernels.fused(cross_entropy.row_terms)
+        row_scale, at_target = row_terms(is_scored, log_total, wanted, head.z_loss)
+        gradient, grad_bias = write_operand(
+            sources.logit_gradient(logits, ids, log_total, row_scale, at_target),
+            self._gradient_scaler,
+            sums_columns=self.bias is not None,
+        )
+        inputs, _ = write_operand(sources.copy_of(self._inputs[rows]), self._input_scaler)
+        self.hidden[rows] = fp8.product(
+            gradient.rows, gradient.factor, weight.columns, weight.factor, self.hidden.dtype
+        )
+        factors = gradient.columns, gradient.factor, inputs.columns, inputs.factor
+        if rows.start == 0:
+            self.weight = fp8.product(*factors, torch.float32)
+        else:
+            fp8.add_product(self.weight, *factors)
+        if self.bias is not None and grad_bias is not None:
+            self.bias += grad_bias
+        return log_total - wanted
+
+
+def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:
+    """Return slices of the tokens, all of about one size, which suits the matrix kernels."""
+    tokens, at_once = len(hidden), LOGITS_AT_ONCE
+    if not hidden.is_cuda:
+        at_once = min(at_once, max(_CPU_LOGITS_AT_ONCE, _CPU_FEWEST_ROWS * vocabulary))
+    count = -(-tokens * vocabulary // at_once)
     size = -(-tokens // (16 * count)) * 16
     return [slice(start, start + size) for start in range(0, tokens, size)]
-
-
-def _summary(logits: Tensor, ids: Tensor, real_rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its target's logit or, if another rank has that, 0."""
-    own = ids.clamp(0, logits.shape[1] - 1)
-    wanted = torch.where(own == ids, logits.gather(1, own[:, None])[:, 0].float(), 0.0)
-    scores = _without_padding(logits, real_rows)
-    top = scores.amax(dim=1, keepdim=True)  # written out, the compiler reads the logits only once
-    return (top + (scores - top).exp().sum(dim=1, keepdim=True).log())[:, 0], wanted
-
-
-def _gradient(
-    logits: Tensor,
-    ids: Tensor,
-    real_rows: int,
-    log_total: Tensor,
-    is_scored: Tensor,
-    pull: Tensor | None,
-) -> Tensor:
-    """`pull` is each row's derivative by its log-sum-exp, where that is not 1."""
-    probabilities = (_without_padding(logits, real_rows) - log_total[:, None]).exp()
-    if pull is not None:
-        probabilities = probabilities * pull[:, None]
-    is_target = torch.arange(logits.shape[1], device=ids.device) == ids[:, None]
-    errors = torch.where(is_target, probabilities - 1, probabilities)
-    return torch.where(is_scored[:, None], _LIFT * errors, 0.0).to(logits.dtype)
-
-
-def _without_padding(logits: Tensor, real_rows: int) -> Tensor:
-    is_real = torch.arange(logits.shape[1], device=logits.device) < real_rows
-    return torch.where(is_real, logits.float(), -1e30)
-
-
-def _over_ranks(log_total: Tensor, wanted: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-    if (ranks := head.tp_group.size()) == 1:
-        return log_total, wanted
-    every = log_total.new_empty(ranks, 2, len(wanted))
-    dist.all_gather(list(every), torch.stack([log_total, wanted]), group=head.tp_group)
-    return every[:, 0].logsumexp(dim=0), every[:, 1].sum(dim=0)

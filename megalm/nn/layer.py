@@ -26,6 +26,7 @@ from torch.distributed import ProcessGroup
 from megalm.config import LayerConfig
 from megalm.config.rope import Rope
 from megalm.kernels.base import Kernels
+from megalm.kernels.elementwise import ACTIVATION_FUNCTIONS
 from megalm.kernels.torch import torch_norm
 from megalm.nn.context import StageContext
 from megalm.nn.experts import ExpertLayer, expert_settings
@@ -112,9 +113,7 @@ def _checkpointing(context: StageContext) -> dict[str, Any]:
 
 
 def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
-    function: Any = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "gelu_tanh": _gelu_tanh}[
-        name
-    ]
+    function = ACTIVATION_FUNCTIONS[name]
     is_fused = fuses and (name == "swiglu" or (name == "gelu_tanh" and bias))
     return {
         # Asked to fuse F.gelu, Megatron computes the tanh form.
@@ -122,10 +121,6 @@ def _activation(name: str, bias: bool, fuses: bool) -> dict[str, Any]:
         "gated_linear_unit": name in ("swiglu", "geglu"),
         "bias_activation_fusion": is_fused,
     }
-
-
-def _gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
 
 
 def _parallelism(context: StageContext) -> dict[str, Any]:

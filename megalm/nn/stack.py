@@ -32,6 +32,10 @@ class Stack(Model):
         super().__init__(config, context)
         self.model_config, self.token_types, self._kernels = config, token_types, context.kernels
         self._z_loss, self.context_group = context.z_loss, context.groups.cp
+        self._in_fp8 = context.precision == "fp8"
+        # Whether the last layer can leave out the tokens whose states are not read.
+        holds_all_tokens = not context.layout.sequence and context.layout.context == 1
+        self.can_select = context.kernels.fuses_layers and not config.experts and holds_all_tokens
         self.longest, has_rope = config.max_positions or 0, config.positions == "rope"
         self.share_embeddings_and_output_weights = config.tie_embeddings
         self.initial_cutoff = 3.0 if config.init == "fan_in" else None
@@ -64,6 +68,7 @@ class Stack(Model):
                 vocab_size=self.vocab_size,
                 kernels=self._kernels,
                 z_loss=self._z_loss,
+                in_fp8=self._in_fp8,
                 config=self.head_config,
                 init_method=self.config.init_method,
                 bias=bias,
@@ -94,8 +99,11 @@ class Stack(Model):
         hidden = self.states(batch)
         return self.losses(hidden, batch) if self.post_process else hidden
 
-    def states(self, batch: Batch) -> Tensor:
-        """[tokens, 1, hidden] after this stage's layers; on the last stage, of all tensor ranks."""
+    def states(self, batch: Batch, wanted_tokens: Tensor | None = None) -> Tensor:
+        """[tokens, 1, hidden] after this stage's layers; on the last stage, of all tensor ranks.
+
+        A last stage that `can_select` returns only the states of `wanted_tokens`, if it is given.
+        """
         embedded = None
         if self.pre_process:
             names = ("ids", "positions", "token_types")[: 2 + bool(self.token_types)]
@@ -103,7 +111,7 @@ class Stack(Model):
                 *(own_tokens(batch.tensor(n), self.context_group) for n in names)
             )
         segments = batch.segments("lengths", batch.longest or self.longest)
-        segments.real_tokens = batch.tokens
+        segments.real_tokens, segments.wanted_tokens = batch.tokens, wanted_tokens
         hidden = self._transform(embedded, segments)
         if self.post_process and self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(

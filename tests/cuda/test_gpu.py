@@ -52,8 +52,11 @@ def fresh_compiler():
 def kernels_of(name):
     from megalm.kernels.te import EngineKernels, MixedKernels
 
-    own = TorchKernels(compiles=True, fuses_layers=True)
-    return {"te": EngineKernels(compiles=True), "torch": own, "mixed": MixedKernels()}[name]
+    return {
+        "te": EngineKernels(compiles=True),
+        "torch": TorchKernels(compiles=True, fuses_layers=True, uses_triton=True),
+        "mixed": MixedKernels(uses_triton=True),
+    }[name]
 
 
 def relative_error(found, expected):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megalm.kernels import cross_entropy
 from megalm.nn import head
 from megalm.nn.batch import NO_TARGET
 from tests.helpers import series, train, write_config
@@ -49,7 +50,7 @@ def test_fp16_keeps_the_gradient_of_unlikely_tokens(tmp_path, monkeypatch):
         return (found[3] / expected[3] - 1)[unlikely].abs().mean()
 
     ours = error()
-    monkeypatch.setattr(head, "_LIFT", 1.0)
+    monkeypatch.setattr(cross_entropy, "LIFT", 1.0)
     assert ours < 5e-4 < error()
 
 

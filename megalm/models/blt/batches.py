@@ -48,18 +48,23 @@ def sample_arrays(
     """`sizes` and `longest` are those of the batch, and of a segment."""
     byte_size, patch_size = sizes
     spare, first = patch_size - 1, 0
+    in_patches = [n for sample in samples for n in patch_segments(sample, config.isolate_documents)]
+    # Attention is causal, so padding may follow a sample's patches within their segment. If that
+    # gives all segments the full length, they can take the kernel for a dense batch.
+    fills_rows = len(in_patches) == len(samples) and len(samples) * longest[1] == patch_size
+    if fills_rows:
+        in_patches = [longest[1]] * len(samples)
     pooled_into, reads = [], []
     for sample in samples:
         finished = np.cumsum(sample.ends)
         own = finished - sample.ends
         pooled_into.append(np.where(own < finished[-1], first + own, spare))
         reads.append(first + finished - 1)  # the last byte of a patch reads that patch
-        first += int(finished[-1])
-    assert first <= spare
+        assert first + finished[-1] <= spare
+        first += longest[1] if fills_rows else int(finished[-1])
     ngrams = [ngram_rows(sample.ids, config.ngrams) for sample in samples]
     padding = np.zeros((byte_size - sum(map(len, ngrams)), config.ngrams.tables), dtype=np.int64)
     in_bytes = [length for sample in samples for length in byte_segments(sample)]
-    in_patches = [n for sample in samples for n in patch_segments(sample, config.isolate_documents)]
     return {
         "ids": pack([sample.ids for sample in samples], byte_size),
         "targets": pack([sample.targets for sample in samples], byte_size, NO_TARGET),

@@ -11,6 +11,9 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megalm.kernels.attention import banded_takes
+from megalm.kernels.band import Band
+from megalm.kernels.triton.attention import banded_attention
 from megalm.nn import StageContext
 from megalm.nn.layer import dropout
 
@@ -30,6 +33,8 @@ class CrossAttention(MegatronModule):
         self._core, self._slots, self._channels = core, slots, width // heads
         self._heads = heads // context.layout.tensor
         self._mixed = context.kernels.fused(_mixed)
+        takes_band = banded_takes(config.params_dtype, self._channels)
+        self._takes_band = context.kernels.uses_triton and takes_band
         norm = {"config": config, "hidden_size": width, "eps": config.layernorm_epsilon}
         linear = {
             "config": config,
@@ -51,9 +56,16 @@ class CrossAttention(MegatronModule):
         """The keys and values of [m, 1, width]."""
         return self.linear_kv(self.norm_kv(source))[0].view(-1, self._heads, 2, self._channels)
 
-    def forward(self, hidden: Tensor, memory: Tensor, patch_of: Tensor) -> Tensor:
+    def forward(
+        self, hidden: Tensor, memory: Tensor, patch_of: Tensor, band: Band | None = None
+    ) -> Tensor:
+        """`band` says the same as `patch_of`, in the form that the Triton kernel takes."""
         queries = self.linear_q(self.norm_q(hidden))[0].view(-1, self._heads, self._channels)
-        mixed = self._mixed(self._core, queries, memory, patch_of, self._slots)
+        if band is not None and self._takes_band:
+            keys, values = memory.unbind(dim=2)
+            mixed = banded_attention(queries, keys, values, band, self._channels**-0.5)
+        else:
+            mixed = self._mixed(self._core, queries, memory, patch_of, self._slots)
         branch = self.linear_proj(mixed.flatten(1)[:, None])[0]
         # The published model adds the residual twice.
         return torch.add(dropout(branch, self.config, self.training), hidden, alpha=2)
@@ -84,6 +96,11 @@ def bytes_read_slots(queries: Tensor, memory: Tensor, patch_of: Tensor, slots: i
     keys, values = (part.index_select(0, patch_of) for part in by_patch.unbind(dim=3))
     scores = (queries.float()[:, None] * keys).sum(dim=-1, keepdim=True)
     return ((scores * queries.shape[-1] ** -0.5).softmax(dim=1) * values).sum(dim=1)
+
+
+def band_of_reads(reads: Tensor, patches: int, slots: int) -> Band:
+    """Return the band in which each byte sees the slots of the patch that it reads."""
+    return Band.of_queries(reads * slots, (reads + 1) * slots, patches * slots, widest=slots)
 
 
 def patch_maxima(values: Tensor, patch_of: Tensor, patches: int) -> Tensor:

@@ -17,6 +17,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from megalm.config import LayerConfig, ModelConfig
+from megalm.kernels.band import Band
 from megalm.kernels.segments import Segments
 from megalm.models.blt import cross as cores
 from megalm.models.blt import pipeline
@@ -45,6 +46,7 @@ class Blt(Model):
         self._shares = context.layout.tensor if context.layout.sequence else 1
         self._received: Tensor | None = None
         self._z_loss = context.z_loss
+        self._uses_triton = context.kernels.uses_triton
         self.tables = None
         if config.ngrams.tables and not context.chunk:  # a share, with each rank's first stage
             self.tables = NgramTables(config.ngrams, self._local_width, context)
@@ -195,7 +197,10 @@ class Blt(Model):
         patches = self.through(self.global_stack, patches, in_patches)
         if not self.post_process:
             return pipeline.joined(patches, bytes_, batch.size // self._shares)
-        return self.decode(bytes_, self.memories(patches), batch.tensor("reads"), in_bytes)
+        reads, band = batch.tensor("reads"), None
+        if self._uses_triton:
+            band = cores.band_of_reads(reads, sum(patch_lengths), self.model_config.cross.slots)
+        return self.decode(bytes_, self.memories(patches), reads, in_bytes, band)
 
     def encode(self, ids: Tensor, ngrams: Tensor, segments: Segments) -> list[Tensor]:
         """The byte states that each of the encoder's cross-attentions reads."""
@@ -227,13 +232,18 @@ class Blt(Model):
         return (cross.memory(slots) for cross in self.decoder_crosses)
 
     def decode(
-        self, hidden: Tensor, memories: Iterable[Tensor], reads: Tensor, segments: Segments
+        self,
+        hidden: Tensor,
+        memories: Iterable[Tensor],
+        reads: Tensor,
+        segments: Segments,
+        band: Band | None = None,
     ) -> Tensor:
         """[bytes, vocabulary] in fp32."""
         crosses = zip(self.decoder_crosses, memories, strict=True)
         for block in self.decoder_blocks:
             if pair := next(crosses, None):
-                hidden = pair[0](hidden, pair[1], reads)
+                hidden = pair[0](hidden, pair[1], reads, band)
             hidden = self.through(block, hidden, segments)
         return self.output_layer(self.final_norm(hidden))[:, 0].float()
 

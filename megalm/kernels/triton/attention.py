@@ -1,0 +1,363 @@
+"""Attention in which each query sees one range of keys, for ranges that are short.
+
+FlashAttention and cuDNN give each sequence tiles of 128 x 128 scores, of which a molecule of 45
+tokens fills an eighth. Here the tiles are smaller and lie across the packed sequences, and a mask
+keeps each query to its range. That covers short sequences, narrow windows, and BLT's bytes reading
+the slots of their patch. The algorithm is FlashAttention-2's, with no atomic sums.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megalm.kernels.band import Band
+from megalm.kernels.triton.dropout import draw_seed, fixed_point, keep_word
+
+CHANNELS = (16, 32, 64, 128)  # the head sizes that it takes
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_MASK_QUERIES = 128  # of a program that draws dropout
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int  # 32 or 64: one or two words of the dropout mask
+    warps: int
+    stages: int
+
+
+FORWARD = Tiling(64, 64, 4, 2)
+BACKWARD_QUERIES = Tiling(64, 64, 4, 2)
+BACKWARD_KEYS = Tiling(32, 64, 4, 2)
+
+
+def banded_attention(
+    q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float, dropout: float = 0.0
+) -> Tensor:
+    """Attend from [queries, heads, channels] to [keys, heads, channels] within the band.
+
+    A query whose range is empty gets zeros.
+    """
+    return _BandedAttention.apply(q, k, v, band, scale, dropout)
+
+
+class _BandedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float, dropout: float
+    ) -> Tensor:
+        q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+        queries, heads, channels = q.shape
+        output = q.new_empty(q.shape)
+        log_sums = q.new_empty(heads, queries, dtype=torch.float32)
+        keep = draw_band_mask(band, heads, dropout) if dropout else None
+        context.settings = {
+            "queries": queries,
+            "keys": len(k),
+            "scale": scale,
+            "keep_scale": 1 / (1 - dropout),
+            "slots": _mask_slots(band) if dropout else 0,
+            "CHANNELS": channels,
+        }
+        context.band = band
+        context.save_for_backward(q, k, v, output, log_sums, keep)
+        _attention_forward[triton.cdiv(queries, FORWARD.queries), heads](
+            *map(_with_strides, (q, k, v, output)),
+            log_sums,
+            band.first_key,
+            band.end_key,
+            keep,
+            **context.settings,
+            **_launch_options(FORWARD),
+        )
+        return output
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, log_sums, keep = context.saved_tensors
+        band, heads = context.band, q.shape[1]
+        grad_output = grad_output.contiguous()
+        if len(q) == len(k):  # laid out as the joint projection, whose gradient needs no copy then
+            grad_q, grad_k, grad_v = q.new_empty(len(q), heads, 3, q.shape[2]).unbind(2)
+        else:
+            grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+        deltas = torch.empty_like(log_sums)
+        _attention_backward_queries[triton.cdiv(len(q), BACKWARD_QUERIES.queries), heads](
+            *map(_with_strides, (q, k, v, output, grad_output, grad_q)),
+            log_sums,
+            deltas,
+            band.first_key,
+            band.end_key,
+            keep,
+            **context.settings,
+            **_launch_options(BACKWARD_QUERIES),
+        )
+        _attention_backward_keys[triton.cdiv(len(k), BACKWARD_KEYS.keys), heads](
+            *map(_with_strides, (q, k, v, grad_output, grad_k, grad_v)),
+            log_sums,
+            deltas,
+            band.first_query,
+            band.end_query,
+            keep,
+            **context.settings,
+            **_launch_options(BACKWARD_KEYS),
+        )
+        return grad_q, grad_k, grad_v, None, None, None
+
+
+def _with_strides(heads: Tensor) -> tuple[Tensor, int, int]:
+    return heads, heads.stride(0), heads.stride(1)
+
+
+def _launch_options(tiling: Tiling) -> dict[str, int]:
+    return {
+        "QUERIES": tiling.queries,
+        "KEYS": tiling.keys,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+
+
+def _mask_slots(band: Band) -> int:
+    """Return the most words of 32 keys that one query's range can touch."""
+    return triton.cdiv(band.widest, 32) + 1
+
+
+def draw_band_mask(band: Band, heads: int, rate: float) -> Tensor:
+    """Draw the dropout mask, as [heads, slots, queries] words.
+
+    Key n has bit n % 32 of the word in slot n // 32 % slots. Words that a query's range does not
+    touch may be left unwritten.
+    """
+    queries, slots, device = len(band.first_key), _mask_slots(band), band.first_key.device
+    keep = torch.empty(heads, slots, queries, dtype=torch.int32, device=device)
+    _draw_band_mask[triton.cdiv(queries, _MASK_QUERIES), heads](
+        keep,
+        draw_seed(device),
+        fixed_point(rate),
+        band.first_key,
+        band.end_key,
+        queries,
+        slots,
+        _MASK_QUERIES,
+    )
+    return keep
+
+
+@triton.jit(do_not_specialize=["rate", "slots"])
+def _draw_band_mask(keep, seed, rate, first_key, end_key, queries, slots, QUERIES: tl.constexpr):
+    start, head = tl.program_id(0) * QUERIES, tl.program_id(1)
+    rows = start + tl.arange(0, QUERIES)
+    first, end = _span(first_key, end_key, start, queries, QUERIES)
+    first_word = first // 32
+    end_word = tl.minimum(tl.cdiv(end, 32), first_word + slots)
+    for word in range(first_word, end_word):
+        slot = word % slots
+        bits = keep_word(tl.load(seed), rate, rows, slot, head)
+        tl.store(keep + (head * slots + slot) * queries + rows, bits, mask=rows < queries)
+
+
+@triton.jit
+def _span(firsts, ends, start, count, ROWS: tl.constexpr):
+    """Return the range that covers the ranges of a tile's rows."""
+    last = tl.minimum(start + ROWS, count) - 1
+    return tl.load(firsts + start), tl.load(ends + last)
+
+
+@triton.jit
+def _tile_at(tensor, start, count, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Return the addresses of some tokens of this program's head, and which of them exist."""
+    base, token_stride, head_stride = tensor
+    rows = tl.arange(0, ROWS)[:, None]
+    corner = base + tl.cast(start, tl.int64) * token_stride + tl.program_id(1) * head_stride
+    return corner + (rows * token_stride + tl.arange(0, CHANNELS)[None, :]), start + rows < count
+
+
+@triton.jit
+def _load_tile(tensor, start, count, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+    addresses, exists = _tile_at(tensor, start, count, ROWS, CHANNELS)
+    return tl.load(addresses, mask=exists, other=0.0)
+
+
+@triton.jit
+def _store_tile(tensor, values, start, count):
+    addresses, exists = _tile_at(tensor, start, count, values.shape[0], values.shape[1])
+    tl.store(addresses, values, mask=exists)
+
+
+@triton.jit
+def _is_kept(keep, rows, key_start, offsets, queries, slots, KEYS: tl.constexpr):
+    """Return the dropout mask of a tile. `rows` and the keys' `offsets` are broadcast together."""
+    words = keep + tl.program_id(1) * slots * queries + rows
+    word = tl.load(words + key_start // 32 % slots * queries, mask=rows < queries, other=0)
+    if KEYS == 64:
+        slot = (key_start // 32 + 1) % slots
+        second = tl.load(words + slot * queries, mask=rows < queries, other=0)
+        word = tl.where(offsets < 32, word, second)
+    return (word & (1 << (offsets % 32))) != 0
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _attention_forward(
+    q,
+    k,
+    v,
+    output,
+    log_sums,
+    first_key,
+    end_key,
+    keep,
+    queries,
+    keys,
+    scale,
+    keep_scale,
+    slots,
+    CHANNELS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Write a tile of queries' output, and the base-2 logarithm of their softmax's sum."""
+    start = tl.program_id(0) * QUERIES
+    rows = start + tl.arange(0, QUERIES)
+    offsets = tl.arange(0, KEYS)[None, :]
+    query = _load_tile(q, start, queries, QUERIES, CHANNELS)
+    firsts = tl.load(first_key + rows, mask=rows < queries, other=0)[:, None]
+    ends = tl.load(end_key + rows, mask=rows < queries, other=0)[:, None]
+    first, end = _span(first_key, end_key, start, queries, QUERIES)
+    if keep is not None:
+        first = first // 32 * 32
+
+    top = tl.full([QUERIES], -1e30, tl.float32)  # finite, as a row may see no key of a tile
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, CHANNELS], tl.float32)
+    for key_start in range(first, end, KEYS):
+        key = _load_tile(k, key_start, keys, KEYS, CHANNELS)
+        value = _load_tile(v, key_start, keys, KEYS, CHANNELS)
+        is_seen = (offsets >= firsts - key_start) & (offsets < ends - key_start)
+        scores = tl.where(is_seen, tl.dot(query, tl.trans(key)), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, axis=1) * (scale * _LOG2_E))
+        weights = tl.exp2(scores * (scale * _LOG2_E) - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        top = new_top
+        total = total * decay + tl.sum(weights, axis=1)
+        if keep is not None:
+            is_kept = _is_kept(keep, rows[:, None], key_start, offsets, queries, slots, KEYS)
+            weights = tl.where(is_kept, weights, 0.0)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None])
+
+    total = tl.where(total == 0, 1.0, total)
+    _store_tile(output, mixed * (keep_scale / total)[:, None], start, queries)
+    head_start = tl.program_id(1) * queries
+    tl.store(log_sums + head_start + rows, top + tl.log2(total), mask=rows < queries)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _attention_backward_queries(
+    q,
+    k,
+    v,
+    output,
+    grad_output,
+    grad_q,
+    log_sums,
+    deltas,
+    first_key,
+    end_key,
+    keep,
+    queries,
+    keys,
+    scale,
+    keep_scale,
+    slots,
+    CHANNELS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Write a tile of queries' gradient, and their deltas: each output times its gradient."""
+    start = tl.program_id(0) * QUERIES
+    rows = start + tl.arange(0, QUERIES)
+    offsets = tl.arange(0, KEYS)[None, :]
+    head_start = tl.program_id(1) * queries
+    query = _load_tile(q, start, queries, QUERIES, CHANNELS)
+    grad_mixed = _load_tile(grad_output, start, queries, QUERIES, CHANNELS)
+    mixed = _load_tile(output, start, queries, QUERIES, CHANNELS)
+    delta = tl.sum(mixed.to(tl.float32) * grad_mixed.to(tl.float32), axis=1)
+    tl.store(deltas + head_start + rows, delta, mask=rows < queries)
+    log_sum = tl.load(log_sums + head_start + rows, mask=rows < queries, other=0.0)[:, None]
+    firsts = tl.load(first_key + rows, mask=rows < queries, other=0)[:, None]
+    ends = tl.load(end_key + rows, mask=rows < queries, other=0)[:, None]
+    first, end = _span(first_key, end_key, start, queries, QUERIES)
+    if keep is not None:
+        first = first // 32 * 32
+
+    grad_query = tl.zeros([QUERIES, CHANNELS], tl.float32)
+    for key_start in range(first, end, KEYS):
+        key = _load_tile(k, key_start, keys, KEYS, CHANNELS)
+        value = _load_tile(v, key_start, keys, KEYS, CHANNELS)
+        is_seen = (offsets >= firsts - key_start) & (offsets < ends - key_start)
+        weights = tl.exp2(tl.dot(query, tl.trans(key)) * (scale * _LOG2_E) - log_sum)
+        grad_weights = tl.dot(grad_mixed, tl.trans(value))
+        if keep is not None:
+            is_kept = _is_kept(keep, rows[:, None], key_start, offsets, queries, slots, KEYS)
+            grad_weights = tl.where(is_kept, grad_weights, 0.0) * keep_scale
+        grad_scores = tl.where(is_seen, weights * (grad_weights - delta[:, None]), 0.0)
+        grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query)
+    _store_tile(grad_q, grad_query * scale, start, queries)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _attention_backward_keys(
+    q,
+    k,
+    v,
+    grad_output,
+    grad_k,
+    grad_v,
+    log_sums,
+    deltas,
+    first_query,
+    end_query,
+    keep,
+    queries,
+    keys,
+    scale,
+    keep_scale,
+    slots,
+    CHANNELS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Write the gradients of a tile of keys and values. Its scores are [keys, queries]."""
+    start = tl.program_id(0) * KEYS
+    offsets = tl.arange(0, KEYS)[:, None]
+    head_start = tl.program_id(1) * queries
+    key = _load_tile(k, start, keys, KEYS, CHANNELS)
+    value = _load_tile(v, start, keys, KEYS, CHANNELS)
+    firsts = tl.load(first_query + start + offsets, mask=start + offsets < keys, other=0)
+    ends = tl.load(end_query + start + offsets, mask=start + offsets < keys, other=0)
+    first, end = _span(first_query, end_query, start, keys, KEYS)
+
+    grad_key = tl.zeros([KEYS, CHANNELS], tl.float32)
+    grad_value = tl.zeros([KEYS, CHANNELS], tl.float32)
+    for query_start in range(first // 4 * 4, end, QUERIES):  # aligned, for loads of 16 bytes
+        rows = query_start + tl.arange(0, QUERIES)[None, :]
+        query = _load_tile(q, query_start, queries, QUERIES, CHANNELS)
+        grad_mixed = _load_tile(grad_output, query_start, queries, QUERIES, CHANNELS)
+        log_sum = tl.load(log_sums + head_start + rows, mask=rows < queries, other=0.0)
+        delta = tl.load(deltas + head_start + rows, mask=rows < queries, other=0.0)
+        weights = tl.exp2(tl.dot(key, tl.trans(query)) * (scale * _LOG2_E) - log_sum)
+        weights = tl.where((rows >= firsts) & (rows < ends), weights, 0.0)
+        grad_weights = tl.dot(value, tl.trans(grad_mixed))
+        kept_weights = weights
+        if keep is not None:
+            is_kept = _is_kept(keep, rows, start, offsets, queries, slots, KEYS)
+            kept_weights = tl.where(is_kept, weights, 0.0)
+            grad_weights = tl.where(is_kept, grad_weights, 0.0) * keep_scale
+        grad_value = tl.dot(kept_weights.to(query.dtype), grad_mixed, grad_value)
+        grad_scores = weights * (grad_weights - delta)
+        grad_key = tl.dot(grad_scores.to(query.dtype), query, grad_key)
+    _store_tile(grad_k, grad_key * scale, start, keys)
+    _store_tile(grad_v, grad_value * keep_scale, start, keys)

@@ -1,0 +1,167 @@
+"""Computing a matrix product's operand tile by tile, with its column sums and its fp8 forms.
+
+The column sums are a bias's gradient. An fp8 factor depends on the whole matrix, so it is known
+only when the last tile is done. The kernel therefore converts with the factor that this operand
+had the last time, and finds the largest value as it goes. A second launch converts again if the
+guess was wrong, and otherwise ends at once. Factors are powers of two, so most guesses are right,
+and the result never depends on the guess.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megalm.kernels import fp8
+from megalm.kernels.fp8 import Operand, Scaler
+
+# A factor's exponent is a multiple of this. The largest gradient varies much between
+# micro-batches, and e5m2 has range to spare.
+_EXPONENT_STEP = {fp8.VALUES: 1, fp8.GRADIENTS: 4}
+_SECOND_LAUNCH_PROGRAMS = 1056  # enough to fill a GPU, and few enough to end quickly
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+WIDE = Tiling(32, 128, 4)
+NARROW = Tiling(64, 128, 8)  # for fp8
+
+
+class Source(NamedTuple):
+    """A matrix of `rows` rows, whose columns are `parts` blocks of `width` columns.
+
+    `compute(arguments, rows, part, columns, inside, width, mode)` is a Triton function. It returns
+    the fp32 values at [rows, 1] and [1, columns] of one part, where `inside` is set.
+    """
+
+    compute: Any
+    arguments: tuple[Any, ...]  # the first is a tensor of the matrix's dtype
+    rows: int
+    width: int
+    parts: int = 1
+    mode: Any = None  # a constant, for which the kernel is compiled
+
+
+def write_operand(
+    source: Source, scaler: Scaler | None, sums_columns: bool = False, is_stored: bool = True
+) -> tuple[Operand, Tensor | None]:
+    """Return the matrix, in fp8 if there is a scaler, and its fp32 column sums if they are wanted.
+
+    Without `is_stored` only the sums are written.
+    """
+    like, columns = source.arguments[0], source.parts * source.width
+    tiling = NARROW if scaler else WIDE
+    tile_columns = min(tiling.columns, triton.next_power_of_2(source.width))
+    tile_rows = tiling.rows * tiling.columns // tile_columns
+    row_tiles = triton.cdiv(source.rows, tile_rows)
+    tiles = row_tiles * source.parts * triton.cdiv(source.width, tile_columns)
+
+    operand = Operand(like.new_empty(source.rows, columns) if is_stored and not scaler else None)
+    sums = like.new_empty(row_tiles, columns, dtype=torch.float32) if sums_columns else None
+    scaling: dict[str, Any] = {"guess": None, "findings": None, "MOST": None, "STEP": None}
+    if scaler:
+        operand = Operand(
+            like.new_empty(source.rows, columns, dtype=scaler.dtype),
+            like.new_empty(columns, source.rows, dtype=scaler.dtype),
+            like.new_empty((), dtype=torch.float32),
+        )
+        scaling = {
+            "guess": scaler.last_factor,
+            "findings": like.new_zeros(2, dtype=torch.int32),
+            "MOST": torch.finfo(scaler.dtype).max,
+            "STEP": _EXPONENT_STEP[scaler.dtype],
+        }
+
+    def launch(programs: int, sums: Tensor | None, is_second: bool) -> None:
+        _write_operand[(programs,)](
+            source.arguments,
+            *operand,
+            sums,
+            source.rows,
+            tiles,
+            **scaling,
+            COMPUTE=source.compute,
+            MODE=source.mode,
+            WIDTH=source.width,
+            PARTS=source.parts,
+            ROWS=tile_rows,
+            COLUMNS=tile_columns,
+            IS_SECOND=is_second,
+            num_warps=tiling.warps,
+        )
+
+    launch(tiles, sums, is_second=False)
+    if scaler:
+        launch(min(tiles, _SECOND_LAUNCH_PROGRAMS), None, is_second=True)
+    return operand, None if sums is None else sums.sum(dim=0)
+
+
+@triton.jit
+def _factor_bits(largest_bits, MOST: tl.constexpr, STEP: tl.constexpr):
+    """Return the bits of the factor for a largest value. It is infinite if that is not finite."""
+    ratio = largest_bits.to(tl.float32, bitcast=True) / MOST
+    exponent = ((ratio.to(tl.int32, bitcast=True) >> 23) & 255) + 1
+    exponent = tl.maximum(tl.cdiv(exponent, STEP) * STEP, 28)  # about 1e-30, for a matrix of zeros
+    return tl.minimum(exponent, 255) << 23
+
+
+@triton.jit
+def _write_operand(
+    arguments,
+    matrix,
+    transposed,
+    factor,
+    sums,
+    row_count,
+    tiles,
+    guess,
+    findings,  # the bits of the largest value, and of the factor that the first launch used
+    MOST: tl.constexpr,
+    STEP: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    MODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IS_SECOND: tl.constexpr,
+):
+    program = tl.program_id(0)
+    end = program + 1
+    if IS_SECOND:
+        bits = _factor_bits(tl.load(findings), MOST, STEP)
+        divisor = bits.to(tl.float32, bitcast=True)
+        tl.store(factor, divisor, mask=program == 0)
+        tl.store(guess, divisor, mask=program == 0)
+        end = tl.where(bits == tl.load(findings + 1), 0, tiles)
+    elif guess is not None:
+        divisor = tl.load(guess)
+        tl.store(findings + 1, divisor.to(tl.int32, bitcast=True), mask=program == 0)
+
+    per_part: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    for tile in range(program, end, tl.num_programs(0)):
+        row_tile = tl.cast(tile // (PARTS * per_part), tl.int64)
+        part = tl.cast(tile // per_part % PARTS, tl.int32)
+        rows = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+        columns = tile % per_part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        inside = (rows < row_count) & (columns < WIDTH)
+        values = COMPUTE(arguments, rows, part, columns, inside, WIDTH, MODE)
+        values = tl.where(inside, values, 0.0)
+        places = part * WIDTH + columns
+        if sums is not None:
+            column_sums = tl.sum(values, axis=0, keep_dims=True)
+            tl.store(sums + row_tile * (PARTS * WIDTH) + places, column_sums, mask=columns < WIDTH)
+        if guess is not None:
+            if not IS_SECOND:  # as integers, so that a NaN is the largest
+                largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True))
+                tl.atomic_max(findings, largest, sem="relaxed")
+            values = (values * (1 / divisor)).to(matrix.dtype.element_ty)
+            tl.store(transposed + places.to(tl.int64) * row_count + rows, values, mask=inside)
+        if matrix is not None:
+            tl.store(matrix + rows * (PARTS * WIDTH) + places, values, mask=inside)

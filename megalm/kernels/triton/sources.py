@@ -1,0 +1,138 @@
+"""The matrices that `operands.write_operand` can compute."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megalm.kernels.elementwise import Activation, Heads
+from megalm.kernels.triton.operands import Source
+
+
+def copy_of(matrix: Tensor) -> Source:
+    rows, width = matrix.shape
+    return Source(_copy, (matrix.contiguous(),), rows, width)
+
+
+def activated(wide: Tensor, bias: Tensor | None, activation: Activation) -> Source:
+    width = wide.shape[1] // (1 + activation.is_gated)
+    return Source(_activated, (wide, bias), len(wide), width, mode=activation.name)
+
+
+def activation_gradient(
+    grad_output: Tensor, wide: Tensor, bias: Tensor | None, activation: Activation
+) -> Source:
+    """Return the gradient of `wide`. A gated activation's has two parts: gate and value."""
+    rows, width = grad_output.shape
+    parts = 1 + activation.is_gated
+    arguments = grad_output, wide, bias
+    return Source(_activation_gradient, arguments, rows, width, parts, activation.name)
+
+
+def joined_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Source:
+    """Return three [tokens, heads, channels] tensors in the order of the joint projection."""
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    parts = q.shape[1] + 2 * heads.groups
+    mode = heads.groups, q.shape[1] // heads.groups
+    return Source(_joined_heads, (q, k, v), len(q), heads.channels, parts, mode)
+
+
+def logit_gradient(
+    logits: Tensor, ids: Tensor, log_total: Tensor, row_scale: Tensor, at_target: Tensor
+) -> Source:
+    """Return each row's softmax times its scale, with `at_target` in the column of its id."""
+    rows, width = logits.shape
+    return Source(
+        _logit_gradient, (logits, ids, log_total, row_scale, at_target, rows), rows, width
+    )
+
+
+@triton.jit
+def _load(matrix, rows, columns, inside, WIDTH: tl.constexpr):
+    return tl.load(matrix + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_biased(matrix, bias, rows, columns, inside, WIDTH: tl.constexpr):
+    values = _load(matrix, rows, columns, inside, WIDTH)
+    if bias is not None:
+        values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _copy(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr):
+    return _load(arguments[0], rows, columns, inside, WIDTH)
+
+
+@triton.jit
+def _value_and_slope(x, NAME: tl.constexpr):
+    """Return the activation function and its derivative. Each function is x times a gate."""
+    if NAME == "swiglu":
+        gate = tl.sigmoid(x)
+        gate_slope = gate * (1 - gate)
+    elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        gate_slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    else:
+        gate = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+        gate_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return x * gate, gate + x * gate_slope
+
+
+@triton.jit
+def _activated(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, NAME: tl.constexpr):
+    wide, bias = arguments[0], arguments[1]
+    if NAME == "swiglu" or NAME == "geglu":
+        gate = _load_biased(wide, bias, rows, columns, inside, 2 * WIDTH)
+        value = _load_biased(wide, bias, rows, WIDTH + columns, inside, 2 * WIDTH)
+        output = _value_and_slope(gate, NAME)[0] * value
+    else:
+        output = _value_and_slope(_load_biased(wide, bias, rows, columns, inside, WIDTH), NAME)[0]
+    return output
+
+
+@triton.jit
+def _activation_gradient(
+    arguments, rows, part, columns, inside, WIDTH: tl.constexpr, NAME: tl.constexpr
+):
+    grad_output, wide, bias = arguments[0], arguments[1], arguments[2]
+    gradient = _load(grad_output, rows, columns, inside, WIDTH)
+    if NAME == "swiglu" or NAME == "geglu":
+        gate = _load_biased(wide, bias, rows, columns, inside, 2 * WIDTH)
+        value = _load_biased(wide, bias, rows, WIDTH + columns, inside, 2 * WIDTH)
+        output, slope = _value_and_slope(gate, NAME)
+        gradient *= tl.where(part == 0, slope * value, output)
+    else:
+        gradient *= _value_and_slope(_load_biased(wide, bias, rows, columns, inside, WIDTH), NAME)[
+            1
+        ]
+    return gradient
+
+
+@triton.jit
+def _joined_heads(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr):
+    q, k, v = arguments
+    groups: tl.constexpr = MODE[0]
+    group_queries: tl.constexpr = MODE[1]
+    group, member = part // (group_queries + 2), part % (group_queries + 2)
+    if member < group_queries:
+        head = group * group_queries + member
+        values = _load(q + head * WIDTH, rows, columns, inside, groups * group_queries * WIDTH)
+    elif member == group_queries:
+        values = _load(k + group * WIDTH, rows, columns, inside, groups * WIDTH)
+    else:
+        values = _load(v + group * WIDTH, rows, columns, inside, groups * WIDTH)
+    return values
+
+
+@triton.jit
+def _logit_gradient(
+    arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr
+):
+    logits, ids, log_total, row_scale, at_target, row_count = arguments
+    exists = rows < row_count
+    scores = _load(logits, rows, columns, inside, WIDTH)
+    softmax = tl.exp(scores - tl.load(log_total + rows, mask=exists, other=0.0))
+    gradient = softmax * tl.load(row_scale + rows, mask=exists, other=0.0)
+    is_target = columns == tl.load(ids + rows, mask=exists, other=-1).to(tl.int32)
+    return tl.where(is_target, tl.load(at_target + rows, mask=exists, other=0.0), gradient)
