@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 import torch
 
@@ -124,10 +123,7 @@ def _loop(
     is_held: bool,
 ) -> Iterator[Loop]:
     with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
-        phase = job.at(job.resume_from.progress if job.resume_from else Progress())
-        job = replace(
-            job, choice=with_checked_kernels(phase, groups, coordinator, watchdog.tick).choice
-        )
+        job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
         cleanup.callback(job.kernels.close)
         if torch.cuda.is_available():  # where the loop freezes them
             cleanup.callback(gc.unfreeze)

@@ -74,7 +74,7 @@ def last_start(run):
 @pytest.mark.parametrize(
     ("family", "broken", "finding"),
     [
-        ("gpt", ("activate_backward", wrong_gradient), "% off the plain path's"),
+        ("gpt", ("activate_backward", wrong_gradient), "lets one document change another"),
         ("blt", ("activate", wrong_value), "% off the plain path's"),
         ("bert", ("activate_backward", not_a_number), "mlp.linear_fc1.bias is nan% off"),
         ("bert", ("heads_backward", crash), "RuntimeError: no kernel image is available\n"),

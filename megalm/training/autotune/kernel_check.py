@@ -1,42 +1,63 @@
 """Whether a kernel set computes the right thing on this device, and how fast.
 
-It runs the run's first micro-batch through a shallow model of the run's own widths and options, so
-what is compiled here is what the run then uses. Only the ranks that share that
-micro-batch's layers communicate.
+It builds a shallow model of the run's own widths and options, so what is compiled here is what the
+run then uses. The whole model gets the run's first micro-batch, and its blocks and attention
+kernels get made-up batches. Only the ranks that share a micro-batch's layers communicate.
 """
 
 import gc
+import logging
 import time
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import batched, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megalm.config import ModelConfig, Precision, RunConfig
 from megalm.family.base import build_stage, family_of
+from megalm.kernels.attention import Options
 from megalm.kernels.base import Kernels
 from megalm.kernels.recording import on_host
 from megalm.kernels.torch import TorchKernels
 from megalm.nn import Batch, Model
 from megalm.nn.loss import BatchStatistics
+from megalm.nn.packing import fixed_size
+from megalm.nn.router import routers_of
 from megalm.parallel.groups import mute_twin, seed_dropout, solitary_groups
 from megalm.parallel.shards import shards
 from megalm.runtime.devices import DTYPES, current_device, wait_for_device
 from megalm.runtime.seeds import derive_seed
+from megalm.training.autotune.attention_check import check_attention, noting_calls, options_of
+from megalm.training.autotune.block_check import LEAST_DROPOUT, BlockCheck
+from megalm.training.autotune.deviations import (
+    LEAST_BOUND,
+    MARGIN,
+    Deviation,
+    Mismatch,
+    Results,
+    bounds_from_rounding,
+    deviations_from,
+    require_within_bounds,
+)
 from megalm.training.graphs import Graphs, whole_pass
 from megalm.training.prepare import Job
 
-# On a tensor's error over its norm. docs/checks.md has the errors of correct kernels.
-BOUNDS: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.1, "bf16": 0.2, "fp8": 0.5}
-_LOSS_SHARE = 0.1  # of that bound, for a loss
+log = logging.getLogger(__name__)
+
+# On a tensor's error over its norm, however much the plain path rounds.
+_MOST_BOUNDS: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.1, "bf16": 0.2, "fp8": 0.5}
+_FP8_OVER_BF16 = 16  # e4m3 has 4 bits fewer. The plain path of an fp8 run multiplies in bf16
+_TF32_BOUND = 0.02  # Transformer Engine asks cuBLAS for TF32 in its fp32 products
+_EMPTY_EXPERT = 1
 _LOSS_SCALE = 1024.0  # against fp16's underflow
 _MOST_VALUES = 1 << 20  # that are compared of one tensor
 _REFERENCE_PARTS = 4  # of the micro-batch, as fp32 takes more memory
@@ -44,23 +65,30 @@ _SUMMED_PASSES, _TIMED_PASSES = 3, 4
 _SEARCHED_BATCHES = 32
 _SLIGHT = 1e-9  # a dropout rate that keeps the kernels with dropout, and every value
 
-Results = dict[str, Tensor]
 Pass = Callable[[Batch, Tensor, bool], Tensor]
 
 
-class Mismatch(Exception):
-    pass
+class _Reference(NamedTuple):
+    """What the plain path computes."""
+
+    exact: Results  # in fp32
+    rounded: Results  # in the run's precision
+    attentions: dict[str, Options]
 
 
 class KernelCheck:
     """Its methods raise `Mismatch`, or whatever the kernels do."""
 
-    def __init__(self, job: Job, groups: ProcessGroupCollection) -> None:
+    def __init__(
+        self, job: Job, groups: ProcessGroupCollection, seq_lengths: Sequence[int] = ()
+    ) -> None:
+        """`job` is in one phase, and `seq_lengths` are those of the run's other phases."""
         self._job, self._groups = job, copy(groups)
         self._groups.intra_dist_opt = solitary_groups().intra_dist_opt
-        config, self._bound = job.config, BOUNDS[job.config.train.precision]
+        config, self._precision = job.config, job.config.train.precision
+        self._seq_lengths = sorted({config.data.seq_length, *seq_lengths})
         parallel = config.parallel.changed(pipeline=1, expert=1)
-        model = _without_routing(config.model.shallow())
+        model = _with_few_experts(config.model.shallow())
         self._config = config.changed(model=model, parallel=parallel)
         self._family = family_of(self._config, job.tokenizer)
         self._samples = self._micro_batch(0)
@@ -68,38 +96,123 @@ class KernelCheck:
         self._weights = BatchStatistics.of([self._batch], self._family.terms).weights(_LOSS_SCALE)
 
     def rehearse(self, kernels: Kernels) -> None:
-        """Without the other ranks, which would wait for ever for one that has crashed."""
+        """Run the check without the other ranks, which would wait for ever for one that crashed."""
         groups = copy(self._groups)
         groups.tp, groups.cp = mute_twin(groups.tp), mute_twin(groups.cp)
         try:
-            self._step(self._built(kernels, _without_dropout(self._config), groups), [self._batch])
+            self.deviations(kernels, groups)
             wait_for_device()
         finally:
             dist.destroy_process_group(groups.tp)
             dist.destroy_process_group(groups.cp)
 
     def check(self, kernels: Kernels) -> None:
-        compare(self.results(kernels), self.references, self._bound, "the plain path's")
+        deviations = self.deviations(kernels)
+        if log.isEnabledFor(logging.DEBUG):
+            for one in deviations:
+                log.debug(
+                    "%s: %.2f of its bound: %s", kernels.label, one.share_of_bound, one.subject
+                )
+        require_within_bounds(deviations)
 
-    def results(self, kernels: Kernels) -> Results:
-        """The mean of several passes, which shows that the gradients add up."""
-        model = self._built(kernels, _without_dropout(self._config))
-        sums = self._step(model, [self._batch] * _SUMMED_PASSES)
-        return {name: values / _SUMMED_PASSES for name, values in sums.items()}
+    def deviations(
+        self, kernels: Kernels, groups: ProcessGroupCollection | None = None
+    ) -> list[Deviation]:
+        """Measure everything and judge nothing, so that no rank leaves before the last collective.
+
+        The real batch runs first, as Inductor tunes a kernel for the first size that it sees.
+        """
+        with torch.autograd.set_multithreading_enabled(False):
+            whole_model = self._check_whole_model(kernels, groups)
+            dropout = self._check_hidden_dropout(kernels, groups)
+            attention = self._check_attention(kernels, groups)
+        return [*attention, *whole_model, *dropout]
 
     @cached_property
-    def references(self) -> list[Results]:
-        """The plain path's results in fp32. A CPU sums the 16-bit gradients of norms and embeddings
-        in 16 bits, so there a tensor may also match the plain path in the run's own precision."""
+    def reference(self) -> _Reference:
         plain, config = TorchKernels(use_apex=False), _without_dropout(self._config)
         parts = batched(self._samples, -(-len(self._samples) // _REFERENCE_PARTS))
         unfixed = config.parallel.changed(overlap=False)  # or each is filled up
         family = family_of(config.changed(parallel=unfixed), self._job.tokenizer)
         batches = family.collate(list(parts))
-        exact = self._step(self._built(plain, config.with_train(precision="fp32")), batches)
-        if current_device().type == "cuda" or config.train.precision == "fp32":
-            return [exact]
-        return [exact, self.results(plain)]
+        model = self._built(plain, config.with_train(precision="fp32"))
+        attentions = options_of(model)
+        exact = rounded = self._results(model, batches)
+        del model
+        if self._precision != "fp32":
+            on_gpu = current_device().type == "cuda"  # a CPU's error grows with the batch
+            rounded = self._results(
+                self._built(plain, config), batches if on_gpu else [self._batch]
+            )
+        return _Reference(exact, rounded, attentions)
+
+    def _check_whole_model(
+        self, kernels: Kernels, groups: ProcessGroupCollection | None
+    ) -> list[Deviation]:
+        """Compare with the plain path without dropout. The mean of several passes shows that the
+        gradients add up."""
+        model = self._built(kernels, _without_dropout(self._config), groups)
+        found = self._results(model, [self._batch], _SUMMED_PASSES)
+        references = [self.reference.exact]
+        if current_device().type == "cpu":  # it sums norms' and embeddings' gradients in 16 bits
+            references.append(self.reference.rounded)
+        exact_tests = [block.isolation() for block in self._blocks(model)]
+        for name, values in found.items():
+            if f".experts.{_EMPTY_EXPERT}." in name:
+                complaint = "reaches {:.2g}, although that expert got no token"
+                exact_tests.append(Deviation(name, values.abs().max(), 0.0, complaint))
+        return [*exact_tests, *deviations_from(found, references, self._bounds(kernels))]
+
+    def _check_hidden_dropout(
+        self, kernels: Kernels, groups: ProcessGroupCollection | None
+    ) -> list[Deviation]:
+        settings = self._config.model
+        if not settings.dropout:
+            return []
+        settings = settings.changed(
+            dropout=max(settings.dropout, LEAST_DROPOUT), attention_dropout=0.0
+        )
+        model = self._built(kernels, self._config.changed(model=settings), groups)
+        reseed = partial(seed_dropout, self._groups, 0)
+        return [one for block in self._blocks(model) for one in block.dropout(reseed)]
+
+    def _check_attention(
+        self, kernels: Kernels, groups: ProcessGroupCollection | None
+    ) -> list[Deviation]:
+        model = self._built(kernels, self._config, groups)
+        with noting_calls(model, self.reference.attentions) as calls:
+            self._step(model, [self._batch])
+        reseed, deviations = partial(seed_dropout, self._groups, 0, 0), []
+        for call in calls:
+            for seq_length in self._seq_lengths:
+                longest = call.longest * seq_length // self._config.data.seq_length
+                deviations += check_attention(call, longest, reseed)
+        return deviations
+
+    def _bounds(self, kernels: Kernels) -> Tensor:
+        """Return the bound of each tensor in the reference."""
+        factor = MARGIN * (_FP8_OVER_BF16 if self._precision == "fp8" else 1)
+        is_tf32 = self._precision == "fp32" and kernels.name == "te"
+        least, most = _TF32_BOUND if is_tf32 else LEAST_BOUND, _MOST_BOUNDS[self._precision]
+        return bounds_from_rounding(
+            self.reference.rounded, self.reference.exact, factor, least, most
+        )
+
+    def _results(self, model: Model, batches: Sequence[Batch], passes: int = 1) -> Results:
+        """Return the mean of so many passes over the batches, and then the blocks' results."""
+        sums = self._step(model, list(batches) * passes)
+        results = {name: values / passes for name, values in sums.items()}
+        for block in self._blocks(model):
+            results |= block.results()
+        return results
+
+    def _blocks(self, model: Model) -> list[BlockCheck]:
+        longest, rows = self._config.data.seq_length, fixed_size(self._config)
+        return [
+            BlockCheck(model, name, longest, rows, DTYPES[self._precision])
+            for name, module in model.named_modules()
+            if isinstance(module, TransformerBlock)
+        ]
 
     def check_graphs(self, kernels: Kernels) -> float:
         """A replay against the same step unrecorded, with dropout, and on other weights, seeds and
@@ -117,7 +230,9 @@ class KernelCheck:
             others = [self._other_batch()] * 2
             replayed = self._step(model, others, graphs.run, seed=1)
             unrecorded = self._step(model, others, seed=1)
-            compare(replayed, [unrecorded], self._bound, "that of the same step unrecorded")
+            bounds = self._bounds(kernels)[: len(unrecorded)]
+            whose = "that of the same step unrecorded"
+            require_within_bounds(deviations_from(replayed, [unrecorded], bounds, whose))
             return self._seconds(model, graphs.run)
 
     def seconds(self, kernels: Kernels) -> float:
@@ -149,6 +264,8 @@ class KernelCheck:
             parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.grad_added_to_main_grad = False
             parameter.register_post_accumulate_grad_hook(_add_as_ddp_does)
+        for router in routers_of([model]):
+            router.register_forward_hook(_route_past_one_expert)
         self._fill(model, seed=0)
         return model
 
@@ -176,11 +293,11 @@ class KernelCheck:
             sums = [run(batch, self._weights, not n) for n, batch in enumerate(batches)]
         results = {"the loss": torch.stack(sums).sum(dim=0)}
         for shard in shards(model):
-            own: Any = shard.parameter
-            is_table = not hasattr(own, "main_grad")
-            values = (own.grad if is_table else own.main_grad)[shard.rows].flatten()
+            parameter: Any = shard.parameter
+            is_table = not hasattr(parameter, "main_grad")
+            values = (parameter.grad if is_table else parameter.main_grad)[shard.rows].flatten()
             values = values[:: len(values) // _MOST_VALUES | 1].clone()
-            is_of_own_tokens = is_table or getattr(own, "sequence_parallel", False)
+            is_of_own_tokens = is_table or getattr(parameter, "sequence_parallel", False)
             if is_of_own_tokens and model.tp_group.size() > 1:
                 dist.all_reduce(values, group=model.tp_group)
             rows = f" from row {shard.offset[0]}" if shard.offset[0] else ""
@@ -201,29 +318,23 @@ class KernelCheck:
         return (time.perf_counter() - started) / _TIMED_PASSES
 
 
-def relative_errors(found: Results, expected: Results) -> Tensor:
-    """A gradient whose terms cancel is held against a tenth of the usual norm instead."""
-    norms = torch.stack([values.norm() for values in expected.values()])
-    errors = torch.stack([(found[name] - values).norm() for name, values in expected.items()])
-    return errors / norms.maximum(0.1 * norms[1:].median())
-
-
-def compare(found: Results, references: Sequence[Results], bound: float, whose: str) -> None:
-    errors = torch.stack([relative_errors(found, one) for one in references]).amin(dim=0)
-    bounds = torch.full_like(errors, bound)
-    bounds[:1] *= _LOSS_SHARE
-    failures = (~(errors <= bounds)).tolist()  # NaN fails, and the null GPU reads flags as false
-    if any(failures):
-        at = failures.index(True)
-        raise Mismatch(f"{list(found)[at]} is {float(errors[at]):.1%} off {whose}")
-
-
-def _without_routing(model: ModelConfig) -> ModelConfig:
-    """With only as many experts as are active, or rounding would send some tokens to others."""
+def _with_few_experts(model: ModelConfig) -> ModelConfig:
+    """Return the model with one expert more than are active, for `_route_past_one_expert`."""
     if not model.experts:
         return model
-    count = max(model.experts.active, 2)
-    return model.changed(experts=model.experts.changed(count=count, active=count))
+    active = max(model.experts.active, 2)
+    return model.changed(experts=model.experts.changed(count=active + 1, active=active))
+
+
+def _route_past_one_expert(
+    router: Any, inputs: tuple[Tensor, ...], _outputs: object
+) -> tuple[Tensor, Tensor]:
+    """Send every token to all experts but one, which stays empty. If the router chose, rounding
+    would send some tokens to other experts than on the plain path."""
+    probabilities = (inputs[0].squeeze(1).float() @ router.weight.float().T).softmax(dim=-1)
+    is_active = torch.ones_like(probabilities, dtype=torch.bool)
+    is_active[:, _EMPTY_EXPERT] = False
+    return probabilities * is_active, is_active
 
 
 def _without_dropout(config: RunConfig) -> RunConfig:

@@ -20,11 +20,11 @@ _LIBRARIES = ("apex", "megatron", "nvidia", "pytorch", "torch", "transformer_eng
 _DRIVER = Path("/proc/driver/nvidia/version")
 
 
-def record_of(config: RunConfig, kernels: Kernels, graphs: bool) -> Path:
+def record_of(config: RunConfig, seq_lengths: list[int], kernels: Kernels, graphs: bool) -> Path:
     train, parallel = config.train, config.parallel
     case = (
         *(_machine(), kernels.label, graphs, config.model.shallow(), config.data.seq_length),
-        *(train.micro_batch_size, train.precision, train.recompute),
+        *(seq_lengths, train.micro_batch_size, train.precision, train.recompute),
         *(parallel.tensor, parallel.sequence, parallel.context, parallel.expert, train.z_loss > 0),
     )
     digest = hashlib.sha256(repr(case).encode()).hexdigest()

@@ -10,6 +10,7 @@ from itertools import chain
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from megalm.config.progress import Progress
 from megalm.errors import TrainingError, summary_of
 from megalm.history import read_starts
 from megalm.kernels.base import Kernels
@@ -18,7 +19,8 @@ from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import current_device, device_name, wait_for_device
 from megalm.runtime.meeting import named
 from megalm.training.autotune import passed_checks
-from megalm.training.autotune.kernel_check import KernelCheck, Mismatch
+from megalm.training.autotune.deviations import Mismatch
+from megalm.training.autotune.kernel_check import KernelCheck
 from megalm.training.prepare import Job
 
 log = logging.getLogger(__name__)
@@ -83,7 +85,9 @@ def with_checked_kernels(
 
 class _Checker:
     def __init__(self, job: Job, groups: ProcessGroupCollection, coordinator: Coordinator) -> None:
-        self._job, self._groups, self._coordinator = job, groups, coordinator
+        self._job = job.at(job.resume_from.progress if job.resume_from else Progress())
+        self._seq_lengths = sorted({phase.data.seq_length for phase in job.config.in_each_phase()})
+        self._groups, self._coordinator = groups, coordinator
         self._failed: list[Kernels] = []
 
     @property
@@ -104,7 +108,7 @@ class _Checker:
         if kernels in self._failed:
             return None
         graphs = not why_no_graphs(self._job.config, kernels)
-        record = passed_checks.record_of(self._job.config, kernels, graphs)
+        record = passed_checks.record_of(self._job.config, self._seq_lengths, kernels, graphs)
         try:
             self._on_all(kernels.open)
             if None not in (known := self._coordinator.gather(passed_checks.read(record))):
@@ -123,8 +127,8 @@ class _Checker:
 
     @cached_property
     def _kernel_check(self) -> KernelCheck:
-        kernel_check = KernelCheck(self._job, self._groups)
-        _ = kernel_check.references  # if the plain path fails, that is no fault of a candidate
+        kernel_check = KernelCheck(self._job, self._groups, self._seq_lengths)
+        _ = kernel_check.reference  # if the plain path fails, that is no fault of a candidate
         return kernel_check
 
     def _check_values(self, kernels: Kernels) -> None:
