@@ -209,8 +209,8 @@ WORKLOADS = {
         length=1024,
         sentence_words=MIXED_TOKENS,
         steps=15,
-        gib=28,
-        peers={"flex": 26, "compiled": 40},
+        gib=31,
+        peers={"flex": 24, "compiled": 38},
     ),
     "llama-muon": Workload(
         model=LLAMA,
@@ -221,8 +221,8 @@ WORKLOADS = {
         optimizer={"name": "muon"},
         recipe_batch=1024,
         steps=5,
-        gib=46,
-        peers={"compiled": 55},
+        gib=44,
+        peers={"compiled": 54},
     ),
     "chembl": Workload(
         model=SMILES,
@@ -232,7 +232,7 @@ WORKLOADS = {
         sentence_words=CHEMBL_TOKENS,
         steps=60,
         gib=11,
-        peers={"compiled": 55, "megatron": 55},
+        peers={"compiled": 36, "megatron": 42},
     ),
 }
 
