@@ -1,7 +1,12 @@
-"""AdamW and Muon in Megatron's distributed optimizer (ZeRO-1), over a rank's stages."""
+"""AdamW and Muon in Megatron's distributed optimizer (ZeRO-1), over a rank's stages.
+
+AdamW is always torch's fused one. It unscales and clips each gradient as it reads it, and unlike
+Apex's it also updates groups that are added after it is built.
+"""
 
 import math
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -13,6 +18,7 @@ from torch.nn.utils import get_total_norm
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
 from megalm.config import Precision, RunConfig
 from megalm.config.optimizer import OptimizerConfig
+from megalm.optim.first_update import FirstUpdate, Group
 from megalm.optim.groups import groups_of, overrides
 from megalm.optim.muon import MOMENTUM, Input, Muon, is_for_muon
 from megalm.parallel.ddp import Replica
@@ -27,12 +33,14 @@ class Optimizer:
         config, precision = run.optimizer, run.train.precision
         self._replicas, models = replicas, [replica.module for replica in replicas]
         groups = groups_of(models, config)
-        self._chain = optimizer.get_megatron_optimizer(
-            _megatrons(config, precision),
-            replicas,
-            overrides(groups),
-            use_gloo_process_groups=False,
-        )
+        # Megatron has no setting for it, and would take Transformer Engine's Adam or Apex's.
+        with patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", True):
+            self._chain = optimizer.get_megatron_optimizer(
+                _megatrons(config, precision),
+                replicas,
+                overrides(groups),
+                use_gloo_process_groups=False,
+            )
         # Under expert parallelism the experts have a second one, over fewer ranks.
         self._parts = [part for part in self._chain.chained_optimizers if part.optimizer]
         self._sharded = self._parts[0]
@@ -44,14 +52,13 @@ class Optimizer:
         for own in dict.fromkeys(groups[parameter] for parameter in self._unreplicated):
             members = [parameter for parameter in self._unreplicated if groups[parameter] == own]
             self._adam.add_param_group({"params": members, **own._asdict()})
-        self._is_torch = isinstance(self._adam, torch.optim.AdamW)
+        self._eps, self._has_checked_an_update = config.eps, False
         decay = config.weight_decay
         if config.decay_ignores_peak and config.lr:
             decay /= config.lr  # AdamW multiplies it by the learning rate
         for group in self._groups():
             group["weight_decay"] = decay * group["wd_mult"]
-            if self._is_torch:
-                group["fused"] = True
+            group["fused"] = True
         self._on_muon: dict[Parameter, tuple[Tensor, dict[str, Any]]] = {}  # its slice and group
         self._muon = self._start_muon(run) if config.name == "muon" else None
         for part in self._parts:
@@ -118,18 +125,43 @@ class Optimizer:
         if not math.isfinite(norm):
             return False
         factor = min(self._clip / (norm + 1e-6) if self._clip else 1.0, 1.0) / scale
-        if factor != 1 and (gradients := self._gradients()):
-            torch._foreach_mul_(gradients, factor)
         for group in self._groups():
             group["lr"] = (embedding_lr if group["is_decoupled_lr"] else lr) * group["lr_mult"]
+        if self._has_checked_an_update or not lr:
+            return self._apply(factor)
+        first_update = FirstUpdate(self._watched_groups(), factor, self._eps)
+        is_applied = self._apply(factor)
+        first_update.require_movement()
+        self._has_checked_an_update = True
+        return is_applied
+
+    def _apply(self, factor: float) -> bool:
+        """Update the weights from the gradients times `factor`."""
         if self._muon:
             inputs = {}
             for parameter, (flat, group) in self._on_muon.items():
                 assert flat.grad is not None
                 inputs[parameter] = Input(flat.grad, group["lr"], group["weight_decay"])
                 flat.grad = None  # so that Adam passes over it
+            if factor != 1 and inputs:
+                torch._foreach_mul_([given.gradient for given in inputs.values()], factor)
             self._muon.step(inputs)
+        # With a divisor the kernel also writes each gradient back, so a factor of 1 gives none.
+        divisor = None if factor == 1 else torch.full((), 1 / factor, device=current_device())
+        for part in self._parts:
+            part.optimizer.grad_scale = divisor  # as `torch.amp.GradScaler` hands it over
         return self._chain.step_with_ready_grads()
+
+    def _watched_groups(self) -> list[Group]:
+        """Return this rank's parameter groups, with Muon's share of each apart from AdamW's."""
+        on_muon = {flat for flat, _ in self._on_muon.values()}
+        watched = []
+        for number, group in enumerate(self._groups()):
+            held = [x for x in group["params"] if x.numel() and x.grad is not None]
+            for name, uses_muon in (("AdamW", False), ("Muon", True)):
+                weights = [x for x in held if (x in on_muon) == uses_muon]
+                watched.append(Group(f"{name}'s parameter group {number}", group["lr"], weights))
+        return watched
 
     def _gradients(self) -> list[Tensor]:
         return [shard.grad for part in self._parts for shard in part.get_parameters()]
@@ -166,12 +198,9 @@ class Optimizer:
             self._sharded.grad_scaler.load_state_dict(counters | {"scale": scale})
 
     def _set_update_count(self, updates: int) -> None:
-        """torch counts for each parameter; Transformer Engine and Apex for each group."""
+        """torch counts for each parameter."""
         for adam in (part.optimizer for part in self._parts):
             for group in adam.param_groups:
-                if not self._is_torch:
-                    group["step"] = updates
-                    continue
                 for shard in group["params"]:
                     adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
 

@@ -20,7 +20,7 @@ _OPTIONAL = {
 def import_megatron() -> None:
     """Call this before importing any module that imports Megatron.
 
-    Megatron takes its Adam from Transformer Engine or Apex whenever it finds them, although they
+    Megatron uses kernels of Transformer Engine and Apex whenever it finds them, although they
     need a GPU, and it fails to import beside a broken build of either. Those are hidden from it.
     """
     # torch 2.15 then keeps the NCCL backend in which each pair of stages has its own communicator.

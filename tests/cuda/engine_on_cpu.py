@@ -1,4 +1,4 @@
-"""Resumes a run on real Transformer Engine layers and its Adam, and saves it again, with no GPU.
+"""Resumes a run on real Transformer Engine layers, and saves it again, with no GPU.
 
     python -m tests.cuda.engine_on_cpu CONFIG OTHER_RUN_DIR [key=value ...]
 

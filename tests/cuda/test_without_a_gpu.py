@@ -49,7 +49,7 @@ def pass_through(tmp_path, variant, precision, layout):
     launcher = [sys.executable] if ranks == 1 else [*TORCHRUN, f"--nproc-per-node={ranks}"]
     program = ["-m", "tests.cuda.engine_on_cpu", file, tmp_path / "engine", *settings, *parallel]
     output = subprocess.check_output([*launcher, *program], cwd=ROOT, text=True)
-    assert "with cuDNN attention FusedAdam from transformer_engine" in output
+    assert "with cuDNN attention AdamW from torch" in output
     torch.testing.assert_close(
         saved_tensors(tmp_path / "engine"), saved_tensors(run), atol=0, rtol=0
     )
