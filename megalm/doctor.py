@@ -127,7 +127,7 @@ def _collective(coordinator: Coordinator) -> list[Finding]:
     measured = []
     if (ranks := launch.world_size()) > 1:
         claim_device("fp32", coordinator)
-        with process_groups(Layout((1,), data=ranks)):
+        with process_groups(Layout((1,), data=ranks), _MINUTES):
             handshake.sum_of_ranks(host_group())
             handshake.sum_of_ranks()
             measured.append(_bandwidth(coordinator))
@@ -201,7 +201,7 @@ def _step(coordinator: Coordinator) -> list[Finding]:
         }
         config = parse_config(tree, "megalm doctor").with_train(precision=precision)
         job = prepare(config, Layout.of(config, launch.world_size()))
-        with process_groups(job.layout) as groups:
+        with process_groups(job.layout, _MINUTES) as groups:
             job = with_checked_kernels(job, groups, coordinator, tick=lambda: None)
             trainer = Trainer(job, groups)
             (batches,) = Loader(job, groups.dp.rank()).training(job.datasets.train, 0, 1)

@@ -64,7 +64,8 @@ class RunSection(Section):
     seed: Annotated[NonNegativeInt, SAMPLE_ORDER] = 1
     """The seed of the initial weights, the sample order, masks, dropout and a random split."""
     timeout_minutes: Annotated[PositiveFloat | None, EXECUTION] = 10.0
-    """Minutes after which a [dead or stuck rank](cluster.md#faults) ends the job; `null`: never."""
+    """Minutes after which a [dead or stuck rank](cluster.md#faults) ends the job; `null`: never.
+    NCCL's own timeout is twice that and an hour."""
     time_limit_minutes: Annotated[PositiveFloat | None, EXECUTION] = None
     """Minutes that the job may take. It saves and exits with status 0 in time. Default: Slurm's."""
     exit_margin_minutes: Annotated[NonNegativeFloat | None, EXECUTION] = None
@@ -258,7 +259,8 @@ class LogConfig(Section):
     wandb_project: str | None = None
     """Also sends the metrics to this Weights & Biases project; needs `megalm[wandb]`."""
     peak_tflops: PositiveFloat | None = None
-    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU. Default: known for A100, H100, H200."""
+    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU. Default: known for the A100, RTX A6000,
+    L40S, H20, H100, H200, B200, B300, GB200 and GB300."""
     profile_steps: StepRange | None = None
     """[Profiles](kernels.md#profiling) these steps, given as first and last, as in `20-22`."""
 

@@ -17,7 +17,7 @@ from megalm.kernels.choice import can_compile
 from megalm.kernels.torch import TorchKernels
 from megalm.nn import Model, StageContext
 from megalm.parallel.groups import solitary, solitary_groups
-from megalm.runtime.devices import has_bf16
+from megalm.runtime.devices import has_bf16, turn_off_tf32
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ def whole_model(
     weights: Weights, precision: Precision = "fp32", kernels: Kernels | None = None
 ) -> Model:
     """Without dropout. Run it under `solitary()`."""
+    turn_off_tf32()
     layout = Layout(stage_layers=(weights.config.model.layers,))
     kernels = kernels or TorchKernels(use_apex=False)
     context = StageContext(solitary_groups(), layout, kernels, precision)

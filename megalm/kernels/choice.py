@@ -72,7 +72,7 @@ def _allowed_names(config: RunConfig) -> set[str]:
         )
     names: set[str] = {train.kernels}
     if train.kernels == "auto":
-        names = {"te", "torch", "mixed"} if HAVE_TE else {"torch"}
+        names = {"torch"} if _why_auto_skips_engine(train) else {"te", "torch", "mixed"}
     if config.model.experts and train.precision == "fp8":
         if "te" not in names:
             raise UserError(
@@ -110,7 +110,15 @@ def _fused_sets(names: set[str], is_split: bool, uses_triton: bool) -> list[Kern
 def why_these(train: TrainConfig) -> str:
     if train.kernels != "auto":
         return "as train.kernels asks"
-    return "the first that works" if HAVE_TE else f"not Transformer Engine: {why_not_engine()}"
+    obstacle = _why_auto_skips_engine(train)
+    return f"not Transformer Engine: {obstacle}" if obstacle else "the first that works"
+
+
+def _why_auto_skips_engine(train: TrainConfig) -> str | None:
+    if not HAVE_TE:
+        return why_not_engine()
+    # cuDNN has no attention in fp32 either, so the mixed set would be the torch set.
+    return "it asks for TF32 in fp32 products" if train.precision == "fp32" else None
 
 
 def why_no_graphs(config: RunConfig, kernels: Kernels) -> str | None:

@@ -3,10 +3,12 @@
 import atexit
 import gc
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -21,17 +23,38 @@ from megalm.runtime.devices import current_device
 from megalm.runtime.meeting import FOREVER, new_store
 from megalm.runtime.seeds import derive_seed
 
+_USUAL_MINUTES = 10.0  # for the commands that have no watchdog
+_COMPILING_MINUTES = 60  # that a rank may wait in a collective for another that compiles
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # 2.11
+
 # A forked loader or tokenizer process that collected an earlier run's groups would crash in their
 # destructors, which join threads that it does not have.
 os.register_at_fork(after_in_child=gc.freeze)
 
 
+def nccl_timeout(watchdog_minutes: float | None) -> timedelta:
+    """Return how long a collective may wait before NCCL ends the job.
+
+    The watchdog comes first, as it names the rank that is stuck. This is for a hang that it misses.
+    Ranks wait for indexing, saving and copying on the store or over gloo, which have no such limit.
+    """
+    if watchdog_minutes is None:
+        return FOREVER
+    return min(timedelta(minutes=math.ceil(2 * watchdog_minutes) + _COMPILING_MINUTES), FOREVER)
+
+
 @contextmanager
-def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
+def process_groups(
+    layout: Layout, watchdog_minutes: float | None = _USUAL_MINUTES
+) -> Iterator[ProcessGroupCollection]:
     """Join the launcher's other processes and divide them as `layout` says."""
     gc.collect()  # an earlier run's groups keep their threads, and its model its memory, until then
     join = _alone if launch.world_size() == 1 else _launched
-    with cpu_shim.installed(), join("nccl" if current_device().type == "cuda" else "gloo"):
+    backend = "nccl" if current_device().type == "cuda" else "gloo"
+    timeout = nccl_timeout(watchdog_minutes) if backend == "nccl" else FOREVER
+    with cpu_shim.installed(), join(backend):
+        if backend == "nccl":  # the default group outlives a run, and the next has its own settings
+            _set_timeout(timeout, dist.group.WORLD)
         # From torch 2.15 the default group binds its GPU. All ranks would then take part in making
         # each new group, and Megatron makes several for every rank.
         dist.distributed_c10d._get_default_group().bound_device_id = None
@@ -42,7 +65,7 @@ def process_groups(layout: Layout) -> Iterator[ProcessGroupCollection]:
             context_parallel_size=layout.context,
             expert_model_parallel_size=layout.expert,
             create_gloo_process_groups=False,
-            distributed_timeout_minutes=int(FOREVER.total_seconds()) // 60,
+            distributed_timeout_minutes=timeout // timedelta(minutes=1),
         )
         try:
             yield ProcessGroupCollection.use_mpu_process_groups()

@@ -1,6 +1,7 @@
 """The device that this process computes on."""
 
 import os
+import re
 import socket
 
 import torch
@@ -18,12 +19,20 @@ DTYPES: dict[Precision, torch.dtype] = {
 }
 
 # Dense 16-bit tensor-core TFLOP/s. The first name found in the device's name applies.
+# torchtitan's `get_peak_flops` names the data sheet for each, but for the H200 NVL.
 _PEAK_TFLOPS = {
+    "GB300": 2500.0,
+    "GB200": 2500.0,
+    "B300": 2250.0,
+    "B200": 2250.0,
     "H100 PCIe": 756.0,
     "H100 NVL": 835.0,
     "H200 NVL": 835.0,
     "H100": 989.0,
-    "H200": 989.0,
+    "H200": 989.0,  # and the GH200
+    "H20": 148.0,
+    "L40S": 362.0,
+    "RTX A6000": 154.85,
     "A100": 312.0,
 }
 
@@ -35,8 +44,9 @@ def current_device() -> torch.device:
 
 
 def claim_device(precision: Precision, coordinator: Coordinator = ALONE) -> None:
-    """Take this rank's GPU, if the machine has any. Collective."""
+    """Take this rank's GPU, if the machine has any, and turn TF32 off. Collective."""
     _check_unshared(coordinator)
+    turn_off_tf32()
     if not torch.cuda.is_available():
         return
     index = _own_index()
@@ -52,6 +62,18 @@ def claim_device(precision: Precision, coordinator: Coordinator = ALONE) -> None
         raise UserError(f"{device_name()} has no bf16 arithmetic. Set train.precision=fp16.")
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         raise UserError(f"{device_name()} has no fp8 arithmetic. Set train.precision=bf16.")
+
+
+def turn_off_tf32() -> None:
+    """Make this process multiply fp32 in fp32, where NGC's images have it use TF32.
+
+    16-bit runs have such products too: the routers', and those of the kernel check's reference.
+    """
+    torch.set_float32_matmul_precision("highest")  # over TORCH_ALLOW_TF32_CUBLAS_OVERRIDE
+    if torch.cuda.is_available():
+        # Transformer Engine always asks cuBLAS for TF32. Only this variable overrules it, and only
+        # if cuBLAS has not started yet.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 
 def has_bf16() -> bool:
@@ -73,7 +95,9 @@ def device_name() -> str:
 
 
 def peak_tflops(name: str) -> float | None:
-    return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)
+    """Return the peak of the GPU with this name, if it is known. An RTX A1000 is no A100."""
+    matches = (peak for known, peak in _PEAK_TFLOPS.items() if re.search(rf"{known}(?!\d)", name))
+    return next(matches, None)
 
 
 def _own_index() -> int:

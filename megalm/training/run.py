@@ -122,7 +122,8 @@ def _loop(
     begin: Callable[[], None],
     is_held: bool,
 ) -> Iterator[Loop]:
-    with stopper.listening(), process_groups(job.layout) as groups, ExitStack() as cleanup:
+    minutes = job.config.run.timeout_minutes
+    with stopper.listening(), process_groups(job.layout, minutes) as groups, ExitStack() as cleanup:
         job = with_checked_kernels(job, groups, coordinator, watchdog.tick)
         cleanup.callback(job.kernels.close)
         if torch.cuda.is_available():  # where the loop freezes them

@@ -219,3 +219,15 @@ print(doctor._collective(doctor.Coordinator.of_all_ranks()))
     log = launched(tmp_path, 2, [sys.executable, "-c", program], {})
     assert "tensor 2 x pipeline 1. Kernels" in log and "masked token accuracy" in log
     assert "GB/s on the bus: 256 MiB" in log and not mismatches(tmp_path / "calls")[0]
+
+
+def test_every_nccl_group_of_a_run_has_a_finite_timeout(tmp_path):
+    file, *settings = config_of(tmp_path, "gpt")
+    plain = "train={steps: 1, kernels: torch, compile: false}", "run.timeout_minutes=5"
+    with megalm.open_run(megalm.load_config(file, [*settings, *plain])) as steps:
+        groups = next(steps).model.pg_collection
+        backends = [
+            group._get_backend(torch.device("cuda"))
+            for group in (torch.distributed.group.WORLD, groups.tp, groups.pp, groups.dp_cp)
+        ]
+        assert {backend.options._timeout.total_seconds() for backend in backends} == {70 * 60}

@@ -229,6 +229,7 @@ def test_a_set_whose_triton_kernels_fail_competes_and_resumes_without_them(tmp_p
         ),
         (["train.compile=false"], "uncompiled te; uncompiled torch"),
         (["train.kernels=te"], "te; uncompiled te"),
+        (["train.precision=fp32"], "torch+triton; torch; uncompiled torch"),
         (["train.kernels=mixed"], "mixed+triton; mixed"),
         (
             ["train={kernels: torch, precision: fp8}"],
@@ -246,7 +247,7 @@ def test_the_candidates_on_a_gpu(tmp_path, monkeypatch, settings, labels):
         engine_kernels=lambda *_, compiles: [renamed("te", compiles)],
         MixedKernels=lambda _, uses_triton: renamed("mixed", uses_triton=uses_triton),
     )
-    config = megalm.load_config(write_config(tmp_path, "gpt"), settings)
+    config = megalm.load_config(write_config(tmp_path, "gpt"), ["train.precision=bf16", *settings])
     monkeypatch.setitem(sys.modules, "megalm.kernels.te", engine)
     monkeypatch.setattr(choice, "HAVE_TE", True)
     monkeypatch.setattr(choice, "can_compile", lambda wanted: wanted is not False)
