@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ Arguments = dict[str, Any]  # of one call, by name
 # The null GPU holds no values, so the lengths of packed segments are noted as they are uploaded.
 # The key is the address of their running sums on the device.
 segment_lengths: dict[int, list[int]] = {}
+host_bands: dict[int, Any] = {}  # a copy of each `Band` of segments, by its tensors' addresses
 
 
 @dataclass
@@ -254,6 +256,58 @@ def triton_traffic(source: str, given: Arguments) -> float:
     return traffic
 
 
-# By the name of the `@triton.jit` function. Each gets the arguments of one launch. For attention,
-# `count_scores(packed_sizes(given["cu_seqlens"]), tile=...)` gives the work.
-TRITON_PRICES: dict[str, Callable[[Arguments], TritonPrice]] = {}
+def _banded_attention(products: int, needed_products: int, given: Arguments) -> TritonPrice:
+    """Price a kernel of our attention at FlashAttention's rates, on its own tiles."""
+    by_keys = "first_query" in given
+    tile, step = given["QUERIES"], given["KEYS"]
+    if by_keys:
+        tile, step = step, tile
+    firsts, ends = _ranges(given, "query" if by_keys else "key")
+    starts = np.arange(0, len(firsts), tile)
+    span_starts, span_ends = firsts[starts], ends[np.minimum(starts + tile, len(ends)) - 1]
+    has_dropout = given["keep"] is not None
+    if has_dropout and not by_keys:
+        span_starts = span_starts // 32 * 32
+    steps = -(-(span_ends - span_starts) // step)
+    scores = tile * (step * int(steps.sum()) + len(starts) * TILE_START[0])
+
+    _, heads, channels = given["q"][0].shape
+    rate = ATTENTION["flash"][64 if channels <= 64 else 128][products > 2]
+    flops_per_product = 2 * heads * channels
+    seconds = products * flops_per_product * scores / rate * DROPOUT**has_dropout
+    flops = needed_products * flops_per_product * int((ends - firsts).sum())
+    return TritonPrice(flops, seconds, bytes_of(given), "attention")
+
+
+def _ranges(given: Arguments, other: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the range of keys that each query sees, or the other way round."""
+    if given["queries"] == given["keys"]:
+        band = host_bands[given[f"first_{other}"].data_ptr()]
+        return getattr(band, f"first_{other}").numpy(), getattr(band, f"end_{other}").numpy()
+    # BLT's cross-attention, whose patches are taken to be of one length.
+    rows, others = given["queries"], given["keys"]
+    if other == "query":
+        rows, others = others, rows
+    firsts = np.arange(rows) * others // rows
+    return firsts, firsts + -(-others // rows)
+
+
+def _operand(given: Arguments) -> TritonPrice:
+    """The second launch for fp8 is priced as if every guess of the factor had been right."""
+    return TritonPrice(traffic=0 if given["IS_SECOND"] else bytes_of(given))
+
+
+def _dropout_mask(name: str, given: Arguments) -> TritonPrice:
+    """Its arithmetic is about 190 instructions a word, at the rate of fp32's multiply-adds."""
+    return TritonPrice(arithmetic_seconds=2 * 190 * given[name].numel() / PRODUCT[4])
+
+
+# By the name of the `@triton.jit` function. Each gets the arguments of one launch.
+TRITON_PRICES: dict[str, Callable[[Arguments], TritonPrice]] = {
+    "_attention_forward": partial(_banded_attention, 2, 2),
+    "_attention_backward_queries": partial(_banded_attention, 3, 1),
+    "_attention_backward_keys": partial(_banded_attention, 4, 3),
+    "_write_operand": _operand,
+    "_draw_mask": partial(_dropout_mask, "mask"),
+    "_draw_band_mask": partial(_dropout_mask, "keep"),
+}

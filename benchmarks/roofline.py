@@ -29,7 +29,7 @@ import torch
 from cases import Case
 from prices import Kernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton import JITFunction
 
 WARM_UP_STEPS = 3
@@ -168,15 +168,25 @@ class Roofline(stepping.Observer):
 
 
 def _note_segment_lengths() -> None:
+    from megalm.kernels.band import Band
     from megalm.kernels.segments import Segments
 
-    initialize = Segments.__init__
+    initialize, band = Segments.__init__, Segments.band
 
     def noting(segments: Segments, *args: Any, **kwargs: Any) -> None:
         initialize(segments, *args, **kwargs)
         prices.segment_lengths[segments.cu_seqlens_q.data_ptr()] = list(segments.lengths)
 
+    def noting_band(segments: Segments, causal: bool, window: int | None) -> Band:
+        found = band(segments, causal, window)
+        with _disable_current_modes():
+            on_host = Segments.of(segments.lengths, segments.max_seqlen_q, torch.device("cpu"))
+            for tensor in (found.first_key, found.first_query):
+                prices.host_bands[tensor.data_ptr()] = band(on_host, causal, window)
+        return found
+
     Segments.__init__ = noting  # type: ignore[method-assign, assignment]
+    Segments.band = noting_band  # type: ignore[method-assign, assignment]
 
 
 def main() -> None:

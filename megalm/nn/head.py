@@ -112,9 +112,8 @@ class _Loss(torch.autograd.Function):
         if grad_bias is not None:
             grad_bias = (grad_bias * factor).to(weight.dtype)
         if hasattr(weight, "main_grad"):
-            # As Megatron's own layers do it: DDP's hook must run, and has nothing left to add.
+            # DDP's hook must run, so it gets zeros that take no memory, as from Megatron's layers.
             weight.main_grad.addcmul_(grad_weight, factor)
-            weight.grad_added_to_main_grad = True
             grad_weight = torch._efficientzerotensor(
                 weight.shape, dtype=weight.dtype, device=weight.device
             )
