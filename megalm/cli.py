@@ -1,9 +1,11 @@
 """The `megalm` command."""
 
+import gc
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from megalm.commands.arguments import split_flags
 from megalm.errors import TrainingError, UserError
@@ -63,8 +65,19 @@ def _parser(chosen: str | None) -> ArgumentParser:
     for name, summary in _COMMANDS.items():
         own = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
-            module = import_module(_MODULES.get(name, f"megalm.commands.{name}"))
+            module = _import_quickly(_MODULES.get(name, f"megalm.commands.{name}"))
             own.set_defaults(run=module.run, parser=own)
             module.add_arguments(own)
             parser.set_defaults(chosen=own)
     return parser
+
+
+def _import_quickly(name: str) -> ModuleType:
+    """Import a module without collecting garbage, of which importing makes little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()

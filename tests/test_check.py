@@ -11,7 +11,10 @@ import megalm
 from megalm.cli import main
 from megalm.commands.trying_start import try_start
 from megalm.config import Layout, spec_of
+from megalm.config.timeline import timeline
+from megalm.data.tokenizers.files import load_tokenizer
 from megalm.parallel.shards import shards
+from megalm.plan import epochs
 from megalm.plan.memory import memory_by_rank
 from megalm.plan.parameters import parameter_count
 from megalm.training.loader import Loader
@@ -172,3 +175,27 @@ def test_a_start_that_was_trained_on_the_held_out_part_is_refused_as_by_train(tm
     for change in ("data.split=50,25,25", "data.split_order=random", own):
         with pytest.raises(megalm.UserError, match="was trained on documents of"):
             try_start(megalm.load_config(file, [*start, change]))
+
+
+@pytest.mark.parametrize("size", [40, 3000, 10**6])
+def test_tokens_estimated_from_stretches_are_near_the_true_count(size):
+    tokenizer = load_tokenizer("demo:bpe")
+    text = " ".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
+    texts = [text[at : at + size] for at in range(0, len(text), size)]
+    estimate = epochs._token_counts(texts, tokenizer, len(text) // 3)
+    assert len(estimate) == len(texts)
+    assert estimate.sum() == pytest.approx(sum(map(len, tokenizer.encode(texts))), rel=0.05)
+
+
+def test_each_of_many_phases_keeps_what_the_earlier_ones_changed(tmp_path):
+    changes = {1: "data: {seq_length: %d}", 0: "train: {global_batch_size: %d}"}
+    phases = (f"{{from_step: {2 * n + 1}, {changes[n % 2] % (4 * n)}}}" for n in range(1, 1001))
+    file = ROOT / "examples/configs/gpt-tiny.yaml"
+    (tmp_path / "run.yaml").write_text(f"{file.read_text()}phases: [{', '.join(phases)}]\n")
+    config = megalm.load_config(tmp_path / "run.yaml", ["train.steps=3000"])
+    spans = list(timeline(config))
+    assert [span.start.step for span in spans] == list(range(0, 2001, 2))
+    for number, span in enumerate(spans[2:], 2):
+        sizes = span.config.data.seq_length, span.config.train.global_batch_size
+        assert sorted(sizes) == [4 * number - 4, 4 * number]
+    assert config.at(spans[500].start) == spans[500].config

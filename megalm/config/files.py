@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from megalm.config.families import families
 from megalm.config.messages import explain
 from megalm.config.run import RunConfig
-from megalm.config.values import as_texts, is_setting, plain_key, typed
+from megalm.config.values import is_setting, plain_key, typed
+from megalm.config.yaml_texts import as_texts
 from megalm.errors import UserError
 from megalm.urls import tree_without_secrets
 

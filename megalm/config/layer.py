@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from megalm.config.experts import Experts
 from megalm.config.rope import Rope, RopeScaling
-from megalm.config.section import RECIPE, RESULT, BelowOne, Section
+from megalm.config.section import RECIPE, RESULT, BelowOne, Section, remember_last
 from megalm.errors import UserError
 
 Dropout = Annotated[BelowOne, RESULT]
@@ -235,6 +235,7 @@ class LayerConfig(Section):
         return Count(0, self.hidden_size * (1 + self.has_norm_bias))
 
     @property
+    @remember_last
     def layer_parameters(self) -> Count:
         count = Count(0, self.router_weights) + self.norm_parameters * 2
         count += Count(0, self.head_size * (1 + self.has_norm_bias)) * (2 * self.qk_norm)

@@ -23,7 +23,7 @@ class _Changes(Section):
     """What is left out stays as it was."""
 
     def given(self) -> dict[str, Any]:
-        return {key: value for key, value in self if value is not None}
+        return {key: value for key, value in vars(self).items() if value is not None}
 
     @model_serializer(mode="wrap")
     def _only_what_is_given(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from megalm.config.optimizer import OptimizerConfig, ScheduleConfig
 from megalm.config.paths import expand_path
 from megalm.config.phases import AnnealConfig, Phase
 from megalm.config.progress import Progress
-from megalm.config.section import ARCHITECTURE, EXECUTION, Section
+from megalm.config.section import ARCHITECTURE, EXECUTION, Section, remember_last
 from megalm.errors import UserError
 from megalm.urls import tree_without_secrets
 
@@ -65,7 +65,7 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _samples_fit_the_model(self) -> Self:
         model = self.model
-        for length in (phase.data.seq_length for phase in self.in_each_phase()):
+        for length in self._sequence_lengths():
             if length < model.min_seq_length():
                 raise ValueError(
                     f"data.seq_length ({length}) leaves no room for text; "
@@ -175,44 +175,57 @@ class RunConfig(Section):
 
     @property
     def longest_sequence(self) -> int:
-        return max(phase.data.seq_length for phase in self.in_each_phase())
+        return max(self._sequence_lengths())
 
-    def phase_number(self, progress: Progress) -> int:
-        """Of the next step: 0 before the first of `phases`. None begins before those above it."""
-        ahead = (n for n, phase in enumerate(self.phases) if not phase.has_begun(progress))
-        return next(ahead, len(self.phases))
+    def _sequence_lengths(self) -> list[int]:
+        changed = (phase.data.seq_length for phase in self.phases)
+        return [self.data.seq_length, *filter(None, changed)]
+
+    def phase_number(self, progress: Progress, at_least: int = 0) -> int:
+        """Return the next step's phase: 0 before the first of `phases`.
+
+        None begins before those above it. `at_least` is a number that is known to be reached.
+        """
+        number = at_least
+        while number < len(self.phases) and self.phases[number].has_begun(progress):
+            number += 1
+        return number
 
     def in_each_phase(self) -> list[Self]:
-        """The settings at the start and in each phase, as configs without phases or a ramp."""
-        return list(map(self._in_phase, range(len(self.phases) + 1)))
+        """Return the settings at the start and in each phase, without phases or a ramp."""
+        return list(self._phase_configs())  # type: ignore[arg-type]
 
     def at(self, progress: Progress) -> Self:
-        """Those of the next step."""
-        config = self._in_phase(self.phase_number(progress))
-        size = config.train.global_batch_size
-        return config.with_train(
-            global_batch_size=min(self.train.ramp_size(progress.samples) or size, size)
-        )
+        """Return the settings of the next step."""
+        return self.ramped(self.in_each_phase()[self.phase_number(progress)], progress.samples)
+
+    def ramped(self, phase: Self, samples: int) -> Self:
+        """Return a phase's settings with the batch that the ramp allows after so many samples."""
+        size = self.train.ramp_size(samples)
+        is_less = size and size < phase.train.global_batch_size
+        return phase.with_train(global_batch_size=size) if is_less else phase
 
     def at_length(self, seq_length: int) -> Self:
         model = self.model.at_length(self.data.seq_length, seq_length)
         return self.changed(model=model, data=self.data.changed(seq_length=seq_length))
 
-    def _in_phase(self, number: int) -> Self:
+    @remember_last
+    def _phase_configs(self) -> tuple["RunConfig", ...]:
         first = self.changed(phases=()).with_train(rampup_batch_size=None)
-        return first._with_phases(self.phases[:number]) if number else first
+        configs = [first]
+        changes: dict[str, dict[str, Any]] = {"data": {}, "train": {}, "model": {}}  # so far
+        for phase in self.phases:
+            for name, keys in changes.items():
+                keys.update(getattr(phase, name).given())
+            configs.append(first._with_changes(changes))
+        return tuple(configs)
 
-    def _with_phases(self, phases: Sequence[Phase]) -> Self:
-        changes = {
-            name: {
-                key: new for phase in phases for key, new in getattr(phase, name).given().items()
-            }
-            for name in ("data", "train", "model")
-        }
+    def _with_changes(self, changes: dict[str, dict[str, Any]]) -> Self:
         config = self.at_length(changes["data"].get("seq_length", self.data.seq_length))
-        return config.changed(
-            **{n: getattr(config, n).changed(**own) for n, own in changes.items()}
-        )
+        sections = {
+            name: getattr(config, name).changed(**keys) for name, keys in changes.items() if keys
+        }
+        return config.changed(**sections)
 
     def without_secrets(self) -> Self:
         """As it may be stored or shown."""

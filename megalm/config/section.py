@@ -1,7 +1,8 @@
 """What all sections of a config share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from functools import wraps
 from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -64,3 +65,22 @@ class Section(BaseModel):
     def changed(self, **values: object) -> Self:
         """A copy, which is not validated again."""
         return self.model_copy(update=values)
+
+
+def remember_last[S: Section, T](function: Callable[[S], T]) -> Callable[[S], T]:
+    """Decorate a function of a section, so that it repeats no work for the very same object.
+
+    Sections are frozen, but a `cached_property` would be copied into a changed one, and to hash a
+    config of many phases is slow. The result is shared, so it must not be changed.
+    """
+    last: tuple[S, T] | None = None
+
+    @wraps(function)
+    def remembering(section: S) -> T:
+        nonlocal last
+        pair = last  # another thread may replace it
+        if pair is None or pair[0] is not section:
+            last = pair = section, function(section)
+        return pair[1]
+
+    return remembering

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megalm.config.progress import Progress
 from megalm.config.run import RunConfig
+from megalm.config.section import remember_last
 
 
 class Span(NamedTuple):
@@ -28,9 +29,11 @@ class Span(NamedTuple):
 
 def timeline(config: RunConfig, start: Progress | None = None) -> Iterator[Span]:
     train, at = config.train, start or Progress()
+    phases, number = config.in_each_phase(), 0
     while not at.completes(train):
-        span = Span(config.at(at), at, None)
-        ahead = config.phases[config.phase_number(at) :][:1]
+        number = config.phase_number(at, at_least=number)
+        span = Span(config.ramped(phases[number], at.samples), at, None)
+        ahead = config.phases[number : number + 1]
         last_steps = [train.steps, *(own.from_step and own.from_step - 1 for own in ahead)]
         limits = (
             (last_steps, at.step, 1),
@@ -48,6 +51,11 @@ def timeline(config: RunConfig, start: Progress | None = None) -> Iterator[Span]
         at = span.after(min(left))
 
 
+@remember_last
+def _whole_timeline(config: RunConfig) -> tuple[Span, ...]:
+    return tuple(timeline(config))
+
+
 def skip_course(config: RunConfig, at: Progress) -> list[Progress]:
     """If `train.skip_steps` begins with the next step: where each span of those steps would have
     begun, and then the same step with all their samples passed over."""
@@ -63,12 +71,12 @@ def planned_steps(config: RunConfig) -> int | None:
     """The most that the run takes, if that is known."""
     if config.train.tokens is None:
         return config.train.steps
-    *_, last = timeline(config)
+    last = _whole_timeline(config)[-1]
     return last.start.step + (last.steps or 0)
 
 
 def planned_progress(config: RunConfig, step: int) -> Progress:
-    *_, span = (span for span in timeline(config) if span.start.step <= step)
+    *_, span = (span for span in _whole_timeline(config) if span.start.step <= step)
     return span.after(step - span.start.step)
 
 
@@ -76,7 +84,8 @@ def unreached(config: RunConfig) -> list[str]:
     """Warnings of phases that were made for a longer run, as after an override of the length."""
     if config.anneal.checkpoint or not config.phases:
         return []
-    reached = max(config.phase_number(span.start) for span in timeline(config))
+    last = _whole_timeline(config)[-1]
+    reached = config.phase_number(last.start)
     return [
         f"The run ends before phases.{number} begins."
         for number in range(reached, len(config.phases))

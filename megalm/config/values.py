@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from types import UnionType
-from typing import Any, ClassVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-import yaml
 from pydantic import TypeAdapter
 
 from megalm.config.families import families
@@ -18,18 +17,6 @@ from megalm.config.run import RunConfig
 from megalm.config.section import Section
 
 _BLENDS = ("data.blend", "data.validation", "data.test", "phases.data.blend", "anneal.blend")
-
-
-class _TextLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
-        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-
-def as_texts(source: str) -> Any:
-    """A YAML document in which every value but a null is text."""
-    return yaml.load(source, _TextLoader)
 
 
 def typed(texts: Any, key: str = "") -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,11 @@ _SMALL = 1 << 16  # bytes; a process may have only some 65,000 maps
 def digest(value: object, length: int = 16) -> str:
     """Of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:length]
+
+
+def user_cache_folder() -> Path:
+    """Return the place for what belongs to no run."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megalm")
 
 
 class Cache:

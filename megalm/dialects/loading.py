@@ -18,7 +18,14 @@ from megalm.dialects import blt, budget_bert, megatron, mosaic, nemo
 from megalm.dialects.inheriting import inherit
 from megalm.dialects.megatron.flags import Flags
 from megalm.dialects.nesting import Schema, indented, key_names
-from megalm.dialects.pasted import NOT_PARSED, UnreadableError, as_typed, parse, repaired
+from megalm.dialects.pasted import (
+    NOT_PARSED,
+    UnreadableError,
+    as_typed,
+    parse,
+    parse_if_plain,
+    repaired,
+)
 from megalm.dialects.references import resolved
 from megalm.errors import UserError
 
@@ -155,6 +162,8 @@ def _read(path: Path, report: Report) -> tuple[Tree, Tree | None]:
         lines, repairs = repaired(path.read_bytes().decode(), _indent)
         if repairs:
             report.remarks.append(f"Repaired while reading {path}: {', '.join(repairs)}.")
+        if _names_its_family(texts := parse_if_plain(lines)):
+            return typed(texts), None
         if not isinstance(tree := parse(lines), dict):
             raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
         if _dialect_of(tree):
@@ -170,8 +179,14 @@ def _read(path: Path, report: Report) -> tuple[Tree, Tree | None]:
         raise UserError(f"{path}: it is not valid YAML or JSON: {error}.") from None
 
 
+def _names_its_family(tree: Any) -> bool:
+    """Return whether it has `model.family`, as only a native config does."""
+    model = tree.get("model") if isinstance(tree, dict) else None
+    return isinstance(model, dict) and "family" in model
+
+
 def _dialect_of(tree: Tree) -> Dialect | None:
-    if isinstance(tree.get("model"), dict) and "family" in tree["model"]:
+    if _names_its_family(tree):
         return None
     return next((dialect for dialect in DIALECTS if dialect.matches(tree)), None)
 

@@ -1,7 +1,6 @@
 """A `.nemo` archive: a tar file of a model's config, tokenizer and weights, or its folder."""
 
 import logging
-import os
 import shutil
 import tarfile
 import zlib
@@ -17,7 +16,7 @@ from megalm.config.data import DataConfig
 from megalm.config.files import nested
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.tracked import TrackedConfig, Tree
-from megalm.data.cache import Cache
+from megalm.data.cache import Cache, user_cache_folder
 from megalm.dialects import nemo
 from megalm.dialects.references import resolved
 from megalm.errors import UserError
@@ -36,8 +35,7 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self._home = Path(home, "megalm")
+        self._home = user_cache_folder()
 
     @cached_property
     def cfg(self) -> Tree:

@@ -15,7 +15,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megalm.config.values import as_texts
+from megalm.config.yaml_texts import as_texts, as_texts_if_plain
 
 _BAR_EDGES = re.compile(r"^(\s*\|)+ ?|(\s*\|)+\s*$")
 _LINE_NUMBER = re.compile(r"^\s*\|\s*\d+\s*\|")
@@ -64,6 +64,11 @@ def parse(lines: list[str], keeps_text: bool = False) -> Any:
             except NOT_PARSED:
                 raise error from None
     return parse_yaml(text)
+
+
+def parse_if_plain(lines: list[str]) -> Any:
+    """Return what `parse` does with `keeps_text`, in a tenth of the time; None if in any doubt."""
+    return None if _is_json(lines) else as_texts_if_plain("\n".join(lines))
 
 
 def as_typed(tree: Any, lines: list[str]) -> Any:

@@ -29,6 +29,7 @@ USUAL_SPELLINGS = {
     "unk": ("[UNK]", "<unk>"),
     "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[SEP]"),
 }
+ROLES = (*USUAL_SPELLINGS, "bos")
 _USUAL_STARTS = ("<s>", "<bos>", "<|begin_of_text|>")
 GAINED = "megalm_gained_tokens"  # a setting: how many of the last pieces were added for masking
 _PROBE = "The Quick brown fox åt 12 Éclairs, didn't he? CC(=O)Cl"
@@ -56,6 +57,7 @@ class Tokenizer(ABC):
     def __init__(self, name: str, pieces: list[str], declared: Mapping[str, str]) -> None:
         self.name = name
         self.pieces = pieces  # by id
+        self.declared = declared  # the spelling of each role that its files name
         ids = {piece: token for token, piece in enumerate(pieces)}
         self.special: dict[str, int] = {}
         for role, usual in USUAL_SPELLINGS.items():
@@ -202,7 +204,7 @@ class FastTokenizer(Tokenizer):
         backend.no_padding()
         if getattr(backend.model, "dropout", None):  # it would cut a text anew each time
             backend.model.dropout = None
-        self._backend, self._cuts_smiles = backend, smiles.cuts_smiles(backend)
+        self._backend = backend
         pieces = {token: piece for piece, token in backend.get_vocab().items()}
         size = max(pieces, default=-1) + 1
         # A vocabulary may end texts with </s>, and have <|endoftext|> among its ordinary pieces.
@@ -254,6 +256,10 @@ class FastTokenizer(Tokenizer):
 
     def unplaced(self, texts: Sequence[str]) -> int:
         return sum(map(smiles.unplaced, texts)) if self._cuts_smiles else 0
+
+    @cached_property
+    def _cuts_smiles(self) -> bool:
+        return smiles.cuts_smiles(self._backend)
 
     @cached_property
     def _quick(self) -> quick_bpe.QuickBpe | None:

@@ -18,18 +18,18 @@ from megalm.data.cache import Cache
 from megalm.data.tokenizers import prefixed, smiles
 from megalm.data.tokenizers.base import (
     GAINED,
-    USUAL_SPELLINGS,
+    ROLES,
     ByteTokenizer,
     FastTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
 )
+from megalm.data.tokenizers.by_transformers import Request, load_by_transformers
 from megalm.errors import UserError
 
 SAVED_COPY, MANIFEST = "tokenizer", "manifest.json"  # in a checkpoint; a run has the first too
 _ROLE_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _FOLDER_FILES = ("tokenizer.json", "tokenizer.model")  # the settings beside these are theirs
-_ROLES = (*USUAL_SPELLINGS, "bos")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they take tokenizer.json as is
 _PASSED_ON = ("chat_template", "padding_side", "truncation_side", "split_special_tokens", GAINED)
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
@@ -172,18 +172,25 @@ def bpe_from_vocabulary(vocabulary: Path, merges: Path) -> Tokenizer:
 
 
 def _from_file(file: Path, name: str) -> Tokenizer:
-    beside = _declared_roles(file.parent) if file.name in _FOLDER_FILES else {}
     match file.suffix.lower():
         case ".json" if file.name.endswith("vocab.json"):
             raise UserError(f"{file} needs its merges. Name their folder, or use --merge-file.")
         case ".json":
-            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-            return FastTokenizer(name, backend, beside)
+            return _from_json(file, name)
         case ".model":
-            return SentencePieceTokenizer(name, file, beside)
+            return SentencePieceTokenizer(name, file, _roles_beside(file))
         case ".txt":
             return from_vocabulary(file)
     raise UserError(f"{file} is not a tokenizer: expected a tokenizer.json, .model or vocab.txt.")
+
+
+def _from_json(file: Path, name: str) -> FastTokenizer:
+    backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    return FastTokenizer(name, backend, _roles_beside(file))
+
+
+def _roles_beside(file: Path) -> dict[str, str]:
+    return _declared_roles(file.parent) if file.name in _FOLDER_FILES else {}
 
 
 def _from_folder(folder: Path, name: str, is_copy: bool) -> Tokenizer:
@@ -194,14 +201,15 @@ def _from_folder(folder: Path, name: str, is_copy: bool) -> Tokenizer:
     settings = _settings(folder / "tokenizer_config.json")
     names_a_class = "tokenizer_class" in settings or (folder / hub.CONFIG).exists()
     if (folder / "tokenizer.json").exists():
-        tokenizer = _from_file(folder / "tokenizer.json", name)
         is_plain = settings.get("tokenizer_class") in _PLAIN_CLASSES or not names_a_class
-        if is_plain and (is_copy or not _is_overruled(tokenizer, folder)):
-            return tokenizer
-        try:
-            return _by_transformers(folder, name, None if names_a_class else _PLAIN_CLASSES[0])
-        except (ValueError, AttributeError):  # its class is remote code, or has no `tokenizers`
-            return tokenizer
+        if is_plain and (is_copy or not _has_further_settings(folder)):
+            tokenizer = _from_file(folder / "tokenizer.json", name)
+            if is_copy or set(_declared_roles(folder).values()) <= {*tokenizer.marks().values()}:
+                return tokenizer
+        request = Request(str(folder), None if names_a_class else _PLAIN_CLASSES[0], {})
+        return load_by_transformers(
+            name, request, lambda: _from_json(folder / "tokenizer.json", name)
+        )
     if names_a_class:
         if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
             raise UserError(f"{name} describes a model, but holds no vocabulary.")
@@ -224,24 +232,15 @@ def _from_folder(folder: Path, name: str, is_copy: bool) -> Tokenizer:
 
 
 def _by_transformers(folder: Path, name: str, kind: str | None, **settings: bool) -> Tokenizer:
-    """Each of its classes builds a tokenizer in its own way, and takes only parts of the files."""
-    import transformers  # slow to import, and many folders do without it
-
-    reader = getattr(transformers, kind or "AutoTokenizer")
-    loaded = reader.from_pretrained(folder, trust_remote_code=False, **settings)
-    declared = {role: getattr(loaded, f"{role}_token") for role in _ROLES}
-    return FastTokenizer(name, loaded.backend_tokenizer, declared)
+    return load_by_transformers(name, Request(str(folder), kind, settings))
 
 
-def _is_overruled(tokenizer: Tokenizer, folder: Path) -> bool:
-    """Whether `transformers` may follow settings that the tokenizer.json does not share."""
+def _has_further_settings(folder: Path) -> bool:
+    """Return whether `transformers` may follow settings that the tokenizer.json does not share."""
     settings = _settings(folder / _ROLE_FILES[0]) | _settings(folder / _ROLE_FILES[1])
-    named = [settings.pop(f"{role}_token", None) for role in _ROLES]
-    spellings = {_spelling(token) for token in named if token}
     idle = {*_PASSED_ON, "tokenizer_class", "model_input_names", "model_max_length"}
-    says_more = settings.keys() - idle - {"clean_up_tokenization_spaces"}
-    adds = (folder / "added_tokens.json").exists() or spellings - {*tokenizer.marks().values()}
-    return bool(says_more or adds)
+    idle |= {"clean_up_tokenization_spaces", *(f"{role}_token" for role in ROLES)}
+    return bool(settings.keys() - idle) or (folder / "added_tokens.json").exists()
 
 
 def _settings(file: Path) -> dict[str, Any]:
@@ -265,7 +264,7 @@ def _smiles_vocabulary(folder: Path) -> list[str] | None:
 
 def _declared_roles(folder: Path) -> dict[str, str]:
     files = [_settings(folder / name) for name in _ROLE_FILES]
-    tokens = ((role, settings.get(f"{role}_token")) for settings in files for role in _ROLES)
+    tokens = ((role, settings.get(f"{role}_token")) for settings in files for role in ROLES)
     return {role: _spelling(token) for role, token in tokens if token}
 
 
