@@ -28,7 +28,8 @@ from torch.utils._pytree import tree_leaves
 #       are met within 9%, but the causal forward pass comes out 4% to 19% too fast.
 #   [5] flash-attention's pull requests 2439 and 2597, on other cards: 12% to 40%
 #   [6] a judgement; fp32 is three quarters of the datasheet's rate
-COPY = {"h200": 4.3e12, "h100": 3.0e12}[os.environ.get("GPU", "h200")]  # [1]
+GPU = os.environ.get("GPU", "h200")
+COPY = {"h200": 4.3e12, "h100": 3.0e12}[GPU]  # [1]
 STREAM = 0.9 * COPY  # Triton's kernels, and ATen's on dense tensors of one type [6]
 UNEVEN = 2.0e12  # ATen's other kernels: strides, mixed types, reductions, indices [6]
 PRODUCT = {1: 1540e12, 2: 790e12, 4: 50e12}  # by the bytes of an element [2], [1], [6]
@@ -242,6 +243,7 @@ def triton_traffic(source: str, given: Arguments) -> float:
     points, traffic = math.prod(ranges), 0.0
     for key, tensor in given.items():
         if not isinstance(tensor, Tensor):
+            traffic += bytes_of(tensor)  # a tuple may hold some
             continue
         loads, stores, sums = (
             len(re.findall(rf"tl\.{verb}\(\s*{key}\b", source))

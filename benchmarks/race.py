@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from cases import Case
 
+WORKER = Path(__file__).with_name("race_worker.py")
 COMPILING_SHARE = 0.3  # of a case's memory, for the kernel check or a peer's weights
 CONTEXT_GIB = 1.0  # what a process takes beside torch's allocator
 MOST_SECONDS_ALONE = 90
@@ -77,10 +78,9 @@ class Runner:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")
         self.connection, theirs = Pipe()
-        script = Path(__file__).with_name("race_worker.py")
         with theirs, self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-W", "ignore", script, str(theirs.fileno())],
+                [sys.executable, "-u", "-W", "ignore", WORKER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-_PATH = re.compile(r"(?<![\w.>\]/])(?:~|\.\.?)?(?:/[\w.+@=~-]+)+/?")
+# It may follow a compiler's flag, as in -I/usr/include.
+_PATH = re.compile(r"(?:(?<![\w.>\]/])|(?<=-[A-Z]))(?:~|\.\.?)?(?:/[\w.+@=~-]+)+/?")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"]+")
 _ADDRESS = re.compile(
     r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)|(?<=\[)[\da-f]*:[\da-f:]*:[\da-f:.]+(?=\])"
