@@ -31,7 +31,7 @@ if missing := [name for name in ("numpy", "pydantic", "torch") if not find_spec(
 
 import report_page  # noqa: E402
 from cases import Case  # noqa: E402
-from estimates import estimated_speed  # noqa: E402
+from estimates import estimated_speed, gpu_of  # noqa: E402
 from gpu_tests import run_tests  # noqa: E402
 from race import Race  # noqa: E402
 from redacting import redacted  # noqa: E402
@@ -103,8 +103,9 @@ class Report:
         self._add(record)
 
     def add_case(self, case: Case, result: Record) -> None:
-        if case.is_ours and result["outcome"] == "timed" and self._machine["tflops"]:
-            result["estimated_tokens_per_s"] = round(estimated_speed(case, self._machine["tflops"]))
+        gpu = gpu_of(self._machine)
+        if gpu and case.is_ours and result["outcome"] == "timed":
+            result["estimated_tokens_per_s"] = round(estimated_speed(case, gpu))
         self._add({"case": str(case)} | result)
 
     def log(self, title: object, text: str) -> None:

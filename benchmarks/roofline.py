@@ -164,6 +164,7 @@ class Roofline(stepping.Observer):
             "launches_step_before": self._launches[-2],
             "unpriced": self._launches[-1] - priced,
             "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+            "gpu": prices.GPU.upper(),
         }
 
 

@@ -10,7 +10,8 @@ from megalm.cli import main
 from megalm.config import Layout, dump_config
 from megalm.plan.fitting import USABLE, divisors, most_memory
 from megalm.plan.memory import memory_by_rank, peak_memory
-from megalm.plan.speed import Cluster, Flops, run_cost
+from megalm.plan.speed import Cluster, run_cost
+from megalm.plan.work import SampleWork
 from megalm.training.autotune import micro_batch
 from megalm.training.loader import Loader
 from megalm.training.prepare import prepare
@@ -120,7 +121,7 @@ def test_flops_are_those_that_a_run_reports(tmp_path, family):
     config = megalm.load_config(write_config(tmp_path, family), full * (family == "blt"))
     job = prepare(config, Layout.of(config, 1))
     batches = next(Loader(job, 0).training(job.datasets.train, 0, 1))
-    planned = config.train.global_batch_size * sum(Flops.of(job.config))
+    planned = config.train.global_batch_size * SampleWork.of(job.config).flops
     least = {"gpt": 1, "blt": 0.93}[family]  # BLT's attention ends with each document
     assert least <= sum(batch.flops for batch in batches) / planned <= 1
 

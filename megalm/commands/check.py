@@ -32,6 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--suggest", action="store_true", help="list the layouts that fit, fastest first")
     about = "for the estimate of speed; default: 8"
     add("--gpus-per-node", type=whole, default=8, metavar="N", help=about)
+    about = "of one GPU's memory, for the estimate of speed; default: an H100's 3350"
+    add("--gpu-bandwidth", type=arguments.number(float, 1e-6), metavar="GB/S", help=about)
     about = "updates, from 0, to give the learning rate of"
     add("--lr-at", type=_updates, metavar="0,1,500", help=about)
     add("--json", action="store_true", help="print one JSON object")
@@ -42,7 +44,8 @@ def run(args: Namespace) -> None:
         raise UserError("--suggest needs the memory of one GPU in GiB, as in --gpu-memory 80.")
     config, report = arguments.read_run(args)
     ranks, gib = args.world_size or config.parallel.replica_ranks, args.gpu_memory
-    cluster = Cluster(ranks, args.gpus_per_node, config.log.peak_tflops or H100_TFLOPS)
+    bandwidth = args.gpu_bandwidth and 1e9 * args.gpu_bandwidth
+    cluster = Cluster(ranks, args.gpus_per_node, config.log.peak_tflops or H100_TFLOPS, bandwidth)
     config = inputs.with_anneal(config)
     layout, notes = _layout(config, ranks, args.suggest)
     notes += inputs.missing_files(config)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from megalm.config import ModelConfig, StackConfig
+from megalm.config import LayerConfig, ModelConfig, StackConfig
 from megalm.config.layer import Count
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.framing import Framing
@@ -70,6 +70,10 @@ class Spec[C: ModelConfig](ABC):
     def end_flops(self, seq_length: int) -> tuple[float, float]:
         """What a usual sample takes on the first and on the last stage, beside their layers."""
         return 0, 0
+
+    def end_stacks(self) -> tuple[LayerConfig | None, LayerConfig | None]:
+        """Return any layers that `end_flops` counts, of the first and the last stage."""
+        return None, None
 
     def samples_in(self, lengths: np.ndarray, seq_length: int) -> float:
         """About how many training samples documents of so many tokens give."""

@@ -25,7 +25,8 @@ from megalm.plan.fitting import (
     usable_bytes,
 )
 from megalm.plan.memory import peak_memory, state_by_rank
-from megalm.plan.speed import Cluster, Flops, replica_seconds, run_cost, spans_to_run, step_seconds
+from megalm.plan.speed import Cluster, replica_seconds, run_cost, spans_to_run, step_seconds
+from megalm.plan.work import SampleWork
 
 _DIMENSIONS = ("tensor", "pipeline", "context", "expert")
 _MOST_STAGES_ON_A_RANK = 8
@@ -41,7 +42,7 @@ class Suggestion:
 
 class _Phase(NamedTuple):
     config: RunConfig
-    flops: Flops
+    work: SampleWork
     steps: float  # of its whole batch size
 
 
@@ -81,7 +82,7 @@ class _Search:
             samples[config.phase_number(span.start)] += (span.steps or 1) * size
         plain = config.with_train(recompute="none", recompute_layers=None, fit_micro_batch=False)
         self._phases = [
-            _Phase(own, Flops.of(own), samples[number] / own.train.global_batch_size)
+            _Phase(own, SampleWork.of(own), samples[number] / own.train.global_batch_size)
             for number, own in enumerate(plain.in_each_phase())
         ]
         every = [span.config for span in timeline(config)] + config.in_each_phase()
@@ -174,7 +175,7 @@ class _Search:
     def _seconds(self, phase: _Phase, size: int, layers: int, layout: Layout) -> float:
         variant = _variant(phase, size, layers, layout)
         return phase.steps * step_seconds(
-            *variant, self._cluster, phase.flops, self._replicas(layout)
+            *variant, self._cluster, phase.work, self._replicas(layout)
         )
 
 

@@ -1,21 +1,30 @@
-"""The FLOPs of a run, and an estimate of its time. The rates here are assumed, not measured."""
+"""The FLOPs of a run, and an estimate of its time.
+
+Matrix products, attention, the kernels that memory limits and the optimizer each have their rate.
+`benchmarks/estimates.py` holds the result against measurements and the roofline.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megalm.config import Layout, RunConfig, spec_of
+from megalm.config import Layout, RunConfig
 from megalm.config.model import FP32
 from megalm.config.timeline import Span, planned_progress, timeline
-from megalm.family.flops import stack_flops
 from megalm.plan.activations import checkpointed, telling_ranks, value_bytes
 from megalm.plan.fitting import fitted_to
-from megalm.plan.parameters import experts_held_by_rank, held_by_rank
+from megalm.plan.parameters import experts_held_by_rank, held_by_rank, parameter_count
+from megalm.plan.work import SampleWork, Work
 
-H100_TFLOPS = 989.0
+H100_TFLOPS, H100_BANDWIDTH = 989.0, 3.35e12  # the latter in bytes per second
 WITHIN_NODE, BETWEEN_NODES = 300e9, 40e9  # bytes that a GPU sends in a second
 _LATENCY = 5e-6  # seconds for each rank of a collective
-_SHARE_OF_PEAK = {"bf16": 0.6, "fp16": 0.6, "fp8": 0.8, "fp32": 0.05}  # of large products
-_HALF_SPEED_ROWS, _HALF_SPEED_WIDTH = 256, 192  # of a rank's products
+# What large products reach, with the 16-bit peak as 1.
+_PRODUCT_SHARE = {"bf16": 0.8, "fp16": 0.8, "fp8": 1.3, "fp32": 0.05}
+_FP32_ATTENTION_SHARE = 0.1  # of its speed in 16 bits
+_HALF_SPEED_ROWS, _HALF_SPEED_WIDTH = 256, 110  # of a rank's products
+_BANDWIDTH_SHARE = 0.8  # that the kernels reach which memory limits
+_UPDATE_BYTES = 46  # that clipping, Adam and the copy to 16 bits move for each parameter
+_MUON_FLOPS = 20  # for each weight, times the hidden size
 _HOST_SECONDS = 1.5e-3  # to launch a layer's two passes without CUDA graphs
 _NEVER_HIDDEN = 0.1  # of the time of collectives that run beside compute
 
@@ -25,6 +34,12 @@ class Cluster:
     gpus: int
     per_node: int = 8
     tflops: float = H100_TFLOPS  # one GPU's dense 16-bit peak
+    bandwidth: float | None = None  # of its memory, in bytes per second
+
+    @property
+    def memory_bandwidth(self) -> float:
+        """By default it is to the peak as an H100's is."""
+        return self.bandwidth or H100_BANDWIDTH * self.tflops / H100_TFLOPS
 
     def ring(self, size: float, ranks: int, stride: int) -> float:
         """The seconds to gather so many bytes, or to reduce and scatter them, among ranks that
@@ -44,19 +59,6 @@ class Cluster:
         return max(min(self.per_node // stride, ranks // 2), 1)
 
 
-class Flops(NamedTuple):
-    """Of a usual sample's forward and backward pass, without what is computed twice."""
-
-    first: float  # beside the layers, on the first stage
-    layers: float
-    last: float
-
-    @classmethod
-    def of(cls, phase: RunConfig) -> "Flops":
-        first, last = spec_of(phase.model).end_flops(phase.data.seq_length)
-        return cls(first, stack_flops(phase.model, [phase.data.seq_length]), last)
-
-
 class Cost(NamedTuple):
     tokens: float
     flops: float
@@ -73,30 +75,28 @@ def run_cost(config: RunConfig, layout: Layout, cluster: Cluster) -> Cost:
     """A span whose end is not known counts as one step."""
     costs = []
     for span in spans_to_run(config):
-        steps, flops, phase = span.steps or 1, Flops.of(span.config), span.config
+        steps, work, phase = span.steps or 1, SampleWork.of(span.config), span.config
         replicas = replica_seconds(phase, layout, cluster)
-        seconds = step_seconds(*fitted_to(phase, layout), cluster, flops, replicas)
+        seconds = step_seconds(*fitted_to(phase, layout), cluster, work, replicas)
+        seconds += _update_seconds(phase, layout, cluster)
         samples = steps * phase.train.global_batch_size
-        costs.append((steps * span.step_tokens, samples * sum(flops), steps * seconds))
+        costs.append((steps * span.step_tokens, samples * work.flops, steps * seconds))
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
 def step_seconds(
-    phase: RunConfig, layout: Layout, cluster: Cluster, flops: Flops, replicas: float
+    phase: RunConfig, layout: Layout, cluster: Cluster, work: SampleWork, replicas: float
 ) -> float:
-    """The slowest stage sets the pace, also of the bubble. `replicas` is `replica_seconds`."""
+    """Return a step's time without the update, which is the same in all layouts.
+
+    The slowest stage sets the pace, also of the bubble. `replicas` is `replica_seconds`.
+    """
     model, train, last = phase.model, phase.train, layout.pipeline - 1
     rows = train.micro_batch_size * phase.data.seq_length / layout.context
-    each = (
-        rows * model.experts.active * layout.expert / model.experts.count if model.experts else rows
-    )
-    width = model.hidden_size / layout.tensor
-    rate = 1e12 * cluster.tflops * _SHARE_OF_PEAK[train.precision]
-    rate *= each / (each + _HALF_SPEED_ROWS) * width / (width + _HALF_SPEED_WIDTH)
-    per_flop = train.micro_batch_size / (layout.tensor * layout.context * rate)
+    times = _UnitTimes.of(phase, layout, cluster)
     stream = rows * model.hidden_size * value_bytes(phase)
     exchanges = _layer_exchanges(phase, layout, cluster, stream)
-    compute = per_flop * flops.layers / model.layers
+    compute = times.seconds(work.layers) / model.layers
     has_graphs = layout.data == layout.world_size and train.recompute == "none"
     host = 0 if has_graphs and not model.experts else _HOST_SECONDS
     layer = max(compute + 2 * exchanges, host)
@@ -104,10 +104,11 @@ def step_seconds(
     link = WITHIN_NODE if cluster.gpus <= cluster.per_node else BETWEEN_NODES
     sent = stream / (layout.tensor if layout.sequence else 1)
     transfers = 2 * (layout.chunks or 1) * (sent / link + _LATENCY) * bool(last)
+    first_end, last_end = times.seconds(work.first), times.seconds(work.last)
 
     def micro_batch(rank: int) -> float:
         stages = layout.stage_layers[rank :: layout.pipeline]
-        ends = per_flop * (flops.first * (rank == 0) + flops.last * (rank == last))
+        ends = first_end * (rank == 0) + last_end * (rank == last)
         return sum(n * layer + checkpointed(train, n) * again for n in stages) + ends + transfers
 
     pace = max(map(micro_batch, telling_ranks(layout)))
@@ -115,6 +116,47 @@ def step_seconds(
     # Only the first micro-batch can hide the weights' gathering, and the last the gradients' sum.
     hidden = pace / (layout.chunks or 1) * phase.parallel.overlap
     return passes + max(replicas - hidden, _NEVER_HIDDEN * replicas)
+
+
+class _UnitTimes(NamedTuple):
+    """A rank's seconds in a micro-batch, for each unit of one sample's `Work`."""
+
+    product_flop: float
+    attention_flop: float
+    value_moved: float
+
+    @classmethod
+    def of(cls, phase: RunConfig, layout: Layout, cluster: Cluster) -> "_UnitTimes":
+        model, train = phase.model, phase.train
+        rows = train.micro_batch_size * phase.data.seq_length / layout.context
+        if model.experts:
+            rows *= model.experts.active * layout.expert / model.experts.count
+        width, peak = model.hidden_size / layout.tensor, 1e12 * cluster.tflops
+        product_rate = peak * _PRODUCT_SHARE[train.precision]
+        product_rate *= rows / (rows + _HALF_SPEED_ROWS) * width / (width + _HALF_SPEED_WIDTH)
+        attention_rate = peak * (_FP32_ATTENTION_SHARE if train.precision == "fp32" else 1)
+        value_rate = _BANDWIDTH_SHARE * cluster.memory_bandwidth / value_bytes(phase)
+        samples = train.micro_batch_size / (layout.tensor * layout.context)  # this rank's share
+        return cls(samples / product_rate, samples / attention_rate, samples / value_rate)
+
+    def seconds(self, work: Work) -> float:
+        return (
+            work.product_flops * self.product_flop
+            + work.attention_flops * self.attention_flop
+            + work.values_moved * self.value_moved
+        )
+
+
+def _update_seconds(phase: RunConfig, layout: Layout, cluster: Cluster) -> float:
+    """Return the optimizer's time. All ranks share its work evenly."""
+    model = phase.model
+    moved = _UPDATE_BYTES * parameter_count(model)
+    seconds = moved / (_BANDWIDTH_SHARE * cluster.memory_bandwidth)
+    if phase.optimizer.name == "muon":
+        flops = _MUON_FLOPS * model.hidden_size * model.layers * model.layer_parameters.total
+        precision = "fp32" if phase.train.precision in ("fp16", "fp32") else "bf16"
+        seconds += flops / (1e12 * cluster.tflops * _PRODUCT_SHARE[precision])
+    return seconds / layout.world_size
 
 
 def _layer_exchanges(phase: RunConfig, layout: Layout, cluster: Cluster, stream: float) -> float:

@@ -50,7 +50,8 @@ def lines(plan: dict[str, Any], cluster: Cluster, gib: float | None) -> list[str
         said += _layout_lines(plan["layouts"], cluster)
     if plan["tokens_per_s"] or plan.get("layouts"):
         said.append(
-            f"Speed is an estimate, not a measurement: for GPUs of {cluster.tflops:g} TFLOP/s, "
+            f"Speed is an estimate, not a measurement: for GPUs of {cluster.tflops:g} TFLOP/s "
+            f"and {cluster.memory_bandwidth / 1e9:.0f} GB/s of memory bandwidth, "
             f"{cluster.per_node} to a node, that each send {WITHIN_NODE / 1e9:g} GB/s within it "
             f"and {BETWEEN_NODES / 1e9:g} beyond."
         )

@@ -2,7 +2,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from megalm.config.layer import Count
+from megalm.config.layer import Count, LayerConfig
 from megalm.config.model import FP32
 from megalm.family.flops import attention_flops, matrix_flops
 from megalm.family.hf_class import HfClass
@@ -44,6 +44,9 @@ class BltSpec(Spec[BltConfig]):
             matrix_flops(before, 1) + attention_flops(config.encoder, [bytes_]),
             matrix_flops(after, 1) + attention_flops(config.decoder, [bytes_]),
         )
+
+    def end_stacks(self) -> tuple[LayerConfig, LayerConfig]:
+        return self.config.encoder, self.config.decoder
 
     def first_stage_activations(self, sizes: Activations) -> float:
         config, (bytes_, cross, _) = self.config, self._around_patches(sizes)
