@@ -74,8 +74,13 @@ def _value_and_slope(x, NAME: tl.constexpr):
         gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
         gate_slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
     else:
-        gate = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+        # The normal distribution by Abramowitz and Stegun's 26.2.17, which errs by under 7.5e-8,
+        # like fp32 itself. It shares its exponential with the slope.
         gate_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        t = tl.fdiv(1.0, 1 + 0.2316419 * tl.abs(x))
+        series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+        tail = gate_slope * t * (0.319381530 + t * (-0.356563782 + t * series))
+        gate = tl.where(x < 0, tail, 1 - tail)
     return x * gate, gate + x * gate_slope
 
 
