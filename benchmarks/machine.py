@@ -1,6 +1,5 @@
 """Prints the GPU and the libraries' versions as a JSON line, for `gpu_report.py`."""
 
-import ctypes
 import json
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from stepping import ON_NULL_GPU
 
 from megalm.runtime.devices import peak_tflops
 
@@ -38,7 +38,7 @@ def describe() -> dict[str, Any]:
         "gib": round(total / 2**30),
         "free_gib": free / 2**30,
         "tflops": peak_tflops(name),
-        "is_null": hasattr(ctypes.CDLL(None), "null_waits"),
+        "is_null": ON_NULL_GPU,
         "has_engine": find_spec("transformer_engine") is not None,
         "versions": versions,
     }

@@ -111,6 +111,9 @@ class Contestant(stepping.Observer):
         self._race.send(("timed", self._figures))
 
     def _profile(self, run: Callable[[], float]) -> None:
+        if stepping.ON_NULL_GPU:  # where the profiler sees nothing, and in some versions crashes
+            self._race.send(("kernels", None))
+            return
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             run()
             torch.cuda.synchronize()

@@ -80,9 +80,13 @@ def _speed_section(results: dict[Case, Record], machine: Record) -> list[str]:
     for case, result in timed.items():
         if "muon_ms" in result:
             blocks.append(_muon_line(case, result, is_real))
-    failures = [result for result in results.values() if "error" in result]
+    failures = [
+        f"- `{case}` failed{' after it was timed' * (case in timed)}: {_code(result['error'])}"
+        for case, result in results.items()
+        if "error" in result
+    ]
     if failures:
-        blocks.append("\n".join(f"- `{r['case']}` failed: {_code(r['error'])}" for r in failures))
+        blocks.append("\n".join(failures))
     for outcome, why in (("not reached", "in the time"), ("skipped", "without Transformer Engine")):
         if cases := [f"`{case}`" for case, r in results.items() if r["outcome"] == outcome]:
             blocks.append(f"{outcome.capitalize()} {why}: {', '.join(cases)}.")
@@ -169,7 +173,7 @@ def _kernels_section(timed: dict[Case, Record]) -> list[str]:
             blocks.append(f"`{best}`: {_profile_summary(timed[best])}.")
             blocks.append(_table(("ms", "Calls", "Kernel"), rows))
     if not blocks:
-        return ["The profiler saw no kernels."] if timed else []
+        return ["No kernels were profiled."] if timed else []
     return ["## The costliest kernels", "`profiles.txt` has more, for every case.", *blocks]
 
 

@@ -195,7 +195,7 @@ def main() -> None:
         case = Case.parse(shlex.join(sys.argv[1:]))
     except ValueError as error:
         sys.exit(f"{error}\n\n{__doc__}")
-    if not hasattr(ctypes.CDLL(None), "null_launches"):
+    if not stepping.ON_NULL_GPU:
         sys.exit("This needs the null GPU: put tests/null_gpu/run before the command.")
     stepping.train(case, Roofline(case), ["train.cuda_graphs=false", "data.workers=1"])
 

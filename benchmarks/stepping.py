@@ -1,5 +1,6 @@
 """Trains a benchmark case in this process, ours or a peer's, and hands each step to an observer."""
 
+import ctypes
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,8 @@ from types import MethodType
 from typing import Any, NoReturn
 
 from cases import Case
+
+ON_NULL_GPU = hasattr(ctypes.CDLL(None), "null_launches")
 
 
 class Finished(BaseException):
