@@ -21,7 +21,7 @@ setup(
     install_requires=[
         # One minor version: the CPU shim and the checkpoint code rest on its private names.
         "megatron-core>=0.21,<0.22",
-        "torch>=2.11",
+        "torch>=2.11.0a0",  # NGC's images number their builds as alpha releases
         # megatron-core imports triton without declaring it, and CPU builds of torch lack it.
         "triton; platform_system == 'Linux'",
         "backports.zstd>=1.0; python_version < '3.14'",
@@ -35,7 +35,7 @@ setup(
         "omegaconf>=2.3",
         "protobuf",  # to convert a SentencePiece model
         "pyarrow>=15",
-        "pydantic>=2.9",
+        "pydantic>=2.10",
         "pyyaml>=6",
         "rich>=13",
         "safetensors>=0.4",

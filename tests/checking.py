@@ -1,5 +1,6 @@
 """The check before step 1 by itself, without a run around it."""
 
+import math
 from contextlib import contextmanager
 
 import megalm
@@ -23,4 +24,4 @@ def kernel_check_of(file, *settings):
 def nearest_to_bounds(check, kernels, count=5):
     """Return the largest errors, each as its share of its bound and its subject."""
     shares = [(one.share_of_bound, one.subject) for one in check.deviations(kernels)]
-    return sorted(shares, reverse=True)[:count]
+    return sorted(shares, key=lambda pair: (math.isnan(pair[0]), pair), reverse=True)[:count]

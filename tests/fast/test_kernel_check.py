@@ -1,6 +1,5 @@
 """The check before step 1 rejects each of these broken kernels, and passes sound ones with room."""
 
-from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -226,22 +225,17 @@ def test_experts_that_mishandle_an_empty_one_are_rejected(tmp_path, kind):
         assert_rejected(check, kernels, "although that expert got no token")
 
 
-def largest_share_of_a_bound(file, *settings, change=None):
-    with kernel_check_of(file, DROPOUT, *settings) as check, ExitStack() as patches:
-        kernels = TorchKernels(fuses_layers=True)
-        if change:
-            patches.enter_context(with_changed_mask(change))
-        check.rehearse(kernels)
-        return nearest_to_bounds(check, kernels)[0]
-
-
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("bert", ["model={norm_position: post, window: 7}", "train.precision=bf16"]),
         ("gpt", ["model={positions: rope, kv_heads: 2}", "train.precision=fp8"]),
-        ("gpt", ["model={experts: {count: 4, active: 3}, bias: false}", "train.precision=fp16"]),
-        ("blt", ["train.recompute=full"]),
+        pytest.param(
+            "gpt",
+            ["model={experts: {count: 4, active: 3}, bias: false}", "train.precision=fp16"],
+            marks=pytest.mark.extra,
+        ),
+        pytest.param("blt", ["train.recompute=full"], marks=pytest.mark.extra),
     ],
 )
 def test_sound_kernels_stay_well_within_their_bounds(tmp_path, family, settings):
@@ -250,16 +244,19 @@ def test_sound_kernels_stay_well_within_their_bounds(tmp_path, family, settings)
     assert 0 < share < 0.6, subject
 
 
-def sound_and_broken_shares(*arguments):
-    return largest_share_of_a_bound(*arguments), largest_share_of_a_bound(
-        *arguments, change=lost_factor
-    )
+def worst_of_sound_and_of_broken(file, *settings):
+    kernels = TorchKernels(fuses_layers=True)
+    with kernel_check_of(file, DROPOUT, *settings) as check:
+        check.rehearse(kernels)
+        sound = nearest_to_bounds(check, kernels)[0]
+        with with_changed_mask(lost_factor):
+            return sound, nearest_to_bounds(check, kernels)[0]
 
 
 @pytest.mark.extra
 @pytest.mark.parametrize("layout", ["{tensor: 2}", "{tensor: 2, sequence: true}", "{context: 2}"])
 def test_ranks_that_split_a_layer_tell_sound_from_broken(tmp_path, layout):
     settings = write_config(tmp_path, "gpt"), f"parallel={layout}", "model.layers=1"
-    for sound, broken in run_ranks(2, sound_and_broken_shares, *settings):
+    for sound, broken in run_ranks(2, worst_of_sound_and_of_broken, *settings):
         assert sound[0] < 0.6 and broken[0] > 1, (sound, broken)
         assert broken[1].startswith("the backward pass of the dropout")

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from megalm.kernels.attention import Attention, Options
 from megalm.kernels.segments import Segments
+from megalm.nn.rope import RotatingAttention
 from megalm.parallel.context import AttentionByHeads
 from megalm.training.autotune import made_up
 from megalm.training.autotune.deviations import LEAST_BOUND, MARGIN, Deviation
@@ -205,6 +205,9 @@ def _formula(inputs: Sequence[Tensor], is_kept: Tensor | None, options: Options)
     """Return one document's attention and its three gradients. `inputs` are its queries, keys,
     values and output gradient, each [tokens, heads, channels]."""
     q, k, v = (x.detach().requires_grad_() for x in inputs[:3])
+    if len(q) == 1:  # its one weight is 1, and torch would compile kernels for products this thin
+        weight = 1.0 if is_kept is None else is_kept.to(v.dtype) / (1 - options.dropout)
+        return [weight * inputs[2], torch.zeros_like(q), torch.zeros_like(k), weight * inputs[3]]
     scores = torch.einsum("qhc,khc->hqk", q, k) * options.scale
     weights = scores.masked_fill(~_visible(len(q), options, q.device), -torch.inf).softmax(dim=2)
     if is_kept is not None:
@@ -232,9 +235,9 @@ def _worst_error(found: Tensor, expected: Tensor) -> Tensor:
     return (errors / sizes.maximum(0.25 * sizes.mean()).clamp(min=1e-3)).max()
 
 
-def _attentions(model: torch.nn.Module) -> Iterator[tuple[str, SelfAttention, torch.nn.Module]]:
+def _attentions(model: torch.nn.Module) -> Iterator[tuple[str, RotatingAttention, torch.nn.Module]]:
     """Yield each attention's name, its module, and the kernel inside any exchange between ranks."""
     for name, module in model.named_modules():
-        if isinstance(module, SelfAttention):
+        if isinstance(module, RotatingAttention):
             core = module.core_attention
             yield name, module, core.core if isinstance(core, AttentionByHeads) else core

@@ -31,6 +31,7 @@ from megalm.kernels.torch import TorchKernels
 from megalm.nn import Batch, Model
 from megalm.nn.loss import BatchStatistics
 from megalm.nn.packing import fixed_size
+from megalm.nn.rope import RotatingAttention
 from megalm.nn.router import routers_of
 from megalm.parallel.groups import mute_twin, seed_dropout, solitary_groups
 from megalm.parallel.shards import shards
@@ -211,7 +212,7 @@ class KernelCheck:
         return [
             BlockCheck(model, name, longest, rows, DTYPES[self._precision])
             for name, module in model.named_modules()
-            if isinstance(module, TransformerBlock)
+            if _is_our_block(module)
         ]
 
     def check_graphs(self, kernels: Kernels) -> float:
@@ -316,6 +317,13 @@ class KernelCheck:
                 run(batch, self._weights, False)
         wait_for_device()
         return (time.perf_counter() - started) / _TIMED_PASSES
+
+
+def _is_our_block(module: torch.nn.Module) -> bool:
+    """Return whether `transformer_block` built it. A family's own may need other inputs."""
+    if not isinstance(module, TransformerBlock):
+        return False
+    return any(isinstance(part, RotatingAttention) for part in module.modules())
 
 
 def _with_few_experts(model: ModelConfig) -> ModelConfig:

@@ -1,0 +1,21 @@
+"""The requirements admit what the supported images have, and refuse what cannot run."""
+
+import re
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "is_admitted"),
+    [
+        ("torch", "2.11.0a0+eb65b36914.nv26.2", True),  # as NGC numbers its builds
+        ("torch", "2.10.0", False),
+        ("pydantic", "2.9.2", False),  # it cannot build the schema of a checkpoint's record
+    ],
+)
+def test_a_lower_bound(package, version, is_admitted):
+    (line,) = re.findall(rf'"({package}>=[^"]+)"', (ROOT / "setup.py").read_text())
+    assert Requirement(line).specifier.contains(version, prereleases=True) == is_admitted
