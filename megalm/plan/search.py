@@ -44,12 +44,13 @@ class _Phase(NamedTuple):
     config: RunConfig
     work: SampleWork
     steps: float  # of its whole batch size
+    numbers: list[int]  # of the run's phases that it stands for
 
 
 class _Choice(NamedTuple):
     seconds: float
     layers: int  # that each stage checkpoints
-    sizes: list[int]  # of the micro-batch, in each phase
+    sizes: list[int]  # of the micro-batch, for each `_Phase`
 
 
 def suggestions(
@@ -76,15 +77,20 @@ class _Search:
     def __init__(self, config: RunConfig, cluster: Cluster, gib: float) -> None:
         self._config, self._cluster, self._limit = config, cluster, usable_bytes(gib)
         self._replicas = cache(partial(replica_seconds, config, cluster=cluster))
-        samples = Counter[int]()
+        samples, number = Counter[int](), 0
         for span in spans_to_run(config):
-            size = span.config.train.global_batch_size
-            samples[config.phase_number(span.start)] += (span.steps or 1) * size
+            number = config.phase_number(span.start, at_least=number)
+            samples[number] += (span.steps or 1) * span.config.train.global_batch_size
         plain = config.with_train(recompute="none", recompute_layers=None, fit_micro_batch=False)
-        self._phases = [
-            _Phase(own, SampleWork.of(own), samples[number] / own.train.global_batch_size)
-            for number, own in enumerate(plain.in_each_phase())
-        ]
+        # Phases of one length and batch have the same best choice, so they are searched as one.
+        alike: dict[tuple[int, int], _Phase] = {}
+        for number, phase in enumerate(plain.in_each_phase()):
+            batch = phase.train.global_batch_size
+            key = phase.data.seq_length, batch
+            group = alike.get(key) or _Phase(phase, SampleWork.of(phase), 0, [])
+            group.numbers.append(number)
+            alike[key] = group._replace(steps=group.steps + samples[number] / batch)
+        self._phases = list(alike.values())
         every = [span.config for span in timeline(config)] + config.in_each_phase()
         self._common_batch = math.gcd(*(own.train.global_batch_size for own in every))
 
@@ -158,7 +164,11 @@ class _Search:
     def suggestion(self, parallel: ParallelConfig, layout: Layout, choice: _Choice) -> Suggestion:
         """It passes the checks that `train` makes, and has the figures that `check` gives it."""
         given, gpus = self._config, self._cluster.gpus
-        config = given.changed(parallel=parallel).with_micro_batches(choice.sizes)
+        sizes = [0] * (len(given.phases) + 1)
+        for phase, size in zip(self._phases, choice.sizes, strict=True):
+            for number in phase.numbers:
+                sizes[number] = size
+        config = given.changed(parallel=parallel).with_micro_batches(sizes)
         config = config.with_train(**_checkpointing(choice.layers, layout))
         if given.train.rampup_batch_size:
             config = config.with_train(fit_micro_batch=True)
