@@ -1,14 +1,13 @@
 """The `megalm` command."""
 
-import gc
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
-from types import ModuleType
 
 from megalm.commands.arguments import split_flags
 from megalm.errors import TrainingError, UserError
+from megalm.runtime.libraries import without_garbage_collection
 from megalm.urls import without_secrets
 
 # Each has a module in `commands` with `add_arguments` and `run`. Only the chosen one is imported.
@@ -65,19 +64,9 @@ def _parser(chosen: str | None) -> ArgumentParser:
     for name, summary in _COMMANDS.items():
         own = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
-            module = _import_quickly(_MODULES.get(name, f"megalm.commands.{name}"))
+            with without_garbage_collection():
+                module = import_module(_MODULES.get(name, f"megalm.commands.{name}"))
             own.set_defaults(run=module.run, parser=own)
             module.add_arguments(own)
             parser.set_defaults(chosen=own)
     return parser
-
-
-def _import_quickly(name: str) -> ModuleType:
-    """Import a module without collecting garbage, of which importing makes little."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return import_module(name)
-    finally:
-        if was_enabled:
-            gc.enable()

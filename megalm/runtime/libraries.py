@@ -1,10 +1,13 @@
 """Importing Megatron-Core, which settles at import whether it uses Transformer Engine and Apex."""
 
+import gc
 import importlib
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 unusable: dict[str, str] = {}  # why each optional library is not in use
@@ -17,6 +20,32 @@ _OPTIONAL = {
 }
 
 
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Speed up a large import, which makes many objects and little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Make a package look absent meanwhile, unless it is imported already."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+
+
+@without_garbage_collection()
 def import_megatron() -> None:
     """Call this before importing any module that imports Megatron.
 
@@ -56,6 +85,7 @@ def import_megatron() -> None:
     # Megatron 0.21 calls two collectives by names that torch 2.14 deprecates.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
     warnings.filterwarnings("ignore", r"torch\.distributed is .* in a single process")
-    with warnings.catch_warnings(action="ignore"):
+    # Megatron would import wandb, which takes a second, for timers that we do not use.
+    with warnings.catch_warnings(action="ignore"), _hidden("wandb"):
         importlib.import_module("megatron.core")
         importlib.import_module("megatron.core.models.mimo")  # the optimizer imports it later
