@@ -24,7 +24,7 @@ class _PlainLoader(_FastLoader, Composer):
     get_single_node = Composer.get_single_node  # libyaml's would crash on very deep nesting
 
     def __init__(self, source: str) -> None:
-        super().__init__(source)
+        _FastLoader.__init__(self, source)
         Composer.__init__(self)
 
     def compose_node(self, parent: Any, index: Any) -> Any:

@@ -14,7 +14,7 @@ from megalm.config.files import leaves
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.errors import UserError
 from megalm.history import CONFIG, METRICS, read_metrics, read_starts, read_status
-from megalm.plan.speed import Flops
+from megalm.plan.work import SampleWork
 from megalm.urls import tree_without_secrets
 
 
@@ -115,4 +115,4 @@ class Run:
             )
         except UserError:  # such as that of a family which is not installed here
             return math.nan
-        return sum(Flops.of(config)) / config.model.usual_tokens(config.data.seq_length)
+        return SampleWork.of(config).flops / config.model.usual_tokens(config.data.seq_length)
