@@ -294,11 +294,11 @@ class KernelCheck:
             sums = [run(batch, self._weights, not n) for n, batch in enumerate(batches)]
         results = {"the loss": torch.stack(sums).sum(dim=0)}
         for shard in shards(model):
-            parameter: Any = shard.parameter
-            is_table = not hasattr(parameter, "main_grad")
-            values = (parameter.grad if is_table else parameter.main_grad)[shard.rows].flatten()
+            weight: Any = shard.parameter
+            is_table = not hasattr(weight, "main_grad")
+            values = (weight.grad if is_table else weight.main_grad)[shard.rows].flatten()
             values = values[:: len(values) // _MOST_VALUES | 1].clone()
-            is_of_own_tokens = is_table or getattr(parameter, "sequence_parallel", False)
+            is_of_own_tokens = is_table or getattr(weight, "sequence_parallel", False)
             if is_of_own_tokens and model.tp_group.size() > 1:
                 dist.all_reduce(values, group=model.tp_group)
             rows = f" from row {shard.offset[0]}" if shard.offset[0] else ""
