@@ -44,6 +44,24 @@ def gradient(
     return values.scatter_(1, columns, at_columns).to(logits.dtype)
 
 
+def add_target_terms(
+    ids: Tensor,
+    at_target: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    grad_hidden: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor | None,
+) -> Tensor:
+    """Add to the three gradients what comes from the targets' logits. Return `grad_hidden`."""
+    columns = ids.clamp(0, len(weight) - 1)
+    at_target = torch.where(columns == ids, at_target, 0.0)
+    grad_weight.index_add_(0, columns, at_target[:, None] * hidden)
+    if grad_bias is not None:
+        grad_bias.index_add_(0, columns, at_target)
+    return grad_hidden.add_(at_target[:, None] * weight[columns])
+
+
 def losses_and_gradient(
     logits: Tensor, ids: Tensor, is_scored: Tensor, z_loss: float
 ) -> tuple[Tensor, Tensor]:

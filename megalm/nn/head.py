@@ -151,6 +151,9 @@ class _Gradients:
 
 
 class _Fp8Gradients(_Gradients):
+    """The targets' own terms stay out of fp8. They are most of the gradient, and e5m2 would round
+    every p - 1 with a p under 1/16 to -1."""
+
     def __init__(self, head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(head, hidden, weight, bias)
         weight_scaler, self._input_scaler, self._gradient_scaler = head.scalers
@@ -158,17 +161,17 @@ class _Fp8Gradients(_Gradients):
         self._narrow_weight = narrow._replace(rows=None)
 
     def add_slice(self, rows: slice, logits: Tensor, ids: Tensor, is_scored: Tensor) -> Tensor:
-        head, weight = self._head, self._narrow_weight
+        head, fused, weight = self._head, self._head.kernels.fused, self._narrow_weight
         log_total, wanted = head.summary(logits, ids)
-        row_terms = head.kernels.fused(cross_entropy.row_terms)
+        row_terms = fused(cross_entropy.row_terms)
         row_scale, at_target = row_terms(is_scored, log_total, wanted, head.z_loss)
         gradient, grad_bias = write_operand(
-            sources.logit_gradient(logits, ids, log_total, row_scale, at_target),
+            sources.softmax_off_target(logits, ids, log_total, row_scale),
             self._gradient_scaler,
             sums_columns=self.bias is not None,
         )
         inputs, _ = write_operand(sources.copy_of(self._inputs[rows]), self._input_scaler)
-        self.hidden[rows] = fp8.product(
+        grad_hidden = fp8.product(
             gradient.rows, gradient.factor, weight.columns, weight.factor, self.hidden.dtype
         )
         factors = gradient.columns, gradient.factor, inputs.columns, inputs.factor
@@ -178,6 +181,16 @@ class _Fp8Gradients(_Gradients):
             fp8.add_product(self.weight, *factors)
         if self.bias is not None and grad_bias is not None:
             self.bias += grad_bias
+        fused(cross_entropy.add_target_terms)(
+            ids,
+            at_target,
+            self._inputs[rows],
+            self._weight,
+            grad_hidden,
+            self.weight,
+            self.bias,
+        )
+        self.hidden[rows] = grad_hidden
         return log_total - wanted
 
 

@@ -18,9 +18,11 @@ from megalm.kernels.segments import Segments
 from megalm.kernels.torch import TorchKernels
 from megalm.kernels.triton import attention, dropout
 from megalm.models.blt import cross
+from megalm.nn import NO_TARGET, head
 from megalm.runtime.devices import current_device
 from tests.cuda import comparison
 from tests.cuda.variants import VARIANTS
+from tests.models.building import built
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [
@@ -245,6 +247,34 @@ def test_an_fp8_operand_does_not_depend_on_the_one_before(dtype):
     for broken in (torch.inf, torch.nan):
         values[70, 150] = broken
         assert not KERNELS.operand(values, used).factor.isfinite()
+
+
+@pytest.mark.parametrize("z_loss", [0.0, 0.01])
+def test_the_heads_fp8_gradients_are_near_the_definition_and_its_loss_is_exact(
+    tmp_path, monkeypatch, z_loss
+):
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 256 * 48)
+    shape = {"family": "bert", "layers": 1, "hidden_size": 32, "heads": 2, "vocab_size": 203}
+    kernels = TorchKernels(fuses_layers=True, uses_triton=True)
+    with built(tmp_path, shape, 8, None, kernels, "fp8", z_loss) as (_, model):
+        layer = model.output_layer.to(DTYPE)
+    layer.bias.data.normal_()
+    hidden, weight = random(128, 32).requires_grad_(), (0.3 * random(256, 32)).requires_grad_()
+    targets = torch.randint(NO_TARGET, 203, (128,), device=current_device())
+    targets[::5] = NO_TARGET
+    loss = layer(hidden, weight, targets)
+    found = torch.autograd.grad(0.37 * loss, [hidden, weight, layer.bias])
+
+    inputs = exact(hidden, weight, layer.bias)
+    logits = F.linear(*inputs)[:, :203]
+    expected = F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum")
+    assert_near(loss, expected, TOLERANCE / 10)
+    penalty = z_loss * logits.logsumexp(dim=1)[targets != NO_TARGET].square().sum()
+    gradients = torch.autograd.grad(0.37 * (expected + penalty), inputs)
+    for ours, definition in zip(found[:2], gradients[:2], strict=True):
+        assert_near(ours, definition, 0.5 * FP8_TOLERANCE[fp8.GRADIENTS])
+    assert layer.scalers[2].last_factor != 1
+    assert_near(found[2], gradients[2])
 
 
 @pytest.mark.skipif(not IS_INTERPRETED, reason="test_gpu.py compares whole models on a GPU")

@@ -54,7 +54,14 @@ def draw_mask(rows: int, width: int, rate: float, device: torch.device) -> Tenso
 
 
 @triton.jit
-def load_mask(mask, rows, columns, inside, WIDTH: tl.constexpr):
-    """Return whether `draw_mask`'s mask keeps the values at [rows, 1] and [1, columns]."""
-    words = tl.load(mask + rows * ((WIDTH + 31) // 32) + columns // 32, mask=inside, other=0)
-    return ((words >> (columns % 32)) & 1) == 1
+def load_mask(mask, row, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Return which values of a row `draw_mask`'s mask keeps.
+
+    It reads bytes, as a thread holds 8 neighbouring values of 16 bits.
+    """
+    row_bytes: tl.constexpr = (WIDTH + 31) // 32 * 4
+    at = tl.arange(0, COLUMNS // 8)
+    first = mask.to(tl.pointer_type(tl.uint8)) + row * row_bytes
+    eights = tl.load(first + at, mask=at < row_bytes, other=0).to(tl.int32)
+    bits = (eights[:, None] >> tl.arange(0, 8)[None, :]) & 1
+    return tl.reshape(bits, [COLUMNS]) == 1

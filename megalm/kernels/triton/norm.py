@@ -4,8 +4,6 @@ The backward kernel also sums the gradients of the gain, the shift and the branc
 reads the inputs again for each of those sums.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -17,14 +15,10 @@ from megalm.kernels.triton.dropout import load_mask
 WIDEST = 8192  # beyond it, a row's sums do not fit the registers
 
 
-class Tiling(NamedTuple):
-    values: int  # that a program holds at once, in whole rows
-    values_per_warp: int
-
-
-FORWARD = Tiling(2048, 512)
-BACKWARD = Tiling(2048, 512)
+FORWARD_VALUES_PER_WARP = 512
+BACKWARD_VALUES_PER_WARP = 256
 BACKWARD_PROGRAMS = 1056  # each writes its own sums, so that their order is fixed
+_FEWEST_ROWS = 8  # of a backward program, or its sums would be much of the traffic
 
 
 def add_and_norm(
@@ -46,8 +40,7 @@ def add_and_norm(
         normed = torch.empty_like(stream)
         inverse = stream.new_empty(rows, 1, dtype=torch.float32)
         mean = None if norm.is_rms else torch.empty_like(inverse)
-    options = _launch_options(FORWARD, width)
-    _add_and_norm[(triton.cdiv(rows, options["ROWS"]),)](
+    _add_and_norm[(rows,)](
         stream,
         branch,
         bias,
@@ -58,10 +51,9 @@ def add_and_norm(
         normed,
         mean,
         inverse,
-        rows,
         keep_scale,
         norm.eps,
-        **options,
+        **_launch_options(width, FORWARD_VALUES_PER_WARP),
     )
     return total, normed, mean, inverse
 
@@ -84,9 +76,7 @@ def add_and_norm_backward(
     rows, width = grad_stream.shape
     grad_total = grad_stream if gain is None else torch.empty_like(grad_stream)
     grad_branch = grad_total if keep is None else torch.empty_like(grad_stream)
-    options = _launch_options(BACKWARD, width)
-    # At least 8 rows each, or the programs' sums would be much of the traffic.
-    programs = min(triton.cdiv(rows, max(options["ROWS"], 8)), BACKWARD_PROGRAMS)
+    programs = min(triton.cdiv(rows, _FEWEST_ROWS), BACKWARD_PROGRAMS)
     vectors = 3 if has_bias or mean is not None else 1
     sums = grad_stream.new_empty(programs, vectors, width, dtype=torch.float32)
     _add_and_norm_backward[(programs,)](
@@ -105,21 +95,27 @@ def add_and_norm_backward(
         IS_POST=norm.is_post,
         HAS_BIAS=has_bias,
         SUMS=vectors,
-        **options,
+        **_launch_options(width, BACKWARD_VALUES_PER_WARP),
     )
     return grad_total, grad_branch, sums.sum(dim=0)
 
 
-def _launch_options(tiling: Tiling, width: int) -> dict[str, int]:
-    columns = triton.next_power_of_2(width)
-    rows = max(tiling.values // columns, 1)
-    warps = min(rows * columns // tiling.values_per_warp, 16)
-    return {"WIDTH": width, "COLUMNS": columns, "ROWS": rows, "num_warps": warps}
+def _launch_options(width: int, values_per_warp: int) -> dict[str, int]:
+    columns = max(triton.next_power_of_2(width), 32)
+    warps = min(max(columns // values_per_warp, 1), 16)
+    return {"WIDTH": width, "COLUMNS": columns, "num_warps": warps}
 
 
 @triton.jit
-def _load(matrix, at, inside):
-    return tl.load(matrix + at, mask=inside, other=0.0).to(tl.float32)
+def _load(matrix, row, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.arange(0, COLUMNS)
+    return tl.load(matrix + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(matrix, row, values, WIDTH: tl.constexpr):
+    columns = tl.arange(0, values.shape[0])
+    tl.store(matrix + row * WIDTH + columns, values, mask=columns < WIDTH)
 
 
 @triton.jit
@@ -134,38 +130,33 @@ def _add_and_norm(
     normed,
     mean,
     inverse,
-    row_count,
     keep_scale,
     eps,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
 ):
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < row_count) & (columns < WIDTH)
-    at = rows * WIDTH + columns
-    values = _load(stream, at, inside)
+    row = tl.program_id(0).to(tl.int64)
+    values = _load(stream, row, WIDTH, COLUMNS)
     if branch is not None:
-        added = _load(branch, at, inside)
+        added = _load(branch, row, WIDTH, COLUMNS)
         if bias is not None:
-            added += _load(bias, columns, columns < WIDTH)
+            added += _load(bias, 0, WIDTH, COLUMNS)
         if keep is not None:
-            added = tl.where(load_mask(keep, rows, columns, inside, WIDTH), added * keep_scale, 0.0)
+            added = tl.where(load_mask(keep, row, WIDTH, COLUMNS), added * keep_scale, 0.0)
         rounded = (values + added).to(total.dtype.element_ty)
-        tl.store(total + at, rounded, mask=inside)
+        _store(total, row, rounded, WIDTH)
         values = rounded.to(tl.float32)  # as the backward pass will read them
     if gain is not None:
         if mean is not None:
-            row_mean = tl.sum(values, axis=1, keep_dims=True) / WIDTH
-            tl.store(mean + rows, row_mean, mask=rows < row_count)
-            values = tl.where(inside, values - row_mean, 0.0)
-        row_inverse = tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / WIDTH + eps)
-        tl.store(inverse + rows, row_inverse, mask=rows < row_count)
-        values = values * row_inverse * _load(gain, columns, columns < WIDTH)
+            row_mean = tl.sum(values) / WIDTH
+            tl.store(mean + row, row_mean)
+            values = tl.where(tl.arange(0, COLUMNS) < WIDTH, values - row_mean, 0.0)
+        row_inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+        tl.store(inverse + row, row_inverse)
+        values = values * row_inverse * _load(gain, 0, WIDTH, COLUMNS)
         if shift is not None:
-            values += _load(shift, columns, columns < WIDTH)
-        tl.store(normed + at, values, mask=inside)
+            values += _load(shift, 0, WIDTH, COLUMNS)
+        _store(normed, row, values, WIDTH)
 
 
 @triton.jit
@@ -180,57 +171,53 @@ def _add_and_norm_backward(
     grad_total,
     grad_branch,
     sums,
-    row_count,
+    rows,
     keep_scale,
     IS_POST: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     SUMS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
 ):
-    columns = tl.arange(0, COLUMNS)[None, :]
-    grad_gain = tl.zeros([ROWS, COLUMNS], tl.float32)
-    grad_shift = tl.zeros([ROWS, COLUMNS], tl.float32)
-    grad_bias = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(tl.program_id(0) * ROWS, row_count, tl.num_programs(0) * ROWS):
-        rows = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
-        inside = (rows < row_count) & (columns < WIDTH)
-        at = rows * WIDTH + columns
-        gradient = _load(grad_stream, at, inside)
+    grad_gain = tl.zeros([COLUMNS], tl.float32)
+    grad_shift = tl.zeros([COLUMNS], tl.float32)
+    grad_bias = tl.zeros([COLUMNS], tl.float32)
+    if gain is not None:
+        gains = _load(gain, 0, WIDTH, COLUMNS)
+    for number in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = tl.cast(number, tl.int64)
+        gradient = _load(grad_stream, row, WIDTH, COLUMNS)
         if keep is not None:
-            is_kept = load_mask(keep, rows, columns, inside, WIDTH)
+            is_kept = load_mask(keep, row, WIDTH, COLUMNS)
         if gain is not None:
-            unit = _load(total, at, inside)
-            row_inverse = _load(inverse, rows, rows < row_count)
+            unit = _load(total, row, WIDTH, COLUMNS)
+            row_inverse = tl.load(inverse + row)
             if not IS_POST:
-                grad_output = _load(grad_normed, at, inside)
+                grad_output = _load(grad_normed, row, WIDTH, COLUMNS)
             elif grad_normed is not None:
-                grad_output = gradient + _load(grad_normed, at, inside)
+                grad_output = gradient + _load(grad_normed, row, WIDTH, COLUMNS)
             else:
                 grad_output = gradient
             if mean is not None:
-                unit -= _load(mean, rows, rows < row_count)
+                unit -= tl.load(mean + row)
             unit *= row_inverse
             grad_gain += grad_output * unit
             grad_shift += grad_output
-            grad_unit = grad_output * _load(gain, columns, columns < WIDTH)
-            through = grad_unit - unit * (tl.sum(grad_unit * unit, axis=1, keep_dims=True) / WIDTH)
+            grad_unit = grad_output * gains
+            through = grad_unit - unit * (tl.sum(grad_unit * unit) / WIDTH)
             if mean is not None:
-                through -= tl.sum(grad_unit, axis=1, keep_dims=True) / WIDTH
+                through -= tl.sum(grad_unit) / WIDTH
             through *= row_inverse
             gradient = through if IS_POST else gradient + through
-            tl.store(grad_total + at, gradient, mask=inside)
+            _store(grad_total, row, gradient, WIDTH)
         if keep is not None:
             gradient = tl.where(is_kept, gradient * keep_scale, 0.0)
-            tl.store(grad_branch + at, gradient, mask=inside)
+            _store(grad_branch, row, gradient, WIDTH)
         if HAS_BIAS:
             grad_bias += gradient
 
-    first_sum = sums + tl.program_id(0) * SUMS * WIDTH + columns
-    tl.store(first_sum, tl.sum(grad_gain, axis=0, keep_dims=True), mask=columns < WIDTH)
+    first_sum = tl.program_id(0) * SUMS
+    _store(sums, first_sum, grad_gain, WIDTH)
     if SUMS == 3:
-        shift_sum = tl.sum(grad_shift, axis=0, keep_dims=True)
-        bias_sum = tl.sum(grad_bias, axis=0, keep_dims=True)
-        tl.store(first_sum + WIDTH, shift_sum, mask=columns < WIDTH)
-        tl.store(first_sum + 2 * WIDTH, bias_sum, mask=columns < WIDTH)
+        _store(sums, first_sum + 1, grad_shift, WIDTH)
+        _store(sums, first_sum + 2, grad_bias, WIDTH)

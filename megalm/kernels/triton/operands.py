@@ -29,15 +29,16 @@ class Tiling(NamedTuple):
     warps: int
 
 
-WIDE = Tiling(32, 128, 4)
-NARROW = Tiling(64, 128, 8)  # for fp8
+# Each side is shorter than the count of threads. Triton would otherwise lay out the whole tile as
+# it does a bias or the sums, and pass it through shared memory for that.
+TILING = Tiling(64, 64, 4)
 
 
 class Source(NamedTuple):
     """A matrix of `rows` rows, whose columns are `parts` blocks of `width` columns.
 
     `compute(arguments, rows, part, columns, inside, width, mode)` is a Triton function. It returns
-    the fp32 values at [rows, 1] and [1, columns] of one part, where `inside` is set.
+    the fp32 values at those rows and columns of one part, where `inside` is set.
     """
 
     compute: Any
@@ -56,11 +57,8 @@ def write_operand(
     Without `is_stored` only the sums are written.
     """
     like, columns = source.arguments[0], source.parts * source.width
-    tiling = NARROW if scaler else WIDE
-    tile_columns = min(tiling.columns, triton.next_power_of_2(source.width))
-    tile_rows = tiling.rows * tiling.columns // tile_columns
-    row_tiles = triton.cdiv(source.rows, tile_rows)
-    tiles = row_tiles * source.parts * triton.cdiv(source.width, tile_columns)
+    row_tiles = triton.cdiv(source.rows, TILING.rows)
+    tiles = row_tiles * source.parts * triton.cdiv(source.width, TILING.columns)
 
     operand = Operand(like.new_empty(source.rows, columns) if is_stored and not scaler else None)
     sums = like.new_empty(row_tiles, columns, dtype=torch.float32) if sums_columns else None
@@ -90,10 +88,10 @@ def write_operand(
             MODE=source.mode,
             WIDTH=source.width,
             PARTS=source.parts,
-            ROWS=tile_rows,
-            COLUMNS=tile_columns,
+            ROWS=TILING.rows,
+            COLUMNS=TILING.columns,
             IS_SECOND=is_second,
-            num_warps=tiling.warps,
+            num_warps=TILING.warps,
         )
 
     launch(tiles, sums, is_second=False)
@@ -142,26 +140,33 @@ def _write_operand(
         end = tl.where(bits == tl.load(findings + 1), 0, tiles)
     elif guess is not None:
         divisor = tl.load(guess)
+        largest_so_far = tl.load(findings)  # spares most programs their atomic operation
         tl.store(findings + 1, divisor.to(tl.int32, bitcast=True), mask=program == 0)
 
     per_part: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     for tile in range(program, end, tl.num_programs(0)):
         row_tile = tl.cast(tile // (PARTS * per_part), tl.int64)
         part = tl.cast(tile // per_part % PARTS, tl.int32)
-        rows = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
-        columns = tile % per_part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        inside = (rows < row_count) & (columns < WIDTH)
+        rows = row_tile * ROWS + tl.arange(0, ROWS)
+        columns = tile % per_part * COLUMNS + tl.arange(0, COLUMNS)
+        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
         values = COMPUTE(arguments, rows, part, columns, inside, WIDTH, MODE)
         values = tl.where(inside, values, 0.0)
         places = part * WIDTH + columns
         if sums is not None:
-            column_sums = tl.sum(values, axis=0, keep_dims=True)
+            column_sums = tl.sum(values, axis=0)
             tl.store(sums + row_tile * (PARTS * WIDTH) + places, column_sums, mask=columns < WIDTH)
         if guess is not None:
             if not IS_SECOND:  # as integers, so that a NaN is the largest
                 largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True))
-                tl.atomic_max(findings, largest, sem="relaxed")
-            values = (values * (1 / divisor)).to(matrix.dtype.element_ty)
-            tl.store(transposed + places.to(tl.int64) * row_count + rows, values, mask=inside)
+                tl.atomic_max(findings, largest, mask=largest > largest_so_far, sem="relaxed")
+            values *= 1 / divisor
         if matrix is not None:
-            tl.store(matrix + rows * (PARTS * WIDTH) + places, values, mask=inside)
+            addresses = matrix + rows[:, None] * (PARTS * WIDTH) + places[None, :]
+            tl.store(addresses, values, mask=inside)
+        if transposed is not None:
+            # Read back from the cache. Given `values`, Triton computes them again in this layout.
+            tl.debug_barrier()
+            narrow = tl.load(addresses, mask=inside)
+            column_starts = transposed + places.to(tl.int64) * row_count
+            tl.store(column_starts[None, :] + rows[:, None], narrow, mask=inside)

@@ -36,26 +36,23 @@ def joined_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Source:
     return Source(_joined_heads, (q, k, v), len(q), heads.channels, parts, mode)
 
 
-def logit_gradient(
-    logits: Tensor, ids: Tensor, log_total: Tensor, row_scale: Tensor, at_target: Tensor
-) -> Source:
-    """Return each row's softmax times its scale, with `at_target` in the column of its id."""
+def softmax_off_target(logits: Tensor, ids: Tensor, log_total: Tensor, row_scale: Tensor) -> Source:
+    """Return each row's softmax times its scale, with 0 in the column of its id."""
     rows, width = logits.shape
-    return Source(
-        _logit_gradient, (logits, ids, log_total, row_scale, at_target, rows), rows, width
-    )
+    return Source(_softmax_off_target, (logits, ids, log_total, row_scale, rows), rows, width)
 
 
 @triton.jit
 def _load(matrix, rows, columns, inside, WIDTH: tl.constexpr):
-    return tl.load(matrix + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    addresses = matrix + rows[:, None] * WIDTH + columns[None, :]
+    return tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _load_biased(matrix, bias, rows, columns, inside, WIDTH: tl.constexpr):
     values = _load(matrix, rows, columns, inside, WIDTH)
     if bias is not None:
-        values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+        values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
     return values
 
 
@@ -120,24 +117,21 @@ def _joined_heads(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, M
     groups: tl.constexpr = MODE[0]
     group_queries: tl.constexpr = MODE[1]
     group, member = part // (group_queries + 2), part % (group_queries + 2)
-    if member < group_queries:
-        head = group * group_queries + member
-        values = _load(q + head * WIDTH, rows, columns, inside, groups * group_queries * WIDTH)
-    elif member == group_queries:
-        values = _load(k + group * WIDTH, rows, columns, inside, groups * WIDTH)
-    else:
-        values = _load(v + group * WIDTH, rows, columns, inside, groups * WIDTH)
-    return values
+    is_query = member < group_queries
+    heads = tl.where(is_query, q, tl.where(member == group_queries, k, v))
+    head = tl.where(is_query, group * group_queries + member, group)
+    token_heads = tl.where(is_query, groups * group_queries, groups)
+    return _load(heads, rows * token_heads + head, columns, inside, WIDTH)
 
 
 @triton.jit
-def _logit_gradient(
+def _softmax_off_target(
     arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr
 ):
-    logits, ids, log_total, row_scale, at_target, row_count = arguments
+    logits, ids, log_total, row_scale, row_count = arguments
     exists = rows < row_count
     scores = _load(logits, rows, columns, inside, WIDTH)
-    softmax = tl.exp(scores - tl.load(log_total + rows, mask=exists, other=0.0))
-    gradient = softmax * tl.load(row_scale + rows, mask=exists, other=0.0)
-    is_target = columns == tl.load(ids + rows, mask=exists, other=-1).to(tl.int32)
-    return tl.where(is_target, tl.load(at_target + rows, mask=exists, other=0.0), gradient)
+    softmax = tl.exp(scores - tl.load(log_total + rows, mask=exists, other=0.0)[:, None])
+    gradient = softmax * tl.load(row_scale + rows, mask=exists, other=0.0)[:, None]
+    targets = tl.load(ids + rows, mask=exists, other=-1).to(tl.int32)
+    return tl.where(columns[None, :] == targets[:, None], 0.0, gradient)
