@@ -4,6 +4,7 @@ Each operand is scaled by its own largest value, as in Transformer Engine's curr
 scale outlives a step, so a checkpoint needs none.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,12 +60,18 @@ def product(
     )
 
 
-def add_product(
-    total: Tensor, left: Tensor, left_factor: Tensor, right: Tensor, right_factor: Tensor
-) -> None:
-    """Adds left @ right.T to an fp32 matrix."""
+def add_product(total: Tensor, left: Operand, right: Operand, fused: Callable[[Any], Any]) -> None:
+    """Add left.T @ right to an fp32 matrix. `fused` may compile the sum."""
     if total.is_cuda and hasattr(F, "scaled_addmm_"):  # older torch has no such kernel
         whole = F.ScalingType.TensorWise
-        F.scaled_addmm_(total, left, right.T, left_factor, whole, right_factor, whole)
+        F.scaled_addmm_(
+            total, left.columns, right.columns.T, left.factor, whole, right.factor, whole
+        )
     else:
-        total += product(left, left_factor, right, right_factor, torch.bfloat16)
+        term = product(left.columns, left.factor, right.columns, right.factor, torch.bfloat16)
+        fused(_add)(total, term)
+
+
+def _add(total: Tensor, term: Tensor) -> Tensor:
+    """ATen's own kernel for two dtypes is slow."""
+    return total.add_(term)

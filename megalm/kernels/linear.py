@@ -45,7 +45,7 @@ class Linear:
         # each rank would give them a factor of its own.
         self.input_scaler = None if self._gathers_input else self._input_scaler
         self.gradient_scaler = None if self._gathers_gradient else self._gradient_scaler
-        self._operand = kernels.layer_kernels().operand
+        self._operand, self._fused = kernels.layer_kernels().operand, kernels.fused
         self._narrow_weight: Operand | None = None
 
     @torch.no_grad()
@@ -96,7 +96,7 @@ class Linear:
             grad_input, summing = self._sum(partial, beside=True)
         total = self.weight.main_grad
         if self._in_fp8:
-            fp8.add_product(total, gradient.columns, gradient.factor, x.columns, x.factor)
+            fp8.add_product(total, gradient, x, self._fused)
         else:
             add_product(total, gradient.rows.T, x.rows)
         if summing is not None:

@@ -174,11 +174,12 @@ class _Fp8Gradients(_Gradients):
         grad_hidden = fp8.product(
             gradient.rows, gradient.factor, weight.columns, weight.factor, self.hidden.dtype
         )
-        factors = gradient.columns, gradient.factor, inputs.columns, inputs.factor
         if rows.start == 0:
-            self.weight = fp8.product(*factors, torch.float32)
+            self.weight = fp8.product(
+                gradient.columns, gradient.factor, inputs.columns, inputs.factor, torch.float32
+            )
         else:
-            fp8.add_product(self.weight, *factors)
+            fp8.add_product(self.weight, gradient, inputs, fused)
         if self.bias is not None and grad_bias is not None:
             self.bias += grad_bias
         fused(cross_entropy.add_target_terms)(

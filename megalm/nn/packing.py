@@ -7,12 +7,16 @@ import numpy as np
 from megalm.config import RunConfig
 
 _ALIGNMENT = 16  # rows on each rank; fp8's matrix kernels take no other multiple
+# From so many samples on, the micro-batches' token counts lie close together. They then take few
+# sizes even of a finer set.
+_MANY_SAMPLES = 256
 
 
-def padded_size(count: int, ranks: int = 1) -> int:
-    """One of 16 sizes for each doubling, so that allocators and kernel caches see few shapes."""
+def padded_size(count: int, ranks: int = 1, is_fine: bool = False) -> int:
+    """Round up to one of 16 sizes for each doubling, or with `is_fine` of 64, so that allocators
+    and kernel caches see few shapes."""
     unit = _ALIGNMENT * ranks
-    unit <<= max((count // unit).bit_length() - 5, 0)
+    unit <<= max((count // unit).bit_length() - (7 if is_fine else 5), 0)
     return max(-(-count // unit), 1) * unit
 
 
@@ -39,7 +43,8 @@ def fitted_size(count: int, config: RunConfig) -> int:
     """A full micro-batch gets no more padding than it must."""
     ranks = config.parallel.tensor * config.parallel.context
     capacity, unit = config.train.micro_batch_size * config.data.seq_length, _ALIGNMENT * ranks
-    return min(padded_size(count, ranks), -(-capacity // unit) * unit)
+    is_fine = config.train.micro_batch_size >= _MANY_SAMPLES
+    return min(padded_size(count, ranks, is_fine), -(-capacity // unit) * unit)
 
 
 def pack(parts: Sequence[np.ndarray], size: int, padding: int = 0) -> np.ndarray:
