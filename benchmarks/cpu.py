@@ -12,7 +12,6 @@ are padded to their longest sample. Speed counts no padding.
 import argparse
 import json
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -116,13 +115,13 @@ def compare(task: Task, config: RunConfig, steps: int) -> dict[str, Any]:
 
     tokens = sum(len(sample.ids) for step in samples[WARM_UP_STEPS:] for sample in step)
     ours, theirs = (np.array(times[WARM_UP_STEPS:]) for times in seconds.values())  # [steps, 2]
-    wall_ratios, cpu_ratios = (theirs / ours).T
+    wall_ratio, cpu_ratio = theirs.sum(axis=0) / ours.sum(axis=0)
     return {
         "threads": torch.get_num_threads(),
         "megalm_tokens_per_s": round(tokens / ours[:, 0].sum()),
         "transformers_tokens_per_s": round(tokens / theirs[:, 0].sum()),
-        "ratio": round(statistics.median(wall_ratios), 2),
-        "ratio_by_cpu_time": round(statistics.median(cpu_ratios), 2),
+        "ratio": round(wall_ratio, 2),
+        "ratio_by_cpu_time": round(cpu_ratio, 2),
         "megalm_loss": round(float(our_step.metrics["loss"]), 3),  # type: ignore[arg-type]
         "transformers_loss": round(loss.item(), 3),
     }
