@@ -87,7 +87,7 @@ CASES = {
     "report": Case("report long", ("train",)),
     "patch": Case(
         "patch --input records.jsonl --output-prefix patched --entropy-model entropy "
-        "--patch-size 4.5",
+        "--threshold 5.5",
         ("train, entropy model",),
     ),
     "embed": Case("embed bert --input records.jsonl --to out.npy", ("train, BERT on raw text",)),
