@@ -112,7 +112,6 @@ def flash_takes(dtype: torch.dtype, channels: int) -> bool:
 
 def short_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Options) -> Tensor:
     """Attend on our Triton kernel, which is made for short sequences and narrow windows."""
-    k, v = _for_each_query(q, k, v)
     band = segments.band(how.causal, how.window)
     return banded.banded_attention(q, k, v, band, how.scale, how.dropout)
 
@@ -134,14 +133,19 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Opt
     causal, window, dropout, scale = how
     assert window is None
     shape = -1, segments.max_seqlen_q
-    q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, *_for_each_query(q, k, v)))
+    if not flash_takes(q.dtype, q.shape[2]):
+        k, v = _for_each_query(q, k, v)
+    is_grouped = k.shape[1] < q.shape[1]
+    q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, k, v))
     backends = _WITHOUT_CUDNN
     # A prompt has a new length each time. FlashAttention was written for the GPUs before Hopper.
     is_for_cudnn = q.is_cuda and segments.cache is None and cudnn_keeps_rate(dropout)
     if is_for_cudnn and torch.cuda.get_device_capability() >= (9, 0):
         backends = [SDPBackend.CUDNN_ATTENTION, *backends]
     with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
-        out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
+        out = F.scaled_dot_product_attention(
+            q, k, v, None, dropout, causal, scale=scale, enable_gqa=is_grouped
+        )
     return out.transpose(1, 2).flatten(0, 1)
 
 

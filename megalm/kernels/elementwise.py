@@ -228,10 +228,15 @@ def _activated(x: Tensor, activation: Activation) -> Tensor:
 
 
 def _rotated(x: Tensor, cosines: Tensor, sines: Tensor, heads: Heads) -> Tensor:
+    """Turn each pair (a, b) into (a cos - b sin, b cos + a sin).
+
+    It is written without a `stack`, whose parts Inductor would store in fp32 and read again.
+    """
     pairs, dim = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
-    a, b = x.float().unflatten(-1, pairs).unbind(dim)
-    cos, sin = (part.unflatten(-1, pairs).select(dim, 0) for part in (cosines, sines))
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2).to(x.dtype)
+    partners = x.float().unflatten(-1, pairs).flip(dim).flatten(-2)
+    channel = torch.arange(heads.channels, device=x.device)
+    is_first = channel % 2 == 0 if heads.interleaved else channel < heads.channels // 2
+    return (x.float() * cosines + partners * torch.where(is_first, -sines, sines)).to(x.dtype)
 
 
 def _fp32(x: Tensor | None) -> Tensor:

@@ -130,8 +130,7 @@ class Activations:
         groups = math.lcm(groups, layout.tensor * layout.context)
         is_kept = self._train.recompute != "selective"
         count += 2 * heads + 2 * groups + heads * (layout.context > 1 and is_kept)
-        # Only FlashAttention takes grouped keys as they are, and full samples go to it in a window.
-        if is_kept and groups < heads and (stack.reach is None or self.value == FP32):
+        if is_kept and groups < heads and self.value == FP32:  # whose kernel takes no grouped keys
             count += 2 * heads - 2 * groups * (layout.context == 1)
         return count * stack.head_size
 

@@ -76,6 +76,7 @@ def unpacked(words):
 
 
 def masked_attention(q, k, v, visible, kept):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhc,khc->hqk", q, k) * 0.3
     weights = scores.masked_fill(~visible, -1e30).softmax(-1) * visible * kept
     return torch.einsum("hqk,khc->qhc", weights, v)
@@ -126,6 +127,13 @@ def test_bytes_read_only_the_slots_of_their_patch():
     k, v = random(2 * len(counts), 2, 2, 64).unbind(2)
     band = cross.band_of_reads(reads, len(counts), slots=2)
     compare_attention(random(len(reads), 2, 64), k, v, band, visible, 0.0)
+
+
+def test_query_heads_share_their_groups_keys():
+    band = Segments.of([30, 50], 50, current_device()).band(False, None)
+    is_first = torch.arange(80, device=current_device()) < 30
+    visible = is_first[:, None] == is_first
+    compare_attention(random(80, 6, 32), random(80, 2, 32), random(80, 2, 32), band, visible, 0.1)
 
 
 def test_a_query_without_keys_gets_zeros():

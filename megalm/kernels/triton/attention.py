@@ -2,7 +2,7 @@
 
 FlashAttention and cuDNN give each sequence tiles of 128 x 128 scores, of which a molecule of 45
 tokens fills an eighth. Here the tiles are smaller and lie across the packed sequences, and a mask
-keeps each query to its range. That covers short sequences, narrow windows, and BLT's bytes reading
+keeps each query to its range. That covers short sequences, narrow windows, and bytes reading
 the slots of their patch. The algorithm is FlashAttention-2's, with no atomic sums.
 """
 
@@ -39,7 +39,7 @@ def banded_attention(
 ) -> Tensor:
     """Attend from [queries, heads, channels] to [keys, heads, channels] within the band.
 
-    A query whose range is empty gets zeros.
+    `k` and `v` may have fewer heads. A query whose range is empty gets zeros.
     """
     return _BandedAttention.apply(q, k, v, band, scale, dropout)
 
@@ -65,7 +65,7 @@ class _BandedAttention(torch.autograd.Function):
         context.band = band
         context.save_for_backward(q, k, v, output, log_sums, keep)
         _attention_forward[triton.cdiv(queries, FORWARD.queries), heads](
-            *map(_with_strides, (q, k, v, output)),
+            *_with_layouts(q, k, v, output),
             log_sums,
             band.first_key,
             band.end_key,
@@ -83,10 +83,10 @@ class _BandedAttention(torch.autograd.Function):
         if len(q) == len(k):  # laid out as the joint projection, whose gradient needs no copy then
             grad_q, grad_k, grad_v = q.new_empty(len(q), heads, 3, q.shape[2]).unbind(2)
         else:
-            grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+            grad_q, grad_k, grad_v = (x.new_empty(len(x), *q.shape[1:]) for x in (q, k, v))
         deltas = torch.empty_like(log_sums)
         _attention_backward_queries[triton.cdiv(len(q), BACKWARD_QUERIES.queries), heads](
-            *map(_with_strides, (q, k, v, output, grad_output, grad_q)),
+            *_with_layouts(q, k, v, output, grad_output, grad_q),
             log_sums,
             deltas,
             band.first_key,
@@ -96,7 +96,7 @@ class _BandedAttention(torch.autograd.Function):
             **_launch_options(BACKWARD_QUERIES),
         )
         _attention_backward_keys[triton.cdiv(len(k), BACKWARD_KEYS.keys), heads](
-            *map(_with_strides, (q, k, v, grad_output, grad_k, grad_v)),
+            *_with_layouts(q, k, v, grad_output, grad_k, grad_v),
             log_sums,
             deltas,
             band.first_query,
@@ -105,11 +105,14 @@ class _BandedAttention(torch.autograd.Function):
             **context.settings,
             **_launch_options(BACKWARD_KEYS),
         )
+        if (groups := k.shape[1]) < heads:
+            grad_k, grad_v = (x.unflatten(1, (groups, -1)).sum(dim=2) for x in (grad_k, grad_v))
         return grad_q, grad_k, grad_v, None, None, None
 
 
-def _with_strides(heads: Tensor) -> tuple[Tensor, int, int]:
-    return heads, heads.stride(0), heads.stride(1)
+def _with_layouts(q: Tensor, *others: Tensor) -> list[tuple[Tensor, int, int, int]]:
+    """Return each tensor with its strides, and the query heads that share one of its heads."""
+    return [(x, x.stride(0), x.stride(1), q.shape[1] // x.shape[1]) for x in (q, *others)]
 
 
 def _launch_options(tiling: Tiling) -> dict[str, int]:
@@ -148,7 +151,16 @@ def draw_band_mask(band: Band, heads: int, rate: float) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["rate", "slots"])
-def _draw_band_mask(keep, seed, rate, first_key, end_key, queries, slots, QUERIES: tl.constexpr):
+def _draw_band_mask(
+    keep: tl.tensor,
+    seed: tl.tensor,
+    rate: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    queries: tl.tensor,
+    slots: tl.tensor,
+    QUERIES: tl.constexpr,
+) -> None:
     start, head = tl.program_id(0) * QUERIES, tl.program_id(1)
     rows = start + tl.arange(0, QUERIES)
     first, end = _span(first_key, end_key, start, queries, QUERIES)
@@ -161,35 +173,50 @@ def _draw_band_mask(keep, seed, rate, first_key, end_key, queries, slots, QUERIE
 
 
 @triton.jit
-def _span(firsts, ends, start, count, ROWS: tl.constexpr):
+def _span(
+    firsts: tl.tensor, ends: tl.tensor, start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the range that covers the ranges of a tile's rows."""
     last = tl.minimum(start + ROWS, count) - 1
     return tl.load(firsts + start), tl.load(ends + last)
 
 
 @triton.jit
-def _tile_at(tensor, start, count, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+def _tile_at(
+    tensor: tl.tuple, start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the addresses of some tokens of this program's head, and which of them exist."""
-    base, token_stride, head_stride = tensor
+    base, token_stride, head_stride, sharing = tensor
+    head = tl.program_id(1) // sharing
     rows = tl.arange(0, ROWS)[:, None]
-    corner = base + tl.cast(start, tl.int64) * token_stride + tl.program_id(1) * head_stride
+    corner = base + tl.cast(start, tl.int64) * token_stride + head * head_stride
     return corner + (rows * token_stride + tl.arange(0, CHANNELS)[None, :]), start + rows < count
 
 
 @triton.jit
-def _load_tile(tensor, start, count, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+def _load_tile(
+    tensor: tl.tuple, start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tensor:
     addresses, exists = _tile_at(tensor, start, count, ROWS, CHANNELS)
     return tl.load(addresses, mask=exists, other=0.0)
 
 
 @triton.jit
-def _store_tile(tensor, values, start, count):
+def _store_tile(tensor: tl.tuple, values: tl.tensor, start: tl.tensor, count: tl.tensor) -> None:
     addresses, exists = _tile_at(tensor, start, count, values.shape[0], values.shape[1])
     tl.store(addresses, values, mask=exists)
 
 
 @triton.jit
-def _is_kept(keep, rows, key_start, offsets, queries, slots, KEYS: tl.constexpr):
+def _is_kept(
+    keep: tl.tensor,
+    rows: tl.tensor,
+    key_start: tl.tensor,
+    offsets: tl.tensor,
+    queries: tl.tensor,
+    slots: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
     """Return the dropout mask of a tile. `rows` and the keys' `offsets` are broadcast together."""
     words = keep + tl.program_id(1) * slots * queries + rows
     word = tl.load(words + key_start // 32 % slots * queries, mask=rows < queries, other=0)
@@ -202,23 +229,23 @@ def _is_kept(keep, rows, key_start, offsets, queries, slots, KEYS: tl.constexpr)
 
 @triton.jit(do_not_specialize=["slots"])
 def _attention_forward(
-    q,
-    k,
-    v,
-    output,
-    log_sums,
-    first_key,
-    end_key,
-    keep,
-    queries,
-    keys,
-    scale,
-    keep_scale,
-    slots,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    output: tl.tuple,
+    log_sums: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    keep: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    keep_scale: tl.tensor,
+    slots: tl.tensor,
     CHANNELS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     """Write a tile of queries' output, and the base-2 logarithm of their softmax's sum."""
     start = tl.program_id(0) * QUERIES
     rows = start + tl.arange(0, QUERIES)
@@ -256,26 +283,26 @@ def _attention_forward(
 
 @triton.jit(do_not_specialize=["slots"])
 def _attention_backward_queries(
-    q,
-    k,
-    v,
-    output,
-    grad_output,
-    grad_q,
-    log_sums,
-    deltas,
-    first_key,
-    end_key,
-    keep,
-    queries,
-    keys,
-    scale,
-    keep_scale,
-    slots,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    output: tl.tuple,
+    grad_output: tl.tuple,
+    grad_q: tl.tuple,
+    log_sums: tl.tensor,
+    deltas: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    keep: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    keep_scale: tl.tensor,
+    slots: tl.tensor,
     CHANNELS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     """Write a tile of queries' gradient, and their deltas: each output times its gradient."""
     start = tl.program_id(0) * QUERIES
     rows = start + tl.arange(0, QUERIES)
@@ -310,26 +337,26 @@ def _attention_backward_queries(
 
 @triton.jit(do_not_specialize=["slots"])
 def _attention_backward_keys(
-    q,
-    k,
-    v,
-    grad_output,
-    grad_k,
-    grad_v,
-    log_sums,
-    deltas,
-    first_query,
-    end_query,
-    keep,
-    queries,
-    keys,
-    scale,
-    keep_scale,
-    slots,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    grad_output: tl.tuple,
+    grad_k: tl.tuple,
+    grad_v: tl.tuple,
+    log_sums: tl.tensor,
+    deltas: tl.tensor,
+    first_query: tl.tensor,
+    end_query: tl.tensor,
+    keep: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    keep_scale: tl.tensor,
+    slots: tl.tensor,
     CHANNELS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     """Write the gradients of a tile of keys and values. Its scores are [keys, queries]."""
     start = tl.program_id(0) * KEYS
     offsets = tl.arange(0, KEYS)[:, None]

@@ -23,7 +23,9 @@ def fixed_point(rate: float) -> int:
 
 
 @triton.jit
-def keep_word(seed, rate, first, second, third):
+def keep_word(
+    seed: tl.tensor, rate: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor
+) -> tl.tensor:
     """Return 32 bits for each of the counters, of which each is 0 with the probability `rate`.
 
     An OR with a random word takes the probability of a set bit from p to (p + 1) / 2, and an AND
@@ -40,7 +42,9 @@ def keep_word(seed, rate, first, second, third):
 
 
 @triton.jit(do_not_specialize=["rate"])
-def _draw_mask(mask, seed, rate, words, BLOCK: tl.constexpr):
+def _draw_mask(
+    mask: tl.tensor, seed: tl.tensor, rate: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(mask + at, keep_word(tl.load(seed), rate, at, 0, 0), mask=at < words)
 
@@ -54,7 +58,9 @@ def draw_mask(rows: int, width: int, rate: float, device: torch.device) -> Tenso
 
 
 @triton.jit
-def load_mask(mask, row, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def load_mask(
+    mask: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """Return which values of a row `draw_mask`'s mask keeps.
 
     It reads bytes, as a thread holds 8 neighbouring values of 16 bits.

@@ -107,34 +107,36 @@ def _launch_options(width: int, values_per_warp: int) -> dict[str, int]:
 
 
 @triton.jit
-def _load(matrix, row, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _load(
+    matrix: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, COLUMNS)
     return tl.load(matrix + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(matrix, row, values, WIDTH: tl.constexpr):
+def _store(matrix: tl.tensor, row: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
     columns = tl.arange(0, values.shape[0])
     tl.store(matrix + row * WIDTH + columns, values, mask=columns < WIDTH)
 
 
 @triton.jit
 def _add_and_norm(
-    stream,
-    branch,
-    bias,
-    keep,
-    gain,
-    shift,
-    total,
-    normed,
-    mean,
-    inverse,
-    keep_scale,
-    eps,
+    stream: tl.tensor,
+    branch: tl.tensor,
+    bias: tl.tensor,
+    keep: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    total: tl.tensor,
+    normed: tl.tensor,
+    mean: tl.tensor,
+    inverse: tl.tensor,
+    keep_scale: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     values = _load(stream, row, WIDTH, COLUMNS)
     if branch is not None:
@@ -161,24 +163,24 @@ def _add_and_norm(
 
 @triton.jit
 def _add_and_norm_backward(
-    grad_stream,
-    grad_normed,
-    total,
-    mean,
-    inverse,
-    keep,
-    gain,
-    grad_total,
-    grad_branch,
-    sums,
-    rows,
-    keep_scale,
+    grad_stream: tl.tensor,
+    grad_normed: tl.tensor,
+    total: tl.tensor,
+    mean: tl.tensor,
+    inverse: tl.tensor,
+    keep: tl.tensor,
+    gain: tl.tensor,
+    grad_total: tl.tensor,
+    grad_branch: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    keep_scale: tl.tensor,
     IS_POST: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     SUMS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     grad_gain = tl.zeros([COLUMNS], tl.float32)
     grad_shift = tl.zeros([COLUMNS], tl.float32)
     grad_bias = tl.zeros([COLUMNS], tl.float32)

@@ -101,7 +101,7 @@ def write_operand(
 
 
 @triton.jit
-def _factor_bits(largest_bits, MOST: tl.constexpr, STEP: tl.constexpr):
+def _factor_bits(largest_bits: tl.tensor, MOST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Return the bits of the factor for a largest value. It is infinite if that is not finite."""
     ratio = largest_bits.to(tl.float32, bitcast=True) / MOST
     exponent = ((ratio.to(tl.int32, bitcast=True) >> 23) & 255) + 1
@@ -111,15 +111,15 @@ def _factor_bits(largest_bits, MOST: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def _write_operand(
-    arguments,
-    matrix,
-    transposed,
-    factor,
-    sums,
-    row_count,
-    tiles,
-    guess,
-    findings,  # the bits of the largest value, and of the factor that the first launch used
+    arguments: tl.tuple,
+    matrix: tl.tensor,
+    transposed: tl.tensor,
+    factor: tl.tensor,
+    sums: tl.tensor,
+    row_count: tl.tensor,
+    tiles: tl.tensor,
+    guess: tl.tensor,
+    findings: tl.tensor,  # the bits of the largest value, and of the first launch's factor
     MOST: tl.constexpr,
     STEP: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -129,7 +129,7 @@ def _write_operand(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     IS_SECOND: tl.constexpr,
-):
+) -> None:
     program = tl.program_id(0)
     end = program + 1
     if IS_SECOND:

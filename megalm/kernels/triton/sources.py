@@ -43,13 +43,22 @@ def softmax_off_target(logits: Tensor, ids: Tensor, log_total: Tensor, row_scale
 
 
 @triton.jit
-def _load(matrix, rows, columns, inside, WIDTH: tl.constexpr):
+def _load(
+    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     addresses = matrix + rows[:, None] * WIDTH + columns[None, :]
     return tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _load_biased(matrix, bias, rows, columns, inside, WIDTH: tl.constexpr):
+def _load_biased(
+    matrix: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     values = _load(matrix, rows, columns, inside, WIDTH)
     if bias is not None:
         values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
@@ -57,12 +66,20 @@ def _load_biased(matrix, bias, rows, columns, inside, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _copy(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr):
+def _copy(
+    arguments: tl.tuple,
+    rows: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
     return _load(arguments[0], rows, columns, inside, WIDTH)
 
 
 @triton.jit
-def _value_and_slope(x, NAME: tl.constexpr):
+def _value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the activation function and its derivative. Each function is x times a gate."""
     if NAME == "swiglu":
         gate = tl.sigmoid(x)
@@ -82,7 +99,15 @@ def _value_and_slope(x, NAME: tl.constexpr):
 
 
 @triton.jit
-def _activated(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, NAME: tl.constexpr):
+def _activated(
+    arguments: tl.tuple,
+    rows: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    NAME: tl.constexpr,
+) -> tl.tensor:
     wide, bias = arguments[0], arguments[1]
     if NAME == "swiglu" or NAME == "geglu":
         gate = _load_biased(wide, bias, rows, columns, inside, 2 * WIDTH)
@@ -95,8 +120,14 @@ def _activated(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, NAME
 
 @triton.jit
 def _activation_gradient(
-    arguments, rows, part, columns, inside, WIDTH: tl.constexpr, NAME: tl.constexpr
-):
+    arguments: tl.tuple,
+    rows: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    NAME: tl.constexpr,
+) -> tl.tensor:
     grad_output, wide, bias = arguments[0], arguments[1], arguments[2]
     gradient = _load(grad_output, rows, columns, inside, WIDTH)
     if NAME == "swiglu" or NAME == "geglu":
@@ -112,7 +143,15 @@ def _activation_gradient(
 
 
 @triton.jit
-def _joined_heads(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr):
+def _joined_heads(
+    arguments: tl.tuple,
+    rows: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
     q, k, v = arguments
     groups: tl.constexpr = MODE[0]
     group_queries: tl.constexpr = MODE[1]
@@ -126,8 +165,14 @@ def _joined_heads(arguments, rows, part, columns, inside, WIDTH: tl.constexpr, M
 
 @triton.jit
 def _softmax_off_target(
-    arguments, rows, part, columns, inside, WIDTH: tl.constexpr, MODE: tl.constexpr
-):
+    arguments: tl.tuple,
+    rows: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
     logits, ids, log_total, row_scale, row_count = arguments
     exists = rows < row_count
     scores = _load(logits, rows, columns, inside, WIDTH)

@@ -45,7 +45,7 @@ class Bert(Stack):
         guesses = torch.cat([self._best_ids(some) for some in states.masked.split(_AT_ONCE)])
         targets = own_tokens(batch.tensor("targets"), self.context_group)
         hits = {"masked_lm": (guesses == targets).sum()}
-        if states.first_tokens is not None:
+        if states.first_tokens is not None and states.swapped is not None:
             orders = self._order_logits(states.first_tokens).argmax(dim=1)
             hits["sentence_order"] = (orders == states.swapped).sum()
         return self._losses(states, batch), hits
