@@ -16,7 +16,7 @@ from megalm import hub
 from megalm.data.tokenizers.files import has_tokenizer
 from megalm.errors import UserError, summary_of
 from megalm.family.hf_config import is_transformers
-from megalm.runtime.devices import current_device
+from megalm.runtime.devices import current_device, turn_off_tf32
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ class Pretrained:
             new = {key for key in new if _UNTRAINED not in key}
         if new:
             raise UserError(f"{self.name} lacks {len(new)} of its weights, such as {min(new)}.")
+        turn_off_tf32()
         return model.to(current_device())
 
     def max_length(self, model: Any, wanted: int | None) -> int:

@@ -1,1 +1,1 @@
-"""The two kernel sets, as Megatron's layer specs: `te` (Transformer Engine) and `torch`."""
+"""The kernel sets, as Megatron's layer specs: `te` (Transformer Engine), `torch` and `mixed`."""

@@ -20,7 +20,8 @@ from megalm.kernels.triton import attention as banded
 # On CUDA the remaining backend, MATH, would hold the whole score matrix.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _WINDOW_QUERIES = 256
-_SHORT = 160  # keys that a usual query sees, up to which the Triton kernel is the fastest
+_SHORT = 160  # keys that a usual query sees, up to which the Triton kernel is taken
+_MOST_EMPTY = 15  # segments, which `with_padding` appends to a few hundred or fewer
 _WIDEST_MASK = 1024  # keys; that kernel stores a bit of dropout for each that a query may see
 
 
@@ -88,7 +89,9 @@ def _is_short(tokens: int, segments: Segments, how: Options) -> bool:
     """Return whether a sequence of the mean length gives each query few keys."""
     if how.dropout and keys_in_reach(segments.max_seqlen_q, how.causal, how.window) > _WIDEST_MASK:
         return False
-    return keys_in_reach(tokens // len(segments.lengths), how.causal, how.window) <= _SHORT
+    sequences = max(len(segments.lengths) - _MOST_EMPTY, 1)
+    length = min(tokens // sequences, segments.max_seqlen_q)
+    return keys_in_reach(length, how.causal, how.window) <= _SHORT
 
 
 def banded_takes(dtype: torch.dtype, channels: int) -> bool:
@@ -138,8 +141,8 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Opt
     is_grouped = k.shape[1] < q.shape[1]
     q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, k, v))
     backends = _WITHOUT_CUDNN
-    # A prompt has a new length each time. FlashAttention was written for the GPUs before Hopper.
-    is_for_cudnn = q.is_cuda and segments.cache is None and cudnn_keeps_rate(dropout)
+    # cuDNN plans a kernel for each shape. FlashAttention was written for the GPUs before Hopper.
+    is_for_cudnn = q.is_cuda and segments.shape_recurs and cudnn_keeps_rate(dropout)
     if is_for_cudnn and torch.cuda.get_device_capability() >= (9, 0):
         backends = [SDPBackend.CUDNN_ATTENTION, *backends]
     with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():

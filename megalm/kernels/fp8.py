@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+ALIGNMENT = 16  # each size of a product is a multiple of this
 
 
 class Operand(NamedTuple):

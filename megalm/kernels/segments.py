@@ -19,6 +19,7 @@ class Segments(PackedSeqParams):
     lengths: Sequence[int] = ()
     cache: "KeyValueCache | None" = None  # only the `torch` kernels read it
     first_position: int = 0
+    shape_recurs: bool = True  # not so for a caller's texts, which have a new length each time
     real_tokens: int | None = None  # before the padding, if there is any
     rotations: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # RoPE's, by kind
     bands: dict[tuple[bool, int | None], Band] = field(default_factory=dict)
@@ -71,6 +72,7 @@ class KeyValueCache:
         assert tokens == 1 or not self.length
         segments = Segments.of([tokens], tokens, device)
         segments.cache, segments.first_position = self, self.length
+        segments.shape_recurs = False
         self.length += tokens
         return segments
 

@@ -48,7 +48,7 @@ class Head(tensor_parallel.ColumnParallelLinear):
         self.real_rows = vocab_size - self.first_id
         self.kernels = kernels
         self.scalers: list[fp8.Scaler] = []  # of the weight, the input and the logits' gradient
-        if in_fp8 and kernels.uses_triton and self.output_size_per_partition % 16 == 0:
+        if in_fp8 and kernels.uses_triton and self.output_size_per_partition % fp8.ALIGNMENT == 0:
             formats = fp8.VALUES, fp8.VALUES, fp8.GRADIENTS
             self.scalers = [fp8.Scaler(dtype, current_device()) for dtype in formats]
 
@@ -85,7 +85,8 @@ class _Loss(torch.autograd.Function):
         ids, is_scored = targets - head.first_id, targets != NO_TARGET
         gradients = None
         if learns:
-            kind = _Fp8Gradients if head.scalers else _Gradients
+            in_fp8 = head.scalers and len(hidden) % fp8.ALIGNMENT == 0
+            kind = _Fp8Gradients if in_fp8 else _Gradients
             gradients = kind(head, hidden, weight, bias)
         losses = []
         for rows in _slices(hidden, len(weight)):

@@ -150,8 +150,9 @@ class Stack(Model):
         positions = torch.arange(length, device=ids.device).expand_as(ids)
         embedded = self._embed(ids[real], positions[real], types if self.token_types else None)
         lengths = [count for count in real.sum(dim=1).tolist() if count]
-        hidden = self._transform(embedded, Segments.of(lengths, length, ids.device))
-        return self.vocabulary_logits(hidden)
+        segments = Segments.of(lengths, length, ids.device)
+        segments.shape_recurs = False
+        return self.vocabulary_logits(self._transform(embedded, segments))
 
     def packed_logits(self, ids: Tensor, positions: Tensor, segments: Segments) -> Tensor:
         """For a whole model: [tokens, vocabulary] from [tokens]."""

@@ -77,7 +77,8 @@ class Activations:
     def layer(self, stack: LayerConfig, tokens: int) -> float:
         """What one keeps: the inputs of its norms, products and attention, and dropout's masks."""
         width, ffn, queries = stack.hidden_size, stack.ffn_width, stack.heads * stack.head_size
-        outer = 4 * width + 2 * width / self.value * bool(stack.dropout)
+        mask_bytes = width if stack.experts else width / 8  # ours have a bit for each value
+        outer = 4 * width + 2 * mask_bytes / self.value * bool(stack.dropout)
         inner = self._attention(stack) + FP32 * stack.heads / self.value
         if experts := stack.experts:  # with even loads. Each tensor rank has the routed tokens
             outer += (FP32 * (width + 2 * experts.count)) / self.value - width

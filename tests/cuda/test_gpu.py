@@ -162,7 +162,8 @@ def test_full_size_models_learn_real_text(tmp_path, name, tokenizer, precision, 
             "optimizer.lr=3e-4",
             "schedule.warmup_steps=20",
         )
-        assert (ON_CUDNN in capsys.readouterr().out) == (kernels == "te")
+        is_on_cudnn = kernels == "te" and name == "gpt-125m"  # it would round BERT's dropout
+        assert (ON_CUDNN in capsys.readouterr().out) == is_on_cudnn
         assert series(run, "skipped_updates")[-1] < 10
         ends[kernels] = series(run, "loss")[-1]
         assert series(run, "eval_loss")[-1] < 0.75 * series(run, "loss")[0]

@@ -5,13 +5,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from megalm.kernels import fp8
 from megalm.models.bert.config import BertConfig
 from megalm.nn import NO_TARGET, Batch, StageContext
 from megalm.nn.stack import Stack
 from megalm.parallel.context import own_tokens, rows_at, share_of_rows
 
 _AT_ONCE = 1024  # masked tokens whose logits are held
-_FP8_ROWS = 16  # fp8's matrix kernels take only multiples of this
 
 
 class _ScoredStates(NamedTuple):
@@ -67,7 +67,7 @@ class Bert(Stack):
             return _ScoredStates(self.states(batch, masked_at))
         if self.can_select:
             starts = batch.tensor("sample_starts")
-            padded_starts = F.pad(starts, (0, -len(starts) % _FP8_ROWS))
+            padded_starts = F.pad(starts, (0, -len(starts) % fp8.ALIGNMENT))
             hidden = self.states(batch, torch.cat([masked_at, padded_starts]))
             masked, first_tokens = hidden.split([len(masked_at), len(padded_starts)])
             return _ScoredStates(masked, first_tokens[: len(starts)], batch.tensor("swapped"))
