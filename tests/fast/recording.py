@@ -45,7 +45,7 @@ class Graph:
         for operator, args, kwargs, result in self.calls:
             again = operator(*args, **kwargs)
             for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                if old is not None:
+                if old is not None and not old._is_zerotensor():
                     old.data.copy_(new)
 
 

@@ -8,7 +8,10 @@ from tests.helpers import extra, saved_tensors, train, write_config
 
 
 def weights_after_a_step(file, name, *settings):
-    run = train(file, "train.steps=1", f"run.dir={file.parent / name}", *settings)
+    """Unclipped, as the last bit of the gradient's norm depends on the order of the groups."""
+    run = train(
+        file, "train.steps=1", "optimizer.clip=0", f"run.dir={file.parent / name}", *settings
+    )
     return {k: v for k, v in saved_tensors(run).items() if k.startswith("weights.")}
 
 
