@@ -299,6 +299,11 @@ def _operand(given: Arguments) -> TritonPrice:
     return TritonPrice(traffic=0 if given["IS_SECOND"] else bytes_of(given))
 
 
+def _cross_entropy(given: Arguments) -> TritonPrice:
+    """It reads the logits, and writes them too if it gives their gradient."""
+    return TritonPrice(traffic=bytes_of(given["logits"]) * (1 + (given["is_scored"] is not None)))
+
+
 def _dropout_mask(name: str, given: Arguments) -> TritonPrice:
     """Its arithmetic is about 190 instructions a word, at the rate of fp32's multiply-adds."""
     return TritonPrice(arithmetic_seconds=2 * 190 * given[name].numel() / PRODUCT[4])
@@ -310,6 +315,7 @@ TRITON_PRICES: dict[str, Callable[[Arguments], TritonPrice]] = {
     "_attention_backward_queries": partial(_banded_attention, 3, 1),
     "_attention_backward_keys": partial(_banded_attention, 4, 3),
     "_write_operand": _operand,
+    "_cross_entropy": _cross_entropy,
     "_draw_mask": partial(_dropout_mask, "mask"),
     "_draw_band_mask": partial(_dropout_mask, "keep"),
 }

@@ -25,8 +25,9 @@ from typing import Any
 import stepping
 import torch
 from cases import Case
+from workloads import MICRO_BATCHES
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS, MOST_WARM_UP_STEPS = 3, 16
 FEWEST_TIMED, MOST_TIMED, TIMED_SECONDS = 3, 15, 2.5
 KERNELS_KEPT = 40
 NO_MEMORY = re.compile("out of (GPU )?memory|ALLOC_FAILED|OutOfMemory")
@@ -39,6 +40,8 @@ class Contestant(stepping.Observer):
         self._case, self._race = case, race
         self._has_all_memory = False
         self._steps = 0
+        self._warm_up_steps: int | None = None
+        self._replays: list[int] = []  # of CUDA graphs, by the end of each step
         self._figures: dict[str, Any] = {}
         self._trainer: Any = None
         self._timed: list[tuple[float, int]] = []  # each step's seconds and tokens
@@ -82,16 +85,29 @@ class Contestant(stepping.Observer):
         loss = run()
         torch.cuda.synchronize()
         now, self._steps = time.perf_counter(), self._steps + 1
-        if self._steps == WARM_UP_STEPS:
+        if self._warm_up_steps is None and self._is_warm():
+            self._warm_up_steps = self._steps
             if self._case.is_ours:
                 _require_no_memory_shortage()  # which would have cost it its CUDA graphs
             self._ask("ready")
-        elif self._steps > WARM_UP_STEPS + 1:  # in the one between, the others' kernels drain
+        elif self._warm_up_steps and self._steps > self._warm_up_steps + 1:
+            # In the step between, the others' kernels drain.
             self._timed.append((now - self._last_end, tokens))
         self._last_end = now
         is_long_enough = sum(seconds for seconds, _ in self._timed) >= TIMED_SECONDS
         if len(self._timed) >= (FEWEST_TIMED if is_long_enough else MOST_TIMED):
             self._send_figures(loss)
+
+    def _is_warm(self) -> bool:
+        """Return whether the warm-up is over. With CUDA graphs it lasts while they are recorded."""
+        graphs = self._trainer and self._trainer.graphs
+        if not graphs or graphs.problem:
+            return self._steps >= WARM_UP_STEPS
+        self._replays.append(graphs.replays)
+        if self._steps < WARM_UP_STEPS:
+            return False
+        only_replayed = self._replays[-1] - self._replays[-3] == 2 * MICRO_BATCHES
+        return only_replayed or self._steps == MOST_WARM_UP_STEPS
 
     def _send_figures(self, loss: float) -> None:
         speeds = [tokens / seconds for seconds, tokens in self._timed]

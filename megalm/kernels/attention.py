@@ -20,7 +20,9 @@ from megalm.kernels.triton import attention as banded
 # On CUDA the remaining backend, MATH, would hold the whole score matrix.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _WINDOW_QUERIES = 256
-_SHORT = 160  # keys that a usual query sees, up to which the Triton kernel is taken
+# The keys that a usual query sees, up to which our Triton kernel is taken. It was timed only on
+# Hopper with heads of 64 channels, where it uses instructions that torch's FlashAttention does not.
+_SHORT, _SHORT_ON_HOPPER = 160, 640
 _MOST_EMPTY = 15  # segments, which `with_padding` appends to a few hundred or fewer
 _WIDEST_MASK = 1024  # keys; that kernel stores a bit of dropout for each that a query may see
 
@@ -73,25 +75,37 @@ class Attention(torch.nn.Module):
     def _kernel_for(self, q: Tensor, segments: Segments, how: Options) -> Callable[..., Tensor]:
         """Choose by sizes alone, and not by the lengths, as a CUDA graph replays the choice."""
         tokens, _, channels = q.shape
-        if (
-            self.uses_triton
-            and banded_takes(q.dtype, channels)
-            and _is_short(tokens, segments, how)
-        ):
-            return short_attention
-        is_full = len(segments.lengths) * segments.max_seqlen_q == tokens
-        if is_full and how.window is None:
+        is_dense = len(segments.lengths) * segments.max_seqlen_q == tokens and how.window is None
+        if self.uses_triton and banded_takes(q.dtype, channels):
+            has_cudnn = is_dense and _cudnn_serves(q, segments, how)
+            reaches_further = _is_hopper(q) and channels <= 64 and not has_cudnn
+            if _is_short(tokens, segments, how, _SHORT_ON_HOPPER if reaches_further else _SHORT):
+                return short_attention
+        if is_dense:
             return full_attention
         return flash_attention if flash_takes(q.dtype, channels) else grouped_attention
 
 
-def _is_short(tokens: int, segments: Segments, how: Options) -> bool:
-    """Return whether a sequence of the mean length gives each query few keys."""
+def _is_short(tokens: int, segments: Segments, how: Options, most_keys: int) -> bool:
+    """Return whether a sequence of the mean length gives each query so few keys."""
     if how.dropout and keys_in_reach(segments.max_seqlen_q, how.causal, how.window) > _WIDEST_MASK:
         return False
     sequences = max(len(segments.lengths) - _MOST_EMPTY, 1)
     length = min(tokens // sequences, segments.max_seqlen_q)
-    return keys_in_reach(length, how.causal, how.window) <= _SHORT
+    return keys_in_reach(length, how.causal, how.window) <= most_keys
+
+
+def _is_hopper(q: Tensor) -> bool:
+    return q.is_cuda and torch.cuda.get_device_capability()[0] == 9
+
+
+def _cudnn_serves(q: Tensor, segments: Segments, how: Options) -> bool:
+    """Return whether a dense batch goes to cuDNN, which plans a kernel for each shape.
+
+    FlashAttention was written for the GPUs before Hopper, and is taken there.
+    """
+    is_recent = q.is_cuda and torch.cuda.get_device_capability() >= (9, 0)
+    return is_recent and segments.shape_recurs and cudnn_keeps_rate(how.dropout)
 
 
 def banded_takes(dtype: torch.dtype, channels: int) -> bool:
@@ -141,9 +155,7 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, how: Opt
     is_grouped = k.shape[1] < q.shape[1]
     q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, k, v))
     backends = _WITHOUT_CUDNN
-    # cuDNN plans a kernel for each shape. FlashAttention was written for the GPUs before Hopper.
-    is_for_cudnn = q.is_cuda and segments.shape_recurs and cudnn_keeps_rate(dropout)
-    if is_for_cudnn and torch.cuda.get_device_capability() >= (9, 0):
+    if _cudnn_serves(q, segments, how):
         backends = [SDPBackend.CUDNN_ATTENTION, *backends]
     with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
         out = F.scaled_dot_product_attention(

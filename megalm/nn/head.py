@@ -16,6 +16,7 @@ from megalm.config.model import LOGITS_AT_ONCE
 from megalm.kernels import cross_entropy, fp8
 from megalm.kernels.base import Kernels
 from megalm.kernels.linear import add_product
+from megalm.kernels.triton import cross_entropy as triton_cross_entropy
 from megalm.kernels.triton import sources
 from megalm.kernels.triton.operands import write_operand
 from megalm.nn.batch import NO_TARGET
@@ -47,6 +48,12 @@ class Head(tensor_parallel.ColumnParallelLinear):
         self.first_id = self.tp_group.rank() * self.output_size_per_partition
         self.real_rows = vocab_size - self.first_id
         self.kernels = kernels
+        if kernels.uses_triton:
+            self._summary = triton_cross_entropy.summary
+            self.losses_and_gradient = triton_cross_entropy.losses_and_gradient
+        else:
+            self._summary = kernels.fused(cross_entropy.summary)
+            self.losses_and_gradient = kernels.fused(cross_entropy.losses_and_gradient)
         self.scalers: list[fp8.Scaler] = []  # of the weight, the input and the logits' gradient
         if in_fp8 and kernels.uses_triton and self.output_size_per_partition % fp8.ALIGNMENT == 0:
             formats = fp8.VALUES, fp8.VALUES, fp8.GRADIENTS
@@ -63,7 +70,7 @@ class Head(tensor_parallel.ColumnParallelLinear):
 
     def summary(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's log-sum-exp and its target's logit, over all tensor ranks."""
-        log_total, wanted = self.kernels.fused(cross_entropy.summary)(logits, ids)
+        log_total, wanted = self._summary(logits, ids)
         if (ranks := self.tp_group.size()) == 1:
             return log_total, wanted
         every = log_total.new_empty(ranks, 2, len(wanted))
@@ -136,8 +143,7 @@ class _Gradients:
         """Add the gradients of these rows, and return their losses."""
         head, fused = self._head, self._head.kernels.fused
         if head.tp_group.size() == 1:
-            both = fused(cross_entropy.losses_and_gradient)
-            losses, gradient = both(logits, ids, is_scored, head.z_loss)
+            losses, gradient = head.losses_and_gradient(logits, ids, is_scored, head.z_loss)
         else:
             log_total, wanted = head.summary(logits, ids)
             losses = log_total - wanted

@@ -1,5 +1,9 @@
 """Which attention kernel a micro-batch gets."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
@@ -37,9 +41,11 @@ class Backends(TorchDispatchMode):
         ([512] * 4, {"kv_heads": 1}, (9, 0), "cudnn"),
         ([512] * 4, {}, (8, 0), "flash"),
         ([512] * 4, {"attention_dropout": 0.125}, (9, 0), "cudnn"),
-        ([512] * 4, {"attention_dropout": 0.1}, (9, 0), "flash"),
-        ([512] * 4, {"window": 100}, (9, 0), "triton"),
-        ([500, 300], {}, (9, 0), "flash"),
+        ([512] * 4, {"attention_dropout": 0.1}, (9, 0), "triton"),
+        ([512] * 4, {"attention_dropout": 0.1}, (10, 0), "flash"),
+        ([512] * 4, {"window": 100}, (8, 0), "triton"),
+        ([500, 300], {}, (9, 0), "triton"),
+        ([500, 300], {}, (8, 0), "flash"),
         ([45] * 200 + [512], {"attention_dropout": 0.1}, (9, 0), "triton"),
     ],
 )
@@ -75,3 +81,20 @@ def test_the_engine_gives_cudnn_no_rate_that_it_would_round(tmp_path, rate, is_o
     kernels = EngineKernels(compiles=False)
     with built(tmp_path, SHAPE | {"attention_dropout": rate}, 512, None, kernels, "bf16"):
         assert ("with cuDNN attention" in kernels.describe()) == is_on_cudnn
+
+
+@pytest.mark.skipif(not HAVE_TE, reason="Transformer Engine is not installed")
+def test_the_engine_takes_torchs_cudnn_and_not_the_toolkits_older_one(tmp_path):
+    older = "unsigned long cudnnGetVersion() { return 90100; }"
+    compiler = ["gcc", "-shared", "-xc", "-", "-o", tmp_path / "libcudnn.so.9"]
+    subprocess.run(compiler, input=older, text=True, check=True)
+    program = (
+        "from megalm.runtime import libraries; libraries.import_megatron();"
+        "assert 'transformer_engine' not in libraries.unusable;"
+        "print(open('/proc/self/maps').read())"
+    )
+    environment = os.environ | {"CUDA_PATH": str(tmp_path)}
+    environment.pop("CUDNN_HOME", None)
+    loaded = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert "libcudnn.so" in loaded
+    assert str(tmp_path) not in loaded

@@ -14,6 +14,7 @@ from megalm.kernels.layer_kernels import Residual
 from megalm.kernels.segments import Segments
 from megalm.kernels.torch import TorchKernels
 from megalm.kernels.triton.attention import banded_attention
+from megalm.kernels.triton.cross_entropy import losses_and_gradient
 
 pytestmark = pytest.mark.null_gpu
 MOST_SHARED_BYTES = 99 * 1024  # of a block on Ada, which has the least. An A100 has 163 KiB
@@ -36,6 +37,8 @@ def launch_every_kernel(has_fp8):
         saved = kernels.add_and_norm(residual, rows, rows, True, None)[2]
         kernels.add_and_norm_backward(residual, saved, rows, rows, True, None)
     wide, heads = values(1024, 3072), (values(1024, 12, 64),) * 3
+    ids = torch.zeros(64, dtype=torch.long, device=device)
+    losses_and_gradient(values(64, 50304), ids, ids > 0, 0.0)
     for scaler in [None, fp8.Scaler(fp8.GRADIENTS, device)][: 1 + has_fp8]:
         kernels.activate_backward(wide, wide, values(3072), Activation("gelu", False), scaler)
         kernels.heads_backward(heads, (None, None), Heads(12, 64, False), True, scaler)
@@ -57,7 +60,7 @@ def test_the_triton_kernels_fit(tmp_path, monkeypatch, capability):
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     launch_every_kernel(has_fp8=capability >= 89)
 
-    assert len(compiled) == 8
+    assert len(compiled) == 10
     for kernel in set().union(*compiled.values()):
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]

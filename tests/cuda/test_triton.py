@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from megalm.kernels import attention as attention_choice
 from megalm.kernels import fp8
 from megalm.kernels.band import Band
+from megalm.kernels.cross_entropy import LIFT
 from megalm.kernels.elementwise import ACTIVATION_FUNCTIONS, Activation, Heads, Norm
 from megalm.kernels.layer_kernels import Residual
 from megalm.kernels.segments import Segments
 from megalm.kernels.torch import TorchKernels
-from megalm.kernels.triton import attention, dropout
+from megalm.kernels.triton import attention, cross_entropy, dropout
 from megalm.models.blt import cross
 from megalm.nn import NO_TARGET, head
 from megalm.runtime.devices import current_device
@@ -217,7 +218,7 @@ def test_activations_are_the_definition(name, narrow):
     activation = Activation(name, is_gated=name.endswith("glu"))
     columns = 144 * (1 + activation.is_gated)
     wide, bias, grad_output = 2 * random(80, columns), random(columns), random(80, 144)
-    output = KERNELS.activate(wide, bias, activation, scaler_of(fp8.VALUES))
+    output = KERNELS.activate(wide, bias, activation, scaler_of(narrow and fp8.VALUES))
     grad_wide, grad_bias = KERNELS.activate_backward(
         grad_output, wide, bias, activation, scaler_of(narrow)
     )
@@ -226,7 +227,7 @@ def test_activations_are_the_definition(name, narrow):
     if activation.is_gated:
         expected = expected * (wide + bias)[:, 144:]
     expected.backward(grad_output.double())
-    assert_operand_near(output, expected, fp8.VALUES)
+    assert_operand_near(output, expected, narrow and fp8.VALUES)
     assert_operand_near(grad_wide, wide.grad, narrow)
     assert_near(grad_bias, bias.grad)
 
@@ -255,6 +256,24 @@ def test_an_fp8_operand_does_not_depend_on_the_one_before(dtype):
     for broken in (torch.inf, torch.nan):
         values[70, 150] = broken
         assert not KERNELS.operand(values, used).factor.isfinite()
+
+
+@pytest.mark.parametrize(("width", "z_loss"), [(50_304, 0.0), (203, 0.01)])
+def test_cross_entropy_is_the_definition(width, z_loss):
+    logits = 4 * random(6, width)
+    logits[:, -5:] = torch.finfo(DTYPE).min  # the vocabulary's padding
+    ids = torch.tensor([0, 7, width - 6, NO_TARGET, 100, 101], device=current_device())
+    (reference,) = exact(logits)
+    expected = F.cross_entropy(reference, ids, ignore_index=NO_TARGET, reduction="none")
+    log_totals, is_scored = reference.logsumexp(dim=1), ids != NO_TARGET
+    (expected.sum() + z_loss * log_totals[is_scored].square().sum()).backward()
+
+    log_total, wanted = cross_entropy.summary(logits, ids + width)  # another rank has the targets
+    assert_near(log_total[is_scored], log_totals[is_scored], 1e-6)
+    assert not wanted[is_scored].any()
+    losses, gradient = cross_entropy.losses_and_gradient(logits, ids, is_scored, z_loss)
+    assert_near(losses[is_scored], expected[is_scored], 1e-6)
+    assert_near(gradient / LIFT, reference.grad)
 
 
 @pytest.mark.parametrize("z_loss", [0.0, 0.01])

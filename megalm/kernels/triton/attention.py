@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-FORWARD = Tiling(64, 64, 4, 2)
-BACKWARD_QUERIES = Tiling(64, 64, 4, 2)
-BACKWARD_KEYS = Tiling(32, 64, 4, 2)
+# The fastest of eight on an H200, for ranges of 2 to 1,024 keys.
+FORWARD = BACKWARD_QUERIES = Tiling(64, 32, 4, 3)
+BACKWARD_KEYS = Tiling(32, 64, 4, 3)
 
 
 def banded_attention(

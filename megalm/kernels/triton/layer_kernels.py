@@ -19,6 +19,8 @@ from megalm.kernels.triton import norm, sources
 from megalm.kernels.triton.dropout import draw_mask
 from megalm.kernels.triton.operands import write_operand
 
+_WITH_ERF = ("gelu", "geglu")  # on an H200, Inductor's erf takes longer than reading its input
+
 
 class TritonLayerKernels(LayerKernels):
     def operand(self, values: Tensor, scaler: Scaler | None) -> Operand:
@@ -90,7 +92,7 @@ class TritonLayerKernels(LayerKernels):
     def activate(
         self, wide: Tensor, bias: Tensor | None, activation: Activation, scaler: Scaler | None
     ) -> Operand:
-        if scaler is None:
+        if scaler is None and activation.name not in _WITH_ERF:
             return super().activate(wide, bias, activation, None)
         return write_operand(sources.activated(wide, bias, activation), scaler)[0]
 

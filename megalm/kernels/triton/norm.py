@@ -11,13 +11,14 @@ from torch import Tensor
 
 from megalm.kernels.elementwise import Norm
 from megalm.kernels.triton.dropout import load_mask
+from megalm.kernels.triton.sums import sum_rows
 
 WIDEST = 8192  # beyond it, a row's sums do not fit the registers
 
 
-FORWARD_VALUES_PER_WARP = 512
-BACKWARD_VALUES_PER_WARP = 256
-BACKWARD_PROGRAMS = 1056  # each writes its own sums, so that their order is fixed
+# These were the fastest on an H200, at widths of 512 to 2,048.
+_VALUES_PER_WARP = 512
+_BACKWARD_WARPS = 2112  # in all. Each program writes its own sums, so that their order is fixed
 _FEWEST_ROWS = 8  # of a backward program, or its sums would be much of the traffic
 
 
@@ -53,7 +54,7 @@ def add_and_norm(
         inverse,
         keep_scale,
         norm.eps,
-        **_launch_options(width, FORWARD_VALUES_PER_WARP),
+        **_launch_options(width),
     )
     return total, normed, mean, inverse
 
@@ -76,7 +77,8 @@ def add_and_norm_backward(
     rows, width = grad_stream.shape
     grad_total = grad_stream if gain is None else torch.empty_like(grad_stream)
     grad_branch = grad_total if keep is None else torch.empty_like(grad_stream)
-    programs = min(triton.cdiv(rows, _FEWEST_ROWS), BACKWARD_PROGRAMS)
+    options = _launch_options(width)
+    programs = min(triton.cdiv(rows, _FEWEST_ROWS), _BACKWARD_WARPS // options["num_warps"])
     vectors = 3 if has_bias or mean is not None else 1
     sums = grad_stream.new_empty(programs, vectors, width, dtype=torch.float32)
     _add_and_norm_backward[(programs,)](
@@ -95,14 +97,14 @@ def add_and_norm_backward(
         IS_POST=norm.is_post,
         HAS_BIAS=has_bias,
         SUMS=vectors,
-        **_launch_options(width, BACKWARD_VALUES_PER_WARP),
+        **options,
     )
-    return grad_total, grad_branch, sums.sum(dim=0)
+    return grad_total, grad_branch, sum_rows(sums.flatten(1)).view(vectors, width)
 
 
-def _launch_options(width: int, values_per_warp: int) -> dict[str, int]:
+def _launch_options(width: int) -> dict[str, int]:
     columns = max(triton.next_power_of_2(width), 32)
-    warps = min(max(columns // values_per_warp, 1), 16)
+    warps = min(max(columns // _VALUES_PER_WARP, 1), 16)
     return {"WIDTH": width, "COLUMNS": columns, "num_warps": warps}
 
 

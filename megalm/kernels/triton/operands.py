@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megalm.kernels import fp8
 from megalm.kernels.fp8 import Operand, Scaler
+from megalm.kernels.triton.sums import sum_rows
 
 # A factor's exponent is a multiple of this. The largest gradient varies much between
 # micro-batches, and e5m2 has range to spare.
@@ -23,15 +24,9 @@ _EXPONENT_STEP = {fp8.VALUES: 1, fp8.GRADIENTS: 4}
 _SECOND_LAUNCH_PROGRAMS = 1056  # enough to fill a GPU, and few enough to end quickly
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-
-
-# Each side is shorter than the count of threads. Triton would otherwise lay out the whole tile as
-# it does a bias or the sums, and pass it through shared memory for that.
-TILING = Tiling(64, 64, 4)
+# A tile's sides are shorter than the count of threads. Triton would otherwise lay out the whole
+# tile as it does a bias or the sums, and pass it through shared memory for that.
+_TILE_COLUMNS, _WARPS = 64, 4
 
 
 class Source(NamedTuple):
@@ -47,6 +42,7 @@ class Source(NamedTuple):
     width: int
     parts: int = 1
     mode: Any = None  # a constant, for which the kernel is compiled
+    tile_rows: int = 64
 
 
 def write_operand(
@@ -57,8 +53,8 @@ def write_operand(
     Without `is_stored` only the sums are written.
     """
     like, columns = source.arguments[0], source.parts * source.width
-    row_tiles = triton.cdiv(source.rows, TILING.rows)
-    tiles = row_tiles * source.parts * triton.cdiv(source.width, TILING.columns)
+    row_tiles = triton.cdiv(source.rows, source.tile_rows)
+    tiles = row_tiles * source.parts * triton.cdiv(source.width, _TILE_COLUMNS)
 
     operand = Operand(like.new_empty(source.rows, columns) if is_stored and not scaler else None)
     sums = like.new_empty(row_tiles, columns, dtype=torch.float32) if sums_columns else None
@@ -88,16 +84,16 @@ def write_operand(
             MODE=source.mode,
             WIDTH=source.width,
             PARTS=source.parts,
-            ROWS=TILING.rows,
-            COLUMNS=TILING.columns,
+            ROWS=source.tile_rows,
+            COLUMNS=_TILE_COLUMNS,
             IS_SECOND=is_second,
-            num_warps=TILING.warps,
+            num_warps=_WARPS,
         )
 
     launch(tiles, sums, is_second=False)
     if scaler:
         launch(min(tiles, _SECOND_LAUNCH_PROGRAMS), None, is_second=True)
-    return operand, None if sums is None else sums.sum(dim=0)
+    return operand, None if sums is None else sum_rows(sums)
 
 
 @triton.jit

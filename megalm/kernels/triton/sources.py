@@ -7,6 +7,9 @@ from torch import Tensor
 from megalm.kernels.elementwise import Activation, Heads
 from megalm.kernels.triton.operands import Source
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_ACTIVATION_ROWS = 32  # of a tile. Their arithmetic takes many registers, and 64 was slower
+
 
 def copy_of(matrix: Tensor) -> Source:
     rows, width = matrix.shape
@@ -15,7 +18,7 @@ def copy_of(matrix: Tensor) -> Source:
 
 def activated(wide: Tensor, bias: Tensor | None, activation: Activation) -> Source:
     width = wide.shape[1] // (1 + activation.is_gated)
-    return Source(_activated, (wide, bias), len(wide), width, mode=activation.name)
+    return Source(_activated, (wide, bias), len(wide), width, 1, activation.name, _ACTIVATION_ROWS)
 
 
 def activation_gradient(
@@ -25,7 +28,9 @@ def activation_gradient(
     rows, width = grad_output.shape
     parts = 1 + activation.is_gated
     arguments = grad_output, wide, bias
-    return Source(_activation_gradient, arguments, rows, width, parts, activation.name)
+    return Source(
+        _activation_gradient, arguments, rows, width, parts, activation.name, _ACTIVATION_ROWS
+    )
 
 
 def joined_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Source:
@@ -79,19 +84,30 @@ def _copy(
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Return 1 / x for an x of at least 1, in two instructions. A division takes about eight."""
+    return tl.rsqrt(x * x)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return _reciprocal(1 + tl.exp2(x * -_LOG2_E))
+
+
+@triton.jit
 def _value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the activation function and its derivative. Each function is x times a gate."""
     if NAME == "swiglu":
-        gate = tl.sigmoid(x)
+        gate = _sigmoid(x)
         gate_slope = gate * (1 - gate)
     elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        gate = _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
         gate_slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
     else:
         # The normal distribution by Abramowitz and Stegun's 26.2.17, which errs by under 7.5e-8,
         # like fp32 itself. It shares its exponential with the slope.
-        gate_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-        t = tl.fdiv(1.0, 1 + 0.2316419 * tl.abs(x))
+        gate_slope = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * _LOG2_E))
+        t = _reciprocal(1 + 0.2316419 * tl.abs(x))
         series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
         tail = gate_slope * t * (0.319381530 + t * (-0.356563782 + t * series))
         gate = tl.where(x < 0, tail, 1 - tail)
@@ -176,7 +192,8 @@ def _softmax_off_target(
     logits, ids, log_total, row_scale, row_count = arguments
     exists = rows < row_count
     scores = _load(logits, rows, columns, inside, WIDTH)
-    softmax = tl.exp(scores - tl.load(log_total + rows, mask=exists, other=0.0)[:, None])
+    log_totals = tl.load(log_total + rows, mask=exists, other=0.0)
+    softmax = tl.exp2((scores - log_totals[:, None]) * _LOG2_E)
     gradient = softmax * tl.load(row_scale + rows, mask=exists, other=0.0)[:, None]
     targets = tl.load(ids + rows, mask=exists, other=-1).to(tl.int32)
     return tl.where(columns[None, :] == targets[:, None], 0.0, gradient)

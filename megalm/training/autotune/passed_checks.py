@@ -52,5 +52,6 @@ def _machine() -> tuple[object, ...]:
     for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         source.update(file.read_bytes())
     driver = _DRIVER.read_text() if _DRIVER.exists() else None
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    # `torch.backends.cudnn.version` would raise for an older cuDNN, which may well pass the check.
+    cudnn = torch._C._cudnn.getVersionInt() if torch.cuda.is_available() else None
     return device_name(), driver, torch.version.cuda, cudnn, versions, source.hexdigest()
