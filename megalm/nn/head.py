@@ -4,7 +4,7 @@ A slice's gradient is known as soon as its softmax is, so the forward pass works
 and the backward pass only scales them. Nothing is computed twice.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -153,7 +153,8 @@ class _Gradients:
         torch.mm(gradient, self._weight, out=self.hidden[rows])
         add_product(self.weight, gradient.T, self._inputs[rows], replaces=rows.start == 0)
         if self.bias is not None:
-            self.bias += gradient.sum(dim=0, dtype=torch.float32)
+            _, grad_bias = head.kernels.layer_kernels().summed_operand(gradient, True, None)
+            self.bias.add_(cast(Tensor, grad_bias))
         return losses
 
 

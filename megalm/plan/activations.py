@@ -11,6 +11,8 @@ from megalm.config import LayerConfig, Layout, RunConfig, spec_of
 from megalm.config.model import FP32, LOGITS_AT_ONCE
 from megalm.config.training import TrainConfig
 
+_LONGEST_WITH_MASK = 640  # up to here attention may take our kernel, which keeps a bit for a score
+
 
 def value_bytes(config: RunConfig) -> int:
     return FP32 if config.train.precision == "fp32" else 2
@@ -40,6 +42,7 @@ class Activations:
         self.value, self.layout = value_bytes(config), layout
         self.samples = config.train.micro_batch_size
         self.positions = self.samples * config.data.seq_length
+        self._length = config.data.seq_length
         self._model, self._train, self._spec = config.model, config.train, spec_of(config.model)
         self._layer = self.layer(config.model, self.positions)
         self._working = self.working(config.model, self.positions)
@@ -80,6 +83,8 @@ class Activations:
         mask_bytes = width if stack.experts else width / 8  # ours have a bit for each value
         outer = 4 * width + 2 * mask_bytes / self.value * bool(stack.dropout)
         inner = self._attention(stack) + FP32 * stack.heads / self.value
+        if stack.attention_dropout and self._length <= _LONGEST_WITH_MASK:
+            inner += stack.heads * (self._length + 32) / 8 / self.value
         if experts := stack.experts:  # with even loads. Each tensor rank has the routed tokens
             outer += (FP32 * (width + 2 * experts.count)) / self.value - width
             inner += experts.active * (self.layout.tensor * width + (3 + 2 * stack.is_gated) * ffn)
@@ -101,14 +106,16 @@ class Activations:
         return self.size(tokens, 2 * width, wide)
 
     def head(self, scored_share: float) -> float:
-        """The output layer's gradient in fp32, and beside it a slice of the logits with their
-        gradient, or its own copy in the weights' precision."""
+        """Return the output layer's gradient in fp32, and beside it a slice of the logits."""
         tokens, weights = self.positions / self.layout.context, self.word_weights
         logits = tokens * scored_share * weights / self._model.hidden_size
         logits /= math.ceil(logits / LOGITS_AT_ONCE)
-        copy = weights * (self.value < FP32)
+        in_fp8 = self._train.precision == "fp8"
+        if in_fp8 or self.layout.tensor > 1:  # or else their gradient overwrites them
+            logits *= 2
         states = tokens * self._model.hidden_size * (1 + 2 * scored_share)
-        return FP32 * weights + self.value * (max(2 * logits, copy) + states) + 2 * self._input
+        weight_bytes = FP32 + 3 * in_fp8  # with the weight in fp8, and a slice's gradient of it
+        return weight_bytes * weights + self.value * (logits + states) + 2 * self._input
 
     @property
     def word_weights(self) -> float:
@@ -126,8 +133,9 @@ class Activations:
         """Channels: the queries, keys, values and output, and the copies that are made of them."""
         layout, heads, groups = self.layout, stack.heads, stack.key_value_heads
         count = (heads + 2 * groups) * stack.qk_norm
-        if stack.experts:  # Megatron's own layer, whose norms copy their inputs
-            count += (heads + groups) * stack.qk_norm
+        # Megatron's own layer, whose norms copy their inputs, and whose values keep the projection.
+        if stack.experts and (stack.qk_norm or layout.context == 1):
+            count += heads + groups
         groups = math.lcm(groups, layout.tensor * layout.context)
         is_kept = self._train.recompute != "selective"
         count += 2 * heads + 2 * groups + heads * (layout.context > 1 and is_kept)
