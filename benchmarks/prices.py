@@ -29,6 +29,7 @@ from torch.utils._pytree import tree_leaves
 #   [5] flash-attention's pull requests 2439 and 2597, on other cards: 12% to 40%
 #   [6] a judgement; fp32 is three quarters of the datasheet's rate
 GPU = os.environ.get("GPU", "h200")
+#   [7] fitted to its kernels' times on an H200, for molecules, BERT's 512 tokens and a window
 COPY = {"h200": 4.3e12, "h100": 3.0e12}[GPU]  # [1]
 STREAM = 0.9 * COPY  # Triton's kernels, and ATen's on dense tensors of one type [6]
 UNEVEN = 2.0e12  # ATen's other kernels: strides, mixed types, reductions, indices [6]
@@ -39,6 +40,7 @@ ATTENTION = {  # forward and backward, by backend and channels [4]; "efficient" 
     "flash": {64: (330e12, 303e12), 128: (372e12, 332e12)},
     "efficient": {64: (165e12, 150e12), 128: (185e12, 165e12)},
 }
+BANDED = 330e12, 430e12  # our own attention, forward and backward [7]
 TILE = 128  # attention works on whole tiles of so many queries and keys
 TILE_START = 100, 290  # what a tile of queries costs beyond its keys, in keys; both passes [4]
 DROPOUT, MASK = 1.3, 1.3  # factors on attention's time [5], [6]
@@ -259,7 +261,7 @@ def triton_traffic(source: str, given: Arguments) -> float:
 
 
 def _banded_attention(products: int, needed_products: int, given: Arguments) -> TritonPrice:
-    """Price a kernel of our attention at FlashAttention's rates, on its own tiles."""
+    """Price one of the three kernels of our attention, by the tiles that it visits."""
     by_keys = "first_query" in given
     tile, step = given["QUERIES"], given["KEYS"]
     if by_keys:
@@ -274,7 +276,7 @@ def _banded_attention(products: int, needed_products: int, given: Arguments) -> 
     scores = tile * (step * int(steps.sum()) + len(starts) * TILE_START[0])
 
     _, heads, channels = given["q"][0].shape
-    rate = ATTENTION["flash"][64 if channels <= 64 else 128][products > 2]
+    rate = BANDED[products > 2]
     flops_per_product = 2 * heads * channels
     seconds = products * flops_per_product * scores / rate * DROPOUT**has_dropout
     flops = needed_products * flops_per_product * int((ends - firsts).sum())
