@@ -63,7 +63,7 @@ USUAL_CASES = """
     gpt:megalm-layers
     bert:megatron
     bert:megalm train.kernels=te
-    bert:megalm train.kernels=mixed
+    gpt:megalm train.kernels=mixed
     smiles:megatron
     smiles:megalm train.kernels=te
     smiles:megalm-layers
@@ -104,7 +104,7 @@ class Report:
 
     def add_case(self, case: Case, result: Record) -> None:
         gpu = gpu_of(self._machine)
-        if gpu and case.is_ours and result["outcome"] == "timed":
+        if gpu and case.is_ours and result["outcome"] == "timed" and not self._machine["is_null"]:
             result["estimated_tokens_per_s"] = round(estimated_speed(case, gpu))
         self._add({"case": str(case)} | result)
 

@@ -1,6 +1,7 @@
 """Takes the names of the machine, its user and its folders out of a text that is to be posted."""
 
 import getpass
+import ipaddress
 import re
 import socket
 from contextlib import suppress
@@ -8,12 +9,14 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# It may follow a compiler's flag, as in -I/usr/include.
-_PATH = re.compile(r"(?:(?<![\w.>\]/])|(?<=-[A-Z]))(?:~|\.\.?)?(?:/[\w.+@=~-]+)+/?")
-_URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"]+")
-_ADDRESS = re.compile(
-    r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)|(?<=\[)[\da-f]*:[\da-f:]*:[\da-f:.]+(?=\])"
+# It may follow a compiler's flag, as in -I/usr/include. A folder's name may have a few words.
+_PATH = re.compile(
+    r"(?:(?<![\w.>\]/])|(?<=-[A-Z]))(?:~|\.\.?)?(?:/[\w.+@=~-]+(?:(?: [\w()&-]+){1,4}(?=/\w))?)+/?"
 )
+_URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"]+")
+_IPV4 = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)")
+_MAYBE_IPV6 = re.compile(r"(?<![\w:])[\da-f]*:[\da-f:]*:[\da-f]+(?:%\w+)?(?![\w:])")
+_TORCHRUNS_HOST = re.compile(r"(?<=\bhost)( *: )\S+")  # its full name, which may be another
 
 
 def redacted(text: str) -> str:
@@ -24,10 +27,20 @@ def redacted(text: str) -> str:
     if len(Path.home().parts) > 1:  # it may hold spaces, at which the pattern would stop
         text = re.sub(rf"(?<![\w/]){re.escape(str(Path.home()))}(?!\w)", "~", text)
     text = _PATH.sub(_shortened, text)
-    text = _ADDRESS.sub("<address>", text)
+    text = _IPV4.sub("<address>", text)
+    text = _MAYBE_IPV6.sub(_without_address, text)
+    text = _TORCHRUNS_HOST.sub(r"\1<host>", text)
     for name, placeholder in _names().items():
         text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", placeholder, text)
-    return text
+    return re.sub(r"<host>(?:\.[A-Za-z][\w-]*)+", "<host>", text)  # with its domain
+
+
+def _without_address(match: re.Match[str]) -> str:
+    try:
+        ipaddress.IPv6Address(match[0])
+    except ValueError:  # such as a time of day
+        return match[0]
+    return "<address>"
 
 
 def _shortened(match: re.Match[str]) -> str:

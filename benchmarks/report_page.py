@@ -78,7 +78,7 @@ def _speed_section(results: dict[Case, Record], machine: Record) -> list[str]:
     titles = "Case", "Tokens/s", "Estimated", "Estimate's error", "Peak GiB", "Loss", "Ran on"
     blocks.append(_table(titles, (_case_row(case, result) for case, result in timed.items())))
     for case, result in timed.items():
-        if "muon_ms" in result:
+        if "muon_ms" in result and not machine["is_null"]:
             blocks.append(_muon_line(case, result, is_real))
     failures = [
         f"- `{case}` failed{' after it was timed' * (case in timed)}: {_code(result['error'])}"

@@ -24,6 +24,7 @@ _LONG = 8192  # tokens; cuDNN has the same kernels for any more
 class EngineAttention:
     def __init__(self, uses_triton: bool = False) -> None:
         self._uses_triton = uses_triton
+        self._would_round = False
         self._on_cudnn: dict[tuple[object, ...], bool] = {}
 
     def builder(self, longest: int) -> Callable[..., torch.nn.Module]:
@@ -38,6 +39,7 @@ class EngineAttention:
             if (window := config.window_size) not in found:
                 found[window] = has_cudnn_kernel(engine, attn_mask_type, min(longest, _LONG))
             self._on_cudnn[config.kv_channels, window, longest] = found[window]
+            self._would_round = not cudnn_keeps_rate(config.attention_dropout)
             if found[window]:
                 return engine
             return Attention(config, attn_mask_type, uses_triton=self._uses_triton, **rest)
@@ -48,7 +50,10 @@ class EngineAttention:
         if all(self._on_cudnn.values()):
             return "cuDNN attention"
         where = " in some layers" * any(self._on_cudnn.values())
-        return f"torch attention{where}, as cuDNN has none for these settings on this GPU"
+        why = "has none for these settings on this GPU"
+        if self._would_round:
+            why = "would round the dropout rate"
+        return f"torch attention{where}, as cuDNN {why}"
 
 
 class _UnderMegatron(DotProductAttention):

@@ -78,6 +78,8 @@ def test_no_file_names_the_host_the_user_or_a_folder(tmp_path, monkeypatch):
         'File "/scratch/secret/env/lib/python3.12/site-packages/torch/cuda.py", on node17:123, '
         "node17.lab.example (10.1.2.3, [fe80::1]) at tcp://secret:1 for alice, "
         "-I/opt/secret/include PATH=/secret/bin:/secret/b ../secret/x.py '/home/Alice Smith/x' "
+        "node17.secret.example 2001:db8::5ec%secret0<4321> /mnt/My secret Project/venv/x.py "
+        "host      : secret.example "
         f"in {redacting.ROOT}/megalm/api.py at step 1/5"
     )
     report = Report(tmp_path, MACHINE)

@@ -13,11 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import megalm
 from megalm.family.base import family_of
 from megalm.models.blt.meta_names import mappings
+from megalm.nn.batch import PaddedInputs
 from megalm.nn.init import initialize
 from megalm.parallel.groups import solitary
 from megalm.parallel.shards import shards
 from tests.blt.definition import dense_logits
 from tests.blt.making import META_BLT, byte_ids, gradients_of, inputs_of, row_of, write_metas
+from tests.cuda.variants import VARIANTS
 from tests.models.building import built, gradients
 
 IN_TRANSFORMERS = {
@@ -182,6 +184,18 @@ def cost(tmp_path, tokens, **settings):
     with built(tmp_path, SMALL | settings, 4096) as (family, model), Elements() as elements:
         gradients_of(family, model, [row])
     return elements
+
+
+def test_a_samples_logits_do_not_depend_on_its_place_in_the_batch(tmp_path):
+    """Every byte ends a patch, so the longer sample leaves no room for the spare one."""
+    shape = VARIANTS["blt"] | {"layers": 1, "hidden_size": 32, "heads": 2, "vocab_size": 260}
+    ids = torch.randint(4, 260, (2, 16), generator=torch.Generator().manual_seed(0))
+    real = torch.arange(16) < torch.tensor([[5], [16]])
+    with built(tmp_path, shape, 16) as (_, model), torch.no_grad():
+        initialize(model, 0)
+        short_first = model.logits(PaddedInputs(ids, real, None, real))
+        long_first = model.logits(PaddedInputs(ids.flip(0), real.flip(0), None, real.flip(0)))
+    torch.testing.assert_close(short_first, long_first.roll(5, dims=0))
 
 
 def test_time_and_memory_are_linear_in_the_bytes(tmp_path):

@@ -81,6 +81,7 @@ def test_the_engine_gives_cudnn_no_rate_that_it_would_round(tmp_path, rate, is_o
     kernels = EngineKernels(compiles=False)
     with built(tmp_path, SHAPE | {"attention_dropout": rate}, 512, None, kernels, "bf16"):
         assert ("with cuDNN attention" in kernels.describe()) == is_on_cudnn
+        assert ("would round the dropout" in kernels.describe()) != is_on_cudnn
 
 
 @pytest.mark.skipif(not HAVE_TE, reason="Transformer Engine is not installed")

@@ -8,8 +8,10 @@ import torch
 from megalm.kernels import elementwise
 from megalm.kernels.attention import Attention
 from megalm.kernels.grouped import GroupedMlp
+from megalm.kernels.linear import add_product
 from megalm.kernels.segments import Segments
 from megalm.kernels.torch import TorchKernels
+from megalm.nn import head
 from megalm.nn.fused_layer import FusedLayer
 from megalm.training.autotune.deviations import Mismatch
 from tests.checking import kernel_check_of, nearest_to_bounds
@@ -214,6 +216,21 @@ class LeavesOldGradients(GroupedMlp):
         output, _ = super().forward(x, counts, weights)
         stale = 1e-9 * self.linear_fc1.weight.unflatten(0, (len(counts), -1))[counts == 0].sum()
         return output + (stale - stale.detach()), None
+
+
+def test_a_head_whose_weight_gradient_has_only_the_targets_terms_is_rejected(tmp_path):
+    def add_targets_terms(total, gradient, inputs, replaces):
+        add_product(total, gradient.clamp(max=0), inputs, replaces)
+
+    with kernel_check_of(write_config(tmp_path, "gpt"), *SMALL, "train.precision=fp8") as check:
+        assert check.reference  # before the head is broken
+        with patch.object(head, "add_product", add_targets_terms):
+            subjects = [
+                deviation.subject
+                for deviation in check.deviations(TorchKernels(fuses_layers=True))
+                if deviation.share_of_bound > 1
+            ]
+    assert "the softmax's share of the gradient of the head's weight" in subjects
 
 
 @pytest.mark.parametrize("kind", [SkipsEmptyExperts, LeavesOldGradients])

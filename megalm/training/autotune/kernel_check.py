@@ -49,6 +49,7 @@ from megalm.training.autotune.deviations import (
     deviations_from,
     require_within_bounds,
 )
+from megalm.training.autotune.head_check import softmax_gradients
 from megalm.training.graphs import Graphs, whole_pass
 from megalm.training.prepare import Job
 
@@ -200,11 +201,12 @@ class KernelCheck:
         )
 
     def _results(self, model: Model, batches: Sequence[Batch], passes: int = 1) -> Results:
-        """Return the mean of so many passes over the batches, and then the blocks' results."""
+        """Return the mean of so many passes over the batches, and then the results of the parts."""
         sums = self._step(model, list(batches) * passes)
         results = {name: values / passes for name, values in sums.items()}
         for block in self._blocks(model):
             results |= block.results()
+        results |= softmax_gradients(model, DTYPES[self._precision])
         return results
 
     def _blocks(self, model: Model) -> list[BlockCheck]:
