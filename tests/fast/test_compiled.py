@@ -79,7 +79,7 @@ def test_the_layers_matrices_get_their_gradient_in_place(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variant", "graphs"), [("bert", 11), extra("llama", 11), extra("blt", 22)]
+    ("variant", "graphs"), [("bert", 12), extra("llama", 11), extra("blt", 22)]
 )
 def test_all_layers_and_batch_sizes_share_what_is_compiled(tmp_path, variant, graphs):
     """Each function and its backward pass, once for each kind of stack."""

@@ -52,7 +52,7 @@ def sample_arrays(
     # Attention is causal, so padding may follow a sample's patches within their segment. If that
     # gives all segments the full length, they can take the kernel for a dense batch.
     fills_rows = len(in_patches) == len(samples) and len(samples) * longest[1] == patch_size
-    fills_rows &= samples[-1].patches < longest[1]  # the last place is the spare patch's
+    fills_rows = fills_rows and samples[-1].patches < longest[1]  # leaves room for the spare patch
     if fills_rows:
         in_patches = [longest[1]] * len(samples)
     pooled_into, reads = [], []
