@@ -18,11 +18,12 @@ from megalm.plan.work import SampleWork, Work
 H100_TFLOPS, H100_BANDWIDTH = 989.0, 3.35e12  # the latter in bytes per second
 WITHIN_NODE, BETWEEN_NODES = 300e9, 40e9  # bytes that a GPU sends in a second
 _LATENCY = 5e-6  # seconds for each rank of a collective
-# What large products reach, with the 16-bit peak as 1.
-_PRODUCT_SHARE = {"bf16": 0.8, "fp16": 0.8, "fp8": 1.3, "fp32": 0.05}
+# What large products reach, with the 16-bit peak as 1. But for fp32, these and the share of the
+# bandwidth are fitted to whole steps on an H200.
+_PRODUCT_SHARE = {"bf16": 0.72, "fp16": 0.72, "fp8": 1.05, "fp32": 0.05}
 _FP32_ATTENTION_SHARE = 0.1  # of its speed in 16 bits
 _HALF_SPEED_ROWS, _HALF_SPEED_WIDTH = 256, 110  # of a rank's products
-_BANDWIDTH_SHARE = 0.8  # that the kernels reach which memory limits
+_BANDWIDTH_SHARE = 0.58  # that the kernels reach which memory limits
 _UPDATE_BYTES = 46  # that clipping, Adam and the copy to 16 bits move for each parameter
 _MUON_FLOPS = 20  # for each weight, times the hidden size
 _HOST_SECONDS = 1.5e-3  # to launch a layer's two passes without CUDA graphs

@@ -4,7 +4,6 @@ import gc
 import importlib
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -46,18 +45,6 @@ def _hidden(package: str) -> Iterator[None]:
         del sys.modules[package]
 
 
-def _point_engine_at_torchs_cudnn() -> None:
-    """Keep Transformer Engine from loading the CUDA toolkit's cuDNN over the one that torch uses.
-
-    It prefers the toolkit's, which would then serve torch too, and torch refuses an older one.
-    """
-    if "CUDNN_HOME" in os.environ or "CUDNN_PATH" in os.environ:
-        return
-    loaded = re.search(r"/.*(?=/libcudnn\.so)", Path("/proc/self/maps").read_text())
-    if loaded:
-        os.environ["CUDNN_HOME"] = loaded[0]
-
-
 @without_garbage_collection()
 def import_megatron() -> None:
     """Call this before importing any module that imports Megatron.
@@ -79,8 +66,6 @@ def import_megatron() -> None:
         return
     import torch
 
-    if torch.cuda.is_available():
-        _point_engine_at_torchs_cudnn()
     for package, modules in _OPTIONAL.items():
         if not torch.cuda.is_available():
             unusable[package] = "there is no CUDA device"

@@ -1,9 +1,5 @@
 """Which attention kernel a micro-batch gets."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
@@ -13,6 +9,7 @@ from megalm.kernels.segments import KeyValueCache, Segments
 from megalm.kernels.torch import TorchKernels
 from megalm.kernels.triton import attention as banded
 from megalm.nn.packing import padded_size, with_padding
+from megalm.training.autotune import passed_checks
 from tests.cuda.null_runs import IS_NULL
 from tests.models.building import built
 
@@ -84,18 +81,9 @@ def test_the_engine_gives_cudnn_no_rate_that_it_would_round(tmp_path, rate, is_o
         assert ("would round the dropout" in kernels.describe()) != is_on_cudnn
 
 
-@pytest.mark.skipif(not HAVE_TE, reason="Transformer Engine is not installed")
-def test_the_engine_takes_torchs_cudnn_and_not_the_toolkits_older_one(tmp_path):
-    older = "unsigned long cudnnGetVersion() { return 90100; }"
-    compiler = ["gcc", "-shared", "-xc", "-", "-o", tmp_path / "libcudnn.so.9"]
-    subprocess.run(compiler, input=older, text=True, check=True)
-    program = (
-        "from megalm.runtime import libraries; libraries.import_megatron();"
-        "assert 'transformer_engine' not in libraries.unusable;"
-        "print(open('/proc/self/maps').read())"
-    )
-    environment = os.environ | {"CUDA_PATH": str(tmp_path)}
-    environment.pop("CUDNN_HOME", None)
-    loaded = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert "libcudnn.so" in loaded
-    assert str(tmp_path) not in loaded
+def test_a_cudnn_older_than_torchs_does_not_end_the_job(monkeypatch):
+    """Importing Transformer Engine can load the system's in place of the one that torch brings."""
+    monkeypatch.setitem(torch.backends.cudnn._init.__globals__, "__cudnn_version", None)
+    monkeypatch.setattr(torch._C._cudnn, "getRuntimeVersion", lambda: (9, 1, 0))
+    monkeypatch.setattr(torch._C._cudnn, "getVersionInt", lambda: 90100)
+    assert 90100 in passed_checks._machine.__wrapped__()

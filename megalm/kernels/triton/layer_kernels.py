@@ -1,6 +1,7 @@
 """A fused layer's kernels, with our own where Inductor's would read their inputs several times.
 
-That is wherever a kernel also sums a bias's gradient or converts to fp8.
+That is wherever a kernel also sums a bias's gradient or converts to fp8. Ours also take the
+activations' gradients, which Inductor's kernels compute at about half of the memory's speed.
 """
 
 from torch import Tensor
@@ -104,8 +105,6 @@ class TritonLayerKernels(LayerKernels):
         activation: Activation,
         scaler: Scaler | None,
     ) -> tuple[Operand, Tensor | None]:
-        if bias is None and scaler is None:
-            return super().activate_backward(grad_output, wide, None, activation, None)
         gradient = sources.activation_gradient(grad_output, wide, bias, activation)
         return write_operand(gradient, scaler, sums_columns=bias is not None)
 

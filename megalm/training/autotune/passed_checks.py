@@ -52,6 +52,7 @@ def _machine() -> tuple[object, ...]:
     for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         source.update(file.read_bytes())
     driver = _DRIVER.read_text() if _DRIVER.exists() else None
-    # `torch.backends.cudnn.version` would raise for an older cuDNN, which may well pass the check.
+    # Transformer Engine may have loaded the system's cuDNN. If that is older than torch's,
+    # `torch.backends.cudnn.version` raises, although its kernels may well pass the check.
     cudnn = torch._C._cudnn.getVersionInt() if torch.cuda.is_available() else None
     return device_name(), driver, torch.version.cuda, cudnn, versions, source.hexdigest()
