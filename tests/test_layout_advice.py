@@ -109,7 +109,8 @@ def test_the_bubble_and_the_network_cost_time():
 
     staged = "parallel={tensor: 1, pipeline: 8}"
     few, many = (seconds(staged, f"train.global_batch_size={n}") for n in (8, 1024))
-    assert few / many == pytest.approx((1 + 7 / 8) / (1 + 7 / 1024), rel=0.01)
+    bubble = (1 + 7 / 8) / (1 + 7 / 1024)
+    assert bubble < few / many < 1.02 * bubble  # the update also weighs more in a small step
     for split in ("parallel.tensor=8", "parallel={tensor: 1, context: 8}"):
         assert seconds(split, per_node=4) > 1.1 * seconds(split)
     assert 1.2 < seconds("train.recompute=full") / seconds() < 1.4

@@ -182,7 +182,7 @@ def test_a_pass_that_cannot_be_recorded_trains_without_graphs_and_its_wait_is_se
     monkeypatch.setattr(Gpt, "losses", waiting)
     settings = *config_of(tmp_path, "gpt", attention_dropout=0.1), "train.precision=bf16"
     assert set(stopped_and_resumed(*settings, "train.kernels=torch")) == {(1 + 4, 0)}
-    assert "CUDA graphs of the torch kernels fail here" in "".join(capfd.readouterr())
+    assert "CUDA graphs of the torch+triton kernels fail here" in "".join(capfd.readouterr())
 
 
 def test_patch_eval_and_generate_build_only_bf16(tmp_path, capfd, monkeypatch):
