@@ -22,7 +22,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import numpy as np
 import torch
-from peers import LR, transformers_model
+from peer_inputs import LR
+from peer_transformers import transformers_model
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from workloads import SMILES

@@ -37,6 +37,8 @@ from race import Race  # noqa: E402
 from redacting import redacted  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
+from megalm.data.cache import user_cache_folder  # noqa: E402
+
 Record = dict[str, Any]
 PARTS = ("tests", "speed")
 SPARE_GIB = 2
@@ -140,8 +142,7 @@ class Report:
 def worker_environment() -> dict[str, str]:
     """The compiler's cache is kept apart from that of real runs, since the kernel check stores its
     timings there, and those taken among other processes would mislead `train.kernels=auto`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megalm")
-    cache = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or cache)
+    cache = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or user_cache_folder())
     paths = [str(ROOT), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH", "")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -1,4 +1,4 @@
-"""From trees and `key=value` overrides to a `RunConfig`, and back to YAML."""
+"""Builds a `RunConfig` from nested settings and `key=value` overrides, and writes one as YAML."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -42,7 +42,10 @@ def dump_config(config: RunConfig, *, only_given: bool = False, hide: bool = Fal
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """As one tree. A list, a section or a quoted text is YAML; all else is as it was typed."""
+    """Return the `key=value` overrides as one nested dictionary.
+
+    A list, a section or a quoted text is read as YAML. Any other value stays as it was typed.
+    """
     tree: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = map(str.strip, override.partition("="))
@@ -64,7 +67,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """From dotted keys."""
+    """Return settings with dotted keys, such as `train.steps`, as a nested dictionary."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         for name in reversed(key.split(".")):

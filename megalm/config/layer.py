@@ -25,7 +25,7 @@ _SIZES = ("layers", "hidden_size", "heads", "ffn_size", "ffn_scale", "ffn_multip
 
 @dataclass(frozen=True)
 class Count:
-    """Of parameters."""
+    """A number of parameters, by how the ranks divide them."""
 
     split: int = 0  # divided among the tensor ranks
     whole: int = 0  # on each of them
@@ -179,7 +179,7 @@ class LayerConfig(Section):
 
     @property
     def ffn_width(self) -> int:
-        """Of the MLP, or of each expert."""
+        """The inner width of the MLP, or of each expert."""
         if self.experts and self.experts.ffn_size:
             return self.experts.ffn_size
         usual = 8 * self.hidden_size // 3 if self.is_gated else 4 * self.hidden_size
@@ -188,7 +188,10 @@ class LayerConfig(Section):
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        """By their modules' names in Megatron's layer. With experts, the MLP's are one expert's."""
+        """A layer's weight matrices, by their modules' names in Megatron's layer.
+
+        With experts, the MLP's two matrices are those of one expert.
+        """
         width, ffn, bias = self.hidden_size, self.ffn_width, self.bias
         queries, keys = self.head_size * self.heads, self.head_size * self.key_value_heads
         qkv = Matrix((queries, keys, keys), width, True, bias or self.qkv_bias)
@@ -201,25 +204,27 @@ class LayerConfig(Section):
         }
 
     def matrix_of(self, key: str) -> Matrix | None:
-        """Of a layer's weight with this checkpoint key."""
+        """Return the layer's matrix that has this checkpoint key, or None for another tensor."""
         return self.matrices.get(".".join(_EXPERT.sub("", key).split(".")[-3:-1]))
 
     def joined_in(self, key: str) -> tuple[tuple[int, ...], int] | None:
-        """Of a layer's weight with this checkpoint key: the rows of each matrix that it joins, and
-        the groups that those rows are dealt into."""
+        """Return how the weight with this checkpoint key joins several matrices, as QKV does.
+
+        That is the rows of each matrix, and the number of groups that those rows are dealt into.
+        """
         groups = self.key_value_heads if key.split(".")[-2].endswith("qkv") else 1
         return (matrix.outputs, groups) if (matrix := self.matrix_of(key)) else None
 
     @property
     def layer_matrix_weights(self) -> int:
-        """That one token is multiplied by."""
+        """The number of a layer's weights that one token is multiplied by."""
         shared = sum(matrix.weights for matrix in self.matrices.values() if not matrix.is_expert)
         active = self.experts.active if self.experts else 0
         return shared + self.router_weights + active * self.expert_weights
 
     @property
     def expert_weights(self) -> int:
-        """Of one expert."""
+        """The number of weights in one expert."""
         return sum(matrix.weights for matrix in self.matrices.values() if matrix.is_expert)
 
     @property

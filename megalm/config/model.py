@@ -10,6 +10,7 @@ from megalm.config.section import EXECUTION, KEPT, RECIPE, RESULT, BelowOne, Sec
 BYTE_TOKENIZER, BYTE_IDS = "bytes", 260
 FP32 = 4  # bytes
 LOGITS_AT_ONCE = 2**28  # that the output layer holds, of a large vocabulary
+SHORT_ON_HOPPER = 640  # the keys of a usual query, up to which our attention kernel is taken there
 _VOCAB_MULTIPLE = 64  # rows on each tensor rank
 ENTROPY_CONTEXT = 8192  # bytes of a document that an entropy model reads at a time
 

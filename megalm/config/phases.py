@@ -20,7 +20,7 @@ from megalm.config.training import MicroBatch
 
 
 class _Changes(Section):
-    """What is left out stays as it was."""
+    """The keys of one section that a phase changes. A key that is left out keeps its value."""
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
@@ -69,7 +69,7 @@ class Phase(_Changes):
         return self
 
     def has_begun(self, progress: Progress) -> bool:
-        """By the step that follows."""
+        """Return whether the step after `progress` lies at or past the start of this phase."""
         if self.from_step:
             return progress.step + 1 >= self.from_step
         return progress.tokens >= (self.from_tokens or 0)

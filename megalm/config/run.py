@@ -154,7 +154,7 @@ class RunConfig(Section):
 
     @property
     def cache_dir(self) -> Path:
-        """By default beside the run folder, so that neighbouring runs share it."""
+        """The data cache's folder. By default it is beside the run's, so that runs share it."""
         if self.data.cache_dir is None:
             return self.run_dir.resolve().parent / ".megalm-cache"
         return expand_path(self.data.cache_dir, "data.cache_dir")
@@ -228,7 +228,7 @@ class RunConfig(Section):
         return config.changed(**sections)
 
     def without_secrets(self) -> Self:
-        """As it may be stored or shown."""
+        """Return a copy without its URLs' credentials, which may be stored or shown."""
         return self.model_validate(tree_without_secrets(self.model_dump(mode="json")))
 
     def with_train(self, **changes: object) -> Self:

@@ -8,10 +8,8 @@ import math
 from functools import cache
 
 from megalm.config import LayerConfig, Layout, RunConfig, spec_of
-from megalm.config.model import FP32, LOGITS_AT_ONCE
+from megalm.config.model import FP32, LOGITS_AT_ONCE, SHORT_ON_HOPPER
 from megalm.config.training import TrainConfig
-
-_LONGEST_WITH_MASK = 640  # up to here attention may take our kernel, which keeps a bit for a score
 
 
 def value_bytes(config: RunConfig) -> int:
@@ -83,7 +81,7 @@ class Activations:
         mask_bytes = width if stack.experts else width / 8  # ours have a bit for each value
         outer = 4 * width + 2 * mask_bytes / self.value * bool(stack.dropout)
         inner = self._attention(stack) + FP32 * stack.heads / self.value
-        if stack.attention_dropout and self._length <= _LONGEST_WITH_MASK:
+        if stack.attention_dropout and self._length <= SHORT_ON_HOPPER:  # a bit for each score
             inner += stack.heads * (self._length + 32) / 8 / self.value
         if experts := stack.experts:  # with even loads. Each tensor rank has the routed tokens
             outer += (FP32 * (width + 2 * experts.count)) / self.value - width

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 
 import numpy as np
-import peers
 import pytest
 import torch
+from peer_transformers import transformers_model
 from workloads import WORKLOADS
 
 import megalm
@@ -25,7 +25,7 @@ def model_of(work, folder):
 def test_the_peers_model_has_as_many_parameters(tmp_path, name):
     work = WORKLOADS[name]
     with torch.device("meta"):
-        peer = peers.transformers_model(work.model, work.vocabulary, work.length)
+        peer = transformers_model(work.model, work.vocabulary, work.length)
     # Its BERT has 512 positions for any length.
     assert parameter_count(model_of(work, tmp_path)) == pytest.approx(peer.num_parameters(), 0.01)
 

@@ -1,4 +1,4 @@
-"""What a run costs, whether it fits, and the layouts in which it would."""
+"""Reports a run's cost, whether it fits the GPUs, and the layouts that do."""
 
 from typing import Any
 

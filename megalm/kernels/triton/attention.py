@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from megalm.kernels.band import Band
+from megalm.kernels.triton.constants import LOG2_E
 from megalm.kernels.triton.dropout import draw_seed, fixed_point, keep_word
 
 CHANNELS = (16, 32, 64, 128)  # the head sizes that it takes
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _MASK_QUERIES = 128  # of a program that draws dropout
 
 
@@ -265,8 +265,8 @@ def _attention_forward(
         value = _load_tile(v, key_start, keys, KEYS, CHANNELS)
         is_seen = (offsets >= firsts - key_start) & (offsets < ends - key_start)
         scores = tl.where(is_seen, tl.dot(query, tl.trans(key)), -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, axis=1) * (scale * _LOG2_E))
-        weights = tl.exp2(scores * (scale * _LOG2_E) - new_top[:, None])
+        new_top = tl.maximum(top, tl.max(scores, axis=1) * (scale * LOG2_E))
+        weights = tl.exp2(scores * (scale * LOG2_E) - new_top[:, None])
         decay = tl.exp2(top - new_top)
         top = new_top
         total = total * decay + tl.sum(weights, axis=1)
@@ -325,7 +325,7 @@ def _attention_backward_queries(
         key = _load_tile(k, key_start, keys, KEYS, CHANNELS)
         value = _load_tile(v, key_start, keys, KEYS, CHANNELS)
         is_seen = (offsets >= firsts - key_start) & (offsets < ends - key_start)
-        weights = tl.exp2(tl.dot(query, tl.trans(key)) * (scale * _LOG2_E) - log_sum)
+        weights = tl.exp2(tl.dot(query, tl.trans(key)) * (scale * LOG2_E) - log_sum)
         grad_weights = tl.dot(grad_mixed, tl.trans(value))
         if keep is not None:
             is_kept = _is_kept(keep, rows[:, None], key_start, offsets, queries, slots, KEYS)
@@ -375,7 +375,7 @@ def _attention_backward_keys(
         grad_mixed = _load_tile(grad_output, query_start, queries, QUERIES, CHANNELS)
         log_sum = tl.load(log_sums + head_start + rows, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + head_start + rows, mask=rows < queries, other=0.0)
-        weights = tl.exp2(tl.dot(key, tl.trans(query)) * (scale * _LOG2_E) - log_sum)
+        weights = tl.exp2(tl.dot(key, tl.trans(query)) * (scale * LOG2_E) - log_sum)
         weights = tl.where((rows >= firsts) & (rows < ends), weights, 0.0)
         grad_weights = tl.dot(value, tl.trans(grad_mixed))
         kept_weights = weights

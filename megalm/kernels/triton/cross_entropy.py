@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from megalm.kernels import cross_entropy
+from megalm.kernels.triton.constants import LOG2_E
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _MOST_THREADS = 1024  # so few programs run at once that their rows fit the cache
 
@@ -77,11 +77,11 @@ def _cross_entropy(
         scores = tl.load(row_logits + columns, mask=columns < WIDTH, other=-float("inf"))
         scores = scores.to(tl.float32)
         new_tops = tl.maximum(tops, tl.max(scores, axis=1))
-        totals *= tl.exp2((tops - new_tops) * _LOG2_E)
-        totals += tl.sum(tl.exp2((scores - new_tops[:, None]) * _LOG2_E), axis=1)
+        totals *= tl.exp2((tops - new_tops) * LOG2_E)
+        totals += tl.sum(tl.exp2((scores - new_tops[:, None]) * LOG2_E), axis=1)
         tops = new_tops
     top = tl.max(tops)
-    log_total = top + tl.log(tl.sum(totals * tl.exp2((tops - top) * _LOG2_E)))
+    log_total = top + tl.log(tl.sum(totals * tl.exp2((tops - top) * LOG2_E)))
     tl.store(log_totals + row, log_total)
 
     if is_scored is not None:
@@ -91,6 +91,6 @@ def _cross_entropy(
         for start in range(0, WIDTH, 8 * THREADS):
             columns = start + offsets
             scores = tl.load(row_logits + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-            gradient = row_scale * tl.exp2((scores - log_total) * _LOG2_E)
+            gradient = row_scale * tl.exp2((scores - log_total) * LOG2_E)
             gradient = tl.where(columns == target, gradient - row_lift, gradient)
             tl.store(row_logits + columns, gradient, mask=columns < WIDTH)

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from megalm.kernels.elementwise import Activation, Heads
+from megalm.kernels.triton.constants import LOG2_E
 from megalm.kernels.triton.operands import Source
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _ACTIVATION_ROWS = 32  # of a tile. Their arithmetic takes many registers, and 64 was slower
 
 
@@ -91,7 +91,7 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return _reciprocal(1 + tl.exp2(x * -_LOG2_E))
+    return _reciprocal(1 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def _value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.te
     else:
         # The normal distribution by Abramowitz and Stegun's 26.2.17, which errs by under 7.5e-8,
         # like fp32 itself. It shares its exponential with the slope.
-        gate_slope = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * _LOG2_E))
+        gate_slope = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
         t = _reciprocal(1 + 0.2316419 * tl.abs(x))
         series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
         tail = gate_slope * t * (0.319381530 + t * (-0.356563782 + t * series))
@@ -193,7 +193,7 @@ def _softmax_off_target(
     exists = rows < row_count
     scores = _load(logits, rows, columns, inside, WIDTH)
     log_totals = tl.load(log_total + rows, mask=exists, other=0.0)
-    softmax = tl.exp2((scores - log_totals[:, None]) * _LOG2_E)
+    softmax = tl.exp2((scores - log_totals[:, None]) * LOG2_E)
     gradient = softmax * tl.load(row_scale + rows, mask=exists, other=0.0)[:, None]
     targets = tl.load(ids + rows, mask=exists, other=-1).to(tl.int32)
     return tl.where(columns[None, :] == targets[:, None], 0.0, gradient)
