@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import PrivateAttr, SerializeAsAny, field_validator, model_validator
 
 from megalm.config.data import DataConfig, parse_blend
+from megalm.config.evaluation import EvalConfig
 from megalm.config.families import family_table
 from megalm.config.layer import divisors, round_up
 from megalm.config.model import ModelConfig, StackConfig
@@ -20,7 +21,6 @@ from megalm.config.section import ARCHITECTURE, EXECUTION, Section, cache_last_c
 from megalm.config.training import (
     AutoMicroBatch,
     CheckpointConfig,
-    EvalConfig,
     ExportConfig,
     LogConfig,
     ParallelConfig,

@@ -302,19 +302,6 @@ class CheckpointConfig(Section):
     """An fsspec URL that [checkpoints are copied to](cluster.md#checkpoints), and resumed from."""
 
 
-class EvalConfig(Section):
-    """The `eval` section: when the run scores its held-out data, and how much of it."""
-
-    every: PositiveInt = 500
-    """Steps between evaluations. The last step is always evaluated, on the test data too."""
-    batches: PositiveInt | None = 20
-    """The most global batches that an evaluation scores; `null` scores all of the data."""
-    abort_above: PositiveFloat | None = None
-    """A validation loss above this, in nats, saves the run and ends it with an error."""
-    abort_after_hours: NonNegativeFloat = 0.0
-    """Hours of training before `eval.abort_above` applies."""
-
-
 class LogConfig(Section):
     """The `log` section: which metrics are written, where, and how often."""
 

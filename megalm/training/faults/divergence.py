@@ -5,8 +5,8 @@ import math
 from collections import Counter, deque
 
 from megalm.config import RunConfig
+from megalm.config.evaluation import EvalConfig
 from megalm.config.progress import Progress
-from megalm.config.training import EvalConfig
 from megalm.errors import TrainingError
 from megalm.optim.lr_schedule import planned_lr
 from megalm.training.train_module import StepResult
