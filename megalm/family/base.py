@@ -1,7 +1,7 @@
 """`Family`: how a model family turns text into samples and batches, and builds its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -136,6 +136,13 @@ class Family[C: ModelConfig, Sample](ABC):
 
     def check_coverage(self, samples: SampleSet[Sample]) -> None:  # noqa: B027
         """Raise `UserError` if a new run's training samples leave out most of their source."""
+
+    def retokenizer_from(self, other: Self) -> Callable[[Sample], Sample] | None:
+        """Return a function that writes a sample of `other` in the tokens of this family.
+
+        `other` has another tokenizer. Return None if their scores could not be compared.
+        """
+        return None
 
     def sample_token_ids(self, sample: Sample) -> list[int]:
         """Return the ids of a sample's text, for `megalm data show`."""

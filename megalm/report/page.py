@@ -5,6 +5,7 @@ Each function that is named after a section of the page returns or yields that s
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import to_hex
 
+from megalm.evaluation.tables import before_and_after
 from megalm.report import plots
 from megalm.report.runs import RunHistory
+from megalm.run_files import CONFIG, METRICS
 
 HEADING = "<h1>Training report</h1>"  # by which `megalm report` knows a file that it may replace
 
@@ -22,6 +25,10 @@ _PLOT_TITLES = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_s": "Throughput, in tokens per second",
+}
+_SOURCE_PLOT_TITLES = {
+    "eval_loss": "Validation loss by source",
+    "eval_bits_per_byte": "Validation bits per byte by source",
 }
 # These depend on what a token is. So runs share these plots only if they have the same `unit`,
 # which is their family and tokenizer.
@@ -59,7 +66,9 @@ def render_page(folders: Sequence[Path]) -> str:
             f"<title>{title}</title><style>{_STYLE}</style>",
             HEADING,
             _summary_section(runs),
+            *_branch_notes(runs),
             *_held_out_warnings(runs),
+            *_before_and_after_section(runs),
             *_bits_per_byte_section(runs),
             curves,
             *_phases_section(runs),
@@ -71,16 +80,40 @@ def render_page(folders: Sequence[Path]) -> str:
 
 
 def _read_runs(folders: Sequence[Path]) -> list[RunHistory]:
-    """Read the runs. They are called by their folders' names, or all by path if two names match."""
+    """Read the runs. They are called by their folders' names, or all by path if two names match.
+
+    The run that an anneal branches from is read too, if it is found and was not named.
+    """
+    folders = list(folders)
+    runs = []
+    parents = {}  # the number of each anneal's parent, by its own number
+    for number, folder in enumerate(folders):  # this also visits the parents that it appends
+        runs.append(RunHistory.read(folder))
+        candidates = runs[number].parent_folders()
+        known = [known_folder.resolve() for known_folder in folders]
+        for candidate in candidates:
+            if candidate == known[number] or not _is_run(candidate):
+                continue
+            if candidate not in known:
+                folders.append(candidate)
+                known.append(candidate)
+            parents[number] = known.index(candidate)
+            break
+
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
     palette = matplotlib.colormaps["tab10" if len(folders) <= 10 else "tab20"]
-    runs = []
-    for number, folder in enumerate(folders):
+    for number, run in enumerate(runs):
         colour = to_hex(palette(number % palette.N))
-        runs.append(RunHistory.read(folder, names[number], colour))
+        runs[number] = replace(run, name=names[number], colour=colour)
+    for number, parent in parents.items():
+        runs[number] = replace(runs[number], parent=runs[parent])
     return runs
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / METRICS).is_file() and (folder / CONFIG).is_file()
 
 
 def _summary_section(runs: Sequence[RunHistory]) -> str:
@@ -89,6 +122,31 @@ def _summary_section(runs: Sequence[RunHistory]) -> str:
         last_values = [run.format_last(metric, spec) for metric, spec in _SUMMARY_COLUMNS.values()]
         rows.append([_run_label(run), escape(run.status), *last_values, escape(run.unit)])
     return _table(["Run", "Status", *_SUMMARY_COLUMNS, "Tokens and losses of"], rows)
+
+
+def _branch_notes(runs: Sequence[RunHistory]) -> Iterator[str]:
+    """Yield a sentence for each anneal, which says where it branches."""
+    for run in runs:
+        if run.parent:
+            origin = f"{_run_label(run.parent)}, at the diamond in the plots"
+        elif run.start_step:
+            origin = f"{escape(str(run.settings.get('anneal.checkpoint')))}, which is not found"
+        else:
+            continue
+        yield f"<p>{_run_label(run)} is an anneal from step {run.start_step:,} of {origin}.</p>"
+
+
+def _before_and_after_section(runs: Sequence[RunHistory]) -> Iterator[str]:
+    """Yield each run's table of its sources and tasks, unless that would be a single figure."""
+    figures = []
+    for run in runs:
+        table = before_and_after(run.metrics, run.start_step)
+        if table and (len(table.rows) > 1 or len(table.titles) > table.name_columns + 1):
+            rows = [map(escape, row) for row in table.rows]
+            figures.append(_figure(_run_label(run), _table(map(escape, table.titles), rows)))
+    if figures:
+        yield "<h2>Each source, before and after</h2>"
+        yield from figures
 
 
 def _held_out_warnings(runs: Sequence[RunHistory]) -> Iterator[str]:
@@ -155,16 +213,17 @@ def _curves_section(runs: Sequence[RunHistory]) -> str:
         else:
             figures.append(_figure(title, plots.plot_metric(runs, metric)))
     for run in runs:
-        if len(run.source_curves()) > 1:
-            figures.append(_sources_figure(run))
+        for metric, title in _SOURCE_PLOT_TITLES.items():
+            if len(run.source_curves(metric)) > 1:
+                figures.append(_sources_figure(run, metric, title))
     return f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>'
 
 
-def _sources_figure(run: RunHistory) -> str:
-    """Return the figure of a run's validation loss by source, with its legend."""
-    plot, colours = plots.plot_sources(run)
+def _sources_figure(run: RunHistory, metric: str, title: str) -> str:
+    """Return the figure of a run's metric by source, with its legend."""
+    plot, colours = plots.plot_sources(run, metric)
     legend = " ".join(_label(source, colour) for source, colour in colours.items())
-    return _figure(f"Validation loss by source: {_run_label(run)}", f"{plot}<p>{legend}</p>")
+    return _figure(f"{title}: {_run_label(run)}", f"{plot}<p>{legend}</p>")
 
 
 def _phases_section(runs: Sequence[RunHistory]) -> Iterator[str]:

@@ -28,6 +28,7 @@ def plot_metric(runs: Sequence[RunHistory], metric: str) -> str:
         if metric == "loss":
             validation = _downsample(run.curve("eval_loss"))
             axes.plot(*validation, "o", color=run.colour, markeredgecolor="white")
+        _draw_branch(axes, run.branch_point(metric), run.curve(metric), run.colour)
         _draw_phases_and_restarts(axes, run)
     if metric != "loss":
         axes.set_ylim(bottom=0)
@@ -42,20 +43,24 @@ def plot_bits_by_flops(runs: Sequence[RunHistory]) -> str:
     for run in runs:
         curve = _downsample(run.bits_by_flops())
         axes.plot(*curve, "o-", color=run.colour, markeredgecolor="white")
+        if run.parent:
+            steps, bits_per_byte = run.branch_point("eval_bits_per_byte")
+            point = np.stack([run.parent.flops(steps), bits_per_byte])
+            _draw_branch(axes, point[:, steps > 0], curve, run.colour)
     axes.set_xscale("log")
     return _svg(figure, "flops")
 
 
-def plot_sources(run: RunHistory) -> tuple[str, dict[str, str]]:
-    """Return a plot of each source's validation loss, and each source's colour in it."""
+def plot_sources(run: RunHistory, metric: str) -> tuple[str, dict[str, str]]:
+    """Return a plot of a metric for each source, and each source's colour in it."""
     figure, axes = _new_figure("step")
     palette = matplotlib.colormaps["Dark2"]
     colours = {}
-    for number, (source, curve) in enumerate(run.source_curves().items()):
+    for number, (source, curve) in enumerate(run.source_curves(metric).items()):
         colours[source] = to_hex(palette(number % palette.N))
         axes.plot(*_downsample(curve), ".-", color=colours[source], linewidth=1.2)
     _draw_phases_and_restarts(axes, run)
-    return _svg(figure, run.colour), colours
+    return _svg(figure, f"{metric} by source{run.colour}"), colours
 
 
 def _new_figure(x_label: str) -> tuple[Figure, Axes]:
@@ -76,6 +81,13 @@ def _svg(figure: Figure, salt: str) -> str:
         figure.savefig(file, format="svg", metadata=no_metadata)
     _, opening, rest = file.getvalue().partition("<svg")  # without the XML declaration
     return opening + rest
+
+
+def _draw_branch(axes: Axes, branch_point: np.ndarray, curve: np.ndarray, colour: str) -> None:
+    """Join an anneal's curve to the point of its parent's that it branches from, if it has one."""
+    if branch_point.size:
+        joint = np.hstack([branch_point, curve[:, :1]])
+        axes.plot(*joint, color=colour, linewidth=1.2, marker="D", markevery=[0], markersize=5)
 
 
 def _draw_phases_and_restarts(axes: Axes, run: RunHistory) -> None:

@@ -4,6 +4,7 @@ A curve is a [2, points] array, of steps and then values.
 """
 
 import math
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,15 +27,16 @@ class RunHistory:
     """The records of one run, finished or not, with its name and colour on the page."""
 
     folder: Path
-    name: str
-    colour: str
     status: str
     settings: dict[str, Any]  # by dotted key, without secrets
     metrics: list[dict[str, Any]]  # the lines of `metrics.jsonl`
     jobs: list[dict[str, Any]]  # the lines of `starts.jsonl`, one for each job that trained
+    parent: "RunHistory | None" = None  # of an anneal, if that run is found
+    name: str = ""
+    colour: str = ""
 
     @classmethod
-    def read(cls, folder: Path, name: str, colour: str) -> Self:
+    def read(cls, folder: Path) -> Self:
         """Read a run folder, or raise `UserError`."""
         if not (folder / METRICS).is_file():
             problem = f"has no {METRICS}" if folder.exists() else "does not exist"
@@ -47,12 +49,46 @@ class RunHistory:
             jobs = list(read_starts(folder))
         except (OSError, yaml.YAMLError, AttributeError) as error:
             raise UserError(f"Cannot read the run {folder}: {error}") from None
-        return cls(folder, name, colour, status, settings, metrics, jobs)
+        return cls(folder, status, settings, metrics, jobs)
 
     @property
     def restarts(self) -> list[dict[str, Any]]:
         """The jobs after the first."""
         return self.jobs[1:]
+
+    @property
+    def start_step(self) -> int:
+        """The step that an anneal branches from, or 0 for any other run."""
+        return self.settings.get("anneal.after_step") or 0
+
+    def parent_folders(self) -> list[Path]:
+        """Return where the run that this one anneals may be, the likeliest first.
+
+        A relative path is read from the folder where the anneal was launched, as far as `run.dir`
+        shows that, and then from the current one.
+        """
+        name = self.settings.get("anneal.checkpoint")
+        if not name:
+            return []
+        path = Path(os.path.expandvars(name)).expanduser()
+        if path.parent.name == "checkpoints":
+            path = path.parent.parent
+        elif path.name == "checkpoints":
+            path = path.parent
+        here = self.folder.resolve()
+        run_dir = Path(self.settings.get("run.dir") or "")
+        launch_folder = here.joinpath(*[".."] * len(run_dir.parts))
+        folders = [launch_folder / path, path]
+        if path.parent == run_dir.parent:  # the two may have moved together
+            folders.append(here.parent / path.name)
+        return [folder.resolve() for folder in folders]
+
+    def branch_point(self, metric: str) -> np.ndarray:
+        """Return the last point of the parent's curve up to `start_step`, as [2, 0 or 1]."""
+        if self.parent is None:
+            return np.zeros((2, 0))
+        curve = self.parent.curve(metric)
+        return curve[:, curve[0] <= self.start_step][:, -1:]
 
     @property
     def unit(self) -> str:
@@ -71,12 +107,12 @@ class RunHistory:
         _, values = self.curve(metric)
         return format(values[-1], format_spec) if len(values) else ""
 
-    def source_curves(self) -> dict[str, np.ndarray]:
-        """Return the curve of each source's validation loss."""
+    def source_curves(self, metric: str) -> dict[str, np.ndarray]:
+        """Return each source's curve of a metric such as `eval_loss`."""
         points = defaultdict(list)
         for line in self.metrics:
-            for source, loss in (line.get("eval_loss_by_source") or {}).items():
-                points[source].append((line["step"], loss))
+            for source, value in (line.get(f"{metric}_by_source") or {}).items():
+                points[source].append((line["step"], value))
         return {source: np.array(pairs, dtype=float).T for source, pairs in points.items()}
 
     def flops(self, steps: np.ndarray) -> np.ndarray:
@@ -95,8 +131,12 @@ class RunHistory:
         return np.interp(tokens, tokens_at_flop_steps, flop_totals)
 
     def bits_by_flops(self) -> np.ndarray:
-        """Return [2, evaluations]: the training FLOPs, and the validation bits per byte."""
-        steps, bits_per_byte = self.curve("eval_bits_per_byte")
+        """Return [2, evaluations]: the training FLOPs, and the validation bits per byte.
+
+        Step 0 is left out, as a logarithmic axis has no place for it.
+        """
+        curve = self.curve("eval_bits_per_byte")
+        steps, bits_per_byte = curve[:, curve[0] > 0]
         return np.stack([self.flops(steps), bits_per_byte])
 
     def phases(self) -> list[tuple[float, str]]:
@@ -152,6 +192,8 @@ class RunHistory:
         """
         # A job's "step" is the one that it resumed from.
         earlier_jobs = [job for job in self.jobs if job["step"] < step]
+        if step == self.start_step:  # the last job that began the run scored its start
+            earlier_jobs = [job for job in self.jobs if job["step"] == step]
         digests = earlier_jobs[-1].get("held_out") if earlier_jobs else None
         return digests[split] if digests else None
 

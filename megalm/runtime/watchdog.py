@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -76,6 +76,12 @@ class Watchdog:
     def tick(self) -> None:
         """Record progress. All ranks tick at the same points, so the one behind has the fewest."""
         self._ticks += 1
+
+    def ticking[T](self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items, with a tick before each."""
+        for item in items:
+            self.tick()
+            yield item
 
     @contextmanager
     def paused(self) -> Iterator[None]:

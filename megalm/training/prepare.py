@@ -64,6 +64,15 @@ class Job:
     begins_anneal: bool = False  # if so, `resume_from` is a checkpoint of the run being annealed
     # The longest sequence that the resume point or the initial weights were trained on.
     initial_trained_positions: int = 0
+    initial_model: InitialModel | None = None  # what `initial_weights` were fitted from
+
+    @property
+    def scores_start(self) -> bool:
+        """Whether this job evaluates the weights before its first step. A resumed one does not."""
+        at_start = self.config.eval.at_start
+        if at_start is None:
+            at_start = self.config.train.init_from is not None
+        return at_start and self.checkpoint_of_this_run is None
 
     @property
     def checkpoint_of_this_run(self) -> Checkpoint | None:
@@ -169,6 +178,7 @@ def prepare(
         kernel_choice=kernel_choice,
         begins_anneal=begins_anneal,
         initial_trained_positions=trained_positions,
+        initial_model=initial_model,
     )
 
 

@@ -19,11 +19,12 @@ from megalm.config import Layout, RunConfig
 from megalm.config.progress import Progress
 from megalm.config.timeline import unreached_phase_warnings
 from megalm.errors import TrainingError
+from megalm.evaluation.tables import before_and_after
 from megalm.kernels.choice import why_no_graphs
 from megalm.optim.lr_schedule import short_run_warnings
 from megalm.parallel.groups import process_groups, require_agreement
 from megalm.plan.memory import memory_remedies
-from megalm.run_files import read_status
+from megalm.run_files import read_metrics, read_status
 from megalm.runtime import launch
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import device_name
@@ -38,6 +39,7 @@ from megalm.training.metrics.profiler import Profiler
 from megalm.training.metrics.reporter import Reporter
 from megalm.training.metrics.sinks import Sink, WeightsAndBiases
 from megalm.training.prepare import Job, prepare
+from megalm.training.published_model import score_published_model
 from megalm.training.resume import run_folder
 from megalm.training.resume.compatibility import check_finished_run_matches, describe_changes
 from megalm.training.resume.resume_point import choose_resume_point, set_aside_later_checkpoints
@@ -140,6 +142,8 @@ def _open_trainer(
         if torch.cuda.is_available():
             cleanup.callback(gc.unfreeze)  # undoes the `gc.freeze` after the first step
         watchdog.tick()
+        # This comes first, so that the device never holds both models.
+        published_metrics = score_published_model(job, groups, watchdog)
         train_module = TrainModule(job, groups)
         watchdog.tick()
 
@@ -159,8 +163,10 @@ def _open_trainer(
         _log_introduction(job, train_module)
         run_folder.record_job(job, train_module.progress.step)
 
+        # A run that begins again without a checkpoint keeps no metrics, not even of its start.
+        last_kept_step = train_module.progress.step if job.checkpoint_of_this_run else -1
         with (
-            closing(Reporter(job.config, train_module.progress.step, remote_sinks)) as reporter,
+            closing(Reporter(job.config, last_kept_step, remote_sinks)) as reporter,
             Checkpointer(job, coordinator, watchdog, copier) as checkpointer,
             closing(Profiler(job.config)) as profiler,
             stopper.voting(),
@@ -175,8 +181,10 @@ def _open_trainer(
                 watchdog=watchdog,
                 profiler=profiler,
                 yields_steps=yields_steps,
+                published_metrics=published_metrics,
             )
             yield trainer
+        _log_before_and_after(job.config)
         _conclude(job.config, train_module.progress, trainer.stop_reason)
 
 
@@ -241,6 +249,19 @@ def _log_origin_of_weights(job: Job) -> None:
         missing_keys = job.initial_weights.missing_keys
         if missing_keys:
             log.info("  It lacks these, which start at random: %s", ", ".join(missing_keys))
+
+
+def _log_before_and_after(config: RunConfig) -> None:
+    """Log each source's score at the run's start and now, if its start was scored by any job."""
+    if launch.rank() != 0:
+        return
+    start_step = config.anneal.after_step or 0
+    first_line = next(read_metrics(config.run_dir), None)
+    if first_line is None or first_line["step"] != start_step:
+        return
+    table = before_and_after(read_metrics(config.run_dir), start_step)
+    for line in table.lines() if table else ():
+        log.info("%s", line)
 
 
 def _conclude(config: RunConfig, progress: Progress, stop_reason: str | None) -> None:

@@ -55,7 +55,10 @@ class Trainer:
         watchdog: Watchdog,
         profiler: Profiler,
         yields_steps: bool,
+        published_metrics: Metrics,
     ) -> None:
+        """`published_metrics` are from `score_published_model`, and are logged with step 0."""
+        self._published_metrics = published_metrics
         self._job = job
         self._config = job.config
         self._train_module = train_module
@@ -83,6 +86,8 @@ class Trainer:
 
     def steps(self) -> Iterator[Step]:
         """Train until the job ends. This yields each step only if a script asked for them."""
+        if self._job.scores_start:
+            self._evaluate_start()
         for batches, next_batches in self._training_batches():
             result = self._train_step(batches, next_batches)
             metrics = self._reporter.report_step(result, needs_metrics=self._yields_steps)
@@ -159,6 +164,16 @@ class Trainer:
 
     # Evaluating
 
+    def _evaluate_start(self) -> None:
+        """Score and log the starting weights. No decision of the run depends on the result."""
+        validation = self._job.datasets.validation
+        if not validation:
+            return
+        with self._reporter.clock_stopped():
+            evaluations = {"eval": self._evaluate(validation)}
+            progress = self._train_module.progress
+            self._reporter.report_evaluations(progress, evaluations, self._published_metrics)
+
     def _evaluate_if_due(self, progress: Progress) -> Metrics:
         """Score the validation data every `eval.every` steps, and the test data too at the end.
 
@@ -180,7 +195,7 @@ class Trainer:
             if datasets.test and is_complete:
                 evaluations["test"] = self._evaluate(datasets.test)
             if evaluations:
-                metrics = self._reporter.report_evaluations(progress, evaluations)
+                metrics = self._reporter.report_evaluations(progress, evaluations, {})
 
         for evaluation in evaluations.values():
             self._divergence.check_evaluation(progress.step, evaluation.loss)
@@ -194,7 +209,7 @@ class Trainer:
         """Score held-out data, always at the first phase's length, batch size and masking rate."""
         steps = Loader(self._job, self._data_rank).evaluation_batches(held_out)
         sources = [component.name for component in held_out.components]
-        return self._train_module.evaluator.evaluate(self._ticking_watchdog(steps), sources)
+        return self._train_module.evaluator.evaluate(self._watchdog.ticking(steps), sources)
 
     # Saving
 
@@ -311,7 +326,7 @@ class Trainer:
         loaded = loader.training_batches(
             self._job_in_phase.datasets.train, first.samples, steps_left
         )
-        steps = self._ticking_watchdog(self._timing_waits(loaded))
+        steps = self._watchdog.ticking(self._timing_waits(loaded))
         for batches, next_batches in pairwise(chain(steps, [None])):
             assert batches is not None  # the None at the end is only ever `next_batches`
             yield batches, next_batches
@@ -353,9 +368,3 @@ class Trainer:
             self._train_module.straggler_timer.add_data_wait(seconds)
             yield batches
             asked_time = time.perf_counter()
-
-    def _ticking_watchdog(self, steps: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
-        """Yield the loader's batches, and tell the watchdog of each that this rank is alive."""
-        for batches in steps:
-            self._watchdog.tick()
-            yield batches

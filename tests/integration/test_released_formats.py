@@ -77,9 +77,9 @@ def test_a_released_classifier_predicts_the_same(released):
 @pytest.mark.parametrize("family", ["gpt", "blt"])
 def test_the_flops_of_a_released_run_are_estimated_and_then_counted(released, family):
     last_step = np.array(series(released / family, "step")[-1:])
-    estimate = RunHistory.read(released / family, family, "").flops(last_step)
+    estimate = RunHistory.read(released / family).flops(last_step)
     run = train(released / family / "config.yaml")
-    assert RunHistory.read(run, family, "").flops(last_step) == pytest.approx(estimate, rel=0.25)
+    assert RunHistory.read(run).flops(last_step) == pytest.approx(estimate, rel=0.25)
     assert series(run, "flops")[0] > estimate[0] > 0
 
 

@@ -233,6 +233,11 @@ class Mixture[Sample]:
             interleaving = Interleaving([self.components[source].weight for source in unexhausted])
             for source, extra in zip(unexhausted, interleaving.counts(missing), strict=True):
                 counts[source] = min(sizes[source], counts[source] + extra)
+        # Each source is to have a score, so one without a sample takes one from the largest.
+        for source, size in enumerate(sizes):
+            if size and not counts[source] and max(counts) > 1:
+                counts[counts.index(max(counts))] -= 1
+                counts[source] = 1
         return counts
 
     def _describe_sources(self, weights: list[Fraction], draw_counts: list[int]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from megalm.models.gpt.config import GptConfig
 from megalm.models.gpt.end_token import check_stored_ends, choose_end_token
 from megalm.models.gpt.framing import FramedCorpus, choose_bos_setting, with_framing
 from megalm.models.gpt.model import Gpt
+from megalm.models.gpt.retokenizing import SampleRetokenizer
 from megalm.models.gpt.samples import DocumentSamples, GptSample, WindowSamples
 from megalm.models.gpt.text_bytes import TargetByteCounter
 from megalm.nn import NO_TARGET, Batch, LossTerm, StageContext
@@ -107,6 +108,15 @@ class GptFamily(Family[GptConfig, GptSample]):
         if config.sample_kind(training) == "documents":
             return DocumentSamples(text, documents, length)
         return WindowSamples(text, documents, length, config, training)
+
+    def retokenizer_from(self, other: Self) -> SampleRetokenizer | None:
+        """Return what writes a sample of `other` in these tokens, unless a tokenizer loses text."""
+        if not (self._byte_counter.is_exact and other._byte_counter.is_exact):
+            return None
+        length = self.config.data.seq_length
+        return SampleRetokenizer(
+            other.tokenizer, other._bos_ids, self.tokenizer, self._bos_ids, length
+        )
 
     def collate(self, micro_batches: Sequence[Sequence[GptSample]]) -> list[Batch]:
         """Pack each of a step's micro-batches into a `Batch`."""

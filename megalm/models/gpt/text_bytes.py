@@ -30,14 +30,14 @@ class TargetByteCounter:
         self._bytes_if_first = self._bytes.copy()
         self._bytes_if_first[: len(tokenizer)] -= tokenizer.added_spaces()
         self._bytes_if_first[bos_ids] = 0  # also where the EOS serves as the BOS
-        self._is_exact = self._counts_probe_exactly(tokenizer)
+        self.is_exact = self._counts_probe_exactly(tokenizer)
 
     def count(self, sample: GptSample, unscored_id: int) -> int:
         """Return the bytes of the scored targets, which are those other than `unscored_id`.
 
         If the tokenizer loses text, return 0, so that no bits per byte are reported.
         """
-        if not self._is_exact:
+        if not self.is_exact:
             return 0
         targets = sample.targets
         # A target is a document's first token if the input there is a BOS, or the sample says so.

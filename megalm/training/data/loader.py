@@ -1,6 +1,6 @@
 """Loading each step's micro-batches for one data-parallel rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import batched, count, groupby, islice
 from operator import itemgetter
@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset
 from megalm.config.data import DataConfig
 from megalm.data.sampling.mixture import Draw, Mixture
 from megalm.errors import TrainingError
-from megalm.family.base import Family
 from megalm.nn import Batch
 from megalm.runtime import launch
 from megalm.training.faults.stopper import shield_worker_from_signals
@@ -22,6 +21,8 @@ from megalm.training.prepare import Job
 # evaluation, it is the draws of each micro-batch. A draw names a sample, as (number of its source,
 # number of earlier draws from that source).
 StepRequest = range | Sequence[Sequence[Draw]]
+# A function that packs the samples of a step's micro-batches, as `Family.collate` does.
+Collate = Callable[[Sequence[Sequence[Any]]], list[Batch]]
 
 _MAX_DEFAULT_WORKERS = 8
 
@@ -30,11 +31,12 @@ class Loader:
     """The loader of one data-parallel rank, which yields a list of micro-batches for each step.
 
     Every rank of a model replica builds the same batches, so none are sent between ranks.
+    `collate` replaces that of the job's family.
     """
 
-    def __init__(self, job: Job, data_rank: int) -> None:
+    def __init__(self, job: Job, data_rank: int, collate: Collate | None = None) -> None:
         self._config = job.config
-        self._family = job.family
+        self._collate = collate or job.family.collate
         self._micro_batch_size = job.config.train.micro_batch_size
         self._global_batch_size = job.config.train.global_batch_size
         self._data_rank = data_rank
@@ -80,7 +82,7 @@ class Loader:
         """Yield the micro-batches of each request, which worker processes may prepare ahead."""
         workers = worker_count(self._config.data)
         loader = DataLoader(
-            _StepDataset(mixture, self._family, self._micro_batch_size),
+            _StepDataset(mixture, self._collate, self._micro_batch_size),
             sampler=requests,
             batch_size=None,
             collate_fn=lambda batches: batches,
@@ -114,11 +116,9 @@ class _StepDataset(Dataset[list[Batch] | TrainingError]):
     into the message.
     """
 
-    def __init__(
-        self, mixture: Mixture[Any], family: Family[Any, Any], micro_batch_size: int
-    ) -> None:
+    def __init__(self, mixture: Mixture[Any], collate: Collate, micro_batch_size: int) -> None:
         self._mixture = mixture
-        self._family = family
+        self._collate = collate
         self._micro_batch_size = micro_batch_size
 
     def __getitem__(self, request: StepRequest) -> list[Batch] | TrainingError:
@@ -146,7 +146,7 @@ class _StepDataset(Dataset[list[Batch] | TrainingError]):
         all_draws = [draw for draws in micro_batches for draw in draws]
         samples = iter(self._mixture.sample_many(all_draws))
         grouped_samples = [list(islice(samples, len(draws))) for draws in micro_batches]
-        return list(self._family.collate(grouped_samples))
+        return list(self._collate(grouped_samples))
 
 
 def _raise_if_error(item: list[Batch] | TrainingError) -> list[Batch]:

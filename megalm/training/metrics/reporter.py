@@ -24,6 +24,15 @@ from megalm.training.train_module import StepResult
 log = logging.getLogger(__name__)
 
 
+def bits_per_byte_by_source(evaluation: Evaluation) -> dict[str, float]:
+    """Return the bits per byte of each of an evaluation's sources that has any."""
+    return {
+        name: source.scores.bits_per_byte
+        for name, source in evaluation.by_source.items()
+        if source.scores.bits_per_byte is not None
+    }
+
+
 class Reporter:
     """Works out a run's metrics on every rank, and on rank 0 writes and shows them.
 
@@ -35,7 +44,7 @@ class Reporter:
     def __init__(
         self, config: RunConfig, resumed_step: int, remote_sinks: Sequence[Sink] = ()
     ) -> None:
-        """`resumed_step` is the last step before this job. The caller closes `remote_sinks`."""
+        """Metrics up to `resumed_step` are kept. The caller closes `remote_sinks`."""
         self._config = config
         device_tflops = config.log.peak_tflops or peak_tflops(device_name())
         self._peak_flops_per_s = None  # of all devices together
@@ -79,23 +88,36 @@ class Reporter:
             self._begin_interval(now)
         return metrics
 
-    def report_evaluations(self, progress: Progress, evaluations: dict[str, Evaluation]) -> Metrics:
-        """Write, log and return the metrics of some evaluations.
+    def report_evaluations(
+        self, progress: Progress, evaluations: dict[str, Evaluation], other_metrics: Metrics
+    ) -> Metrics:
+        """Write, log and return the metrics of some evaluations, in a line with `other_metrics`.
 
         The keys of `evaluations` are "eval" or "test", and become the prefixes of the metrics'
         names.
         """
         metrics: Metrics = {}
         summaries = []
+        details = []
         for prefix, evaluation in evaluations.items():
             for name, value in evaluation.metrics().items():
                 metrics[f"{prefix}_{name}"] = value
             metrics[f"{prefix}_loss_by_source"] = {
                 name: source.loss for name, source in evaluation.by_source.items()
             }
+            if evaluation.scores.bits_per_byte is not None:
+                metrics[f"{prefix}_bits_per_byte_by_source"] = bits_per_byte_by_source(evaluation)
             summaries.append(f"{prefix} {evaluation}")
+            if len(evaluation.by_source) > 1:
+                for name, source in evaluation.by_source.items():
+                    details.append(f"{name}: {prefix} {source}")
+        metrics |= other_metrics
+        for name, bits in metrics.get("published_bits_per_byte_by_source", {}).items():
+            details.append(f"{name}: {bits:.3f} bits per byte with the model's own tokenizer")
         self.write(progress.step, metrics)
         log.info("%s | %s", self._step_of_total(progress), " | ".join(summaries))
+        for line in details:
+            log.info("  %s", line)
         return metrics
 
     def write(self, step: int, metrics: Metrics) -> None:

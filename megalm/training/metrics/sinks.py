@@ -18,7 +18,7 @@ from megalm.strict_json import finite_or_null
 from megalm.training.resume.run_folder import reporting_write_errors
 from megalm.urls import without_secrets
 
-# Each value is a number, None, or a dict with a number for each source or layer.
+# Each value is a number, None, or a dict of such values, for each source, layer or task.
 Metrics = dict[str, Any]
 
 
@@ -33,8 +33,9 @@ class Sink(Protocol):
 class JsonLines:
     """The run's `metrics.jsonl`, with one JSON object on each line.
 
-    `resumed_step` is the last step before this job. The lines of later steps, which an earlier job
-    wrote, are moved to the run's `set_aside/` folder, as those steps are taken again.
+    `resumed_step` is the step of this job's checkpoint, or -1 for a new run. The lines of later
+    steps, which an earlier job wrote, are moved to the run's `set_aside/` folder, as those steps
+    are taken again.
     """
 
     def __init__(self, file: Path, resumed_step: int) -> None:
@@ -152,7 +153,7 @@ def _finite_scalars(metrics: Metrics) -> dict[str, float]:
     scalars: Metrics = {}
     for name, value in metrics.items():
         if isinstance(value, dict):
-            for key, number in value.items():
+            for key, number in _finite_scalars(value).items():
                 scalars[f"{name}/{key}"] = number
         else:
             scalars[name] = value

@@ -1,0 +1,219 @@
+"""The scores of a run's start and of the published model, in the metrics, log and report."""
+
+import json
+import logging
+import math
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from megalm.data.tokenizers.load import load_tokenizer
+from megalm.evaluation.tables import before_and_after
+from megalm.models.gpt.retokenizing import SampleRetokenizer
+from megalm.models.gpt.samples import GptSample
+from megalm.nn import NO_TARGET
+from megalm.report.page import _read_runs, render_page
+from tests.evaluation.helpers import call_in_turn, eval_figures
+from tests.helpers import (
+    exhaustive,
+    extra,
+    metrics,
+    saved_tensors,
+    series,
+    shared_run,
+    train,
+    write_config,
+)
+from tests.ranks import run_ranks
+
+WORDS = {
+    "english": ["the", "boat", "sails", "down", "a", "river", "by", "night"],
+    "swedish": ["båten", "seglar", "nerför", "älven", "på", "natten", "höst"],
+}
+END = "<|endoftext|>"
+
+
+def texts(language, seed):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS[language], rng.integers(4, 9))) for _ in range(30)]
+
+
+def write_texts(directory, language, seed):
+    file = directory / f"{language}{seed}.jsonl"
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(language, seed)))
+    return str(file)
+
+
+def write_tokenizer(directory, language):
+    """Write a byte-level BPE that has a token for each word of one language."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        special_tokens=[END], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts(language, 0), trainer)
+    file = directory / f"{language}-tokenizer.json"
+    tokenizer.save(str(file))
+    return file
+
+
+def published_and_adapted(directory):
+    """Return an English run, and the config and overrides that give it a Swedish vocabulary."""
+    file = write_config(directory, "gpt")
+    held_out = [write_texts(directory, language, 2) for language in WORDS]
+    shared = f"data.validation={json.dumps(held_out)}", "data.split=100,0,0", "model.layers=2"
+    published = train(
+        file,
+        *shared,
+        f"run.dir={directory}/published",
+        f"tokenizer.name={write_tokenizer(directory, 'english')}",
+        f"data.blend={write_texts(directory, 'english', 1)}",
+        "data.seq_length=1500",
+        "train={global_batch_size: 1, micro_batch_size: 1}",
+        "model.isolate_documents=true",
+    )
+    adapted = (
+        file,
+        *shared,
+        f"train.init_from={published}",
+        f"tokenizer.name={write_tokenizer(directory, 'swedish')}",
+        f"data.blend={write_texts(directory, 'swedish', 1)}",
+        "data.seq_length=48",
+        "train={global_batch_size: 4, micro_batch_size: 2}",
+    )
+    return published, adapted
+
+
+@pytest.mark.extra
+def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog):
+    published, adapted = published_and_adapted(tmp_path)
+    adapted = *adapted, "data.seq_length=1500", "train={global_batch_size: 1, micro_batch_size: 1}"
+    train(*adapted, "train.stop_after=2")
+    with caplog.at_level(logging.INFO):
+        run = train(*adapted)
+    (start,) = [line for line in metrics(run) if line["step"] == 0]
+    own = metrics(published)[-1]["eval_bits_per_byte_by_source"]
+    # Each source is one sample here, so no word is cut in two.
+    assert start["published_bits_per_byte_by_source"] == pytest.approx(own, rel=1e-5)
+    english, swedish = own
+    assert start["eval_bits_per_byte_by_source"][english] > 2 * own[english]
+
+    after = metrics(run)[-1]["eval_bits_per_byte_by_source"]
+    by_command = eval_figures(run)["sources"]
+    page = render_page([run])
+    assert "may have held out different text" not in page
+    for name, line in zip((english, swedish), caplog.messages[-3:-1], strict=True):
+        assert after[name] == by_command[name]["bits_per_byte"]
+        figures = [start[f"{key}_bits_per_byte_by_source"][name] for key in ("published", "eval")]
+        cells = [f"{figure:.4f}" for figure in (*figures, after[name])]
+        cells.append(f"{after[name] - figures[0]:+.4f}")
+        assert line.split() == [name, "bits", "per", "byte", *cells]
+        assert "</td><td>".join([name, "bits per byte", *cells]) in page
+
+
+@pytest.mark.extra
+def test_the_published_model_has_one_score_in_any_layout(tmp_path):
+    _, adapted = published_and_adapted(tmp_path)
+    layouts = ["{}", "{tensor: 2, sequence: true}", "{pipeline: 2}", "{fsdp: true}", "{context: 2}"]
+    calls = [
+        (train, *adapted, "train.steps=1", f"parallel={layout}", f"run.dir={tmp_path}/{number}")
+        for number, layout in enumerate(layouts)
+    ]
+    runs = run_ranks(2, call_in_turn, calls)[0]
+    first, *others = (series(run, "published_bits_per_byte_by_source")[0] for run in runs)
+    assert others == [pytest.approx(first, rel=1e-5)] * len(others)
+
+
+def test_a_retokenized_sample_has_the_same_text_and_scores_the_same_part(tmp_path):
+    swedish, english = (load_tokenizer(str(write_tokenizer(tmp_path, n))) for n in reversed(WORDS))
+    question, answer, other = swedish.encode(["båten seglar", " på älven", "the night"])
+    end = swedish.special["eos"]
+    tokens = np.array([*question, *answer, end, *other])
+    targets = tokens[1:].copy()
+    targets[: len(question) - 1] = NO_TARGET
+    sample = GptSample(tokens[:-1], targets, [len(targets)], [len(question) + len(answer)])
+
+    new = SampleRetokenizer(swedish, [], english, [], max_length=10)(sample)
+    first, second, scored = english.encode(["båten seglar på älven", "the night", " på älven"])
+    expected = [*first, english.special["eos"], *second]
+    assert new.ids.tolist() == expected[:-1]
+    assert new.targets[new.targets != NO_TARGET].tolist() == [*scored, *expected[len(first) :]]
+    assert new.lengths == [10, 10, len(expected) - 21]
+    assert new.first_token_targets == [len(first)]
+
+
+def assert_same_training(run, other):
+    for name in ("loss", "grad_norm"):
+        assert series(run, name) == series(other, name)
+    assert series(run, "eval_loss")[1:] == series(other, "eval_loss")
+    torch.testing.assert_close(saved_tensors(run), saved_tensors(other), atol=0, rtol=0)
+
+
+EXPERTS = "model={bias: false, experts: {count: 4, active: 2, ffn_size: 24}}"
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        extra("bert", ["parallel.overlap=true"]),
+        extra("gpt", ["parallel.fsdp=true"]),
+        exhaustive("gpt", [EXPERTS, "parallel.expert=2"]),
+        exhaustive("blt", []),
+    ],
+)
+def test_scoring_the_start_changes_no_bit_of_the_run(tmp_path, family, settings):
+    run = write_config(tmp_path, family), *settings, "model.dropout=0.1", "train.steps=3"
+    calls = [
+        (train, *run, "eval.at_start=true"),
+        (train, *run, f"run.dir={tmp_path}/unscored"),
+    ]
+    scored, unscored = run_ranks(2, call_in_turn, calls)[0]
+    assert metrics(scored)[0]["step"] == 0
+    assert_same_training(scored, unscored)
+
+
+@pytest.mark.extra
+def test_step_0_is_the_initial_model_and_is_logged_once_by_a_run_that_begins_again(tmp_path):
+    file = write_config(tmp_path, "bert")
+    initial = shared_run(file)
+    settings = f"train.init_from={initial}", "train.steps=1"
+    run = train(file, *settings)
+    shutil.rmtree(run / "checkpoints")
+    (run / "status").write_text("started\n")
+    train(file, *settings)
+    assert [line["step"] for line in metrics(run)] == [0, 1, 1]
+    assert series(run, "eval_loss")[0] == series(initial, "eval_loss")[-1]
+    table = before_and_after(metrics(run), 0)
+    assert table.titles == ["Held out", "Score", "Step 0", "Step 1", "Change"]
+    assert [row[1] for row in table.rows] == ["loss", "loss"]
+
+
+@pytest.mark.extra
+def test_a_source_of_a_tiny_weight_has_a_score(tmp_path):
+    blend = f"data.blend=[9999, {tmp_path}/source0, 1, {tmp_path}/source1]"
+    settings = "train={steps: 1, global_batch_size: 3}", "eval.batches=1"
+    run = train(write_config(tmp_path, "gpt"), blend, *settings)
+    (losses,) = series(run, "eval_loss_by_source")
+    assert len(losses) == 2 and all(map(math.isfinite, losses.values()))
+
+
+@pytest.mark.extra
+def test_the_report_finds_an_anneals_parent_and_joins_their_curves(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    parent = train(file, "schedule.kind=constant")
+    settings = f"anneal={{checkpoint: {parent}, steps: 2}}", f"run.dir={tmp_path}/branch"
+    branch = train(file, "schedule.kind=constant", *settings, "eval.at_start=true")
+    assert metrics(branch)[0]["step"] == 5
+    assert series(branch, "eval_loss")[0] == series(parent, "eval_loss")[-1]
+    page = render_page([branch])
+    text = re.sub("<[^>]*>|&#9632;|&nbsp;", "", page)
+    assert "branch is an anneal from step 5 of run, at the diamond" in text
+    assert "<th>Step 5</th><th>Step 7</th>" in page
+    _, anneal = _read_runs([parent, branch])
+    assert anneal.branch_point("loss").tolist() == [[5], [series(parent, "loss")[-1]]]
