@@ -18,7 +18,7 @@ from megalm.errors import UserError
 METASPACE = "▁"  # SentencePiece's sign for a space
 _PRIVATE_CHARACTER = "\U0010fffd"  # reserved for private use, and so in no vocabulary
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # 4.57 and 5 have it; it takes tokenizer.json as is
-_LOSING_SCORE_FACTOR = 20  # scores are log-probabilities, so a multiple of the lowest is far lower
+LOSING_SCORE_FACTOR = 20  # scores are log-probabilities, so a multiple of the lowest is far lower
 _DEFAULT_INPUT_NAMES = ["input_ids", "attention_mask"]  # 4.57 would add token types
 
 
@@ -77,7 +77,7 @@ def _convert_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Toke
         # (transformers 5.27), which it never does in SentencePiece. So those score far lower.
         text_types = (proto.SentencePiece.NORMAL, proto.SentencePiece.USER_DEFINED)
         scores = {entry.piece: entry.score for entry in proto.pieces if entry.type in text_types}
-        losing_score = _LOSING_SCORE_FACTOR * min(scores.values())
+        losing_score = LOSING_SCORE_FACTOR * min(scores.values())
         scored_pieces = [(piece, scores.get(piece, losing_score)) for piece in tokenizer.pieces]
         backend = SpmConverter.build_tokenizer_from_spm_proto(proto, scored_pieces)
         _break_up_special_pieces(backend, special_pieces, scores, spec.byte_fallback)

@@ -4,6 +4,7 @@ They are the roles of special tokens, the chat template and the settings for gen
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,14 @@ def apply_folder_settings(folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.sentencepiece_files = {
             file.name: file.read_bytes() for file in files if _is_matching_model(file, tokenizer)
         }
+
+
+def list_special_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
+    """Name the tokens in the settings, so that `transformers` has them in `all_special_tokens`."""
+    if tokens:
+        listed = tokenizer.settings.get("additional_special_tokens", [])
+        all_tokens = list(dict.fromkeys([*listed, *tokens]))
+        tokenizer.update_settings({"additional_special_tokens": all_tokens})
 
 
 def _merged_settings(folder: Path) -> dict[str, Any]:

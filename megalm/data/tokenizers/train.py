@@ -6,7 +6,7 @@ import logging
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,16 +17,20 @@ from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPEToken
 from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
 from megalm.data.tokenizers.convert import adapt_tokenizer_files, to_fast_backend
+from megalm.data.tokenizers.folder_settings import list_special_tokens
 from megalm.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megalm.errors import UserError
 
 log = logging.getLogger(__name__)
+
+MAX_CHARACTERS = 200_000_000  # the default size of the sample that is learnt from
 
 # A passage has up to 2,000 characters, and ends before white space where it can.
 _PASSAGE = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
 _MAX_WORDPIECE_ALPHABET = 1000
 _WORDPIECE_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _BPE_SPECIAL_TOKENS = ["<|endoftext|>", "<pad>", "<cls>", "<sep>", "<mask>"]
+_UNIGRAM_SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<pad>", "<mask>"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,12 @@ class TokenizerOptions:
     kind: str  # a key of `TRAINERS`
     vocab_size: int  # an upper limit, which a short text may not reach
     lowercase: bool = False  # for WordPiece only
-    max_characters: int = 200_000_000  # a longer text is sampled
+    max_characters: int = MAX_CHARACTERS  # a longer text is sampled
+    special_tokens: tuple[str, ...] = ()  # beside those of the kind; they count in `vocab_size`
+
+    def special_tokens_beyond(self, usual_tokens: Container[str]) -> list[str]:
+        """Return the `special_tokens` that are not among those that the kind always has."""
+        return [token for token in self.special_tokens if token not in usual_tokens]
 
 
 def train_tokenizer(options: TokenizerOptions, texts: Iterable[str], folder: Path) -> Tokenizer:
@@ -44,12 +53,12 @@ def train_tokenizer(options: TokenizerOptions, texts: Iterable[str], folder: Pat
 
     Raise `UserError` if the texts are empty, or `options.vocab_size` is too small for them.
     """
-    passages = _sample_passages(texts, options.max_characters)
-    if not passages:
-        raise UserError("The input holds no text.")
+    passages = sample_passages(texts, options.max_characters)
     folder.mkdir(parents=True, exist_ok=True)
     backend = TRAINERS[options.kind](passages, options, folder)
+    backend.add_special_tokens(list(options.special_tokens))
     tokenizer = FastTokenizer(str(folder), backend, {})
+    list_special_tokens(tokenizer, options.special_tokens)
     if len(tokenizer) > options.vocab_size:
         raise _vocab_size_error(options, needed_size=len(tokenizer))
     tokenizer.save(folder)
@@ -57,11 +66,12 @@ def train_tokenizer(options: TokenizerOptions, texts: Iterable[str], folder: Pat
     return tokenizer
 
 
-def _sample_passages(texts: Iterable[str], max_characters: int) -> list[str]:
+def sample_passages(texts: Iterable[str], max_characters: int) -> list[str]:
     """Split the texts into passages, and return a uniform sample of those in their order.
 
     A passage has up to 2,000 characters. This is reservoir sampling: each passage draws a random
     priority, and the lowest are dropped whenever the sample has more than `max_characters`.
+    Raise `UserError` if the texts are empty.
     """
     rng = random.Random(0)
     heap: list[tuple[float, int, str]] = []  # the priority, the offset in the input, the passage
@@ -76,6 +86,8 @@ def _sample_passages(texts: Iterable[str], max_characters: int) -> list[str]:
             while sampled_characters > max_characters and len(heap) > 1:
                 _, _, dropped = heapq.heappop(heap)
                 sampled_characters -= len(dropped)
+    if not heap:
+        raise UserError("The input holds no text.")
     log.info(
         "Learning from %s of %s characters", f"{sampled_characters:,}", f"{total_characters:,}"
     )
@@ -99,10 +111,11 @@ def _train_wordpiece(
         words = trainer.pre_tokenizer.pre_tokenize_str(trainer.normalize(f"a{letter}"))
         if len(words) == 1:
             continuation_pieces.append(f"##{letter}")
+    more_special_tokens = options.special_tokens_beyond(_WORDPIECE_SPECIAL_TOKENS)
     trainer.train_from_iterator(
         passages,
         vocab_size=options.vocab_size,
-        special_tokens=[*_WORDPIECE_SPECIAL_TOKENS, *continuation_pieces],
+        special_tokens=[*_WORDPIECE_SPECIAL_TOKENS, *more_special_tokens, *continuation_pieces],
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
         show_progress=False,
@@ -131,7 +144,7 @@ def _train_bpe(
     trainer.train_from_iterator(
         passages,
         vocab_size=options.vocab_size,
-        special_tokens=_BPE_SPECIAL_TOKENS,
+        special_tokens=[*_BPE_SPECIAL_TOKENS, *options.special_tokens_beyond(_BPE_SPECIAL_TOKENS)],
         show_progress=False,
     )
     trainer.save_model(str(folder))
@@ -157,7 +170,7 @@ def _train_unigram(
             byte_fallback=True,
             max_sentence_length=8000,  # in bytes: a passage's 2,000 characters have up to 4 each
             pad_id=3,  # after the default <unk>, <s> and </s>
-            control_symbols=["<mask>"],
+            control_symbols=["<mask>", *options.special_tokens_beyond(_UNIGRAM_SPECIAL_TOKENS)],
             minloglevel=2,  # log only errors
         )
     except RuntimeError as error:
@@ -177,9 +190,13 @@ def _train_smiles(
     other special tokens first.
     """
     counts = Counter(token for passage in passages for token in smiles.TOKEN.findall(passage))
-    room = options.vocab_size - len(smiles.SPECIAL)
+    more_special_tokens = options.special_tokens_beyond(smiles.SPECIAL)
+    for token in more_special_tokens:
+        del counts[token]  # one in brackets looks like an atom
+    special_count = len(smiles.SPECIAL) + len(more_special_tokens)
+    room = options.vocab_size - special_count
     if room <= 0:
-        raise _vocab_size_error(options, needed_size=len(smiles.SPECIAL) + 1)
+        raise _vocab_size_error(options, needed_size=special_count + 1)
     commonest = dict(counts.most_common(room))
 
     unknown = counts.total() - sum(commonest.values())
@@ -189,7 +206,7 @@ def _train_smiles(
     if dropped:
         log.warning("%d characters are in no SMILES token, and are left out.", dropped)
 
-    pieces = [*smiles.SPECIAL[:-1], *commonest, smiles.UNKNOWN]
+    pieces = [*smiles.SPECIAL[:-1], *more_special_tokens, *commonest, smiles.UNKNOWN]
     (folder / "vocab.txt").write_text("\n".join(pieces) + "\n", encoding="utf-8")
     return smiles.build_backend(pieces)
 

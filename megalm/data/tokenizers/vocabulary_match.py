@@ -5,19 +5,16 @@ two tokenizers may be of different kinds, so tokens are compared by the bytes th
 Special tokens are also compared by their role, which is their job, such as `eos`.
 """
 
-import json
-import re
-import string
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
 
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
-from megalm.data.tokenizers.convert import METASPACE, byte_level_alphabet
+import tokenizers
 
-_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
-_BYTE_BY_LETTER = {letter: byte for byte, letter in enumerate(byte_level_alphabet())}
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.convert import to_fast_backend
+from megalm.data.tokenizers.piece_notation import BYTE_PIECE, piece_notation
+
 # A token that has several roles is matched by the first of these that the old tokenizer has.
 _ROLES_BY_PRIORITY = ("eos", "sep", "bos", "cls", "mask", "pad", "unk")
 
@@ -37,6 +34,12 @@ def match_vocabularies(old: Tokenizer, new: Tokenizer, rows: int) -> VocabularyM
     """
     old_vocabulary = _ByteVocabulary(old, rows)
     new_vocabulary = _ByteVocabulary(new, len(new))
+    is_extension = (
+        new.pieces[: len(old)] == old.pieces and new_vocabulary.notation == old_vocabulary.notation
+    )
+    if is_extension:
+        return _match_extension(old_vocabulary, new_vocabulary)
+
     old_ids = []
     shared_count = 0
     for token in range(len(new)):
@@ -47,6 +50,20 @@ def match_vocabularies(old: Tokenizer, new: Tokenizer, rows: int) -> VocabularyM
             old_ids.append([same_token])
             shared_count += 1
     return VocabularyMatch(old_ids, shared_count)
+
+
+def _match_extension(old: "_ByteVocabulary", new: "_ByteVocabulary") -> VocabularyMatch:
+    """Match a vocabulary that begins with all of the old one, whose tokens keep their ids."""
+    kept_count = len(old.pieces)
+    old_ids = [[token] for token in range(kept_count)]
+    for token in range(kept_count, len(new.pieces)):
+        if token not in new.added_ids and not new.notation.continuation_prefix:
+            old_ids.append(old.cut_piece(new.pieces[token]))
+        elif (same_token := old.find_same_token(token, new)) is not None:
+            old_ids.append([same_token])
+        else:
+            old_ids.append(old.spell_token(token, new))
+    return VocabularyMatch(old_ids, kept_count)
 
 
 class _ByteVocabulary:
@@ -61,7 +78,7 @@ class _ByteVocabulary:
         self._tokenizer = tokenizer
         self.pieces = tokenizer.pieces[:rows]
         self.roles = {role: token for role, token in _role_ids(tokenizer).items() if token < rows}
-        self.notation = _piece_notation(tokenizer)
+        self.notation = piece_notation(tokenizer)
         self.added_ids = {*tokenizer.added_tokens(), *self.roles.values()}
         self.token_bytes = [
             piece.encode() if token in self.added_ids else self.notation.to_bytes(piece)
@@ -86,7 +103,7 @@ class _ByteVocabulary:
         for token, piece in enumerate(self.pieces):
             if token in role_ids:
                 continue
-            if _BYTE_PIECE.fullmatch(piece):
+            if BYTE_PIECE.fullmatch(piece):
                 fallback_ids.append(token)
             else:
                 ordinary_ids.append(token)
@@ -141,9 +158,20 @@ class _ByteVocabulary:
             return ids
         return list(self._match_greedily(token_bytes))
 
+    def cut_piece(self, piece: str) -> list[int]:
+        """Return the ids into which the model cuts a piece that is written in this notation."""
+        return self._with_embeddings([token.id for token in self._model.tokenize(piece)])
+
+    @cached_property
+    def _model(self) -> tokenizers.models.Model:
+        return to_fast_backend(self._tokenizer).model
+
     def _encode(self, text: str) -> list[int]:
-        """Return the text's ids, without the unknown token and those that have no embedding."""
         (ids,) = self._tokenizer.encode([text])
+        return self._with_embeddings(ids)
+
+    def _with_embeddings(self, ids: list[int]) -> list[int]:
+        """Return the ids without the unknown token and those that have no embedding."""
         unknown = self.roles.get("unk")
         return [token for token in ids if token != unknown and token < len(self.pieces)]
 
@@ -160,57 +188,6 @@ class _ByteVocabulary:
                     break
             else:
                 text = text[1:]
-
-
-@dataclass(frozen=True)
-class _PieceNotation:
-    """The way in which a kind of tokenizer writes its pieces.
-
-    A `plain` piece is text, with `▁` for a space. A `byte_level` piece has a letter for each byte.
-    A `wordpiece` piece begins a word, unless it has the `continuation_prefix`.
-    """
-
-    kind: Literal["plain", "byte_level", "wordpiece"]
-    continuation_prefix: str = ""
-
-    def to_bytes(self, piece: str) -> bytes:
-        """Return the bytes of text that a piece stands for."""
-        if self.kind == "byte_level" and set(piece) <= _BYTE_BY_LETTER.keys():
-            return bytes(_BYTE_BY_LETTER[letter] for letter in piece)
-        if match := _BYTE_PIECE.fullmatch(piece):
-            return bytes.fromhex(match[1])
-        if self.kind != "wordpiece":
-            return piece.replace(METASPACE, " ").encode()
-        if piece.startswith(self.continuation_prefix) and piece != self.continuation_prefix:
-            return piece.removeprefix(self.continuation_prefix).encode()
-        if _follows_a_space(piece):
-            return f" {piece}".encode()
-        return piece.encode()
-
-
-def _follows_a_space(word: str) -> bool:
-    """Return whether a WordPiece word usually has a space before it.
-
-    Punctuation and Chinese characters do not: WordPiece makes words of them wherever they stand.
-    """
-    if len(word) != 1:
-        return bool(word)
-    is_punctuation = word in string.punctuation or unicodedata.category(word).startswith("P")
-    is_chinese = unicodedata.name(word, "").startswith("CJK")
-    return not (is_punctuation or is_chinese)
-
-
-def _piece_notation(tokenizer: Tokenizer) -> _PieceNotation:
-    """Return how the tokenizer writes its pieces, as its tokenizer.json shows."""
-    if not isinstance(tokenizer, FastTokenizer):
-        return _PieceNotation("plain")
-    definition: dict[str, Any] = json.loads(tokenizer.serialize())
-    if '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]]):
-        return _PieceNotation("byte_level")
-    continuation_prefix = definition["model"].get("continuing_subword_prefix")
-    if continuation_prefix:
-        return _PieceNotation("wordpiece", continuation_prefix)
-    return _PieceNotation("plain")
 
 
 def _role_ids(tokenizer: Tokenizer) -> dict[str, int]:

@@ -9,7 +9,7 @@ import transformers
 from megalm.cli import main
 from megalm.data import demo
 from megalm.data.tokenizers.load import load_tokenizer
-from megalm.data.tokenizers.train import _sample_passages
+from megalm.data.tokenizers.train import sample_passages
 from tests.data.readers.sample_files import jsonl, preprocess, save
 from tests.helpers import ROOT, SHARED, needs_shared, series, train
 
@@ -67,11 +67,11 @@ def test_too_small_a_size_and_a_used_folder_are_refused(tmp_path, kind, capsys):
 
 
 def test_sampled_passages_come_from_all_over_the_text():
-    kept = list(map(int, _sample_passages((f"{n:05d}" for n in range(10_000)), 5_000)))
+    kept = list(map(int, sample_passages((f"{n:05d}" for n in range(10_000)), 5_000)))
     assert len(kept) == 1000 and kept == sorted(kept)
     assert sum(kept) / 1000 == pytest.approx(5_000, rel=0.06)
     text = "word " * 999 + "x" * 4500
-    assert "".join(_sample_passages([text], 10**6)) == text
+    assert "".join(sample_passages([text], 10**6)) == text
 
 
 def test_a_character_that_no_smiles_token_takes_is_counted(tmp_path, capsys):
