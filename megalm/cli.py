@@ -26,6 +26,7 @@ _COMMANDS = {
     "data": "Look at, merge or prepare indexed datasets, or show a step's samples.",
     "patch": "Cut a corpus into patches by its entropies.",
     "eval": "Score a model on held-out text.",
+    "average": "Write the mean of the weights of some checkpoints.",
     "generate": "Continue a text, or fill its masks.",
     "embed": "Write a vector for each record of a file.",
     "finetune": "Train a model to classify, regress or tag, and score it.",

@@ -54,6 +54,7 @@ class Checkpoint:
     names: Sequence[str] = ()  # of the sources in `data`; empty in older checkpoints
     phased_config: RunConfig | None = None  # the config with all its phases; None if it has none
     recorded_positions: int | None = None  # `trained_positions` as saved; None in older checkpoints
+    averaged_steps: Sequence[int] = ()  # for a mean of checkpoints, which has no optimizer state
     # Unlike another trainer's weights, a checkpoint has every tensor of its model.
     missing_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -177,6 +178,7 @@ class Checkpoint:
                 names=entries.get("names", ()),
                 phased_config=manifest.phased_config,
                 recorded_positions=entries.get("recorded_positions"),
+                averaged_steps=manifest.averaged_steps,
             )
 
     def write_tokenizer_and_manifest(self, tokenizer: Tokenizer) -> None:
@@ -196,6 +198,7 @@ class Checkpoint:
             "held_out": self.held_out,
             "names": self.names,
             "recorded_positions": self.recorded_positions,
+            "averaged_steps": self.averaged_steps,
             "earlier": [sources.model_dump(mode="json") for sources in self.earlier_sources],
             "bookmark": self.data_state.model_dump(mode="json") if self.data_state else None,
             "phased": _config_to_json(self.phased_config) if self.phased_config else None,

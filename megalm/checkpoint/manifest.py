@@ -8,7 +8,7 @@ files match their checksums.
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -53,6 +53,11 @@ class Manifest:
     def whole_config(self) -> RunConfig:
         """The run's config, with its phases if it has any."""
         return self.phased_config or self.config
+
+    @property
+    def averaged_steps(self) -> Sequence[int]:
+        """The steps of the checkpoints that this one is the mean of, if `average` wrote it."""
+        return self.entries.get("averaged_steps", ())
 
     @classmethod
     def read(cls, folder: Path) -> Self:

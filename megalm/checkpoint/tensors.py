@@ -105,7 +105,9 @@ def write_snapshot(
     try:
         dcp.save(
             mcore_to_pyt_state_dict(state),
-            storage_writer=_Writer(folder, per_thread_copy_ahead=0),  # 0 makes no CUDA calls
+            storage_writer=CauseRaisingWriter(
+                folder, per_thread_copy_ahead=0
+            ),  # 0 makes no CUDA calls
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
             no_dist=group is None,
@@ -113,11 +115,15 @@ def write_snapshot(
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OSError(f"Rank {rank}: {cause}") from None
-    backend = mcore.CheckpointingConfig("torch_dist", 1)  # the format and its version
-    coordinator.run_on_rank0(lambda: mcore.save_config(backend, str(folder)))
+    coordinator.run_on_rank0(lambda: write_format_file(folder))
 
 
-class _Writer(dcp.FileSystemWriter):
+def write_format_file(folder: Path) -> None:
+    """Write the file by which Megatron knows the folder's format and its version."""
+    mcore.save_config(mcore.CheckpointingConfig("torch_dist", 1), str(folder))
+
+
+class CauseRaisingWriter(dcp.FileSystemWriter):
     """A writer that raises the cause of a failure, such as a full disk.
 
     `torch.save` hides that cause behind a `RuntimeError` of its own.
@@ -155,7 +161,7 @@ def load_weights(
 def read_weights(keys: Iterable[str], folder: Path) -> Iterator[Tensor]:
     """Yield the unsharded weight of each key, read by this process without the other ranks."""
     names = [f"{WEIGHTS}.{key}" for key in keys]
-    with _reporting_read_errors(folder):
+    with reporting_read_errors(folder):
         shapes = _stored_shapes(names, folder)
     for group in _group_by_size(names, shapes):
         tensors = {name: torch.empty(shapes[name]) for name in group}
@@ -192,7 +198,7 @@ def _load_sharded(tensors: Iterable[ShardedTensor], folder: Path) -> None:
     # Megatron finds a tensor by its `key` attribute, so the dictionary's keys only have to differ.
     state_dict = {str(number): tensor for number, tensor in enumerate(tensors)}
     # The warnings are torch's, about Megatron's use of it.
-    with _reporting_read_errors(folder), warnings.catch_warnings(action="ignore"):
+    with reporting_read_errors(folder), warnings.catch_warnings(action="ignore"):
         shapes = _stored_shapes([tensor.key for tensor in state_dict.values()], folder)
         for tensor in state_dict.values():
             shape = tuple(shapes[tensor.key])
@@ -218,7 +224,7 @@ def _stored_shapes(keys: Iterable[str], folder: Path) -> dict[str, torch.Size]:
 
 
 @contextmanager
-def _reporting_read_errors(folder: Path) -> Iterator[None]:
+def reporting_read_errors(folder: Path) -> Iterator[None]:
     """Turn the errors of reading the tensors into a `UserError` that names the folder."""
     try:
         yield

@@ -114,6 +114,9 @@ def _training_summary(checkpoint: Checkpoint) -> str:
     if config.train.init_from:
         summary += f", from the weights of {_public_name(config.train.init_from)}"
     summary += f". The tokenizer is {_public_name(config.tokenizer.name)}."
+    if checkpoint.averaged_steps:
+        steps = ", ".join(str(step) for step in checkpoint.averaged_steps)
+        summary += f" The weights are the mean of those at steps {steps}."
     if checkpoint.phased_config:
         summary += " The settings below are those of its last phase."
     return summary
@@ -141,7 +144,7 @@ def _metrics_at_step(checkpoint: Checkpoint) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
     if checkpoint.validation_loss is not None:
         metrics["eval_loss"] = checkpoint.validation_loss
-    if checkpoint.folder.parent.name == "checkpoints":
+    if checkpoint.folder.parent.name == "checkpoints" and not checkpoint.averaged_steps:
         run_folder = checkpoint.folder.parent.parent
         for line in read_metrics(run_folder):
             if line["step"] == checkpoint.progress.step:

@@ -63,6 +63,11 @@ def _new_anneal(saved: _SavedStep, config: RunConfig) -> AnnealConfig:
     By default the anneal takes a tenth as many steps as the checkpoint has. Raise `UserError` if
     the config does not fit the checkpoint, or if the anneal would train nothing.
     """
+    if saved.averaged_steps:
+        raise UserError(
+            f"anneal.checkpoint: {saved.folder} is a mean of checkpoints, which has no optimizer "
+            "state. Name one of the run's own, or start from the mean with train.init_from."
+        )
     requested = config.anneal
     step = saved.progress.step
     if requested.after_step not in (None, step):
