@@ -17,7 +17,7 @@ from megalm.config.data import CheckedBlend
 from megalm.config.progress import Progress
 from megalm.config.rope import RopeScaling
 from megalm.config.section import EXECUTION, Section, Share
-from megalm.config.training import MicroBatch
+from megalm.config.training import MicroBatch, Trained
 
 
 class _PhaseSection(Section):
@@ -29,7 +29,8 @@ class _PhaseSection(Section):
 
     @model_serializer(mode="wrap")
     def _dump_only_changes(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if value not in (None, {})}
+        changes = self.changes()
+        return {key: value for key, value in dump(self).items() if key in changes and value != {}}
 
 
 class PhaseData(_PhaseSection):
@@ -48,6 +49,15 @@ class PhaseTrain(_PhaseSection):
     """The phase's `train.global_batch_size`."""
     micro_batch_size: MicroBatch | None = None
     """The phase's `train.micro_batch_size`."""
+    only: Trained = None
+    """The phase's `train.only`. Here `null` is a change: it has all weights trained."""
+
+    def changes(self) -> dict[str, Any]:
+        """Return the keys that the phase sets, and among them an `only` that is set to None."""
+        changes = super().changes()
+        if "only" in self.model_fields_set:
+            changes["only"] = self.only
+        return changes
 
 
 class PhaseMasking(Section):

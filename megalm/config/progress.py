@@ -7,7 +7,7 @@ from megalm.config.training import TrainConfig
 
 @dataclass(frozen=True)
 class Progress:
-    """A run's totals over all of its jobs. Equality ignores the hours and the FLOPs."""
+    """A run's totals over all of its jobs. Equality ignores the last three."""
 
     step: int = 0  # the number of steps taken
     updates: int = 0  # the steps, less those skipped because the gradient was not finite
@@ -15,6 +15,12 @@ class Progress:
     tokens: int = 0
     hours: float = field(default=0.0, compare=False)  # wall-clock time
     flops: float = field(default=0.0, compare=False)  # 0 in a checkpoint that did not count them
+    frozen_updates: int = field(default=0, compare=False)  # the updates under `train.only`
+
+    @property
+    def full_updates(self) -> int:
+        """The number of updates that changed all weights."""
+        return self.updates - self.frozen_updates
 
     def has_reached_end(self, train: TrainConfig) -> bool:
         """Return whether the run has reached its `train.steps`, `train.tokens` or `train.hours`."""

@@ -211,6 +211,15 @@ class RunConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_train_only(self) -> Self:
+        freezes = self.train.only or any(phase.train.only for phase in self.phases)
+        if freezes and not isinstance(self.model, StackConfig):
+            raise ValueError(
+                f"a {self.model.family} model has no word embeddings for train.only; leave it out"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_fp8_widths(self) -> Self:
         if self.train.precision != "fp8":
             return self

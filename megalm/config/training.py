@@ -69,11 +69,16 @@ def _split_ramp_text(value: Any) -> Any:
     return value
 
 
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 MicroBatch = Annotated[
     PositiveInt,
     WrapValidator(_parse_micro_batch_size),
     PlainSerializer(lambda size: "auto" if isinstance(size, AutoMicroBatch) else size),
 ]
+Trained = Annotated[Literal["embeddings"] | None, BeforeValidator(_lower_case)]
 StepRange = Annotated[tuple[int, int], BeforeValidator(_parse_step_range)]
 Ramp = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator(_split_ramp_text)]
 
@@ -147,6 +152,9 @@ class TrainConfig(Section):
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
     name](hugging-face.md#importing), a [checkpoint of Megatron-LM or
     NeMo](megatron-checkpoints.md), or the files of Meta's code for byte models."""
+    only: Trained = None
+    """`embeddings` trains [the word embeddings and the output layer
+    alone](phases.md#the-embeddings-first), and freezes the rest. Default: all weights."""
     init_zero_centered: Annotated[bool | None, EXECUTION] = None
     """For a Megatron checkpoint that records no arguments: whether its norms hold their gains less
     1, as under `--apply-layernorm-1p`. Default: no, but a checkpoint whose gains seem to be

@@ -12,6 +12,7 @@ from megalm.config import LayerConfig
 
 # A multiplication and an addition, in one forward product and two backward products.
 _FLOPS_PER_WEIGHT = 6.0
+_FROZEN_SHARE = 2 / 3  # of those three products
 
 
 def matrix_flops(weights: float, tokens: int) -> float:
@@ -19,10 +20,15 @@ def matrix_flops(weights: float, tokens: int) -> float:
     return _FLOPS_PER_WEIGHT * weights * tokens
 
 
-def stack_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:
+def stack_flops(stack: LayerConfig, lengths: Sequence[int], is_frozen: bool = False) -> float:
     """Return the FLOPs of all layers of a stack, for segments of these lengths in tokens."""
-    products = matrix_flops(stack.layers * stack.layer_matrix_weights, sum(lengths))
-    return products + attention_flops(stack, lengths)
+    return stack_product_flops(stack, sum(lengths), is_frozen) + attention_flops(stack, lengths)
+
+
+def stack_product_flops(stack: LayerConfig, tokens: int, is_frozen: bool) -> float:
+    """Return the FLOPs of the matrix products in all layers. Frozen weights get no gradient."""
+    flops = matrix_flops(stack.layers * stack.layer_matrix_weights, tokens)
+    return _FROZEN_SHARE * flops if is_frozen else flops
 
 
 def attention_flops(stack: LayerConfig, lengths: Sequence[int]) -> float:

@@ -86,7 +86,7 @@ class FullSharding(Sharding):
             param_group = param_groups.setdefault(settings, {"params": [], **settings._asdict()})
             param_group["params"].append(main_param)
         # AdamW needs a group, also on a rank whose rows are all the vocabulary's padding.
-        empty_group = {"params": [], **GroupSettings(1.0, 1.0, "lr")._asdict()}
+        empty_group = {"params": [], **GroupSettings(1.0, 1.0, "lr", False)._asdict()}
         adam = torch.optim.AdamW(
             list(param_groups.values()) or [empty_group],
             betas=config.optimizer.betas,
@@ -97,6 +97,11 @@ class FullSharding(Sharding):
             parameter: MainSlice(main_param, 0, adam, param_groups[self.group_settings[parameter]])
             for parameter, main_param in main_params.items()
         }
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Mark the sharded parameters, from which FSDP takes the mark whenever it gathers them."""
+        self.expose_weights()
+        super().set_frozen(is_frozen)
 
     def zero_grad(self) -> None:
         """Clear this rank's rows of the gradients."""

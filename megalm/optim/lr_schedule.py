@@ -72,6 +72,20 @@ def next_step_head_lr(config: RunConfig, progress: Progress) -> float:
     return _next_step_lr_with_peak(config, progress, peak_lr)
 
 
+def next_step_release_factor(config: RunConfig, progress: Progress) -> float:
+    """Return the factor on the next step's rate for the weights that `train.only` had frozen.
+
+    They missed the run's warm-up, and AdamW has no moments for them. So they get a warm-up of their
+    own, of as many updates. In a run that never froze them, the factor is 1.
+    """
+    if not progress.frozen_updates:
+        return 1.0
+    warmup_updates: float = config.schedule.warmup_steps
+    if not config.schedule.hours:
+        warmup_updates = warmup_length(config, expected_steps(config, progress))
+    return min((progress.full_updates + 1) / (warmup_updates + 1), 1.0)
+
+
 def _next_step_lr_with_peak(config: RunConfig, progress: Progress, peak_lr: float) -> float:
     """Return the next step's learning rate on the run's curve, with another peak."""
     optimizer = config.optimizer

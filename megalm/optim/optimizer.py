@@ -35,6 +35,7 @@ from torch.nn.utils import get_total_norm
 
 from megalm.checkpoint.tensors import WEIGHTS, Slice, Slices
 from megalm.config import RunConfig
+from megalm.config.progress import Progress
 from megalm.optim.first_update import FirstUpdateCheck, WatchedGroup
 from megalm.optim.muon import MOMENTUM, Muon, MuonInput, is_for_muon
 from megalm.optim.param_groups import GroupSettings
@@ -56,6 +57,7 @@ class Optimizer:
         self._models = sharding.models
         self._settings = config.optimizer
         self._has_checked_first_update = False
+        self._is_frozen = False
 
         # BLT's n-gram embeddings are outside the sharding, as each rank holds other rows of them.
         self._unreplicated_parameters = unreplicated_parameters(self._models)
@@ -67,11 +69,21 @@ class Optimizer:
         if config.optimizer.name == "muon":
             self._muon = self._build_muon(config)
         self._create_adam_moments()
-        self._set_update_count(0)
+        self._set_update_counts(Progress())
 
         self._loss_scaler = _loss_scaler(config)
         for model in self._models:  # Megatron's schedules multiply the loss by the loss scale
             model.config.grad_scale_func = lambda loss: self._loss_scaler.scale * loss
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Freeze or release all weights but the word embeddings and the output layer.
+
+        A frozen weight gets no gradient and no weight decay, and its moments stay as they are.
+        """
+        if is_frozen != self._is_frozen:
+            self._is_frozen = is_frozen
+            self._has_checked_first_update = False
+            self._sharding.set_frozen(is_frozen)
 
     # One training step
 
@@ -113,12 +125,14 @@ class Optimizer:
         loss_scale: float,
         embedding_lr: float = 0.0,
         head_lr: float = 0.0,
+        release_factor: float = 1.0,
     ) -> bool:
         """Update the weights and the loss scale, and return whether the weights were updated.
 
         `grad_norm` and `loss_scale` come from `grad_norm_and_loss_scale`, and are the same on all
         ranks. So if the norm is not finite, all ranks skip the update. `embedding_lr` and `head_lr`
-        are used only if the config sets the keys of those names. This is collective.
+        are used only if the config sets the keys of those names. `release_factor` scales the rate
+        of the weights that `train.only` would freeze. This is collective.
 
         Raise `TrainingError` if the job's first update with a learning rate above 0 leaves a
         parameter group unchanged, which shows a faulty kernel.
@@ -133,6 +147,8 @@ class Optimizer:
         for group in self._param_groups():
             lr_key = group.get("lr_key", "lr")  # Megatron's default group has none
             group["lr"] = rates[lr_key] * group["lr_mult"]
+            if not _is_vocabulary(group):
+                group["lr"] *= release_factor
 
         if self._has_checked_first_update or lr == 0:
             self._update_weights(grad_factor)
@@ -154,7 +170,9 @@ class Optimizer:
 
     def _update_weights(self, grad_factor: float) -> None:
         """Run Muon and then AdamW on the gradients times `grad_factor`."""
-        if self._muon:
+        if self._is_frozen:
+            self._drop_frozen_grads()
+        elif self._muon:
             self._muon.step(self._take_muon_inputs(grad_factor))
 
         # The fused AdamW divides each gradient by its `grad_scale` attribute, which is how
@@ -166,6 +184,13 @@ class Optimizer:
         for adam in self._sharding.adams:
             adam.grad_scale = grad_divisor  # type: ignore[attr-defined]
         self._sharding.step()
+
+    def _drop_frozen_grads(self) -> None:
+        """Take the gradients from the frozen main weights, so that AdamW passes over them."""
+        for group in self._param_groups():
+            if not _is_vocabulary(group):
+                for main_param in group["params"]:
+                    main_param.grad = None
 
     def _take_muon_inputs(self, grad_factor: float) -> dict[Parameter, MuonInput]:
         """Take the gradients of Muon's slices from AdamW, and multiply them by `grad_factor`."""
@@ -217,14 +242,14 @@ class Optimizer:
         state = self._loss_scaler.state_dict()
         return {name: float(value) for name, value in state.items()}
 
-    def resume(self, updates: int, loss_scaler_state: dict[str, float]) -> None:
+    def resume(self, progress: Progress, loss_scaler_state: dict[str, float]) -> None:
         """Complete a resume, after the checkpoint's tensors have been loaded into `slices()`.
 
         It brings the main weights into the models, and restores the number of updates so far and
         the loss scaler. This is collective.
         """
         self._sharding.use_loaded_weights()
-        self._set_update_count(updates)
+        self._set_update_counts(progress)
         if loss_scaler_state and self.loss_scaler_state():  # the run was and is in fp16
             counters = {name: int(value) for name, value in loss_scaler_state.items()}
             scale = torch.tensor([loss_scaler_state["scale"]])
@@ -294,21 +319,22 @@ class Optimizer:
 
     def _create_adam_moments(self) -> None:
         """Give AdamW's moments to each main weight that has no state yet, so not to Muon's."""
-        for main_param, state in self._states():
+        for _, main_param, state in self._states():
             if not state:
                 state.update({name: torch.zeros_like(main_param) for name in _ADAM_MOMENTS})
 
-    def _set_update_count(self, updates: int) -> None:
-        """Set the count for AdamW's bias correction, which torch keeps for each parameter."""
-        for main_param, state in self._states():
+    def _set_update_counts(self, progress: Progress) -> None:
+        """Set the counts for AdamW's bias correction, which torch keeps for each parameter."""
+        for group, main_param, state in self._states():
+            updates = progress.updates if _is_vocabulary(group) else progress.full_updates
             state["step"] = torch.tensor(float(updates), device=main_param.device)
 
-    def _states(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Yield each main weight with its state in its AdamW."""
+    def _states(self) -> Iterator[tuple[dict[str, Any], Tensor, dict[str, Tensor]]]:
+        """Yield the parameter group of each main weight, that weight, and its state in AdamW."""
         for adam in self._sharding.adams:
             for group in adam.param_groups:
                 for main_param in group["params"]:
-                    yield main_param, adam.state[main_param]
+                    yield group, main_param, adam.state[main_param]
 
     def _param_groups(self) -> list[dict[str, Any]]:
         """Return the parameter groups of all AdamWs. Their parameters are the main weights."""
@@ -317,6 +343,11 @@ class Optimizer:
     def _main_grads(self) -> list[Tensor]:
         """Return the fp32 gradient of each of this rank's slices."""
         return [main_param.grad for group in self._param_groups() for main_param in group["params"]]
+
+
+def _is_vocabulary(group: dict[str, Any]) -> bool:
+    """Return whether a parameter group is trained under `train.only=embeddings`."""
+    return bool(group.get("is_vocabulary"))  # Megatron's default group has no such key
 
 
 def _loss_scaler(config: RunConfig) -> MegatronGradScaler:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from megalm.config.optimizer import OptimizerConfig
 from megalm.family.adapter import WORD_EMBEDDINGS
 from megalm.nn import Model
+from megalm.nn.freezing import is_vocabulary_tensor
 from megalm.parallel.shards import Shard, model_shards
 
 _OUTPUT_LAYER = "output_layer.weight"
@@ -23,6 +24,7 @@ class GroupSettings(NamedTuple):
     lr_mult: float  # the factor on the learning rate
     wd_mult: float  # the factor on the weight decay, 0 or 1
     lr_key: str  # the key of `optimizer` that has its peak rate: lr, embedding_lr or head_lr
+    is_vocabulary: bool  # whether it is still trained under `train.only=embeddings`
 
 
 def settings_by_parameter(
@@ -39,6 +41,7 @@ def settings_by_parameter(
                 lr_mult=model.learning_rate_factor(shard.key),
                 wd_mult=1.0 if _has_weight_decay(shard, config) else 0.0,
                 lr_key=_lr_key(shard, config),
+                is_vocabulary=is_vocabulary_tensor(shard.key),
             )
     return settings
 

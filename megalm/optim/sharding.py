@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from megalm.config.optimizer import OptimizerConfig
 from megalm.nn import Model
+from megalm.nn.freezing import set_frozen
 from megalm.optim.param_groups import settings_by_parameter
 
 
@@ -42,6 +43,11 @@ class Sharding(ABC):
     def __init__(self, models: Sequence[Model], settings: OptimizerConfig) -> None:
         self.models = models
         self.group_settings = settings_by_parameter(models, settings)
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Stop or resume computing all gradients but the vocabulary's. The others stay zero."""
+        for model in self.models:
+            set_frozen(model, is_frozen)
 
     @abstractmethod
     def zero_grad(self) -> None:

@@ -52,6 +52,12 @@ class Zero1(Sharding):
                 self.main_slices[parameter] = _main_slice(distributed, parameter)
         self.slices_group = models[0].pg_collection.tp_dp_cp
 
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Freeze or release the weights, and tell DDP which gradients to reduce."""
+        super().set_frozen(is_frozen)
+        for stage in self.wrapped:
+            stage.set_frozen(is_frozen)
+
     def zero_grad(self) -> None:
         """Clear DDP's gradient buffers and the main gradients."""
         for stage in self.wrapped:

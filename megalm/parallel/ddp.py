@@ -53,9 +53,34 @@ class StageDDP(distributed.DistributedDataParallel):
             disable_bucketing=not uses_buckets,
             full_param_layout=param_layout,
         )
+        self._overlaps = overlap
         if overlap:
             for bucket in self.bucket_groups:
                 self._install_callbacks(bucket)
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Say whether some parameters are frozen, so that their buckets would never be complete.
+
+        The gradients are then reduced after the last backward pass, and not during it.
+        """
+        self.ddp_config.overlap_grad_reduce = self._overlaps and not is_frozen
+
+    def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
+        """Finish reducing the gradients, except in buckets whose parameters are all frozen."""
+        for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
+            if any(parameter.requires_grad for parameter in bucket.params):
+                bucket.finish_grad_sync(force_all_reduce=force_all_reduce)
+            else:
+                bucket.param_gather_dispatched = False  # which that call would have reset
+
+    def _make_forward_pre_hook(self) -> Callable[..., None]:
+        """Return the hook that waits for a module's weights. Megatron's own refuses frozen ones."""
+
+        def wait_for_weights(module: torch.nn.Module, *_: Any) -> None:
+            for parameter in module.parameters(recurse=False):
+                self._finish_param_sync_for_bucket_group(self.param_to_bucket_group[parameter])
+
+        return wait_for_weights
 
     def _install_callbacks(self, bucket: Any) -> None:
         """Make a bucket's reduction recordable, and give its parameters two callbacks.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megalm.config import LayerConfig, RunConfig
-from megalm.family.flops import attention_flops, matrix_flops, stack_flops
+from megalm.family.flops import attention_flops, matrix_flops, stack_flops, stack_product_flops
 from megalm.family.spec import get_spec
 
 
@@ -66,9 +66,15 @@ class SampleWork(NamedTuple):
         spec = get_spec(model)
         first_flops, last_flops = spec.end_flops(seq_length)
         first_stack, last_stack = spec.end_stacks()
+        layers = _stack_work(
+            model,
+            seq_length,
+            has_full_sequences=model.has_full_sequences,
+            is_frozen=bool(phase.train.only),
+        )
         return cls(
             first=_end_work(phase, first_flops, first_stack),
-            layers=_stack_work(model, seq_length, has_full_sequences=model.has_full_sequences),
+            layers=layers,
             last=_end_work(phase, last_flops, last_stack),
         )
 
@@ -98,11 +104,13 @@ def _end_work(phase: RunConfig, flops: float, stack: LayerConfig | None) -> Work
     return stack_work + other_work
 
 
-def _stack_work(stack: LayerConfig, tokens: int, *, has_full_sequences: bool) -> Work:
+def _stack_work(
+    stack: LayerConfig, tokens: int, *, has_full_sequences: bool, is_frozen: bool = False
+) -> Work:
     """Return the work of all layers of a stack on one sample of so many tokens."""
     return Work(
-        flops=stack_flops(stack, [tokens]),
-        product_flops=matrix_flops(stack.layers * stack.layer_matrix_weights, tokens),
+        flops=stack_flops(stack, [tokens], is_frozen),
+        product_flops=stack_product_flops(stack, tokens, is_frozen),
         attention_flops=_attention_time_in_flops(stack, tokens, has_full_sequences),
         values_moved=tokens * _values_moved_per_token(stack),
     )

@@ -23,7 +23,12 @@ from megalm.nn.init import initialize_weights
 from megalm.nn.loss import BatchStatistics, Scores, weighted_loss
 from megalm.nn.router import LoadBalancer, expert_load_metrics
 from megalm.optim.full_sharding import FullSharding
-from megalm.optim.lr_schedule import next_step_embedding_lr, next_step_head_lr, next_step_lr
+from megalm.optim.lr_schedule import (
+    next_step_embedding_lr,
+    next_step_head_lr,
+    next_step_lr,
+    next_step_release_factor,
+)
 from megalm.optim.optimizer import Optimizer
 from megalm.optim.zero1 import Zero1
 from megalm.parallel.groups import seed_dropout
@@ -98,7 +103,7 @@ class TrainModule:
         checkpoint = job.resume_from
         if checkpoint:
             load_state(self.models, self.optimizer.slices(), checkpoint.tensors)
-            self.optimizer.resume(checkpoint.progress.updates, checkpoint.loss_scale)
+            self.optimizer.resume(checkpoint.progress, checkpoint.loss_scale)
             self.progress = checkpoint.progress
 
         self.evaluator = ParallelEvaluator(
@@ -145,8 +150,9 @@ class TrainModule:
         lr = next_step_lr(self._config, self.progress)
         embedding_lr = next_step_embedding_lr(self._config, self.progress)
         head_lr = next_step_head_lr(self._config, self.progress)
+        release_factor = next_step_release_factor(self._config, self.progress)
         is_updated = self.optimizer.update(
-            lr, measured.grad_norm, measured.loss_scale, embedding_lr, head_lr
+            lr, measured.grad_norm, measured.loss_scale, embedding_lr, head_lr, release_factor
         )
 
         self.progress = self._progress_after(measured, is_updated)
@@ -256,6 +262,7 @@ class TrainModule:
         earlier_flops = before.flops
         if not earlier_flops:  # an older checkpoint records none, so its tokens give an estimate
             earlier_flops = scores.flops * before.tokens / max(scores.tokens, 1)
+        is_frozen_update = is_updated and self._config.train.only is not None
         return Progress(
             step=before.step + 1,
             updates=before.updates + 1 if is_updated else before.updates,
@@ -263,6 +270,7 @@ class TrainModule:
             tokens=before.tokens + scores.tokens,
             hours=measured.elapsed_hours,
             flops=earlier_flops + scores.flops,
+            frozen_updates=before.frozen_updates + is_frozen_update,
         )
 
     def enter_phase(self, config: RunConfig) -> None:
@@ -272,8 +280,11 @@ class TrainModule:
         if old.model.options() != config.model.options():
             for model in self.models:
                 model.use_rope(config.model)
+        with self._stream_context():
+            self.optimizer.set_frozen(config.train.only is not None)
         graphs_still_fit = (
             old.model == config.model
+            and old.train.only == config.train.only
             and old.train.micro_batch_size == config.train.micro_batch_size
             and old.data.seq_length == config.data.seq_length
         )

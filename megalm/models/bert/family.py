@@ -109,6 +109,6 @@ class BertFamily(Family[BertConfig, BertSample]):
             arrays["sample_starts"] = pack([starts], max_samples)
             arrays["swapped"] = pack([np.array(orders, dtype=np.int64)], max_samples, NO_TARGET)
             counts["sentence_order"] = len(orders) - orders.count(NO_TARGET)
-        flops = stack_flops(self.model_config, lengths)
+        flops = stack_flops(self.model_config, lengths, is_frozen=bool(self.config.train.only))
         flops += matrix_flops(self._head_weights, masked_count)
         return Batch(arrays, size, counts, tokens=sum(lengths), flops=flops, max_length=seq_length)

@@ -143,7 +143,7 @@ class GptFamily(Family[GptConfig, GptSample]):
         arrays = segments_and_positions(lengths, size, seq_length)
         arrays["ids"] = pack([sample.ids for sample in samples], size)
         arrays["targets"] = targets
-        flops = stack_flops(self.model_config, lengths)
+        flops = stack_flops(self.model_config, lengths, is_frozen=bool(self.config.train.only))
         flops += matrix_flops(self._head_weights, target_count)
         byte_counts = [self._byte_counter.count(sample, self._unscored_id) for sample in samples]
         return Batch(

@@ -393,7 +393,10 @@ def _finish_gradients(linears: Sequence[Linear], param_grads: ParamGrads) -> Non
     """Add `param_grads` to their buffers, and tell DDP which gradients are now complete.
 
     Those are `param_grads` and the gradients of the weights of `linears`, which are added already.
+    A layer is frozen as a whole, and then has nothing to add or to report.
     """
+    if not linears[0].weight.requires_grad:
+        return
     parameters = [parameter for parameter, _ in param_grads if parameter is not None]
     grads: Any = [grad for parameter, grad in param_grads if parameter is not None]
     if parameters:

@@ -122,12 +122,17 @@ class Linear:
     def backward(self, grad_output: Operand, saved_input: Operand) -> Tensor:
         """Add the weight's gradient to its buffer, and return the input's gradient.
 
-        The bias's gradient is left to the caller.
+        The bias's gradient is left to the caller. A frozen weight gets no gradient.
         """
         if self._gathers_grad_output:
             grad_output = self._to_operand(
                 self._all_gather(grad_output.data)[0], self._grad_output_scaler
             )
+
+        reduces_grad_input = self._ranks > 1 and self._is_column_parallel
+        if not self.weight.requires_grad:
+            grad_input = self._multiply_by_weight(grad_output)
+            return self._reduce(grad_input)[0] if reduces_grad_input else grad_input
 
         # The input is gathered again while its gradient is computed.
         x = saved_input
@@ -141,7 +146,7 @@ class Linear:
         # The input's gradient is reduced while the weight's is computed.
         grad_input = local_grad_input
         reduce_handle = None
-        if self._ranks > 1 and self._is_column_parallel:
+        if reduces_grad_input:
             grad_input, reduce_handle = self._reduce(local_grad_input, async_op=True)
         if self._in_fp8:
             fp8.add_product(gradient_buffer(self.weight), grad_output, x, self._maybe_compile)
