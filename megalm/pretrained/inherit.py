@@ -21,6 +21,7 @@ from megalm.config import RunConfig
 from megalm.config.data import DataConfig
 from megalm.config.layer import LayerConfig
 from megalm.config.model import BYTE_TOKENIZER
+from megalm.config.optimizer import OptimizerConfig
 from megalm.config.parse import flatten_settings, merge_into, nest_dotted_keys, parse_config
 from megalm.config.paths import expand_path
 from megalm.config.section import ARCHITECTURE
@@ -29,6 +30,7 @@ from megalm.data.tokenizers.load import TOKENIZER_FOLDER, have_same_files
 from megalm.errors import UserError
 from megalm.family.hf_config import find_hf_class, model_settings
 from megalm.family.spec import spec_classes
+from megalm.plan.recipe.rules import continued_lr
 from megalm.pretrained.detect import DetectedModel, WeightsFormat, detect_format
 from megalm.pretrained.nemo import NemoArchive
 
@@ -44,6 +46,7 @@ _NOT_INHERITED = (
 # The keys for which a config's null is a setting, such as "no window". For all other keys, null
 # means "take it from the initial weights".
 _NULL_IS_A_VALUE = {"model.local.window"}
+_LR = "optimizer.lr"
 _PATCHING = "model.patching."
 _ROPE_SCALING = "model.rope_scaling."
 _MAX_POSITIONS = "model.max_positions"
@@ -89,10 +92,14 @@ def inherit_settings(tree: Tree) -> Inheritance:
     if _MAX_POSITIONS in taken:  # a run with longer sequences gets more positions
         taken[_MAX_POSITIONS] = max([taken[_MAX_POSITIONS], *_stated_seq_lengths(stated)])
     merge_into(nest_dotted_keys(taken), tree)
-    if not taken:
-        return Inheritance([], initial_model_settings)
-    listed = ", ".join(f"{key}={value}" for key, value in taken.items())
-    return Inheritance([f"Taken from {name}: {listed}."], initial_model_settings)
+
+    remarks = []
+    if _LR in taken:
+        remarks.append(f"{_LR} is {taken.pop(_LR):g}, the default for continuing this model.")
+    if taken:
+        listed = ", ".join(f"{key}={value}" for key, value in taken.items())
+        remarks.insert(0, f"Taken from {name}: {listed}.")
+    return Inheritance(remarks, initial_model_settings)
 
 
 def weights_settings(config: RunConfig) -> DottedSettings:
@@ -142,8 +149,9 @@ def _offered_settings(
     if settings:
         return settings, None
     try:
-        settings = _read_settings(name, stated)
+        settings = read_initial_settings(name, stated)
         initial_model_settings = model_settings_only(settings)
+        settings |= _lower_default_lr(settings)
     except UserError:
         settings = _settings_of_begun_run(run_dir, name, needs_checkpoint=False)
         initial_model_settings = None
@@ -153,6 +161,14 @@ def _offered_settings(
     # decided later, by `resize.with_vocabulary_size`.
     settings.pop(_VOCAB_SIZE, None)
     return settings, initial_model_settings
+
+
+def _lower_default_lr(settings: DottedSettings) -> DottedSettings:
+    """Return the rate for continuing the model of these settings, if below the usual default."""
+    width = settings.get("model.hidden_size")
+    if not width or continued_lr(width) >= OptimizerConfig().lr:
+        return {}
+    return {_LR: continued_lr(width)}
 
 
 def _names_family_and_tokenizer(stated: DottedSettings) -> bool:
@@ -225,7 +241,7 @@ def _stated_seq_lengths(stated: DottedSettings) -> list[int]:
     return [length for length in lengths if isinstance(length, int)]
 
 
-def _read_settings(name: str, stated: DottedSettings) -> DottedSettings:
+def read_initial_settings(name: str, stated: DottedSettings) -> DottedSettings:
     """Return the settings in the files of the initial weights `name`.
 
     The result is empty for a Megatron-LM checkpoint, Meta's files and a saved byte model. Raise
@@ -335,7 +351,10 @@ def _settings_of_begun_run(run_dir: Any, name: str, *, needs_checkpoint: bool) -
         return {}
     if config.train.init_from != name:
         return {}
-    return weights_settings(config) | {
+    settings = weights_settings(config) | {
         "tokenizer.name": config.tokenizer.name,
         "data.seq_length": config.data.seq_length,
     }
+    if _lower_default_lr(settings):  # the run keeps its rate, whichever default it began under
+        settings[_LR] = config.optimizer.lr
+    return settings

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from megalm.commands import arguments
 from megalm.commands.plan.job import Request, write_plan
+from megalm.commands.plan.start import InitialModel
 from megalm.commands.plan.text import plan_lines
 from megalm.config import RunConfig
 from megalm.config.parse import parse_overrides
@@ -23,14 +24,18 @@ _REFUSED_KEYS = {
     "tokenizer.name": "Give --tokenizer",
     "train.hours": "Give --gpus and --hours",
     "schedule.hours": "Give --gpus and --hours",
-    "train.init_from": "It plans only runs that start from random weights",
-    "anneal.checkpoint": "It plans only runs that start from random weights",
+    "anneal.checkpoint": "An anneal takes its settings from the run that it finishes",
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     gpu_count = arguments.number(int, 1, MOST_RANKS)
-    parser.add_argument("--family", required=True, type=str.lower, choices=("gpt", "bert", "blt"))
+    parser.add_argument(
+        "--family",
+        type=str.lower,
+        choices=("gpt", "bert", "blt"),
+        help="required, unless train.init_from=MODEL names a model to continue",
+    )
     parser.add_argument(
         "--data",
         required=True,
@@ -38,6 +43,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="extend",
         metavar="SOURCE",
         help="raw text as files, globs, folders or URLs, or indexed datasets",
+    )
+    parser.add_argument(
+        "--replay",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SOURCE",
+        help="with train.init_from: text like the model's own, mixed in so that it forgets less",
+    )
+    parser.add_argument(
+        "--replay-share",
+        type=arguments.number(float, 0.001, 0.999),
+        metavar="SHARE",
+        help="of the samples, from 0 to 1; default: 0.25",
     )
     parser.add_argument("--gpus", type=gpu_count, metavar="N", help="of the allocation")
     parser.add_argument(
@@ -49,7 +68,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the budget, in place of --gpus and --hours",
     )
     parser.add_argument(
-        "--tokenizer", metavar="NAME", help="default: train one, into a folder beside the config"
+        "--tokenizer",
+        metavar="NAME",
+        help="default: that of train.init_from, or else a new one in a folder beside the config",
     )
     parser.add_argument(
         "--gpu-memory",
@@ -74,9 +95,10 @@ def run(args: Namespace) -> None:
     has_allocation = bool(args.gpus or args.hours)
     if has_allocation == bool(args.flops) or bool(args.gpus) != bool(args.hours):
         raise UserError("Give the budget either as --gpus and --hours, or as --flops.")
-    # `--data` takes all the words after it, so overrides may be among them.
+    # `--data` and `--replay` take all the words after them, so overrides may be among those.
     sources = [word for word in args.data if not _is_override(word)]
-    overrides = [word for word in args.data if _is_override(word)] + args.overrides
+    replay = [word for word in args.replay if not _is_override(word)]
+    overrides = [word for word in args.data + args.replay if _is_override(word)] + args.overrides
     if not sources:
         raise UserError("--data needs a source.")
     pinned = pinned_settings(parse_overrides(overrides))
@@ -84,9 +106,22 @@ def run(args: Namespace) -> None:
         if key in pinned:
             raise UserError(f"megalm plan takes no {key}. {advice}.")
 
+    initial = None
+    if pinned.get("train.init_from"):
+        initial = InitialModel.read(pinned, args.family)
+    elif replay:
+        raise UserError("--replay is for continuing a model. Name it in train.init_from=MODEL.")
+    elif not args.family:
+        raise UserError("Give --family, or a model to continue in train.init_from=MODEL.")
+    if not replay and (args.replay or args.replay_share):
+        raise UserError("--replay needs a source.")
+
     request = Request(
-        family=args.family,
+        family=initial.family if initial else args.family,
         sources=sources,
+        initial=initial,
+        replay=replay,
+        replay_share=args.replay_share,
         file=args.to,
         pinned=pinned,
         tokenizer=args.tokenizer,

@@ -1,11 +1,12 @@
 """Making a plan: sampling the data, training any tokenizer, and writing the configs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megalm.commands.plan.start import InitialModel
 from megalm.config.data import DataConfig
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.paths import DEMO_TEXT, expand_name
@@ -17,7 +18,7 @@ from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
 from megalm.optim.warmup import with_adjusted_warmup
-from megalm.plan.recipe import rules
+from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.architectures import ENTROPY_MODEL
 from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSample, CorpusSize, sample_corpus
@@ -43,6 +44,9 @@ class Request:
     sources: list[str]
     file: Path  # the config to write
     pinned: Mapping[str, Any]  # the overrides, by dotted key
+    initial: InitialModel | None = None  # the model of `train.init_from`
+    replay: Sequence[str] = ()
+    replay_share: float | None = None
     tokenizer: str | None = None
     flops: float | None = None
     gpus: int | None = None
@@ -88,9 +92,10 @@ def write_plan(request: Request) -> Result:
     with claim_name(request.file, "--to") as output:
         _refuse_existing(request.file, "Name another with --to, or delete it")
         choices = _first_choices(request)
-        sample = _sample(request, choices)
+        sample = _sample(request, choices, request.sources)
         tokenizer = _tokenizer(request, choices, sample, output.new)
-        problem = _problem(request.family, choices, sample, tokenizer)
+        start = _start(request, choices, sample, tokenizer)
+        problem = _problem(request.family, choices, sample, tokenizer, start)
 
         entropy_plan = None
         if _needs_entropy_model(request):
@@ -113,12 +118,20 @@ def _refuse_existing(path: Path, advice: str) -> None:
 def _first_choices(request: Request) -> Choices:
     """Return the family and the files. Paths are absolute, so that a job can start anywhere."""
     file = request.file
-    choices = Choices(request.pinned)
+    pinned = dict(request.pinned)
+    if request.initial:
+        pinned["train.init_from"] = _absolute_model(pinned["train.init_from"])
+    choices = Choices(pinned)
     choices.choose("model.family", request.family)
     choices.choose("run.dir", str(file.absolute().parent / "runs" / file.stem))
     sources = [_absolute(name) for name in request.sources]
     choices.choose("data.blend", sources if len(sources) > 1 else sources[0])
-    choices.choose("tokenizer.name", BYTE_TOKENIZER)  # until `_tokenizer` names another
+    choices.inherited["tokenizer.name"] = BYTE_TOKENIZER  # until `_tokenizer` names another
+    if request.initial:
+        choices.inherited |= request.initial.inherited
+        split = request.initial.split_settings([*request.sources, *request.replay])
+        for key, value in split.items():
+            choices.choose(key, value, "as in the continued run, which read some of this data")
     return choices
 
 
@@ -130,17 +143,65 @@ def _absolute(name: str) -> str:
     return str(Path(name).absolute()) if is_relative_path else name
 
 
-def _sample(request: Request, choices: Choices) -> CorpusSample:
-    """Sample the data as the run will read it. This also finds mistakes in the pinned keys."""
+def _absolute_model(name: str) -> str:
+    """Return the absolute name of a local model or tokenizer, and a hub name as it is."""
+    return _absolute(name) if Path(name).exists() else name
+
+
+def _sample(request: Request, choices: Choices, sources: Sequence[str]) -> CorpusSample:
+    """Sample sources as the run will read them. This also finds mistakes in the pinned keys."""
     placeholder = CorpusSample(texts=["text"], characters=1e9)
     problem = Problem(request.family, choices, placeholder.size(None), False, tokenizer_size=None)
+    if request.initial:
+        start = continued.Start(_positions(choices), has_new_tokenizer=False)
+        problem = replace(problem, start=start, tokenizer_size=1)
     data: DataConfig = next(iter_candidates(problem)).config.data
     options = ReadOptions.from_config(data)
-    return sample_corpus(request.sources, options, skips_bad_records=data.on_error == "skip")
+    return sample_corpus(sources, options, skips_bad_records=data.on_error == "skip")
+
+
+def _positions(choices: Choices) -> int | None:
+    """Return the longest sequence that the continued model takes, if it has such a limit."""
+    return choices.inherited.get("model.max_positions")
+
+
+def _start(
+    request: Request, choices: Choices, sample: CorpusSample, tokenizer: Tokenizer
+) -> continued.Start | None:
+    """Return the facts of the model that the run continues, and blend in any replayed sources."""
+    initial = request.initial
+    if initial is None:
+        return None
+    own_tokenizer = load_tokenizer(initial.tokenizer_name) if request.tokenizer else tokenizer
+    has_new_tokenizer = tokenizer.fingerprint != own_tokenizer.fingerprint
+    if not has_new_tokenizer and len(tokenizer) <= (initial.vocabulary or 0):
+        choices.inherited["model.vocab_size"] = initial.vocabulary
+    if not request.replay:
+        return continued.Start(_positions(choices), has_new_tokenizer)
+
+    def tokens_by_source(names: Sequence[str]) -> dict[str, float]:
+        is_sampled = list(names) == request.sources and len(names) == 1
+        samples = [sample] if is_sampled else (_sample(request, choices, [name]) for name in names)
+        sizes = [each.size(tokenizer).tokens for each in samples]
+        return dict(zip(map(_absolute, names), sizes, strict=True))
+
+    new = tokens_by_source(request.sources)
+    replay = tokens_by_source(request.replay)
+    for name in new.keys() & replay.keys():
+        raise UserError(f"{name} is in both --data and --replay. Name it in only one.")
+    share = request.replay_share or continued.affordable_replay_share(
+        sum(new.values()), sum(replay.values())
+    )
+    continued.choose_blend(choices, new, replay, share)
+    return continued.Start(_positions(choices), has_new_tokenizer, share)
 
 
 def _problem(
-    kind: str, choices: Choices, sample: CorpusSample, tokenizer: Tokenizer | None
+    kind: str,
+    choices: Choices,
+    sample: CorpusSample,
+    tokenizer: Tokenizer | None,
+    start: continued.Start | None = None,
 ) -> Problem:
     """Return what is to be planned. Raise `UserError` if the data has too few documents."""
     corpus = sample.size(tokenizer)
@@ -149,7 +210,7 @@ def _problem(
             f"--data has only {corpus.documents:.0f} different document(s), too few to hold some "
             "out. For plain text, add data.text_unit=paragraph or line."
         )
-    problem = Problem(kind, choices, corpus, sample.is_molecules, tokenizer_size=None)
+    problem = Problem(kind, choices, corpus, sample.is_molecules, tokenizer_size=None, start=start)
     if tokenizer is None:
         return problem
     smallest = next(iter_candidates(replace(problem, tokenizer_size=len(tokenizer))))
@@ -165,9 +226,12 @@ def _tokenizer(
     request: Request, choices: Choices, sample: CorpusSample, scratch: Path
 ) -> Tokenizer:
     """Return the run's tokenizer, and name it in `choices`. A new one is written into `scratch`."""
+    if request.initial and not request.tokenizer:  # the run takes it from the model by itself
+        choices.inherited["tokenizer.name"] = request.initial.tokenizer_name
+        return load_tokenizer(request.initial.tokenizer_name)
     if request.tokenizer or request.family == "blt":
         name = request.tokenizer or BYTE_TOKENIZER
-        choices.choose("tokenizer.name", _absolute(name) if Path(name).exists() else name)
+        choices.choose("tokenizer.name", _absolute_model(name))
         return load_tokenizer(name)
     if sample.indexed:
         raise UserError("--data names an indexed dataset. Give its tokenizer with --tokenizer.")
@@ -191,7 +255,7 @@ def _tokenizer(
 def _needs_entropy_model(request: Request) -> bool:
     """Return whether the run is a BLT that patches by entropy, and no model is named for that."""
     patches_by_entropy = request.pinned.get("model.patching.mode", "entropy") == "entropy"
-    names_model = "model.patching.entropy_model" in request.pinned
+    names_model = "model.patching.entropy_model" in request.pinned or request.initial
     return request.family == "blt" and patches_by_entropy and not names_model
 
 
@@ -206,6 +270,7 @@ def _plan_entropy_model(request: Request, sample: CorpusSample, tokenizer: Token
     choices = _first_choices(
         replace(request, family="gpt", file=request.entropy_file, pinned=pinned)
     )
+    choices.choose("tokenizer.name", BYTE_TOKENIZER)
     problem = _problem(ENTROPY_MODEL, choices, sample, tokenizer)
     return _plan_within_budget(request, problem, rules.ENTROPY_BUDGET_SHARE)
 

@@ -27,6 +27,7 @@ def plan_lines(request: Request, result: Result) -> list[str]:
         f"Run: {plan.size.tokens:,.0f} {unit}, {_rounded(plan.epochs)} epochs, "
         f"{plan.size.flops:.3g} FLOPs",
     ]
+    lines += _continued_lines(request, result)
     if plan.cluster and plan.hours:
         lines.append(
             f"Time: {_duration(plan.hours)} on {plan.cluster.gpus} GPU(s), an estimate for "
@@ -74,6 +75,24 @@ def _data_line(result: Result, unit: str) -> str:
     return line
 
 
+def _continued_lines(request: Request, result: Result) -> list[str]:
+    """Return the rate, the stages and the replay of a run that continues a model."""
+    start = result.plan.size.model.start
+    if start is None:
+        return []
+    config = result.plan.config
+    line = f"Continues: {request.pinned['train.init_from']}, at a rate of {config.optimizer.lr:g}"
+    if config.train.only and config.phases:
+        line += ", with the embeddings first"
+    if start.replay_share:
+        return [f"{line}, and {start.replay_share:.0%} replay"]
+    return [
+        line,
+        "  Nothing is replayed, so the model will forget some of what it knows. Name text like its "
+        "own training data in --replay.",
+    ]
+
+
 def _limit_lines(request: Request, plan: Plan) -> list[str]:
     """Return what limits the run, and for the data what the user can do about it."""
     if plan.limit == "compute":
@@ -86,11 +105,13 @@ def _limit_lines(request: Request, plan: Plan) -> list[str]:
     unused = f"{math.floor(1000 * (1 - used_share)) / 10:g}% of {budget} is not needed"
     if plan.size.model.pinned_tokens:
         return [f"Limit: the length that you set. {unused}."]
-    return [
-        f"Limit: data. The run takes {plan.epochs:.0f} epochs of it, and {unused}.",
-        "  With so little text, continuing a published model is usually better: see "
-        "train.init_from in docs/hugging-face.md.",
-    ]
+    lines = [f"Limit: data. The run takes {plan.epochs:.0f} epochs of it, and {unused}."]
+    if request.initial is None:
+        lines.append(
+            "  With so little text, continuing a published model is usually better: add "
+            "train.init_from=MODEL, and see docs/adapting.md."
+        )
+    return lines
 
 
 def _training_commands(request: Request, plan: Plan, file: Path) -> list[str]:

@@ -2,8 +2,9 @@
 
 import math
 
-from megalm.plan.recipe import rules
+from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.choices import Choices
+from megalm.plan.recipe.rules import two_digits
 from megalm.plan.recipe.sizing import Size
 
 _MAX_DECAY_PER_STEP = 0.1  # of a weight. Only a pinned length far from the rules' reaches it.
@@ -16,7 +17,10 @@ def choose_batch_and_optimizer(size: Size, gpus: int) -> Choices:
     choices = size.model.choices.copy()
     batch_size = choices.choose_number("train.global_batch_size", *_batch_size(size, gpus))
     steps = size.tokens / (batch_size * size.model.sample_tokens)
-    _choose_optimizer(choices, size, steps)
+    if size.model.start:
+        continued.choose_optimizer(choices, size.model.start, size.model.config.model.hidden_size)
+    else:
+        _choose_optimizer(choices, size, steps)
     return choices
 
 
@@ -89,8 +93,3 @@ def _choose_optimizer(choices: Choices, size: Size, steps: float) -> None:
     choices.choose("optimizer.decay_embeddings", False)
     if model.decays_all:
         choices.choose("optimizer.decay_all", False)
-
-
-def two_digits(value: float) -> float:
-    """Round to two significant digits."""
-    return float(f"{value:.2g}")

@@ -19,6 +19,8 @@ class Choices:
 
     def __init__(self, pinned: Mapping[str, Any]) -> None:
         self.pinned = pinned
+        # What the run will take from `train.init_from`. It is in `config`, and not in the file.
+        self.inherited: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
 
@@ -50,6 +52,10 @@ class Choices:
             raise UserError(f"{key}: expected a number above 0; got {value!r}")
         return value
 
+    def has_chosen(self, key: str) -> bool:
+        """Return whether `choose` has been called for the key."""
+        return key in self._values
+
     def pins_any(self, prefix: str) -> bool:
         """Return whether the user has pinned a key that begins so."""
         return any(key.startswith(prefix) for key in self.pinned)
@@ -62,7 +68,9 @@ class Choices:
 
     def config(self, tokenizer_size: int) -> RunConfig:
         """Return the resolved config. Raise `UserError` if a pinned value makes it invalid."""
-        config = parse_config(self.tree(), "the plan")
+        tree = nest_dotted_keys(deepcopy(self.inherited))
+        merge_into(self.tree(), tree)
+        config = parse_config(tree, "the plan")
         config.check_vocabulary(tokenizer_size)
         return config.resolve_defaults(tokenizer_size)
 

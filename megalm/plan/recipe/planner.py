@@ -16,14 +16,14 @@ from megalm.plan.micro_batch import (
     with_largest_micro_batch,
 )
 from megalm.plan.parameters import parameter_count
-from megalm.plan.recipe import rules
+from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.batch_and_optimizer import (
     MIN_STEPS,
     best_batch_positions,
     choose_batch_and_optimizer,
-    two_digits,
 )
 from megalm.plan.recipe.choices import Choices, pinned_settings
+from megalm.plan.recipe.rules import two_digits
 from megalm.plan.recipe.sizing import Candidate, Problem, Size, choose_size, iter_candidates
 from megalm.plan.search import suggest_layouts
 from megalm.plan.speed import Cluster, run_cost
@@ -240,6 +240,8 @@ def _complete(plan: Plan, most_hours: float | None = None) -> Plan:
         raise UserError(f"{cause} too small: it gives a run of only {steps:.0f} step(s).")
 
     warmup_share = rules.WARMUP_STEPS / steps
+    if size.model.start:
+        warmup_share = max(warmup_share, rules.CONTINUED_WARMUP_SHARE)
     hours = plan.hours
     may_run_out = hours and most_hours and _SLOWEST_TIME_FACTOR * hours > most_hours
     if hours and most_hours and may_run_out and not has_pinned_length:
@@ -263,6 +265,8 @@ def _complete(plan: Plan, most_hours: float | None = None) -> Plan:
         choices.choose("schedule.warmup_share", share, f"about {share * steps:,.0f} steps")
     if size.model.has_final_masking:
         _choose_final_masking(choices, size)
+    if continued.has_embedding_stage(choices, size.model.start):
+        continued.choose_embedding_stage(choices, size.tokens)
 
     every = max(int(two_digits(steps / _EVALUATIONS)), 1)
     choices.choose("eval.every", every, "a tenth of the run")

@@ -117,6 +117,29 @@ def weight_decay(lr: float, steps: float, tokens_per_weight: float, epochs: floa
     return math.sqrt(max(epochs, 1)) / (lr * steps * remembered_share)
 
 
+# A continued run. With 25% of its old data replayed, a model that learns another language keeps
+# about the loss of one trained on both from the start (2403.08763).
+REPLAY_SHARE = 0.25
+# Up to four epochs are nearly as good as fresh data (2305.16264). A trained model then soon learns
+# a small corpus by heart.
+MAX_CONTINUED_EPOCHS = 4
+MAX_CONTINUED_LENGTH = 4096
+CONTINUED_WARMUP_SHARE = 0.01  # as in 2403.08763, which finds that the length matters little
+# New tokens' rows are trained first, while the rest is frozen (2012.05628, 2402.14714). The share
+# of the run and the factor on their rate are megalm's own.
+EMBEDDING_STAGE_SHARE = 0.2
+NEW_EMBEDDING_LR_FACTOR = 3.0
+
+
+def continued_lr(width: int) -> float:
+    """Return AdamW's peak rate for continuing a trained model. It is megalm's own rule.
+
+    It gives 2.6e-4 for RoBERTa-base, which has been continued at 1e-4 to 5e-4 (2004.10964). For
+    Llama 2 7B it gives 4.9e-5, a sixth of the rate of that model's own training.
+    """
+    return two_digits(0.2 / width)
+
+
 def held_out_share(tokens: float, documents: float) -> float:
     """Return the share of the data for validation, which the test data has too.
 
@@ -124,6 +147,11 @@ def held_out_share(tokens: float, documents: float) -> float:
     own rule: enough to tell two runs apart, and too little to be missed in training.
     """
     return min(max(min(5e6 / tokens, 0.02), 2 / documents), 0.25)
+
+
+def two_digits(value: float) -> float:
+    """Round to two significant digits."""
+    return float(f"{value:.2g}")
 
 
 def nearest_power_of_two(value: float) -> int:

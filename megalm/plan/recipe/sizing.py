@@ -12,7 +12,7 @@ from megalm.config.data import parse_split
 from megalm.errors import UserError
 from megalm.family.flops import matrix_flops
 from megalm.family.spec import get_spec
-from megalm.plan.recipe import rules
+from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.architectures import ARCHITECTURES, ENTROPY_MODEL
 from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSize
@@ -32,6 +32,7 @@ class Problem:
     is_molecules: bool
     tokenizer_size: int | None  # None while the vocabulary is still to be chosen
     patch_size: float | None = None  # a BLT's mean bytes in a patch, if that could be measured
+    start: continued.Start | None = None  # None for a run from random weights
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,11 @@ class Candidate:
     sample_length: int  # a typical sample's, in the unit of `data.seq_length`
     token_flops: float  # of training on one token, on average over the run
     has_final_masking: bool  # whether a last phase lowers the masking rate
-    epoch_tokens: float  # of the training data, in which a repeated document counts once
+    # The run's tokens for one pass over its new training data, with any replay beside them. A
+    # repeated document counts once.
+    epoch_tokens: float
     pinned_tokens: float | None  # of the run, if the user's pins decide them
+    start: continued.Start | None
 
     @property
     def sample_tokens(self) -> int:
@@ -100,7 +104,9 @@ def iter_candidates(problem: Problem) -> Iterator[Candidate]:
 
 
 def _widths(problem: Problem) -> list[int]:
-    """Return the pinned width, or else all that suit this kind of model."""
+    """Return the inherited or the pinned width, or else all that suit this kind of model."""
+    if problem.start:
+        return [problem.choices.inherited["model.hidden_size"]]
     pinned_width = problem.choices.pinned_number("model.hidden_size")
     if pinned_width:
         return [pinned_width]
@@ -137,8 +143,11 @@ def choose_size(candidates: list[Candidate], flops: float) -> Size:
 def _candidate(problem: Problem, width: int) -> Candidate:
     """Return the model of this width. Raise `UserError` if the user's pins do not allow it."""
     choices = problem.choices.copy()
-    ARCHITECTURES[problem.kind](choices, width, problem.is_molecules)
-    _choose_split(choices, problem.corpus)
+    start = problem.start
+    if not start:
+        ARCHITECTURES[problem.kind](choices, width, problem.is_molecules)
+    if not choices.has_chosen("data.split"):
+        _choose_split(choices, problem.corpus)
     _choose_seq_length(choices, problem, width)
 
     tokenizer_size = problem.tokenizer_size
@@ -161,16 +170,29 @@ def _candidate(problem: Problem, width: int) -> Candidate:
     training_share = float(parse_split(config.data.split)[0])
     sample_tokens = config.model.typical_sample_tokens(sample_length)
     epoch_tokens = training_share * samples * sample_tokens
+    if start:
+        epoch_tokens /= 1 - start.replay_share
     # An epoch of `train.epochs` reads every copy.
     pinned_tokens = _pinned_tokens(
         choices, sample_tokens, epoch_tokens * problem.corpus.copy_factor
     )
 
     rules_out_phase = any(map(choices.pins_any, ("phases", "model.masking.rate", "train.epochs")))
-    has_final_masking = problem.kind == "bert" and not problem.is_molecules and not rules_out_phase
+    is_new_text_encoder = problem.kind == "bert" and not problem.is_molecules and not start
+    has_final_masking = is_new_text_encoder and not rules_out_phase
     token_flops = _token_flops(config, lengths, has_final_masking)
+    if continued.has_embedding_stage(choices, start):
+        frozen_flops = _token_flops(config.with_train(only="embeddings"), lengths, False)
+        token_flops -= rules.EMBEDDING_STAGE_SHARE * (token_flops - frozen_flops)
     return Candidate(
-        choices, config, sample_length, token_flops, has_final_masking, epoch_tokens, pinned_tokens
+        choices=choices,
+        config=config,
+        sample_length=sample_length,
+        token_flops=token_flops,
+        has_final_masking=has_final_masking,
+        epoch_tokens=epoch_tokens,
+        pinned_tokens=pinned_tokens,
+        start=start,
     )
 
 
@@ -226,6 +248,10 @@ def _choose_split(choices: Choices, corpus: CorpusSize) -> None:
 def _choose_seq_length(choices: Choices, problem: Problem, width: int) -> None:
     longest = np.quantile(problem.corpus.lengths, 0.999) + _SPECIAL_TOKENS_IN_A_SAMPLE
     fitting_length = max(2 ** math.ceil(math.log2(longest)), _MIN_SEQ_LENGTH)
+    if problem.start:
+        fitting = fitting_length if problem.kind == "bert" else None
+        continued.choose_seq_length(choices, problem.start, problem.corpus, fitting)
+        return
     length = rules.seq_length(width)
     reason = "about twice the width"
     if problem.is_molecules and problem.kind != "blt":
@@ -245,6 +271,8 @@ def _choose_seq_length(choices: Choices, problem: Problem, width: int) -> None:
 def _most_tokens(model: Candidate) -> float:
     """Return the length that the user has pinned, or else the most that the data is worth."""
     epochs = rules.MAX_DECODER_EPOCHS if model.config.model.causal else rules.MAX_ENCODER_EPOCHS
+    if model.start:
+        epochs = min(epochs, round(rules.MAX_CONTINUED_EPOCHS / model.scored_share))
     return model.pinned_tokens or epochs * model.epoch_tokens
 
 
