@@ -122,12 +122,19 @@ def run_show(args: Namespace) -> None:
     if args.json:
         log.info("%s", heading)
         for sample in step.samples:
-            print(json.dumps(asdict(sample)))
+            fields = {name: value for name, value in asdict(sample).items() if value is not None}
+            print(json.dumps(fields))
     else:
         print(heading)
         for number, sample in enumerate(step.samples, 1):
             # `repr` escapes control characters, so that no text or name can steer the terminal.
-            print(f"{number}. {sample.source!r}, epoch {sample.epoch}: {sample.text!r}")
+            title = f"{number}. {sample.source!r}, epoch {sample.epoch}:"
+            if sample.parts is None:
+                print(f"{title} {sample.text!r}")
+                continue
+            print(title)
+            for part in sample.parts:
+                print(f"  {'scored' if part.scored else '':>6}  {part.text!r}")
 
 
 def _print_info(prefix: Path, args: Namespace) -> None:
@@ -139,7 +146,7 @@ def _print_info(prefix: Path, args: Namespace) -> None:
     samples: dict[int, str | list[int]] = {}  # by their document numbers
     for number in evenly_spaced(reader.documents, args.samples):
         ids = reader.document(number, _SHOWN_TOKENS).tolist()
-        samples[number] = tokenizer.decode(ids) if tokenizer else ids
+        samples[number] = _shown_text(ids, tokenizer, reader)
     tokenizer_name = sidecar.tokenizer.name if sidecar else None
     if args.json:
         info = {
@@ -158,11 +165,22 @@ def _print_info(prefix: Path, args: Namespace) -> None:
             print(f"  Document {number}: {sample!r}")
 
 
+def _shown_text(
+    ids: list[int], tokenizer: Tokenizer | None, reader: BinIdxReader
+) -> str | list[int]:
+    """Return the text of a dataset's ids, or without a tokenizer the ids themselves."""
+    if tokenizer is None:
+        return ids
+    if reader.has_conversations:  # the special tokens show whose turn it is
+        return tokenizer.decode_with_special_tokens(ids)
+    return tokenizer.decode(ids)
+
+
 def _collect_statistics(reader: BinIdxReader, sidecar: Sidecar | None) -> DatasetStatistics:
     """Count the lengths in a dataset's index, and take the other counts from its sidecar."""
     statistics = DatasetStatistics()
     for lengths, counts in reader.lengths():
-        statistics.add(lengths, counts)
+        statistics.add(lengths, counts, reader.has_conversations)
     if sidecar:
         statistics.unknown_tokens = sidecar.counts["unknown_tokens"]
         statistics.unplaced_characters = sidecar.counts["unplaced_characters"]

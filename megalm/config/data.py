@@ -63,7 +63,7 @@ class DataConfig(Section):
     Default: the one that the data has, or the tokenizer's end of a text (not of a turn)."""
     text_key: str | None = None
     """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default:
-    `text`, `smiles` or `content`, whichever the file has."""
+    `text`, `smiles` or `content`, whichever the file has, or else a conversation's `messages`."""
     text_unit: Annotated[Literal["auto", "line", "paragraph", "file"], KEEP_ON_RESUME] = "auto"
     """What one document is in plain text: a `line`, a `paragraph` or a `file`. `auto` decides by
     [the text's layout](formats.md#plain-text)."""

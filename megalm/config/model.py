@@ -30,6 +30,7 @@ class ModelConfig(LayerConfig):
     seq_unit: ClassVar[str] = "tokens"  # what `data.seq_length` counts
     decays_all: ClassVar[bool] = False  # the default of `optimizer.decay_all`
     has_context_parallelism: ClassVar[bool] = False
+    reads_conversations: ClassVar[bool] = False  # whether its samples follow their loss masks
     # For keys that were added later: the values that checkpoints without them were trained with.
     legacy_defaults: ClassVar[dict[str, Any]] = {}
 

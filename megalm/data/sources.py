@@ -17,6 +17,7 @@ from megalm.data.cache import Cache
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.paths import indexed_prefix
+from megalm.data.preprocessing.chat_template import template_digest
 from megalm.data.preprocessing.document_encoder import IndexOptions
 from megalm.data.preprocessing.indexing import IndexJob, warn_of_lost_text, write_index
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked, write_premasked
@@ -56,9 +57,10 @@ def open_source(
     that indexing lost is logged.
     """
     cache = Cache(config.cache_dir)
+    obstacle = conversation_obstacle(name, key, config)
     prefix = find_indexed_dataset(name, key, cache)
     if prefix is None:
-        job = _index_job(name, config, tokenizer, options)
+        job = replace(_index_job(name, config, tokenizer, options), conversation_obstacle=obstacle)
         # For a source in `data.legacy_sources`, a folder's validation and test files are read too,
         # as they were by megalm's first release.
         all_splits = config.data.is_legacy(name)
@@ -70,15 +72,46 @@ def open_source(
         # `index` is called only if the cache has no dataset for these files and settings.
         settings = [*job.settings(), job.skip_bad, hook_name]
         prefix = build_in_cache([name], key, cache, settings, index, all_splits=all_splits)
+        # The chat template is part of the key only where it matters, which indexing finds out.
+        if _has_other_template(Sidecar.read(prefix), tokenizer):
+            settings.append(template_digest(tokenizer))
+            prefix = build_in_cache([name], key, cache, settings, index, all_splits=all_splits)
     if PremaskedShards.read(prefix) and config.model.causal:
         raise UserError(f"{key}: {name} holds pre-masked samples, and no text.")
     corpus = Corpus(without_secrets(name), prefix, cache)
+    if corpus.has_conversations and obstacle:
+        raise UserError(obstacle)
     if sidecar := Sidecar.read(prefix):
         sidecar.check_tokenizer(tokenizer, name, "tokenizer.name")
+        sidecar.check_loss_masks(prefix, corpus.has_conversations)
         if warns:
             warn_of_lost_text(name, prefix, sidecar.counts)
+        if warns and corpus.has_conversations and _has_other_template(sidecar, tokenizer):
+            log.warning(
+                "%s was rendered by a chat template that the tokenizer %s does not have. Prompts "
+                "will differ from what the model learns, unless you preprocess it again.",
+                corpus.name,
+                tokenizer.name,
+            )
     check_ids(corpus, config.model.vocab_size or len(tokenizer), key)
     return corpus
+
+
+def conversation_obstacle(name: str, key: str, config: RunConfig) -> str | None:
+    """Return the error for a source with conversations, or None if the model can train on them."""
+    if config.model.reads_conversations:
+        return None
+    return (
+        f"{key}: {without_secrets(name)} holds conversations, and a {config.model.family} model "
+        "cannot be scored on the assistant's tokens alone, as a GPT is. Give it plain text."
+    )
+
+
+def _has_other_template(sidecar: Sidecar | None, tokenizer: Tokenizer) -> bool:
+    """Return whether a dataset depends on a chat template that is not the tokenizer's."""
+    if sidecar is None or sidecar.chat_template is None:
+        return False
+    return sidecar.chat_template != template_digest(tokenizer)
 
 
 def find_indexed_dataset(name: str, key: str, cache: Cache) -> Path | None:

@@ -148,6 +148,10 @@ class Family[C: ModelConfig, Sample](ABC):
         """Return the ids of a sample's text, for `megalm data show`."""
         return cast(Any, sample).ids.tolist()
 
+    def sample_loss_mask(self, sample: Sample) -> list[bool] | None:
+        """Return whether each of those ids is scored, or None unless they are of conversations."""
+        return None
+
     @abstractmethod
     def collate(self, micro_batches: Sequence[Sequence[Sample]]) -> list[Batch]:
         """Pack the samples of each of a step's micro-batches into a `Batch`.

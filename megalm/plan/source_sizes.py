@@ -4,7 +4,7 @@ It reads only a little of each source, and only of those on this machine, so tha
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -18,11 +18,15 @@ from megalm.config.paths import expand_name
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.indexed.spans import evenly_spaced
 from megalm.data.paths import indexed_prefix
+from megalm.data.preprocessing.chat_template import ChatTemplate, RefusedConversation
 from megalm.data.preprocessing.premasked import PremaskedShards
+from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.input_files import InputFile, explain_read_errors, is_url, list_files
 from megalm.data.readers.ranges import ByteRange, RecordReader, split_into_ranges
-from megalm.data.readers.record import ReadOptions, Record, Reject
+from megalm.data.readers.record import Document, ReadOptions, Reject
+from megalm.data.sampling.packing import pack_in_order
+from megalm.data.sources import conversation_obstacle
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
@@ -46,6 +50,7 @@ class _Survey(NamedTuple):
     share: float  # how much of the source they are, from 0 to 1
     shards: PremaskedShards | None = None  # set if each document is a pre-masked sample
     patch_size: float | None = None  # BLT's mean bytes in a patch, if that was measured
+    has_conversations: bool = False
 
 
 class _SampleEstimate(NamedTuple):
@@ -160,6 +165,9 @@ class SourceSizes:
             return _SampleEstimate(samples, float(survey.lengths.mean()))
 
         model = phase.model
+        if survey.has_conversations and model.has_full_sequences:
+            packed = _pack_conversations(survey.lengths, phase.data.seq_length)
+            return packed._replace(samples=self._training_share * packed.samples / survey.share)
         if survey.patch_size:
             model = model.with_patch_size(survey.patch_size)
         spec = get_spec(model)
@@ -169,6 +177,15 @@ class SourceSizes:
             samples=self._training_share * surveyed_samples / survey.share,
             mean_length=spec.mean_sample_length(survey.lengths, seq_length),
         )
+
+
+def _pack_conversations(lengths: np.ndarray, seq_length: int) -> _SampleEstimate:
+    """Return about what samples GPT makes of whole conversations of these lengths."""
+    # Each further segment of a longer conversation begins half a sample later.
+    segment_counts = 1 + np.ceil(2 * (lengths - seq_length).clip(min=0) / seq_length).astype(int)
+    segments = lengths.clip(max=seq_length).repeat(segment_counts)
+    samples = len(pack_in_order(segments, seq_length)) - 1
+    return _SampleEstimate(samples, float(segments.sum()) / samples)
 
 
 def _training_share(data: DataConfig) -> float:
@@ -191,15 +208,22 @@ def _survey_source(
     """Measure some of a source's documents.
 
     Return None if the source is empty, unreadable or remote, or is raw text and there is no
-    `tokenizer`. `effort`, from 0 to 1, scales how much is read.
+    `tokenizer`. `effort`, from 0 to 1, scales how much is read. Raise `UserError` for conversations
+    that the run could not train on.
     """
+    survey = None
     with suppress(UserError):  # `megalm check` has its own note for a source that is missing
         prefix = indexed_prefix(name, "data.blend")
         if prefix:
-            return _survey_indexed_dataset(prefix, config, effort)
-        if tokenizer and not is_url(expand_name(name, "data.blend")):
-            return _survey_raw_text(name, config, tokenizer, effort)
-    return None
+            survey = _survey_indexed_dataset(prefix, config, effort)
+        elif tokenizer and not is_url(expand_name(name, "data.blend")):
+            survey = _survey_raw_text(name, config, tokenizer, effort)
+    if survey and survey.has_conversations:
+        if obstacle := conversation_obstacle(name, "data.blend", config):
+            raise UserError(obstacle)
+        if tokenizer and not prefix:
+            ChatTemplate(tokenizer)  # which raises if there is none
+    return survey
 
 
 def _survey_indexed_dataset(prefix: Path, config: RunConfig, effort: float) -> _Survey | None:
@@ -215,7 +239,7 @@ def _survey_indexed_dataset(prefix: Path, config: RunConfig, effort: float) -> _
     share = len(lengths) / reader.documents if shards else lengths.sum() / reader.tokens
     excerpts = (reader.document(document, _EXCERPT_LENGTH) for document in documents)
     patch_size = get_spec(config.model).patch_size(excerpts, prefix)
-    return _Survey(lengths, share, shards, patch_size)
+    return _Survey(lengths, share, shards, patch_size, reader.has_conversations)
 
 
 def _survey_raw_text(
@@ -229,22 +253,53 @@ def _survey_raw_text(
     files = list_files([name], "data.blend", quiet=True, all_splits=data.is_legacy(name))
     options = ReadOptions.from_config(data)
     ranges = split_into_ranges(files, options)
-    texts, share = read_first_texts(ranges, options, effort * _SURVEYED_CHARACTERS)
+    renderer = _Renderer(tokenizer)
+    texts, share = read_first_texts(ranges, options, effort * _SURVEYED_CHARACTERS, renderer)
     lengths = estimate_token_counts(texts, tokenizer, int(effort * _TOKENIZED_CHARACTERS))
     if not lengths.any() or not share:
         return None
     spec = get_spec(config.model)
     patch_size = spec.patch_size(tokenized_excerpts(texts, tokenizer), None)
+    if renderer.has_seen_conversation:
+        return _Survey(lengths, share, has_conversations=True)
     return _Survey(lengths + spec.tokens_added_per_document(), share, patch_size=patch_size)
 
 
+def _plain_text(document: Document) -> str:
+    """Return a document as one text, with spaces between any sentences or messages."""
+    return document if isinstance(document, str) else " ".join(document)
+
+
+class _Renderer:
+    """The callable that gives a document's text, with a conversation in its chat template."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.has_seen_conversation = False
+        self._template = None
+        with suppress(UserError):
+            self._template = ChatTemplate(tokenizer)
+
+    def __call__(self, document: Document) -> str:
+        if isinstance(document, Conversation):
+            self.has_seen_conversation = True
+            if self._template:
+                with suppress(RefusedConversation):
+                    return self._template.render(document)
+        return _plain_text(document)
+
+
 def read_first_texts(
-    ranges: Sequence[ByteRange], options: ReadOptions, max_characters: float
+    ranges: Sequence[ByteRange],
+    options: ReadOptions,
+    max_characters: float,
+    to_text: Callable[[Document], str] = _plain_text,
 ) -> tuple[list[str], float]:
     """Return the ranges' first documents, and their share of the ranges, or 0 if unknown."""
     files = list(dict.fromkeys(byte_range.file for byte_range in ranges))
     reader = RecordReader(ranges, options)
-    unread_texts = _record_texts(reader.records())
+    unread_texts = (
+        to_text(record[0]) for record in reader.records() if not isinstance(record, Reject)
+    )
     texts = []
     characters = 0
     for text in unread_texts:
@@ -255,14 +310,6 @@ def read_first_texts(
                 return texts, min(len(texts) / _estimate_parquet_rows(files), 1)
             return texts, _estimate_share_read(reader, unread_texts, characters)
     return texts, 1.0
-
-
-def _record_texts(records: Iterator[Record]) -> Iterator[str]:
-    """Yield the text of each good record. A list of sentences is joined into one text."""
-    for record in records:
-        if not isinstance(record, Reject):
-            text = record[0]
-            yield text if isinstance(text, str) else " ".join(text)
 
 
 def _estimate_share_read(

@@ -9,6 +9,9 @@ number of consecutive sequences. The .idx has a header and three tables:
     int32[sequences]      the length of each sequence, in tokens
     int64[sequences]      the byte offset of each sequence in the .bin
     int64[documents + 1]  the document index: each document's first sequence, then `sequences`
+
+If some documents are conversations, a mark follows the tables. Megatron does not read that far.
+`loss_masks` says how their sequences then tell which tokens are scored.
 """
 
 import json
@@ -30,6 +33,7 @@ from megalm.runtime.outputs import io_error_cause
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _MAGIC = b"MMIDIDX\x00\x00"
 _INDEX_VERSION = 1
+_CONVERSATIONS_MARK = b"megalm loss masks 1"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # by Megatron's codes
 _INT32_BYTES = 4
 _INT64_BYTES = 8
@@ -60,6 +64,11 @@ class IndexHeader(NamedTuple):
         """The byte of the .idx at which the document index begins."""
         return self.offsets_position + _INT64_BYTES * self.sequences
 
+    @property
+    def end_position(self) -> int:
+        """The byte of the .idx at which the tables end."""
+        return self.document_index_position + _INT64_BYTES * (self.documents + 1)
+
 
 def parse_header(first_bytes: bytes, file_size: int) -> IndexHeader:
     """Parse the beginning of an .idx of `file_size` bytes. Raise `ValueError` if it is invalid."""
@@ -71,11 +80,21 @@ def parse_header(first_bytes: bytes, file_size: int) -> IndexHeader:
     if dtype_code not in _DTYPES:
         raise ValueError("its values are not whole numbers, and so no token ids")
     header = IndexHeader(np.dtype(_DTYPES[dtype_code]), sequences, documents=index_entries - 1)
-    if file_size < header.document_index_position + _INT64_BYTES * index_entries:
+    if file_size < header.end_position:
         raise ValueError("the .idx is cut short")
     if not index_entries:
         raise ValueError("the .idx has no document index")
     return header
+
+
+def has_conversations_mark(index: Path, header: IndexHeader) -> bool:
+    """Return whether an .idx says that it has loss masks. Raise `ValueError` if it is cut there."""
+    with index.open("rb") as file:
+        file.seek(header.end_position)
+        mark = file.read(len(_CONVERSATIONS_MARK))
+    if mark not in (b"", _CONVERSATIONS_MARK) and _CONVERSATIONS_MARK.startswith(mark):
+        raise ValueError("the .idx is cut short")
+    return mark == _CONVERSATIONS_MARK
 
 
 def check_document_index(first_entry: int, last_entry: int, sequences: int) -> None:
@@ -132,6 +151,7 @@ class BinIdxWriter:
         self.folder = Path(f"{prefix}.partial")
         self.note: Any = None
         self.keeps_progress = False  # the caller sets this to keep the folder after a failure
+        self.has_conversations = False  # the caller sets this before `commit`
 
     def __enter__(self) -> Self:
         """Open the partial folder, at the last `save` if that can be resumed, and else empty."""
@@ -276,6 +296,8 @@ class BinIdxWriter:
             index.write(bytes(_INT64_BYTES))  # the document index begins with 0
             for document_ends in _read_blocks(self.folder / "ends", "<i8", count=documents):
                 index.write(document_ends.data)
+            if self.has_conversations:
+                index.write(_CONVERSATIONS_MARK)
             _sync(index)
         return path
 
@@ -302,6 +324,7 @@ class BinIdxReader:
             with self._idx.open("rb") as index:
                 self._header = parse_header(index.read(HEADER.size), self._idx.stat().st_size)
             self.dtype, self.sequences, self.documents = self._header
+            self.has_conversations = has_conversations_mark(self._idx, self._header)
             check_document_index(
                 self._first_sequence(0), self._first_sequence(self.documents), self.sequences
             )

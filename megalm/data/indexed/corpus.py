@@ -21,10 +21,12 @@ from megalm.data.cache_lock import Build
 from megalm.data.indexed.bin_idx import (
     HEADER,
     check_document_index,
+    has_conversations_mark,
     parse_header,
     unreadable_dataset_error,
 )
 from megalm.data.indexed.guarded_file import GuardedFile
+from megalm.data.indexed.loss_masks import are_conversations, lengths_to_mask
 from megalm.data.indexed.spans import Spans
 from megalm.errors import UserError
 
@@ -69,6 +71,7 @@ class Corpus:
             first_bytes = self._idx.read("u1", min(HEADER.size, self._idx.size), 0).tobytes()
             self._header = parse_header(first_bytes, self._idx.size)
             self._dtype = self._header.dtype
+            self.has_conversations = has_conversations_mark(self._idx.path, self._header)
             self._file_identities = [self._bin.identity, self._idx.identity]
             self.documents = self._header.documents
             self.tokens = self._bin.size // self._dtype.itemsize
@@ -115,6 +118,22 @@ class Corpus:
         """Return each document's first sequence, followed by the number of sequences."""
         return self._idx.read("<i8", self.documents + 1, self._header.document_index_position)
 
+    @cached_property
+    def is_conversation(self) -> np.ndarray:
+        """For each document, whether it is a conversation, and so has a `loss_mask`."""
+        if not self.has_conversations:
+            return np.broadcast_to(False, self.documents)  # which takes no memory
+        return self._index_table(
+            "conversations",
+            lambda: are_conversations(self.sequence_lengths(), np.diff(self.first_sequences())),
+        )
+
+    def loss_mask(self, conversation: int) -> np.ndarray:
+        """Return whether each token is scored, of a document that is a conversation."""
+        position = self._header.document_index_position + 8 * int(conversation)
+        first, end = self._idx.read("<i8", 2, position).tolist()
+        return lengths_to_mask(self._idx.read("<i4", end - first, HEADER.size + 4 * first))
+
     def id_range(self) -> tuple[int, int]:
         """Return the lowest and the highest token id."""
         return self._token_scan.lowest_id, self._token_scan.highest_id
@@ -132,6 +151,8 @@ class Corpus:
 
         def compute() -> np.ndarray:
             digest = hashlib.sha256(np.ascontiguousarray(self.document_starts).data)
+            if self.has_conversations:  # these lengths are the loss masks
+                digest.update(self.sequence_lengths().data)
             starts = np.arange(0, self.tokens, max(self.tokens // _FINGERPRINT_EXCERPTS, 1))
             ends = np.minimum(starts + _FINGERPRINT_TOKENS, self.tokens)
             for excerpt in self.read_ranges(starts, ends):

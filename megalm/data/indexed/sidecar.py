@@ -13,7 +13,10 @@ from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 
-FORMAT_VERSION = 1
+# Version 2 is written only for a dataset with conversations. A megalm that knows no loss masks then
+# refuses it, and does not score all of its tokens.
+FORMAT_VERSION = 2
+_PLAIN_TEXT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Sidecar:
     shard: dict[str, Any] | None = None
     origin: str | None = None  # a digest of the paths of the command's inputs
     inputs: tuple[InputRange, ...] = ()
+    chat_template: str | None = None  # its digest, if it rendered or refused any record
 
     @staticmethod
     def path(prefix: Path) -> Path:
@@ -108,6 +112,7 @@ class Sidecar:
                 shard=record["shard"],
                 origin=record.get("origin"),
                 inputs=tuple(InputRange(*fields) for fields in record.get("inputs", ())),
+                chat_template=record.get("chat_template"),
             )
             return None if sidecar._is_stale(prefix) else sidecar
         except (OSError, ValueError, KeyError, TypeError):
@@ -115,7 +120,10 @@ class Sidecar:
 
     def as_companion_file(self, prefix: Path) -> dict[Path, str]:
         """Return the file's path and its text, as `BinIdxWriter.commit` takes them."""
-        record = {"format_version": FORMAT_VERSION} | asdict(self)
+        version = FORMAT_VERSION if self.counts.get("conversations") else _PLAIN_TEXT_VERSION
+        record = {"format_version": version} | asdict(self)
+        if self.chat_template is None:
+            del record["chat_template"]
         return {self.path(prefix): json.dumps(record, indent=1)}
 
     def check_tokenizer(self, tokenizer: Tokenizer, dataset_name: str, setting: str) -> None:
@@ -127,6 +135,14 @@ class Sidecar:
             raise UserError(
                 f"{dataset_name} was made with {difference}. Set {setting} to match, or preprocess "
                 "again."
+            )
+
+    def check_loss_masks(self, prefix: Path, has_conversations: bool) -> None:
+        """Raise `UserError` if the dataset was made of conversations, and its .idx shows none."""
+        if self.counts.get("conversations") and not has_conversations:
+            raise UserError(
+                f"{prefix}.idx has lost the mark of its conversations, so all of their tokens "
+                "would be scored. Copy or preprocess it again."
             )
 
     def _is_stale(self, prefix: Path) -> bool:

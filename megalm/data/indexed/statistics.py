@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from megalm.data.indexed.loss_masks import are_conversations, count_scored_tokens
+
 _PERCENTILES = {"min": 0, "5%": 5, "median": 50, "95%": 95, "99%": 99, "max": 100}
 
 
@@ -21,9 +23,14 @@ class DatasetStatistics:
     unplaced_characters: int = 0  # characters that the tokenizer dropped, as no token fits them
     rejected: int = 0  # records that were left out
     by_length: Counter[int] = field(default_factory=Counter)  # documents, by their token count
+    conversations: int = 0
+    scored_tokens: int = 0  # of the conversations
 
-    def add(self, lengths: np.ndarray, counts: np.ndarray) -> None:
+    def add(self, lengths: np.ndarray, counts: np.ndarray, has_conversations: bool = False) -> None:
         """Add documents, given the tokens of each sequence and the sequences of each document."""
+        if has_conversations:
+            self.conversations += int(are_conversations(lengths, counts).sum())
+            self.scored_tokens += count_scored_tokens(lengths, counts)
         self.sequences += len(lengths)
         distinct, documents = np.unique(document_lengths(lengths, counts), return_counts=True)
         self.by_length.update(dict(zip(distinct.tolist(), documents.tolist(), strict=True)))
@@ -53,7 +60,7 @@ class DatasetStatistics:
 
     def counts(self) -> dict[str, Any]:
         """Return the totals as the sidecar and `megalm data info --json` give them."""
-        return {
+        counts = {
             "documents": self.documents,
             "empty_documents": self.by_length[0],
             "sequences": self.sequences,
@@ -62,6 +69,9 @@ class DatasetStatistics:
             "unplaced_characters": self.unplaced_characters,
             "rejected": self.rejected,
         }
+        if self.conversations:
+            counts |= {"conversations": self.conversations, "scored_tokens": self.scored_tokens}
+        return counts
 
     def state_dict(self) -> dict[str, Any]:
         """Return all fields in a form that JSON can hold."""
@@ -79,6 +89,11 @@ class DatasetStatistics:
             f"{self.documents:,} documents{empty}, {self.sequences:,} sequences, "
             f"{self.tokens:,} tokens"
         ]
+        if self.conversations:
+            lines.append(
+                f"Conversations: {self.conversations:,}, in which the assistant's "
+                f"{self.scored_tokens:,} tokens are scored"
+            )
         if percentiles := self.percentiles():
             listed = ", ".join(f"{label} {length:,}" for label, length in percentiles.items())
             lines.append(f"Tokens in a document: {listed}")

@@ -11,12 +11,17 @@ from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice, pairwise
 
 import numpy as np
 
+from megalm.data.indexed.loss_masks import mask_to_lengths
+from megalm.data.indexed.statistics import document_lengths
+from megalm.data.preprocessing.chat_template import ChatTemplate, RefusedConversation
 from megalm.data.preprocessing.sentences import split_sentences
+from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.record import Document
 from megalm.data.tokenizers.base import Tokenizer, pack_ids
 from megalm.errors import UserError
@@ -48,21 +53,27 @@ class EncodedBatch:
     sequence_counts: np.ndarray  # [documents]: how many sequences each document has
     dropped_characters: np.ndarray  # [documents]: how many characters the tokenizer left out
     literal_unknowns: np.ndarray  # [documents]: how often the text itself spelt the unknown token
+    # Why the chat template refused some documents, by their indexes. They have no sequences.
+    refusals: dict[int, str] = field(default_factory=dict)
 
     @property
     def documents(self) -> int:
         return len(self.sequence_counts)
 
-    def first(self, documents: int) -> "EncodedBatch":
-        """Return a batch of only the first `documents` documents."""
-        sequence_counts = self.sequence_counts[:documents]
-        sequence_lengths = self.sequence_lengths[: sequence_counts.sum()]
+    @property
+    def document_lengths(self) -> np.ndarray:
+        return document_lengths(self.sequence_lengths, self.sequence_counts)
+
+    def select(self, is_kept: np.ndarray) -> "EncodedBatch":
+        """Return a batch of only the documents for which `is_kept` is true."""
+        if is_kept.all():
+            return self
         return EncodedBatch(
-            values=self.values[: sequence_lengths.sum()],
-            sequence_lengths=sequence_lengths,
-            sequence_counts=sequence_counts,
-            dropped_characters=self.dropped_characters[:documents],
-            literal_unknowns=self.literal_unknowns[:documents],
+            values=self.values[is_kept.repeat(self.document_lengths)],
+            sequence_lengths=self.sequence_lengths[is_kept.repeat(self.sequence_counts)],
+            sequence_counts=self.sequence_counts[is_kept],
+            dropped_characters=self.dropped_characters[is_kept],
+            literal_unknowns=self.literal_unknowns[is_kept],
         )
 
 
@@ -107,6 +118,7 @@ class DocumentEncoder:
         """Encode a batch. As in Megatron-LM, a document without tokens has no sequence.
 
         The exception is a document that gets a template, or the BOS of BLT's byte tokenizer.
+        A conversation gets only the special tokens that its chat template writes.
         """
         texts_by_document = [self._split_document(document) for document in documents]
         all_texts = list(chain.from_iterable(texts_by_document))
@@ -114,8 +126,17 @@ class DocumentEncoder:
 
         sequences = []
         sequence_counts = []
-        for texts in texts_by_document:
-            document_sequences = self._add_special_tokens(islice(encoded_texts, len(texts)))
+        refusals = {}
+        for index, (document, texts) in enumerate(zip(documents, texts_by_document, strict=True)):
+            if isinstance(document, Conversation):
+                try:
+                    document_sequences = self._encode_conversation(document)
+                except RefusedConversation as error:
+                    document_sequences = []
+                    refusals[index] = str(error)
+                texts += document  # to count the characters that the tokenizer loses
+            else:
+                document_sequences = self._add_special_tokens(islice(encoded_texts, len(texts)))
             sequences += document_sequences
             sequence_counts.append(len(document_sequences))
 
@@ -127,7 +148,23 @@ class DocumentEncoder:
             sequence_counts=np.array(sequence_counts, np.int64),
             dropped_characters=np.fromiter(dropped_characters, np.int64),
             literal_unknowns=np.fromiter(literal_unknowns, np.int64),
+            refusals=refusals,
         )
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def _encode_conversation(self, conversation: Conversation) -> list[bytes]:
+        """Return a conversation's sequences, whose lengths are its loss mask."""
+        if self.options.sentence_language is not None:
+            raise UserError(
+                "The data holds conversations, which cannot be split into sentences. Leave "
+                "--split-sentences out. Only a GPT trains on conversations."
+            )
+        ids, is_scored = self._chat_template.encode(conversation)
+        edges = np.cumsum([0, *mask_to_lengths(is_scored)]).tolist()
+        return [pack_ids(ids[start:end]) for start, end in pairwise(edges)]
 
     def _add_special_tokens(self, encoded_texts: Iterable[bytes]) -> list[bytes]:
         """Return one document's sequences, with the template, BOS and EOS, and no empty ones."""
@@ -152,8 +189,10 @@ class DocumentEncoder:
         return sequences
 
     def _split_document(self, document: Document) -> list[str]:
-        """Return the text of each of the document's sequences."""
+        """Return the text of each of the document's sequences. A conversation gives none."""
         options = self.options
+        if isinstance(document, Conversation):
+            return []
         if isinstance(document, list):
             if options.join_sentences:
                 return [" ".join(document)]

@@ -18,7 +18,8 @@ import numpy as np
 from megalm.data.cache import digest
 from megalm.data.indexed.bin_idx import BinIdxWriter, rejects_file
 from megalm.data.indexed.sidecar import InputRange, RecordedTokenizer, Sidecar, join_adjacent
-from megalm.data.indexed.statistics import DatasetStatistics, document_lengths
+from megalm.data.indexed.statistics import DatasetStatistics
+from megalm.data.preprocessing.chat_template import template_digest
 from megalm.data.preprocessing.document_encoder import (
     DocumentEncoder,
     EncodedBatch,
@@ -26,6 +27,7 @@ from megalm.data.preprocessing.document_encoder import (
     encode_batches,
 )
 from megalm.data.preprocessing.sentences import language_warning
+from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.input_files import InputFile, explain_read_errors
 from megalm.data.readers.ranges import ReadPosition, RecordReader, split_into_ranges
 from megalm.data.readers.record import Document, ReadOptions, Reject, SentenceLines
@@ -70,6 +72,8 @@ class IndexJob:
     # A digest of the input's names. Only a command with the same one may overwrite the dataset.
     origin: str | None = None
     bare_sentences: bool = False  # sentences get no leading space, as in the first release
+    # If this is set, a conversation ends the job. It is the message of that error.
+    conversation_obstacle: str | None = None
 
     def settings(self) -> list[object]:
         """Return all that decides the output, other than the files. It is part of cache keys."""
@@ -110,7 +114,8 @@ def write_index(
             if writer.keeps_progress:
                 log.info("The work so far is kept in %s, for the next try.", writer.folder)
             raise
-        sidecar = _make_sidecar(job, statistics, inputs)
+        sidecar = _make_sidecar(job, statistics, inputs, indexer.has_read_conversations)
+        writer.has_conversations = statistics.conversations > 0
         writer.commit(sidecar.as_companion_file(prefix))
     return statistics
 
@@ -133,10 +138,23 @@ class _BatchInfo:
 
     # For each bad record: how many of the batch's documents came before it, and the record.
     rejects: list[tuple[int, Reject]] = field(default_factory=list)
+    # For each conversation, by its index in the batch: it, and the function that locates it.
+    conversations: dict[int, tuple[Conversation, Callable[[Reject], Reject]]] = field(
+        default_factory=dict
+    )
     # For each byte range that gave documents, the index in the batch of its first one.
     first_document_by_range: dict[int, int] = field(default_factory=dict)
     end_position: ReadPosition = field(default_factory=ReadPosition)  # where the next batch begins
     share_done: float = 0.0  # the fraction of the input that was read when the batch was full
+
+    def all_rejects(self, refusals: dict[int, str]) -> list[tuple[int, Reject]]:
+        """Return `rejects` together with the conversations that the template refused, in order."""
+        rejects = list(self.rejects)
+        for index, cause in refusals.items():
+            conversation, locate = self.conversations[index]
+            reject = Reject(conversation.number, cause, conversation.to_json(), conversation.unit)
+            rejects.append((index, locate(reject)))
+        return sorted(rejects, key=lambda entry: entry[0])
 
 
 class _Indexer:
@@ -149,6 +167,7 @@ class _Indexer:
     - `tally`: the `DatasetStatistics` so far
     - `made_of`: the digest of the settings and of the input that has been read
     - `used`: the indexes of the byte ranges that gave a document
+    - `template`: the chat template's digest, once a conversation has been read
     """
 
     def __init__(self, job: IndexJob) -> None:
@@ -160,6 +179,7 @@ class _Indexer:
         self._tokens_written = 0
         self._used_ranges: set[int] = set()
         self._first_reject: Reject | None = None
+        self.has_read_conversations = False
         self._start_time = time.monotonic()
 
     @property
@@ -242,6 +262,10 @@ class _Indexer:
                 document = record[job.key_index]
                 if isinstance(document, SentenceLines) and job.options.sentence_language:
                     document = _split_sentence_lines(document, job.options.keep_newlines)
+                elif isinstance(document, Conversation):
+                    if job.conversation_obstacle:
+                        raise UserError(job.conversation_obstacle)
+                    info.conversations[len(documents)] = document, reader.locate
                 info.first_document_by_range.setdefault(reader.range_index, len(documents))
                 documents.append(document)
                 length = len(document) if isinstance(document, str) else sum(map(len, document))
@@ -265,19 +289,27 @@ class _Indexer:
 
         What follows that document counts as unread, so a bad record there is no error.
         """
-        rejects = [reject for _, reject in info.rejects]
+        self.has_read_conversations |= bool(info.conversations)
+        rejects = info.all_rejects(encoded.refusals)
+        is_kept = np.ones(encoded.documents, bool)
+        is_kept[list(encoded.refusals)] = False
+        documents_read = encoded.documents
         if self._job.max_tokens:
             tokens_wanted = self._job.max_tokens - self._tokens_written
-            if len(encoded.values) >= tokens_wanted:
-                encoded = _truncate_to_tokens(encoded, tokens_wanted)
-                rejects = [reject for before, reject in info.rejects if before < encoded.documents]
+            tokens_up_to = np.cumsum(encoded.document_lengths * is_kept)
+            last_document = int(tokens_up_to.searchsorted(tokens_wanted))
+            if last_document < encoded.documents:
+                documents_read = last_document + 1
+                is_kept[documents_read:] = False
+                rejects = [entry for entry in rejects if entry[0] < documents_read]
 
-        self._write_rejects(writer, rejects)
+        self._write_rejects(writer, [reject for _, reject in rejects])
+        encoded = encoded.select(is_kept)
         writer.add_values(encoded.values)
         writer.add_lengths(encoded.sequence_lengths, encoded.sequence_counts)
         self._count_batch(encoded)
         for range_index, first_document in info.first_document_by_range.items():
-            if first_document < encoded.documents:
+            if first_document < documents_read:
                 self._used_ranges.add(range_index)
 
     def _write_rejects(self, writer: BinIdxWriter, rejects: list[Reject]) -> None:
@@ -296,7 +328,9 @@ class _Indexer:
     def _count_batch(self, encoded: EncodedBatch) -> None:
         """Add a written batch to the statistics."""
         statistics = self._statistics
-        statistics.add(encoded.sequence_lengths, encoded.sequence_counts)
+        statistics.add(
+            encoded.sequence_lengths, encoded.sequence_counts, self.has_read_conversations
+        )
         statistics.unplaced_characters += int(encoded.dropped_characters.sum())
         # An unknown token that the text itself wrote out has lost nothing.
         unknown = self._job.tokenizer.count_unknown(encoded.values)
@@ -322,6 +356,8 @@ class _Indexer:
         """
         if progress["tally"]["rejected"] and not self._job.skip_bad:
             return False
+        if progress.get("template") not in (None, template_digest(self._job.tokenizer)):
+            return False
         position = ReadPosition(*progress["position"])
         return progress["made_of"] == self._digest_up_to(position)
 
@@ -333,6 +369,8 @@ class _Indexer:
             "made_of": self._digest_up_to(position),
             "used": sorted(self._used_ranges),
         }
+        if self.has_read_conversations:
+            progress["template"] = template_digest(self._job.tokenizer)
         writer.save(progress)
         writer.keeps_progress = True
 
@@ -345,6 +383,7 @@ class _Indexer:
         self._statistics = DatasetStatistics.from_state_dict(progress["tally"])
         self._tokens_written = self._statistics.tokens
         self._used_ranges = set(progress.get("used", ()))
+        self.has_read_conversations = "template" in progress
         self._start_time -= progress["seconds"]
         log.info("Resuming after %s documents", f"{self._statistics.documents:,}")
         return ReadPosition(*progress["position"])
@@ -358,13 +397,6 @@ class _Indexer:
         return digest([self._settings, ranges_read])
 
 
-def _truncate_to_tokens(encoded: EncodedBatch, tokens: int) -> EncodedBatch:
-    """Return the fewest first documents of a batch that have at least `tokens` tokens."""
-    lengths = document_lengths(encoded.sequence_lengths, encoded.sequence_counts)
-    last_document = int(np.cumsum(lengths).searchsorted(tokens))
-    return encoded.first(last_document + 1)
-
-
 def _split_sentence_lines(document: SentenceLines, keep_newlines: bool) -> list[str]:
     """Return the sentences of a document that has one on each line."""
     lines = document.split("\n")
@@ -374,7 +406,10 @@ def _split_sentence_lines(document: SentenceLines, keep_newlines: bool) -> list[
 
 
 def _make_sidecar(
-    job: IndexJob, statistics: DatasetStatistics, inputs: tuple[InputRange, ...]
+    job: IndexJob,
+    statistics: DatasetStatistics,
+    inputs: tuple[InputRange, ...],
+    used_template: bool,
 ) -> Sidecar:
     """Return the record of how a dataset was made."""
     shard_index, shard_count = job.shard
@@ -394,4 +429,5 @@ def _make_sidecar(
         shard=shard,
         origin=job.origin,
         inputs=inputs,
+        chat_template=template_digest(job.tokenizer) if used_template else None,
     )

@@ -41,6 +41,7 @@ def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
     _check_shards(sidecars)
     readers = [BinIdxReader(prefix) for prefix in prefixes]
     _check_all_or_none_have_sidecars(prefixes, sidecars)
+    chat_template = _shared_chat_template(readers, sidecars)
 
     origin = _merged_origin(prefixes, sidecars)
     # An output without a sidecar records no origin, so a repeated merge is known by its content.
@@ -55,6 +56,7 @@ def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
         for reader in readers:
             _copy_dataset(reader, writer, statistics)
         _add_recorded_counts(statistics, list(sidecars.values()), len(prefixes))
+        writer.has_conversations = statistics.conversations > 0
         companion_files = {}
         if sidecars:
             inputs = chain.from_iterable(sidecars[prefix].inputs for prefix in prefixes)
@@ -64,6 +66,7 @@ def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
                 shard=None,
                 origin=origin,
                 inputs=join_adjacent(inputs),
+                chat_template=chat_template,
             )
             companion_files = sidecar.as_companion_file(output)
         elif not is_repeat:
@@ -90,7 +93,7 @@ def _copy_dataset(
         writer.add_values(values)
     for sequence_lengths, sequence_counts in reader.lengths():
         writer.add_lengths(sequence_lengths, sequence_counts)
-        statistics.add(sequence_lengths, sequence_counts)
+        statistics.add(sequence_lengths, sequence_counts, reader.has_conversations)
     rejects = rejects_file(reader.prefix)
     if rejects.exists():
         with rejects.open("rb") as lines:
@@ -167,6 +170,34 @@ def _check_all_or_none_have_sidecars(
             "tokenizer, and may have been made with another. List them apart in data.blend, which "
             "checks each against the run's tokenizer, or preprocess all with `megalm preprocess`."
         )
+
+
+def _shared_chat_template(
+    readers: Sequence[BinIdxReader], sidecars: dict[Path, Sidecar]
+) -> str | None:
+    """Return the digest of the chat template that rendered the conversations, if one is recorded.
+
+    Raise `UserError` if there are several, or if the merged loss masks could be wrong.
+    """
+    with_masks = [reader.prefix for reader in readers if reader.has_conversations]
+    without_masks = [reader.prefix for reader in readers if not reader.has_conversations]
+    if with_masks and without_masks and not sidecars:
+        # Another tool's empty sequences would be taken for the signs of conversations.
+        raise UserError(
+            f"{with_masks[0]} holds conversations, and {without_masks[0]} has no sidecar to say "
+            "how it was made. List them apart in data.blend."
+        )
+    prefix_by_template = {}
+    for reader in readers:
+        sidecar = sidecars.get(reader.prefix)
+        if sidecar:
+            sidecar.check_loss_masks(reader.prefix, reader.has_conversations)
+        if sidecar and sidecar.chat_template:
+            prefix_by_template[sidecar.chat_template] = reader.prefix
+    if len(prefix_by_template) > 1:
+        first, second, *_ = prefix_by_template.values()
+        raise UserError(f"{first} and {second} were made with different chat templates.")
+    return next(iter(prefix_by_template), None)
 
 
 def _check_made_alike(sidecars: dict[Path, Sidecar]) -> None:

@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
+from megalm.data.readers import conversations
 from megalm.data.readers.columns import candidate_columns, could_be_text, find_columns
+from megalm.data.readers.conversations import MESSAGES, TOOLS
 from megalm.data.readers.record import (
     EXCERPT_CHARACTERS,
     TOO_LONG,
@@ -49,7 +51,7 @@ def read_parquet(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
         text_columns = _find_text_columns(file.schema_arrow, options, read_column)
         batches = file.iter_batches(
             _rows_per_batch(file),
-            columns=None if options.gives_rows else text_columns,
+            columns=_columns_to_read(file.schema_arrow, text_columns, options),
             use_threads=False,
         )
         yield from _read_records(file.schema_arrow, batches, text_columns, options)
@@ -115,6 +117,9 @@ def _find_text_columns(
     If no key is given and no column has a usual name, the only column of strings is taken, provided
     that it looks like text. `read_column` returns record batches that hold a given column.
     """
+    has_only_messages = conversations.has_only_messages(schema.names, options.keys[0], options)
+    if has_only_messages and _has_message_lists(schema, MESSAGES):
+        return [MESSAGES]
     string_columns = [field.name for field in schema if "string" in str(field.type)]
     is_undecided = options.keys == (None,) and not candidate_columns(schema.names, None)
     if is_undecided and len(string_columns) == 1:
@@ -127,16 +132,47 @@ def _find_text_columns(
     return [schema.names[index] for index in find_columns(schema.names, options.keys)]
 
 
+def _has_message_lists(schema: Any, column: str) -> bool:
+    """Return whether the file has this column, and its cells are lists of structs."""
+    if schema.names.count(column) != 1:
+        return False
+    item_type = getattr(schema.field(column).type, "value_type", None)
+    return str(item_type).startswith("struct")
+
+
+def _columns_to_read(
+    schema: Any, text_columns: list[str], options: ReadOptions
+) -> list[str] | None:
+    """Return the text's columns with any that belong to a conversation, or None for all."""
+    if options.gives_rows:
+        return None
+    columns = list(text_columns)
+    if _has_message_lists(schema, MESSAGES):
+        columns.append(MESSAGES)
+    if TOOLS in schema.names and any(_has_message_lists(schema, name) for name in columns):
+        columns.append(TOOLS)
+    return list(dict.fromkeys(columns))
+
+
 def _read_records(
     schema: Any, batches: Iterable[Any], text_columns: list[str], options: ReadOptions
 ) -> Iterator[Record]:
     """Yield a record for each row. A `Row`'s fields stay Arrow scalars, which keep their types."""
     class_names = _class_names(schema) if options.gives_rows else {}
-    rows = _iterate_rows(batches, None if options.gives_rows else text_columns)
+    columns = _columns_to_read(schema, text_columns, options)
+    has_conversations = any(_has_message_lists(schema, name) for name in columns or ())
+    rows = _iterate_rows(batches, columns)
     for number, cells in enumerate(rows, start=1):
         values: list[Any] = []
         try:
             values = [cells[name].as_py() for name in text_columns]
+            if has_conversations:
+                fields = {name: _to_field(cell.as_py(), options) for name, cell in cells.items()}
+                yield [
+                    conversations.read_field(fields, name, options, number, "row")
+                    for name in text_columns
+                ]
+                continue
             documents = [
                 _to_document(value, name, options)
                 for value, name in zip(values, text_columns, strict=True)
@@ -169,6 +205,18 @@ def _to_document(value: Any, column: str, options: ReadOptions) -> Document:
     if value is None and options.gives_rows:
         return ""
     return as_document(value, column)
+
+
+def _to_field(value: Any, options: ReadOptions) -> Any:
+    """Return a cell's value as JSON would have had it, with any bytes decoded.
+
+    Arrow gives each struct the keys of all others in its column, so those with a null are removed.
+    """
+    if isinstance(value, dict):
+        return {key: _to_field(item, options) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_to_field(item, options) for item in value]
+    return value.decode(options.encoding) if isinstance(value, bytes) else value
 
 
 def _reject_row(number: int, values: list[Any], error: ValueError, options: ReadOptions) -> Reject:

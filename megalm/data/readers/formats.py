@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import re
 import sys
@@ -15,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from megalm.data.readers.columnar import read_arrow, read_parquet
 from megalm.data.readers.columns import find_column, normalize_name
 from megalm.data.readers.conll import read_conll
+from megalm.data.readers.conversations import MESSAGES
 from megalm.data.readers.json_files import read_json_array, read_jsonl
 from megalm.data.readers.mds import read_mds
 from megalm.data.readers.plain_text import read_text
@@ -170,4 +172,17 @@ def _detect_json_key(head: str, name: str) -> str | None:
         except ValueError as error:
             raise UserError(f"{name}: {error}.") from None
         return "smiles"
-    return "content" if "content" in keys else None
+    if "content" in keys and not _begins_with_conversation(head):
+        return "content"
+    return None
+
+
+def _begins_with_conversation(head: str) -> bool:
+    """Return whether the first record has messages, and no key `content` outside them."""
+    try:
+        first, _ = json.JSONDecoder().raw_decode(head.removeprefix("[").lstrip())
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(first, dict):
+        return False
+    return MESSAGES in first and "content" not in map(normalize_name, first)

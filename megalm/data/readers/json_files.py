@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
-from megalm.data.readers import record
+from megalm.data.readers import conversations, record
 from megalm.data.readers.columns import find_column
+from megalm.data.readers.conversations import MESSAGES
 from megalm.data.readers.lines import check_line, is_blank, open_text, read_lines
 from megalm.data.readers.record import (
     Document,
@@ -74,16 +75,23 @@ def _to_record(item: Any, options: ReadOptions, line_number: int) -> list[Docume
         key = key or "text"
         if not isinstance(item, dict):
             raise ValueError(f'expected a JSON object such as {{"{key}": "..."}}')
-        if key in item:
-            value = item[key]
-        else:  # the object may spell the key in another way
-            names = list(item)
-            value = item[names[find_column(names, key, "key")]]
-        if value is None and options.gives_rows:
-            documents.append("")
-        else:
+        name = key if key in item else _find_field(item, key, options)
+        value = item[name]
+        if options.gives_rows:
+            documents.append("" if value is None else as_document(value, key))
+        elif isinstance(value, str) and MESSAGES not in item:  # the usual case, kept quick
             documents.append(as_document(value, key))
+        else:
+            documents.append(conversations.read_field(item, name, options, line_number, "line"))
     return Row(documents, item, line_number) if options.gives_rows else documents
+
+
+def _find_field(item: dict[str, Any], key: str, options: ReadOptions) -> str:
+    """Return the field of an object that spells `key` in another way, or has only messages."""
+    names = list(item)
+    if conversations.has_only_messages(names, key, options):
+        return MESSAGES
+    return names[find_column(names, key, "key")]
 
 
 def _describe_error(error: Exception) -> str:

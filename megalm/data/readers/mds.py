@@ -20,8 +20,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from megalm.data.readers import record
+from megalm.data.readers import conversations, record
 from megalm.data.readers.columns import find_columns
+from megalm.data.readers.conversations import MESSAGES
 from megalm.data.readers.record import FileError, ReadOptions, Record, Reject, Row
 
 _UINT32_BYTES = 4
@@ -39,6 +40,9 @@ def read_mds(stream: BinaryIO, options: ReadOptions) -> Iterator[Record]:
                 stream.seek(end)
                 continue
             values = _split_sample(_read_exactly(stream, end - begin), column_sizes)
+            if any(description["column_encodings"][column] == "json" for column in text_columns):
+                yield _read_conversation(description, values, text_columns, options, number)
+                continue
             try:
                 texts = [values[column].decode() for column in text_columns]
                 if options.gives_rows:
@@ -66,11 +70,33 @@ def _find_text_columns(description: dict[str, Any], options: ReadOptions) -> lis
     """Return the column for each of the options' keys, or raise `FileError` if it is no text."""
     names = description["column_names"]
     encodings = description["column_encodings"]
+    if conversations.has_only_messages(names, options.keys[0], options):
+        columns = find_columns(names, [MESSAGES])
+        if encodings[columns[0]] == "json":
+            return columns
     columns = find_columns(names, options.keys)
     for column in columns:
-        if encodings[column] != "str":
+        has_messages = names[column] == MESSAGES and encodings[column] == "json"
+        if encodings[column] != "str" and (options.gives_rows or not has_messages):
             raise FileError(f': the column "{names[column]}" holds {encodings[column]}, not text')
     return columns
+
+
+def _read_conversation(
+    description: dict[str, Any],
+    values: list[bytes],
+    text_columns: list[int],
+    options: ReadOptions,
+    number: int,
+) -> Record:
+    """Return the record of a sample whose text includes the JSON column `messages`."""
+    names = [description["column_names"][column] for column in text_columns]
+    try:
+        fields = _decode_fields(description, values)
+        return [conversations.read_field(fields, name, options, number, "sample") for name in names]
+    except ValueError as error:
+        content = values[text_columns[0]].decode(errors="surrogateescape")
+        return Reject(number, str(error), content, "sample")
 
 
 def _split_sample(sample: bytes, column_sizes: list[int | None]) -> list[bytes]:

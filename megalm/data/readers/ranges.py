@@ -6,9 +6,10 @@ JSON line, and a bad one is a `Reject`. A text unit says what a record is in pla
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any, BinaryIO, NamedTuple
 
@@ -101,6 +102,8 @@ class RecordReader:
         self._raw_file: BinaryIO | None = None  # the file being read, before decompression
         # For each file, the offset up to which lines have been counted, and their count.
         self._line_counts: dict[InputFile, tuple[int, int]] = {}
+        # It gives a reject of the current range its file and its line, and can be kept for later.
+        self.locate: Callable[[Reject], Reject] = lambda reject: reject
 
     @property
     def position(self) -> ReadPosition:
@@ -159,11 +162,9 @@ class RecordReader:
             offset = 0
             if should_seek:
                 offset, stream = _seek_range(stream, byte_range, options)
+            self.locate = partial(self._locate_reject, file=file, offset=offset)
             for record in islice(read_records(stream, options), first_record, stop_record):
-                if isinstance(record, Reject):
-                    yield self._locate_reject(record, file, offset)
-                else:
-                    yield record
+                yield self.locate(record) if isinstance(record, Reject) else record
 
     def _locate_reject(self, reject: Reject, file: InputFile, offset: int) -> Reject:
         """Return the reject with its file's name, and its line number in the whole file.
@@ -180,6 +181,8 @@ class RecordReader:
     def _count_lines_before(self, file: InputFile, offset: int) -> int:
         """Return the lines before a byte offset. This is slow, and only done for a bad record."""
         counted_until, lines = self._line_counts.get(file, (0, 0))
+        if counted_until > offset:  # a record of an earlier range was refused after it was read
+            counted_until, lines = 0, 0
         if counted_until < offset:
             with file.open() as raw_file:
                 raw_file.seek(counted_until)

@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,6 +125,17 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the ids, without special tokens."""
+
+    def decode_with_special_tokens(self, ids: Sequence[int]) -> str:
+        """Return the text of the ids, with the special tokens that end documents and turns."""
+        special_ids = {*self.special.values(), *self.added_tokens()}
+        texts = []
+        for is_special, group in groupby(ids, special_ids.__contains__):
+            if is_special:
+                texts += [self.pieces[token] for token in group]
+            else:
+                texts.append(self.decode(list(group)))
+        return "".join(texts)
 
     # Special tokens
 
@@ -362,6 +374,11 @@ class FastTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str], *, add_special: bool = False) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return a text's ids without the template, and the range of characters of each."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
         """Return the ids of each text as int32 bytes.

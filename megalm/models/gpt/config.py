@@ -33,6 +33,7 @@ class GptConfig(StackConfig):
 
     norm_position: ClassVar = "pre"
     skip_first_norm: ClassVar = False
+    reads_conversations: ClassVar = True
 
     family: str = "gpt"
     isolate_documents: Annotated[bool, RECIPE] = False

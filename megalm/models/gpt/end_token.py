@@ -74,7 +74,7 @@ def _stored_end_token(corpus: Corpus, tokenizer: Tokenizer) -> str | None:
     candidates = end_token_candidates(tokenizer)
     sampled = np.array(evenly_spaced(corpus.documents, _SAMPLED_DOCUMENTS))
     starts, ends = corpus.document_starts[np.stack([sampled, sampled + 1])]
-    ends = ends[starts < ends]
+    ends = ends[(starts < ends) & ~corpus.is_conversation[sampled]]  # a conversation gets no end
     last_tokens = Counter(tokens.item() for tokens in corpus.read_ranges(ends - 1, ends))
     if last_tokens:
         token, count = last_tokens.most_common(1)[0]

@@ -18,6 +18,7 @@ from megalm.family.base import Family
 from megalm.family.flops import matrix_flops, stack_flops
 from megalm.family.spec import get_spec
 from megalm.models.gpt.config import GptConfig
+from megalm.models.gpt.conversation_samples import ConversationSamples
 from megalm.models.gpt.end_token import check_stored_ends, choose_end_token
 from megalm.models.gpt.framing import FramedCorpus, choose_bos_setting, with_framing
 from megalm.models.gpt.model import Gpt
@@ -105,7 +106,10 @@ class GptFamily(Family[GptConfig, GptSample]):
             if config.rows.append_end:
                 eos = self.tokenizer.require_token("eos", "model.rows.append_end")
             text = with_framing(corpus, self._bos_ids, eos)
-        if config.sample_kind(training) == "documents":
+        packs = config.sample_kind(training) != "documents"
+        if corpus.has_conversations:
+            return ConversationSamples(corpus, text, documents, length, packs)
+        if not packs:
             return DocumentSamples(text, documents, length)
         return WindowSamples(text, documents, length, config, training)
 
@@ -117,6 +121,13 @@ class GptFamily(Family[GptConfig, GptSample]):
         return SampleRetokenizer(
             other.tokenizer, other._bos_ids, self.tokenizer, self._bos_ids, length
         )
+
+    def sample_loss_mask(self, sample: GptSample) -> list[bool] | None:
+        """Return whether each token is scored, if the sample is of conversations."""
+        if sample.turn_end_targets is None:
+            return None
+        targets = self.collate_micro_batch([sample], len(sample.ids)).arrays["targets"]
+        return [False, *(targets[:-1] != NO_TARGET).tolist()]
 
     def collate(self, micro_batches: Sequence[Sequence[GptSample]]) -> list[Batch]:
         """Pack each of a step's micro-batches into a `Batch`."""

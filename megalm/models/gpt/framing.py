@@ -98,7 +98,7 @@ def _framed_offsets(corpus: Corpus, bos_ids: Sequence[int], eos: int | None) -> 
     """Return [2, documents + 1]: where each framed document begins, and where its stored text does.
 
     The result is empty if no token needs to be added, or if the corpus `stores_stream_blocks`.
-    Empty documents stay empty.
+    Empty documents stay empty, and conversations stay as their chat template wrote them.
     """
     if stores_stream_blocks(corpus, eos):
         return np.empty(0, np.int64)
@@ -108,6 +108,7 @@ def _framed_offsets(corpus: Corpus, bos_ids: Sequence[int], eos: int | None) -> 
     for edges in corpus.document_blocks(_SCAN_TOKENS):
         tokens = corpus.read(edges[0], edges[-1])
         nonempty = np.flatnonzero(np.diff(edges))
+        nonempty = nonempty[~corpus.is_conversation[documents_done + nonempty]]
         if bos_ids:
             lacks_bos = tokens[edges[nonempty] - edges[0]] != bos_ids[0]
             added_before[documents_done + nonempty[lacks_bos]] = len(bos_ids)
@@ -129,7 +130,7 @@ def stores_stream_blocks(corpus: Corpus, eos: int | None) -> bool:
     is that over a quarter of some sampled documents have `eos` inside them, and under half end with
     `eos`.
     """
-    if eos is None or Sidecar.read(corpus.prefix):  # a sidecar file shows that megalm indexed it
+    if eos is None or corpus.has_conversations or Sidecar.read(corpus.prefix):  # so megalm made it
         return False
     sampled = np.array(evenly_spaced(corpus.documents, _SAMPLED_DOCUMENTS))
     edges = corpus.document_starts[np.stack([sampled, sampled + 1])]

@@ -21,6 +21,8 @@ class GptSample:
     targets: np.ndarray
     lengths: list[int]  # of the segments that attention and positions stay within
     first_token_targets: Sequence[int] = ()  # the positions whose target begins a document
+    # Only for a sample of conversations: the positions whose target ends an answer.
+    turn_end_targets: Sequence[int] | None = None
 
 
 class WindowSamples:

@@ -21,7 +21,8 @@ class TargetByteCounter:
         if tokenizer.bos is not None and tokenizer.bos in tokenizer.added_tokens():
             all_bos_ids.add(tokenizer.bos)
         eos = tokenizer.special.get("eos")
-        # All three tables are indexed by token id.
+        # All four tables are indexed by token id.
+        self._is_added = np.isin(np.arange(vocab_size), list(tokenizer.added_tokens()))
         self._is_bos = np.isin(np.arange(vocab_size), list(all_bos_ids))
         self._bytes = np.ones(vocab_size, np.int64)
         self._bytes[: len(tokenizer)] = tokenizer.byte_lengths()
@@ -44,6 +45,9 @@ class TargetByteCounter:
         is_first_token = self._is_bos[sample.ids]
         is_first_token[list(sample.first_token_targets)] = True
         lengths = np.where(is_first_token, self._bytes_if_first[targets], self._bytes[targets])
+        if sample.turn_end_targets:  # an end-of-turn token counts as an EOS does
+            turn_ends = np.array(sample.turn_end_targets)
+            lengths[turn_ends[self._is_added[targets[turn_ends]]]] = 1
         is_scored = (targets != NO_TARGET) & (targets != unscored_id)
         return int(lengths[is_scored].sum())
 

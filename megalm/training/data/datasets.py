@@ -49,7 +49,8 @@ log = logging.getLogger(__name__)
 # The fields of a training source's identity that describe that source; see `_training_identities`.
 # Any other field says how the family prepared all sources.
 SOURCE_FIELDS = (
-    "share", "documents", "reserved", "total", "tokens", "fingerprint", "checksum", "inputs"
+    "share", "documents", "reserved", "total", "tokens", "fingerprint", "checksum", "inputs",
+    "conversations",
 )  # fmt: skip
 
 _STEPS_DESCRIBED_WITHOUT_END = 1000  # for the log, if a phase's number of steps is not known
@@ -371,5 +372,7 @@ def _training_identities(
         reserved = len(with_duplicates.documents) - len(split.documents)
         if reserved:
             identity["reserved"] = reserved
+        if corpus.has_conversations:
+            identity["conversations"] = True
         identities.append(identity)
     return identities

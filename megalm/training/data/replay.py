@@ -33,6 +33,14 @@ from megalm.training.data.held_out import check_sources
 
 
 @dataclass(frozen=True)
+class ShownPart:
+    """A stretch of a sample's text, whose tokens are all scored or all unscored."""
+
+    text: str
+    scored: bool
+
+
+@dataclass(frozen=True)
 class ShownSample:
     """One sample of a step. The field names are the keys of `megalm data show --json`."""
 
@@ -40,6 +48,10 @@ class ShownSample:
     epoch: int  # of that source, from 1
     ids: list[int]
     text: str
+    # These two are set only for conversations: whether each id is scored, and the text divided
+    # where that changes.
+    scored: list[bool] | None = None
+    parts: list[ShownPart] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,9 +71,9 @@ def samples_of_step(run_dir: Path, step: int) -> ShownStep:
     config = parse_stored_config(record.config, str(run_dir))
     checkpoint = _last_checkpoint(run_dir)
     reached = next_record.progress if next_record else _latest_progress(run_dir, record, checkpoint)
-    waypoints = _waypoints(config, record.progress, step - 1, reached)
+    waypoints = _waypoints(config, record, step - 1, reached)
     is_taken = step <= reached.step
-    if not is_taken and _has_surely_ended(config, waypoints[-1], reached):
+    if not is_taken and _has_surely_ended(config, record, waypoints[-1], reached):
         raise UserError(f"{run_dir} ends before step {step:,}.")
 
     tokenizer_home = checkpoint.folder if checkpoint else run_dir.absolute()
@@ -132,29 +144,37 @@ def _latest_progress(
     return max(candidates, key=lambda progress: progress.step)
 
 
-def _has_surely_ended(config: RunConfig, predicted: Progress, reached: Progress) -> bool:
+def _are_samples_full(config: RunConfig, record: DataOrderRecord) -> bool:
+    """Return whether all samples have `data.seq_length` tokens, which conversations need not."""
+    has_conversations = any(source.get("conversations") for source in record.data)
+    return config.model.has_full_sequences and not has_conversations
+
+
+def _has_surely_ended(
+    config: RunConfig, record: DataOrderRecord, predicted: Progress, reached: Progress
+) -> bool:
     """Return whether the run is over at the `predicted` progress, given what it has `reached`.
 
     Where samples vary in length, predicted tokens are only an upper bound, and so do not count.
     """
-    are_tokens_exact = config.model.has_full_sequences or predicted.step <= reached.step
+    are_tokens_exact = _are_samples_full(config, record) or predicted.step <= reached.step
     tokens = predicted.tokens if are_tokens_exact else 0
     return replace(predicted, tokens=tokens, hours=reached.hours).has_reached_end(config.train)
 
 
 def _waypoints(
-    config: RunConfig, first: Progress, last_step: int, reached: Progress
+    config: RunConfig, record: DataOrderRecord, last_step: int, reached: Progress
 ) -> list[Progress]:
-    """Return the progress at `first`, wherever the settings may change, and after `last_step`.
+    """Return the progress at `record`, wherever the settings may change, and after `last_step`.
 
     `reached` is how far the run is known to have come. Waypoints before `reached` keep the token
-    count of `first`: no phase began there by that count, or the phase would have a record of its
+    count of `record`: no phase began there by that count, or the phase would have a record of its
     own. Beyond `reached`, the count is an upper bound. Raise `UserError` if that bound leaves the
     phase in doubt.
     """
     until_last_step = config.with_train(steps=last_step, tokens=None, hours=None)
     first_skipped_step = config.train.skip_steps[0] if config.train.skip_steps else 0
-    waypoints = [first]
+    waypoints = [record.progress]
     while waypoints[-1].step < last_step:
         waypoints += progress_through_skipped_steps(config, waypoints[-1])
         # These are the next steps' config, the progress before them, and their number if known.
@@ -175,7 +195,11 @@ def _waypoints(
 
         phase_without_new_tokens = config.phase_number(replace(after, tokens=before.tokens))
         phase_depends_on_tokens = config.phase_number(after) != phase_without_new_tokens
-        if phase_depends_on_tokens and step > reached.step and not config.model.has_full_sequences:
+        if (
+            phase_depends_on_tokens
+            and step > reached.step
+            and not _are_samples_full(config, record)
+        ):
             raise UserError(
                 f"What step {last_step + 1:,} will read is not known yet: a phase may begin before "
                 "it, by a count of tokens that depends on the samples' lengths. Ask again once the "
@@ -227,7 +251,7 @@ def _check_no_unrecorded_job(
     A job in another folder may have come between them, and left only a copy of a checkpoint.
     """
     end = next_record.progress
-    waypoints = _waypoints(config, record.progress, end.step, reached=end)
+    waypoints = _waypoints(config, record, end.step, reached=end)
     mixture = _mixture_at_last_waypoint(config, datasets, record, waypoints)
     replayed_samples = waypoints[-1].samples
     # `places` has each source's cursor, in which `drawn` counts the samples taken from the source.
@@ -252,17 +276,14 @@ def _show_samples(
         component = mixture.components[source]
         ids = family.sample_token_ids(sample)
         epoch = 1 + earlier_draws // len(component.samples)
-        text = _decode_with_special_tokens(family.tokenizer, ids)
-        yield ShownSample(component.name, epoch, ids, text)
+        text = family.tokenizer.decode_with_special_tokens(ids)
+        mask = family.sample_loss_mask(sample)
+        parts = None if mask is None else list(_show_parts(family.tokenizer, ids, mask))
+        yield ShownSample(component.name, epoch, ids, text, mask, parts)
 
 
-def _decode_with_special_tokens(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """Decode `ids` and keep the special tokens, which show where documents end."""
-    special_ids = set(tokenizer.special.values())
-    texts = []
-    for is_special, group in groupby(ids, lambda token: token in special_ids):
-        if is_special:
-            texts += [tokenizer.pieces[token] for token in group]
-        else:
-            texts.append(tokenizer.decode(list(group)))
-    return "".join(texts)
+def _show_parts(tokenizer: Tokenizer, ids: list[int], mask: list[bool]) -> Iterator[ShownPart]:
+    """Yield the scored and the unscored stretches of a sample."""
+    for is_scored, pairs in groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1]):
+        part_ids = [token for token, _ in pairs]
+        yield ShownPart(tokenizer.decode_with_special_tokens(part_ids), is_scored)

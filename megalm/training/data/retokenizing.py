@@ -155,7 +155,8 @@ class Retokenizer:
         decoded_probe = self._tokenizer.decode(self._tokenizer.encode([_ROUND_TRIP_PROBE])[0])
         original_ids = old_tokenizer.encode([_ROUND_TRIP_PROBE])
         decoding_loses_text = old_tokenizer.encode([decoded_probe]) != original_ids
-        if decoding_loses_text or split.is_named:
+        # Decoding drops the special tokens that divide a conversation.
+        if decoding_loses_text or split.is_named or split.corpus.has_conversations:
             corpus = self._index_raw_text(split, checkpoint, old_tokenizer)
             if corpus is not None:
                 source = old_hasher.hash(corpus)
@@ -187,7 +188,12 @@ class Retokenizer:
         append_eod = self._options.append_eod and "eos" in old_tokenizer.special
         options = replace(self._options, append_eod=append_eod)
         config = self._config.with_changes(model=checkpoint.config.model)
-        corpus = open_source(name, config_key, config, old_tokenizer, options, warns=False)
+        try:
+            corpus = open_source(name, config_key, config, old_tokenizer, options, warns=False)
+        except UserError:
+            if split.corpus.has_conversations:  # which that tokenizer or model may not have read
+                return None
+            raise
         return corpus if corpus.documents == split.corpus.documents else None
 
 
