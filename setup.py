@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# For examples/clean_text.py. datatrove's own extra, `processing`, is large and pins xxhash<4.
+CLEAN = ["datatrove>=0.10.1,<0.11", "orjson", "py3langid>=0.4", "regex", "stopwordsiso>=0.7"]
 EMBED = ["sentence-transformers>=6.0"]  # earlier ones run the code that a local folder names
 FINETUNE = ["accelerate>=1.1", "scikit-learn>=1.4", "seqeval>=1.2"]
 
@@ -48,6 +50,7 @@ setup(
         "xxhash>=3.0",
     ],
     extras_require={
+        "clean": CLEAN,
         "embed": EMBED,
         "finetune": FINETUNE,
         "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],
@@ -56,6 +59,7 @@ setup(
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "test": [
+            *CLEAN,
             *EMBED,
             *FINETUNE,
             "import-linter",
