@@ -74,7 +74,7 @@ def published_and_adapted(directory):
         f"run.dir={directory}/published",
         f"tokenizer.name={write_tokenizer(directory, 'english')}",
         f"data.blend={write_texts(directory, 'english', 1)}",
-        "data.seq_length=1500",
+        "data.seq_length=2048",
         "train={global_batch_size: 1, micro_batch_size: 1}",
         "model.isolate_documents=true",
     )
@@ -93,7 +93,7 @@ def published_and_adapted(directory):
 @pytest.mark.extra
 def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog):
     published, adapted = published_and_adapted(tmp_path)
-    adapted = *adapted, "data.seq_length=1500", "train={global_batch_size: 1, micro_batch_size: 1}"
+    adapted = *adapted, "data.seq_length=2048", "train={global_batch_size: 1, micro_batch_size: 1}"
     train(*adapted, "train.stop_after=2")
     with caplog.at_level(logging.INFO):
         run = train(*adapted)

@@ -117,9 +117,13 @@ class GptFamily(Family[GptConfig, GptSample]):
         """Return what writes a sample of `other` in these tokens, unless a tokenizer loses text."""
         if not (self._byte_counter.is_exact and other._byte_counter.is_exact):
             return None
-        length = self.config.data.seq_length
         return SampleRetokenizer(
-            other.tokenizer, other._bos_ids, self.tokenizer, self._bos_ids, length
+            other.tokenizer,
+            other._bos_ids,
+            self.tokenizer,
+            self._bos_ids,
+            self.config.data.seq_length,
+            self.model_config.isolate_documents,
         )
 
     def sample_loss_mask(self, sample: GptSample) -> list[bool] | None:

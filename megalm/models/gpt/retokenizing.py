@@ -31,7 +31,8 @@ class SampleRetokenizer:
     """Turns a sample of the `source` tokenizer into one of `target`, with the same text scored.
 
     Each token sees the same text before it as in the given sample. If that takes more than
-    `max_length` tokens, the new sample is divided into segments of that length.
+    `max_length` tokens, the new sample is divided into segments of that length. With
+    `isolates_documents`, for a model that was trained so, each document begins a segment too.
     """
 
     def __init__(
@@ -41,10 +42,12 @@ class SampleRetokenizer:
         target: Tokenizer,
         target_bos_ids: list[int],
         max_length: int,
+        isolates_documents: bool = False,
     ) -> None:
         self._source = _Vocabulary(source, source_bos_ids)
         self._target = _Vocabulary(target, target_bos_ids)
         self._max_length = max_length
+        self._isolates_documents = isolates_documents
         # The tokens that stand for no text, as a chat template's do, with the target's id if any.
         target_ids = {piece: token for token, piece in target.added_tokens().items()}
         self._special_ids = {
@@ -68,15 +71,30 @@ class SampleRetokenizer:
             starts = all_starts[(begin < all_starts) & (all_starts <= end)] - begin
             new_tokens, new_is_scored, new_starts = self._segment(tokens, is_scored, starts)
 
-            first_token_targets += [len(ids) + start - 1 for start in new_starts if start]
+            if self._isolates_documents:  # then nothing predicts a document's first token
+                for start in new_starts:
+                    if start < len(new_is_scored):
+                        new_is_scored[start] = False
+            first_token_targets += [
+                len(ids) + start - 1 for start in new_starts if 0 < start < len(new_tokens)
+            ]
             inputs = new_tokens[:-1]
             ids += inputs
             targets += np.where(new_is_scored, new_tokens, NO_TARGET)[1:].tolist()
-            for first in range(0, len(inputs), self._max_length):
-                lengths.append(min(self._max_length, len(inputs) - first))
+            lengths += self._segment_lengths(len(inputs), new_starts)
         return GptSample(
             np.array(ids, np.int32), np.array(targets, np.int32), lengths, first_token_targets
         )
+
+    def _segment_lengths(self, token_count: int, document_starts: list[int]) -> list[int]:
+        """Return the lengths of the segments into which so many input tokens are divided."""
+        edges = [0, *document_starts, token_count] if self._isolates_documents else [0, token_count]
+        lengths = []
+        for begin, end in pairwise(edges):
+            end = min(end, token_count)
+            for first in range(begin, end, self._max_length):
+                lengths.append(min(self._max_length, end - first))
+        return lengths
 
     def _segment(
         self, tokens: np.ndarray, is_scored: np.ndarray, starts: np.ndarray
