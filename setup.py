@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 # For examples/clean_text.py. datatrove's own extra, `processing`, is large and pins xxhash<4.
 CLEAN = ["datatrove>=0.10.1,<0.11", "orjson", "py3langid>=0.4", "regex", "stopwordsiso>=0.7"]
 EMBED = ["sentence-transformers>=6.0"]  # earlier ones run the code that a local folder names
+TASKS = ["lm-eval>=0.4.13"]
 FINETUNE = ["accelerate>=1.1", "scikit-learn>=1.4", "seqeval>=1.2"]
 
 setup(
@@ -53,6 +54,7 @@ setup(
         "clean": CLEAN,
         "embed": EMBED,
         "finetune": FINETUNE,
+        "tasks": TASKS,
         "te": ["transformer-engine[pytorch,core_cu13]>=2.16"],
         # Only tests use NeMo. Its tokenizers import `torch.jit.script`, which torch 2.16 dropped.
         "nemo": ["nemo-toolkit[common]>=3.0", "torch<2.16"],
@@ -62,8 +64,8 @@ setup(
             *CLEAN,
             *EMBED,
             *FINETUNE,
+            *TASKS,
             "import-linter",
-            "lm-eval",
             "mypy",
             "pytest",
             "pytest-timeout",

@@ -255,6 +255,15 @@ class RunConfig(Section):
             raise ValueError(f"a {self.model.family} model has no data.end_token; leave it out")
         return self
 
+    @model_validator(mode="after")
+    def _check_tasks_have_a_causal_model(self) -> Self:
+        if self.eval.tasks and not self.model.causal:
+            raise ValueError(
+                f"eval.tasks needs a model that predicts the next token, and a {self.model.family} "
+                "model does not. Leave it out, and score the model with `megalm finetune`"
+            )
+        return self
+
     @property
     def origin(self) -> Origin:
         return self._origin

@@ -11,9 +11,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import batched
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -64,6 +65,12 @@ class Evaluator(ABC):
         self._terms = family.terms
         self._role = role
 
+    def for_family(self, family: Family[Any, Any]) -> Self:
+        """Return an evaluator of the same model, whose micro-batches `family` sizes and packs."""
+        evaluator = copy(self)
+        evaluator._family = family
+        return evaluator
+
     def evaluate(self, steps: Iterable[list[Batch]], sources: Sequence[str] = ()) -> Evaluation:
         """Return the losses and accuracies over the micro-batches of all replicas.
 
@@ -90,15 +97,18 @@ class Evaluator(ABC):
 
         return self.evaluate(steps(), list(sources))
 
-    def score_samples(self, samples: Samples) -> SampleScores:
+    def score_samples(
+        self, samples: Samples, tick: Callable[[], None] = lambda: None
+    ) -> SampleScores:
         """Return each sample's log-probability, and whether its targets are all top predictions.
 
         Every rank passes the same samples. They are of the family's own class, such as `GptSample`,
         and no longer than `data.seq_length` allows, but the caller may have made them. A position
         whose entry in the sample's `targets` is `NO_TARGET` is not scored. Nor is one that the
-        family leaves out in training too, as under GPT's `model.rows.score_end=false`.
+        family leaves out in training too, as under GPT's `model.rows.score_end=false`. `tick`
+        is called before each step of micro-batches, for a watchdog.
         """
-        totals = self._sum_over_ranks(lambda: self._total_by_sample(samples))
+        totals = self._sum_over_ranks(lambda: self._total_by_sample(samples, tick))
         losses, targets, hits = totals.numpy()
         return SampleScores(-losses, is_greedy=hits == targets, targets=targets.astype(np.int64))
 
@@ -167,10 +177,11 @@ class Evaluator(ABC):
         return Evaluation(statistics.scores(loss_sums), accuracies, int(target_counts[0]))
 
     @torch.no_grad()
-    def _total_by_sample(self, samples: Samples) -> Tensor:
+    def _total_by_sample(self, samples: Samples, tick: Callable[[], None]) -> Tensor:
         """Return this rank's share of each sample's loss, targets and hits, as [3, samples]."""
         totals = np.zeros((3, len(samples)))
         for slices in self._step_slices(len(samples)):
+            tick()
             micro_batches = [samples[indices] for indices in slices]
             batches = self._family.collate(micro_batches)
             results = self._forward(batches, lambda stage, batch: stage.score_targets(batch))

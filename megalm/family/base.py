@@ -6,7 +6,9 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Protocol, Self, cast
+from typing import Any, NamedTuple, Protocol, Self, cast
+
+import numpy as np
 
 from megalm.config import ModelConfig, RunConfig
 from megalm.data.indexed.corpus import Corpus
@@ -16,6 +18,7 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.sources import AfterIndexing
 from megalm.data.tokenizer_match import TokenizedSources
 from megalm.data.tokenizers.base import Tokenizer
+from megalm.errors import UserError
 from megalm.family.spec import get_spec
 from megalm.nn import Batch, LossTerm, Model, StageContext
 from megalm.nn.fsdp import shard_stage
@@ -30,6 +33,14 @@ class WeightLoader(Protocol):
         """The keys of the tensors that `load_into` leaves to be drawn at random."""
 
     def load_into(self, model: Model) -> None: ...
+
+
+class TextSampler[Sample](NamedTuple):
+    """What makes a causal family's sample of a text that is in no corpus, such as a prompt."""
+
+    max_length: int  # the most tokens that the model reads at once
+    # Takes the ids and their targets. It returns None if they are too much for one sample.
+    make_sample: Callable[[np.ndarray, np.ndarray], Sample | None]
 
 
 class Family[C: ModelConfig, Sample](ABC):
@@ -136,6 +147,13 @@ class Family[C: ModelConfig, Sample](ABC):
 
     def check_coverage(self, samples: SampleSet[Sample]) -> None:  # noqa: B027
         """Raise `UserError` if a new run's training samples leave out most of their source."""
+
+    def text_sampler(self, loaded: Any) -> TextSampler[Sample]:
+        """Return what makes samples of new text. Raise `UserError` if the family cannot.
+
+        `loaded` is the `LoadedModel` that will score them, or None for the model of a run.
+        """
+        raise UserError(f"A {self.model_config.family} model cannot score a continuation.")
 
     def retokenizer_from(self, other: Self) -> Callable[[Sample], Sample] | None:
         """Return a function that writes a sample of `other` in the tokens of this family.

@@ -21,6 +21,7 @@ from megalm.config.timeline import timeline
 from megalm.config.training import LogConfig
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
+from megalm.evaluation.tasks.scorer import load_suite
 from megalm.family.base import Family, WeightLoader, build_family
 from megalm.kernels.base import KernelSet
 from megalm.kernels.choice import KernelChoice, candidates, explain_choice, why_no_graphs
@@ -184,6 +185,8 @@ def prepare(
 
 def prepare_data(config: RunConfig) -> None:
     """Fill the cache with all that the run's next job will look for there. No GPU is needed."""
+    if config.eval.tasks:
+        load_suite(config, SINGLE_RANK)
     resume_point = newest_intact_checkpoint(checkpoint_folders(config.run_dir))
     if config.anneal.checkpoint:
         begins_anneal = resume_point is None

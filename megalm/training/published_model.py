@@ -14,10 +14,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.config import RunConfig
 from megalm.evaluation.evaluator import ParallelEvaluator
+from megalm.evaluation.tasks.scorer import TaskScorer
+from megalm.evaluation.tasks.suite import TaskSuite
 from megalm.family.base import Family, build_family, family_class
 from megalm.inference.stages import load_stages
 from megalm.nn import Batch
 from megalm.pretrained.initial_weights import InitialModel
+from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.data.loader import Collate, Loader
 from megalm.training.metrics.reporter import bits_per_byte_by_source
@@ -30,52 +33,53 @@ log = logging.getLogger(__name__)
 _MAX_LENGTH_FACTOR = 4
 
 
-def score_published_model(job: Job, groups: ProcessGroupCollection, watchdog: Watchdog) -> Metrics:
-    """Return the metrics of the initial model on the text of the run's validation samples.
+def score_published_model(
+    job: Job,
+    groups: ProcessGroupCollection,
+    suite: TaskSuite | None,
+    coordinator: Coordinator,
+    watchdog: Watchdog,
+) -> Metrics:
+    """Return the initial model's metrics on the tasks, and on the run's validation text.
 
-    They are empty unless the job scores its start and changes the vocabulary of a causal model. The
-    model is built in the run's layout, and freed before this returns. Collective.
+    They are empty unless the job scores its start and changes the vocabulary of a causal model.
+    The model is built in the run's layout, and freed before this returns. Collective.
     """
     initial = job.initial_model
     if not (job.scores_start and job.config.model.causal and initial and initial.tokenizer):
         return {}
-    if initial.tokenizer.pieces == job.tokenizer.pieces or not job.datasets.validation:
+    if initial.tokenizer.pieces == job.tokenizer.pieces:
         return {}
+    family = build_family(_published_config(job, initial), initial.tokenizer)
+    retokenize = family.retokenizer_from(job.family) if job.datasets.validation else None
+    if retokenize is None and not job.config.eval.tasks:
+        return {}
+
     log.info("Scoring %s with its own tokenizer", job.config.train.init_from)
-    metrics = _score(job, initial, groups, watchdog)
+    precision = "bf16" if job.config.train.precision == "fp8" else job.config.train.precision
+    stages = load_stages(initial.weights, job.layout, groups, precision)
+    watchdog.tick()
+    evaluator = ParallelEvaluator(family, stages, job.layout, groups)
+    metrics: Metrics = {}
+    if retokenize and job.datasets.validation:
+        validation = job.datasets.validation
+        loader = Loader(job, groups.dp.rank(), _retokenizing_collate(family, retokenize))
+        steps = watchdog.ticking(loader.evaluation_batches(validation))
+        evaluation = evaluator.evaluate(steps, [source.name for source in validation.components])
+        metrics["published_bits_per_byte"] = evaluation.scores.bits_per_byte
+        metrics["published_bits_per_byte_by_source"] = bits_per_byte_by_source(evaluation)
+    if job.config.eval.tasks:
+        with watchdog.paused():
+            scorer = TaskScorer(suite, family, coordinator, initial.weights.trained_positions)
+        answers = scorer.answer(evaluator, watchdog.tick)
+        with watchdog.paused():
+            metrics["published_tasks"] = coordinator.run_on_rank0(lambda: scorer.scores(answers))
+
+    del stages, evaluator
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     return metrics
-
-
-def _score(
-    job: Job, initial: InitialModel, groups: ProcessGroupCollection, watchdog: Watchdog
-) -> Metrics:
-    """Build the initial model, and return its metrics."""
-    assert initial.tokenizer and job.datasets.validation
-    family = build_family(_published_config(job, initial), initial.tokenizer)
-    retokenize = family.retokenizer_from(job.family)
-    if retokenize is None:
-        return {}
-    precision = job.config.train.precision
-    stages = load_stages(
-        initial.weights, job.layout, groups, "bf16" if precision == "fp8" else precision
-    )
-    watchdog.tick()
-    evaluator = ParallelEvaluator(family, stages, job.layout, groups)
-
-    validation = job.datasets.validation
-    collate = _retokenizing_collate(family, retokenize)
-    steps = Loader(job, groups.dp.rank(), collate).evaluation_batches(validation)
-    sources = [component.name for component in validation.components]
-    evaluation = evaluator.evaluate(watchdog.ticking(steps), sources)
-    if evaluation.scores.bits_per_byte is None:  # its loss would compare with nothing
-        return {}
-    return {
-        "published_bits_per_byte": evaluation.scores.bits_per_byte,
-        "published_bits_per_byte_by_source": bits_per_byte_by_source(evaluation),
-    }
 
 
 def _published_config(job: Job, initial: InitialModel) -> RunConfig:

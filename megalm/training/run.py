@@ -20,6 +20,8 @@ from megalm.config.progress import Progress
 from megalm.config.timeline import unreached_phase_warnings
 from megalm.errors import TrainingError
 from megalm.evaluation.tables import before_and_after
+from megalm.evaluation.tasks.scorer import TaskScorer, load_suite
+from megalm.evaluation.tasks.suite import TaskSuite
 from megalm.kernels.choice import why_no_graphs
 from megalm.optim.lr_schedule import short_run_warnings
 from megalm.parallel.groups import process_groups, require_agreement
@@ -58,6 +60,7 @@ class _JobServices(NamedTuple):
     stopper: Stopper
     watchdog: Watchdog
     copier: CheckpointCopier
+    suite: TaskSuite | None  # on rank 0 of a run with `eval.tasks`
 
 
 @contextmanager
@@ -89,6 +92,7 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
             checkpoint = resume_point.checkpoint
             resumes = bool(checkpoint) and not resume_point.is_of_another_run
             coordinator.run_on_rank0(lambda: run_folder.check_nothing_overwritten(config, resumes))
+            suite = load_suite(config, coordinator) if config.eval.tasks else None
             job = prepare(config, layout, checkpoint, coordinator, resume_point.is_of_another_run)
             _check_ranks_agree(job, coordinator)
             coordinator.run_on_rank0(lambda: check_export(job))
@@ -104,7 +108,7 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
 
         stop_reason = None
         if job.resume_from is None or _has_steps_left(job.resume_from.progress, job.config):
-            services = _JobServices(coordinator, stopper, watchdog, copier)
+            services = _JobServices(coordinator, stopper, watchdog, copier, suite)
             with (
                 _open_trainer(job, services, take_over_run_folder, yields_steps) as trainer,
                 trainer.open_loop() as steps,
@@ -131,7 +135,7 @@ def _open_trainer(
     job: Job, services: _JobServices, take_over_run_folder: Callable[[], None], yields_steps: bool
 ) -> Iterator[Trainer]:
     """Form the process groups, build the model and yield the loop. Then record how it ended."""
-    coordinator, stopper, watchdog, copier = services
+    coordinator, stopper, watchdog, copier, suite = services
     with (
         stopper.listening(),
         process_groups(job.layout, job.config.run.timeout_minutes) as groups,
@@ -142,8 +146,17 @@ def _open_trainer(
         if torch.cuda.is_available():
             cleanup.callback(gc.unfreeze)  # undoes the `gc.freeze` after the first step
         watchdog.tick()
+        task_scorer = None
+        if job.config.eval.tasks:
+            with watchdog.paused():
+                # This is what the finished model's export will have.
+                positions = max(job.initial_trained_positions, job.config.longest_sequence)
+                has_fixed_size = job.kernels.overlaps_tp_comm
+                task_scorer = TaskScorer(
+                    suite, job.family, coordinator, positions, has_fixed_size=has_fixed_size
+                )
         # This comes first, so that the device never holds both models.
-        published_metrics = score_published_model(job, groups, watchdog)
+        published_metrics = score_published_model(job, groups, suite, coordinator, watchdog)
         train_module = TrainModule(job, groups)
         watchdog.tick()
 
@@ -182,6 +195,7 @@ def _open_trainer(
                 profiler=profiler,
                 yields_steps=yields_steps,
                 published_metrics=published_metrics,
+                task_scorer=task_scorer,
             )
             yield trainer
         _log_before_and_after(job.config)

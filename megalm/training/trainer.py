@@ -9,12 +9,14 @@ from itertools import chain, pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from megalm.config.progress import Progress
 from megalm.config.timeline import progress_through_skipped_steps
 from megalm.data.sampling.mixture import Mixture
 from megalm.errors import TrainingError
 from megalm.evaluation.results import Evaluation
+from megalm.evaluation.tasks.scorer import TaskScorer
 from megalm.nn import Batch
 from megalm.runtime.watchdog import Watchdog
 from megalm.training.checkpointer import Checkpointer
@@ -56,9 +58,11 @@ class Trainer:
         profiler: Profiler,
         yields_steps: bool,
         published_metrics: Metrics,
+        task_scorer: TaskScorer | None,
     ) -> None:
         """`published_metrics` are from `score_published_model`, and are logged with step 0."""
         self._published_metrics = published_metrics
+        self._task_scorer = task_scorer
         self._job = job
         self._config = job.config
         self._train_module = train_module
@@ -167,15 +171,14 @@ class Trainer:
     def _evaluate_start(self) -> None:
         """Score and log the starting weights. No decision of the run depends on the result."""
         validation = self._job.datasets.validation
-        if not validation:
-            return
         with self._reporter.clock_stopped():
-            evaluations = {"eval": self._evaluate(validation)}
+            evaluations = {"eval": self._evaluate(validation)} if validation else {}
+            other_metrics = self._published_metrics | self._score_tasks()
             progress = self._train_module.progress
-            self._reporter.report_evaluations(progress, evaluations, self._published_metrics)
+            self._reporter.report_evaluations(progress, evaluations, other_metrics)
 
     def _evaluate_if_due(self, progress: Progress) -> Metrics:
-        """Score the validation data every `eval.every` steps, and the test data too at the end.
+        """Score the validation data and tasks every `eval.every` steps, and test data at the end.
 
         Return the metrics that were logged, which are empty if nothing was scored. Raise
         `TrainingError` if a loss is not finite. A validation loss above `eval.abort_above` sets
@@ -188,14 +191,12 @@ class Trainer:
 
         datasets = self._job.datasets
         evaluations = {}  # by the prefix of their metrics
-        metrics: Metrics = {}
         with self._reporter.clock_stopped():
             if datasets.validation:
                 evaluations["eval"] = self._evaluate(datasets.validation)
             if datasets.test and is_complete:
                 evaluations["test"] = self._evaluate(datasets.test)
-            if evaluations:
-                metrics = self._reporter.report_evaluations(progress, evaluations, {})
+            metrics = self._reporter.report_evaluations(progress, evaluations, self._score_tasks())
 
         for evaluation in evaluations.values():
             self._divergence.check_evaluation(progress.step, evaluation.loss)
@@ -210,6 +211,17 @@ class Trainer:
         steps = Loader(self._job, self._data_rank).evaluation_batches(held_out)
         sources = [component.name for component in held_out.components]
         return self._train_module.evaluator.evaluate(self._watchdog.ticking(steps), sources)
+
+    def _score_tasks(self) -> Metrics:
+        """Return the metrics of `eval.tasks`, on all ranks."""
+        if self._task_scorer is None:
+            return {}
+        answers = self._task_scorer.answer(self._train_module.evaluator, self._watchdog.tick)
+        with self._watchdog.paused():  # lm-eval's metrics may take any time, on rank 0
+            scores = [self._task_scorer.scores(answers)]
+            if self._stopper.vote_group is not None:  # a save may be using the coordinator
+                dist.broadcast_object_list(scores, src=0, group=self._stopper.vote_group)
+        return {"tasks": scores[0]} if scores[0] else {}
 
     # Saving
 

@@ -53,7 +53,9 @@ def test_lm_eval_scores_an_export_as_megalm_would(tmp_path, monkeypatch, family)
     Path("tasks").mkdir()
     Path("tasks/local.yaml").write_text(json.dumps(TASK))
     folder = trained(family)
-    lines = re.search(r"megalm (export .*)\n(lm_eval .*)", (ROOT / "docs/using.md").read_text())
+    lines = re.search(
+        r"megalm (export .*)\n(lm_eval .*)", (ROOT / "docs/evaluating.md").read_text()
+    )
     main(shlex.split(lines[1].replace("RUN", str(folder))))
     command = shlex.split(lines[2].replace("hellaswag", "local"))
     command += ["--include_path", "tasks", "--log_samples", "--output_path", "out"]

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 
+import numpy as np
+
 from megalm.cli import main
 from tests.helpers import train, uneven_documents, write_config, write_documents
 
@@ -44,3 +46,35 @@ def train_small_bert(directory):
     file = write_config(directory, "bert")
     write_guessable_sources(directory)
     return train(file, *settings)
+
+
+def write_tasks(directory, url=None):
+    """Write a local lm-eval task of each log-likelihood type, and return the overrides for them."""
+    words = ["the", "boat", "sails", "down", "a", "river", "by", "night", "älv"]
+    rng = np.random.default_rng(0)
+    file = directory / "questions.jsonl"
+    with file.open("w") as lines:
+        for length in range(1, 24, 2):
+            choices = [" ".join(rng.choice(words, count)) for count in (1, 2, 3)]
+            question = " ".join(rng.choice(words, length))
+            record = {"question": question, "choices": choices, "answer": length % 3}
+            print(json.dumps(record | {"word": choices[0]}), file=lines)
+    tasks = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "choices",
+            "doc_to_target": "answer",
+            "num_fewshot": 1,
+            "fewshot_split": "test",
+        },
+        "last_word": {"output_type": "loglikelihood", "doc_to_target": " {{word}}"},
+        "whole": {"output_type": "loglikelihood_rolling", "doc_to_target": "{{question * 3}}"},
+    }
+    folder = directory / "tasks"
+    folder.mkdir(exist_ok=True)
+    for name, task in tasks.items():
+        task |= {"task": name, "dataset_path": "json", "test_split": "test"}
+        task["dataset_kwargs"] = {"data_files": {"test": url or str(file)}}
+        task["doc_to_text"] = "" if name == "whole" else "{{question}}"
+        (folder / f"{name}.yaml").write_text(json.dumps(task))
+    return f"eval.tasks=[{', '.join(tasks)}]", f"eval.task_path={folder}"

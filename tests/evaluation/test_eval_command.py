@@ -99,6 +99,11 @@ def assert_figures_are_the_runs(figures, run, prefix):
     logged = {key.removeprefix(prefix): line[key] for key in line if key.startswith(prefix)}
     by_source = {name: source["loss"] for name, source in figures["sources"].items()}
     assert logged.pop("loss_by_source") == by_source
+    bits_by_source = logged.pop("bits_per_byte_by_source", {})
+    sources = figures["sources"].items()
+    assert bits_by_source == {
+        name: source["bits_per_byte"] for name, source in sources if "bits_per_byte" in source
+    }
     assert logged == {name: figures[name] for name in logged}
     return logged
 

@@ -9,6 +9,7 @@ from megalm.config import Layout, RunConfig
 from megalm.config.timeline import planned_steps, unreached_phase_warnings
 from megalm.dialects.read_config import ConfigReport
 from megalm.errors import UserError
+from megalm.evaluation.tasks.catalog import check_tasks
 from megalm.family.exportable import check_exportable
 from megalm.optim.lr_schedule import planned_lr, short_run_warnings, warmup_length
 from megalm.plan.auto_fsdp import choose_fsdp
@@ -152,6 +153,7 @@ def summarize_run(
         notes.append(f"The config's own layout cannot run. {error}")
     notes += inputs.missing_files(config)
     check_exportable(config)
+    check_tasks(config.eval)
 
     config, tokenizer, vocabulary_notes = inputs.with_vocabulary(config)
     notes += vocabulary_notes

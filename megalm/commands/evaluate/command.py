@@ -1,14 +1,14 @@
-"""The flags and the output of `megalm eval`."""
+"""The flags and the entry point of `megalm eval`."""
 
-import json
+import os
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from megalm.commands import arguments, model_flags
+from megalm.commands.evaluate.output import as_json, as_text
 from megalm.data.paths import check_source
 from megalm.runtime import launch
 from megalm.runtime.logs import setup_logging
-from megalm.strict_json import finite_or_null
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,48 +31,53 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     model_flags.add_precision(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    arguments.add_overrides(parser, "data.text_key=smiles, or parallel.tensor=8")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="RUN|key=value",
+        help="more models to compare, and overrides, e.g. eval.tasks=hellaswag parallel.tensor=8",
+    )
 
 
 def run(args: Namespace) -> None:
-    """Score the model on every rank, and print the figures on rank 0."""
+    """Score each model on every rank, and print the figures on rank 0."""
     for name in args.data:
         check_source(name, "--data")
     setup_logging(to_stderr=True)
-    path = model_flags.model_path(args)
+    models, overrides = _models_and_overrides(args)
+    paths = {name: model_flags.model_path(flags) for name, flags in models.items()}
     # These import torch, which is slow.
-    from megalm.commands.evaluate.job import evaluate_model
+    from megalm.commands.evaluate.job import EvalOptions, evaluate_models
     from megalm.runtime.coordinator import Coordinator
 
-    split = args.split or "validation"
+    options = EvalOptions(args.split, args.data, overrides, args.keep_trained)
     with closing(Coordinator.for_all_ranks()) as coordinator:
-        loaded = model_flags.open_from_flags(path, args, coordinator)
-        total, by_source = evaluate_model(
-            loaded, split, args.data, args.overrides, coordinator, keeps_trained=args.keep_trained
-        )
-    if launch.rank() != 0:
-        return
-    if args.json:
-        print(json.dumps(finite_or_null(total | {"sources": by_source})))
-        return
-    for name, figures in by_source.items():
-        _print_figures(name, figures)
-    if len(by_source) > 1:
-        _print_figures("All sources", total)
+        opened = {
+            name: model_flags.open_from_flags(paths[name], flags, coordinator)
+            for name, flags in models.items()
+        }
+        scores = evaluate_models(opened, options, coordinator)
+    if launch.rank() == 0:
+        print(as_json(scores) if args.json else as_text(scores))
 
 
-def _print_figures(title: str, figures: dict[str, float]) -> None:
-    formatted = [_format_figure(name, value) for name, value in figures.items()]
-    print(f"{title}: {', '.join(formatted)}")
+def _models_and_overrides(args: Namespace) -> tuple[dict[str, Namespace], list[str]]:
+    """Return the arguments for each model, by its name, and the `key=value` overrides.
 
-
-def _format_figure(name: str, value: float) -> str:
-    """Return a figure in words, such as `1,024 tokens` or `perplexity 20.09`."""
-    words = name.replace("_", " ")
-    if isinstance(value, int):
-        return f"{value:,} {words}"
-    if "accuracy" in name:
-        return f"{words} {value:.1%}"
-    if name == "perplexity":
-        return f"{words} {value:.2f}"
-    return f"{words} {value:.4f}"
+    argparse takes all models but the first for overrides. If some of the models are runs, `--step`
+    applies only to those.
+    """
+    paths = [args.model]
+    overrides = []
+    for word in args.overrides:
+        if "=" in word and not os.path.exists(word):  # noqa: PTH110  # it never raises
+            overrides.append(word)
+        else:
+            paths.append(arguments.path(word))
+    runs = [path for path in paths if (path / "checkpoints").is_dir()]
+    models = {}
+    for path in paths:
+        step = args.step if path in runs or not runs else None
+        models[str(path)] = Namespace(**vars(args) | {"model": path, "step": step})
+    return models, overrides

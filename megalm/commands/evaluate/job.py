@@ -5,31 +5,45 @@ below). The latter needs `loaded.weights` to be a `Checkpoint` of megalm, which 
 sources. Any other model, such as one from the Hugging Face Hub, needs `--data`.
 """
 
+import gc
+import logging
 from collections.abc import Sequence
 from contextlib import chdir, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.commands.evaluate.sources import held_out_sources, make_samples, sources_from_flags
-from megalm.commands.evaluate.unseen import unseen_sources
+from megalm.commands.evaluate.output import Figures, ModelScores
+from megalm.commands.evaluate.sources import (
+    SourceToScore,
+    held_out_sources,
+    make_samples,
+    sources_from_flags,
+)
+from megalm.commands.evaluate.unseen import common_documents_of, unseen_sources, writable_cache_dir
 from megalm.config import RunConfig, parse_config
+from megalm.config.evaluation import EvalConfig
 from megalm.config.parse import flatten_settings, merge_into, parse_overrides
 from megalm.config.phases import AnnealConfig, Phase, PhaseData
 from megalm.config.training import ParallelConfig
 from megalm.config.values import without_phase_number
+from megalm.data.indexed.spans import Spans
 from megalm.data.paths import named_sources
 from megalm.data.tokenizer_match import TokenizedSources
 from megalm.errors import UserError
+from megalm.evaluation.evaluator import Samples
 from megalm.evaluation.results import Evaluation
 from megalm.evaluation.saved_model import divides_model, evaluation_layout, open_evaluator
-from megalm.family.base import build_family, family_class
+from megalm.evaluation.tasks.scorer import TaskScorer, load_suite
+from megalm.evaluation.tasks.suite import TaskSuite
+from megalm.family.base import Family, build_family, family_class
 from megalm.family.spec import get_spec
 from megalm.inference.model import LoadedModel
 from megalm.runtime.coordinator import Coordinator
 from megalm.training.data.held_out import check_sources
 
-Figures = dict[str, float]  # by the names that the command prints
+log = logging.getLogger(__name__)
 
 # The config keys that say how raw text is read and indexed.
 _READING_KEYS = (
@@ -54,61 +68,162 @@ _CHANGEABLE_KEYS = (
     "data.seq_length",
     "data.cache_dir",
     "train.micro_batch_size",
+    "eval.tasks",
+    "eval.task_path",
     *(f"parallel.{key}" for key in ParallelConfig.model_fields),
 )
 
 
-def evaluate_model(
-    loaded: LoadedModel,
-    split: str,
-    data: Sequence[str],
-    overrides: Sequence[str],
-    coordinator: Coordinator,
-    *,
-    keeps_trained: bool = False,
-) -> tuple[Figures, dict[str, Figures]]:
-    """Score each source in `data`, or if `data` is empty, the run's held-out `split`.
+class EvalOptions(NamedTuple):
+    """What the command line asks of every model."""
 
-    Documents of `data` that a checkpoint was trained on are left out, unless `keeps_trained`.
+    split: str | None  # the run's held-out split, if `--split` names one
+    data: Sequence[str]  # the sources to score in place of the run's own
+    overrides: Sequence[str]
+    keeps_trained: bool  # whether to score documents of `data` that a model was trained on
 
-    Returns the figures of all sources together, and those of each source by its name. A held-out
-    source that gives no sample is left out. Raises `UserError` if none is left, or if a source in
-    `data` gives no sample. All ranks must call this.
+    def overrides_key(self, key: str) -> bool:
+        return key in dict(flatten_settings(parse_overrides(self.overrides)))
+
+
+def evaluate_models(
+    models: dict[str, LoadedModel], options: EvalOptions, coordinator: Coordinator
+) -> dict[str, ModelScores]:
+    """Score each model in turn, and remove it from `models` to free its memory. Collective.
+
+    All are scored on the same documents of `options.data`: those that none was trained on. Raises
+    `UserError` if a source in it gives no sample, or if a run's held-out split gives none.
     """
-    folder = "." if data else _folder_of_run_sources(loaded, overrides)
-    with TemporaryDirectory() as scratch, chdir(folder):
-        config = _base_config(loaded, Path(scratch), uses_run_data=not data)
-        config = _apply_overrides(config, overrides, uses_run_data=not data)
+    with TemporaryDirectory() as scratch_name:
+        scratch = Path(scratch_name)
+        configs = [_task_config(loaded, options, scratch) for loaded in models.values()]
+        suite = load_suite(configs[0], coordinator) if configs[0].eval.tasks else None
+        common_documents = None
+        if len(models) > 1 and options.data:
+            common_documents = _documents_for_all(list(models.values()), options, scratch)
+        elif len(models) > 1 and not configs[0].eval.tasks:
+            log.warning("Each model is scored on its own held-out text. To compare, add --data.")
+
+        scores = {}
+        for name in list(models):
+            loaded = models.pop(name)
+            scores[name] = _evaluate_model(
+                loaded, options, scratch, coordinator, suite, common_documents
+            )
+            del loaded
+            gc.collect()
+        return scores
+
+
+def _evaluate_model(
+    loaded: LoadedModel,
+    options: EvalOptions,
+    scratch: Path,
+    coordinator: Coordinator,
+    suite: TaskSuite | None,
+    common_documents: Sequence[Spans] | None,
+) -> ModelScores:
+    """Score one model on the text and the tasks. `common_documents` has those of each source."""
+    uses_run_data = _uses_run_data(loaded, options, scratch)
+    folder = _folder_of_run_sources(loaded, options.overrides) if uses_run_data else "."
+    with chdir(folder):
+        config = _config_for_scoring(loaded, options, scratch, uses_run_data)
         layout = evaluation_layout(config, coordinator.size)
         if not divides_model(layout):  # so each rank holds the whole model
             # It is loaded before the slow indexing, as a live run may delete an old checkpoint.
             loaded.load_module()
-        overridden_keys = [key for key, _ in flatten_settings(parse_overrides(overrides))]
-        if data and "data.end_token" not in overridden_keys:
-            config = _with_end_token(config, loaded, data)
 
-        family = build_family(config, loaded.tokenizer)
-        if data:
-            sources = sources_from_flags(data, loaded, family)
-            if isinstance(loaded.weights, Checkpoint) and not keeps_trained:
-                by_name = dict(zip(dict.fromkeys(data), sources, strict=True))
-                moved_names = config.sources if "data.blend" in overridden_keys else []
-                sources = unseen_sources(by_name, loaded.weights, family, moved_names)
-        else:
+        family = _build_family(config, loaded, options)
+        split = options.split or "validation"
+        if uses_run_data:
             assert isinstance(loaded.weights, Checkpoint)
             sources = held_out_sources(loaded.weights, family, split)
-        samples = make_samples(sources, loaded, family, may_skip_empty=not data)
-        if not samples:
+        elif common_documents:
+            whole = sources_from_flags(options.data, loaded, family)
+            pairs = zip(whole, common_documents, strict=True)
+            sources = [source._replace(documents=documents) for source, documents in pairs]
+        else:
+            sources = _sources_of_data_flag(loaded, family, options)
+        samples = make_samples(sources, loaded, family, may_skip_empty=uses_run_data)
+        if uses_run_data and not samples:
             raise UserError(f"The run's {split} part gives no sample. Name other text with --data.")
+        scorer = None
+        if config.eval.tasks:
+            positions = loaded.weights.trained_positions
+            scorer = TaskScorer(suite, family, coordinator, positions, loaded=loaded)
 
-        first_source = next(iter(samples.values()))
-        with open_evaluator(loaded, family, layout, coordinator, first_source) as evaluator:
-            evaluation = evaluator.evaluate_samples(samples)
+        total: Figures = {}
+        by_source = {}
+        probe_samples: Samples = scorer.short_samples() if scorer else []
+        probe_samples = next(iter(samples.values()), probe_samples)
+        with open_evaluator(loaded, family, layout, coordinator, probe_samples) as evaluator:
+            if samples:
+                evaluation = evaluator.evaluate_samples(samples)
+                total = _figures(evaluation, sum(map(len, samples.values())))
+                for name, source_evaluation in evaluation.by_source.items():
+                    by_source[name] = _figures(source_evaluation, len(samples[name]))
+            tasks = scorer.scores(scorer.answer(evaluator)) if scorer else {}
+    return ModelScores(total, by_source, tasks, (config.model.family, loaded.tokenizer.fingerprint))
 
-    by_source = {}
-    for name, source_evaluation in evaluation.by_source.items():
-        by_source[name] = _figures(source_evaluation, len(samples[name]))
-    return _figures(evaluation, sum(map(len, samples.values()))), by_source
+
+def _uses_run_data(loaded: LoadedModel, options: EvalOptions, scratch: Path) -> bool:
+    """Return whether to score what the model's run held out. With tasks, there need be none."""
+    if options.data:
+        return False
+    if options.split or not _task_config(loaded, options, scratch).eval.tasks:
+        return True
+    weights = loaded.weights
+    return isinstance(weights, Checkpoint) and bool((weights.held_out or {}).get("validation"))
+
+
+def _task_config(loaded: LoadedModel, options: EvalOptions, scratch: Path) -> RunConfig:
+    """Return the config that names the tasks, and a cache for them: the run's, if it has one."""
+    config = _base_config(loaded, scratch, uses_run_data=False)
+    if isinstance(loaded.weights, Checkpoint):
+        cache_dir = str(writable_cache_dir(loaded.weights, scratch))
+        config = config.with_changes(data=config.data.with_changes(cache_dir=cache_dir))
+    task_keys = ("eval", "data.cache_dir")
+    overrides = [word for word in options.overrides if word.startswith(task_keys)]
+    return _apply_overrides(config, overrides, uses_run_data=False)
+
+
+def _config_for_scoring(
+    loaded: LoadedModel, options: EvalOptions, scratch: Path, uses_run_data: bool
+) -> RunConfig:
+    """Return the model's config with the overrides."""
+    config = _base_config(loaded, scratch, uses_run_data)
+    return _apply_overrides(config, options.overrides, uses_run_data)
+
+
+def _build_family(config: RunConfig, loaded: LoadedModel, options: EvalOptions) -> Family[Any, Any]:
+    """Return the model's family, with the end token that suits the sources of `--data`."""
+    if options.data and not options.overrides_key("data.end_token"):
+        config = _with_end_token(config, loaded, options.data)
+    return build_family(config, loaded.tokenizer)
+
+
+def _sources_of_data_flag(
+    loaded: LoadedModel, family: Family[Any, Any], options: EvalOptions
+) -> list[SourceToScore]:
+    """Return the sources of `--data`, less what the model was trained on unless that is kept."""
+    sources = sources_from_flags(options.data, loaded, family)
+    if not sources or not isinstance(loaded.weights, Checkpoint) or options.keeps_trained:
+        return sources
+    by_name = dict(zip(dict.fromkeys(options.data), sources, strict=True))
+    moved_names = family.config.sources if options.overrides_key("data.blend") else []
+    return unseen_sources(by_name, loaded.weights, family, moved_names)
+
+
+def _documents_for_all(
+    models: Sequence[LoadedModel], options: EvalOptions, scratch: Path
+) -> list[Spans]:
+    """Return the documents of each source of `--data` that every model may be scored on."""
+    sources_by_model = []
+    for loaded in models:
+        config = _config_for_scoring(loaded, options, scratch, uses_run_data=False)
+        family = _build_family(config, loaded, options)
+        sources_by_model.append(_sources_of_data_flag(loaded, family, options))
+    return [common_documents_of(versions) for versions in zip(*sources_by_model, strict=True)]
 
 
 def _figures(evaluation: Evaluation, sample_count: int) -> Figures:
@@ -150,10 +265,10 @@ def _folder_of_run_sources(loaded: LoadedModel, overrides: Sequence[str]) -> str
 def _base_config(loaded: LoadedModel, scratch: Path, uses_run_data: bool) -> RunConfig:
     """Return the model's config for scoring, before the overrides.
 
-    It has no parallelism, and the masking rate of the run's first phase, as the run's evaluations
-    have. Text is indexed in `scratch`, unless the run's own cache can serve.
+    It has no parallelism or tasks, and the masking rate of the run's first phase, as the run's
+    evaluations have. Text is indexed in `scratch`, unless the run's own cache can serve.
     """
-    config = loaded.config.with_changes(parallel=ParallelConfig())
+    config = loaded.config.with_changes(parallel=ParallelConfig(), eval=EvalConfig())
     weights = loaded.weights
     if isinstance(weights, Checkpoint) and weights.phased_config:
         config = config.with_masking_rate(weights.phased_config.model.masking_rate)

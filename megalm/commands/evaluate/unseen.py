@@ -46,7 +46,7 @@ def unseen_sources(
     if it is tokenized in such a way that copies would not be found.
     """
     config = family.config
-    cache_dir = _cache_dir_for_hashes(checkpoint, config.cache_dir)
+    cache_dir = writable_cache_dir(checkpoint, config.cache_dir)
     hasher = SourceHasher(family.tokenizer, Cache(cache_dir))
     trained = open_training_sources(moved_names, checkpoint, hasher, cache_dir)
     trained += reindex_missing_sources(checkpoint, cache_dir)
@@ -75,6 +75,27 @@ def unseen_sources(
     return [_select_unseen(source, is_unseen[name]) for name, source in sources.items()]
 
 
+def common_documents_of(versions: Sequence[SourceToScore]) -> Spans:
+    """Return the documents that are in each model's version of a source of `--data`.
+
+    Raises `UserError` if there are none, or if the models divide the source differently.
+    """
+    name = versions[0].corpus.name
+    if len({version.corpus.documents for version in versions}) > 1:
+        raise UserError(
+            f"--data: the models read {name} as different documents. Give them all one "
+            "data.text_key and data.text_unit as overrides, or score them one at a time."
+        )
+    masks = [version.documents.mask(version.corpus.documents) for version in versions]
+    is_common = np.logical_and.reduce(masks)
+    if not is_common.any():
+        raise UserError(
+            f"--data: every document of {name} is in some model's training data. Name unseen "
+            "text, or add --keep-trained to score it regardless."
+        )
+    return Spans.from_mask(is_common)
+
+
 def _select_unseen(source: SourceToScore, is_unseen: np.ndarray) -> SourceToScore:
     """Return a source with only the documents in the mask. Raise `UserError` if it has none."""
     if is_unseen.all():
@@ -85,14 +106,13 @@ def _select_unseen(source: SourceToScore, is_unseen: np.ndarray) -> SourceToScor
             "Name unseen text, or add --keep-trained to score it regardless."
         )
     log.warning(
-        "Only part of %s is scored. For all of it, as to compare with another model, add "
-        "--keep-trained.",
+        "Only part of %s is scored. For all of it, add --keep-trained.",
         source.corpus.name,
     )
     return source._replace(documents=Spans.from_mask(is_unseen))
 
 
-def _cache_dir_for_hashes(checkpoint: Checkpoint, fallback: Path) -> Path:
+def writable_cache_dir(checkpoint: Checkpoint, fallback: Path) -> Path:
     """Return the run's own cache if it can be written, and else `fallback`.
 
     Hashing and splitting a large training source is slow, and the run's cache keeps the result.

@@ -5,8 +5,11 @@ A `Patcher` is the record of how text is divided into patches: the rule, and any
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
+
+import numpy as np
 
 from megalm import run_files
 from megalm.config import ModelConfig, RunConfig
@@ -16,7 +19,7 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenizer_match import TokenizedSources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.byte import ByteTokenizer
-from megalm.family.base import Family, WeightLoader
+from megalm.family.base import Family, TextSampler, WeightLoader
 from megalm.family.flops import attention_flops, matrix_flops, stack_flops
 from megalm.models.blt.batches import BytesAndPatches, byte_segments, patch_segments, sample_arrays
 from megalm.models.blt.config import BltConfig
@@ -25,6 +28,7 @@ from megalm.models.blt.hf import patching_obstacle, unpatched_message
 from megalm.models.blt.loaded import LoadedBlt
 from megalm.models.blt.model import Blt
 from megalm.models.blt.patching.arrow import copy_entropies_to_prefix
+from megalm.models.blt.patching.online import OnlinePatcher
 from megalm.models.blt.patching.patcher import Patcher, patcher_folder
 from megalm.models.blt.patching.sources import configured_patcher, patch_sources
 from megalm.models.blt.pipeline import sent_rows
@@ -175,6 +179,28 @@ class BltFamily(Family[BltConfig, BltSample]):
         return sample_class(
             corpus, lengths, documents, max_patches=limit.patches, max_bytes=limit.bytes
         )
+
+    def text_sampler(self, loaded: LoadedBlt | None) -> TextSampler[BltSample]:
+        """Return what patches new text by the rule of `loaded`, or else of the run's sources.
+
+        Raise `UserError` if the rule needs an entropy model, and there is none.
+        """
+        if loaded is None:
+            online = OnlinePatcher(self._patcher, "This run")
+        else:  # an override may have changed the rule
+            patcher = replace(loaded.patcher, rule=self.model_config.patching.rule)
+            online = OnlinePatcher(patcher, str(loaded.weights.folder))
+        limit = self._max_sample_size
+        entropy_model = online.entropy_model
+        max_bytes = min(limit.bytes, entropy_model.context) if entropy_model else limit.bytes
+
+        def make_sample(ids: np.ndarray, targets: np.ndarray) -> BltSample | None:
+            ends = online.patch_ends(ids)
+            ends[0] = True  # as in training, the first token is a patch by itself
+            sample = BltSample(ids, targets, ends)
+            return sample if sample.patches < limit.patches else None  # a batch needs a spare one
+
+        return TextSampler(max_bytes, make_sample)
 
     def collate(self, micro_batches: Sequence[Sequence[BltSample]]) -> list[Batch]:
         """Pack each of a step's micro-batches into a `Batch`, padded only as far as it needs.

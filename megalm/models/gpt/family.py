@@ -14,7 +14,7 @@ from megalm.data.sampling.mixture import SampleSet
 from megalm.data.tokenizer_match import TokenizedSources
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.eos import trained_end_token, with_end_token
-from megalm.family.base import Family
+from megalm.family.base import Family, TextSampler
 from megalm.family.flops import matrix_flops, stack_flops
 from megalm.family.spec import get_spec
 from megalm.models.gpt.config import GptConfig
@@ -112,6 +112,11 @@ class GptFamily(Family[GptConfig, GptSample]):
         if not packs:
             return DocumentSamples(text, documents, length)
         return WindowSamples(text, documents, length, config, training)
+
+    def text_sampler(self, loaded: object) -> TextSampler[GptSample]:
+        """Return what makes a sample of one segment, of up to `model.max_positions` tokens."""
+        max_length = self.model_config.max_positions or self.config.data.seq_length
+        return TextSampler(max_length, lambda ids, targets: GptSample(ids, targets, [len(ids)]))
 
     def retokenizer_from(self, other: Self) -> SampleRetokenizer | None:
         """Return what writes a sample of `other` in these tokens, unless a tokenizer loses text."""

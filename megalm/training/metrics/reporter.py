@@ -114,8 +114,13 @@ class Reporter:
         metrics |= other_metrics
         for name, bits in metrics.get("published_bits_per_byte_by_source", {}).items():
             details.append(f"{name}: {bits:.3f} bits per byte with the model's own tokenizer")
+        for task, scores in metrics.get("tasks", {}).items():
+            figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            details.append(f"{task}: {figures}")
+        if not metrics:
+            return {}
         self.write(progress.step, metrics)
-        log.info("%s | %s", self._step_of_total(progress), " | ".join(summaries))
+        log.info("%s", " | ".join([self._step_of_total(progress), *summaries]))
         for line in details:
             log.info("  %s", line)
         return metrics
