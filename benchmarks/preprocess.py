@@ -1,9 +1,10 @@
 """Time the whole `megalm preprocess` command against `tokenizers`' `encode_batch_fast` alone.
 
-    python benchmarks/preprocess.py [--input FILE.jsonl ...] [--megabytes 70] [--no-scaling]
+    python benchmarks/preprocess.py [--input FILE ...] [--megabytes 70] [--no-scaling]
 
-Both use every core. By default the text is the source of the installed Python packages, in which
-nothing repeats on purpose; `--input` files are repeated up to the size.
+Both use every core. The command gets the tokenizer's name as a user would type it, and has used it
+before. By default the text is the source of the installed Python packages, in which nothing repeats
+on purpose. `--input` takes JSONL or plain text, which is repeated only if it is short of the size.
 """
 
 import argparse
@@ -13,7 +14,8 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import batched, cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,34 +24,42 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from megalm.data.tokenizers.convert import to_fast_backend
 from megalm.data.tokenizers.load import load_tokenizer
 
-TOKENIZERS = ["openai-community/gpt2", "google-bert/bert-base-cased"]
-SOURCE_DOCUMENT_CHARACTERS = 2000
+TOKENIZERS = ["openai-community/gpt2", "google-bert/bert-base-cased", "FacebookAI/xlm-roberta-base"]
+PLAIN_DOCUMENT_CHARACTERS = 2000
 LIBRARY_BATCH_DOCUMENTS = 2000
 UINT16_VOCAB_LIMIT = 65500  # the ids of a smaller vocabulary are stored as uint16
-# This program runs a command and prints its peak memory in KiB. A child inherits its parent's peak,
-# so the command must be started from a small process.
-PRINT_PEAK_MEMORY = """
+# This program runs a command and prints its CPU seconds and peak memory in KiB. A child inherits
+# its parent's peak, so the command must be started from a small process.
+PRINT_USAGE = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
-def jsonl_documents(files: list[Path]) -> Iterator[str]:
+@dataclass
+class Usage:
+    """What some work took. The peak is that of the largest process, if it was measured."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_mib: float = 0.0
+
+
+def read_documents(files: Iterable[Path]) -> Iterator[str]:
+    """Yield the records of JSONL files, and the text of any others in parts of a fixed length."""
     for file in files:
-        with file.open(encoding="utf-8") as lines:
-            for line in lines:
-                yield json.loads(line)["text"]
-
-
-def python_source_documents() -> Iterator[str]:
-    """Yield the source of the installed packages, in documents of a fixed length."""
-    for file in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
+        if file.suffix == ".jsonl":
+            with file.open(encoding="utf-8") as lines:
+                yield from (json.loads(line)["text"] for line in lines)
+            continue
         text = file.read_text(encoding="utf-8", errors="replace")
-        for offset in range(0, len(text), SOURCE_DOCUMENT_CHARACTERS):
-            yield text[offset : offset + SOURCE_DOCUMENT_CHARACTERS]
+        for offset in range(0, len(text), PLAIN_DOCUMENT_CHARACTERS):
+            yield text[offset : offset + PLAIN_DOCUMENT_CHARACTERS]
 
 
 def write_corpus(documents: Iterator[str], megabytes: float, file: Path) -> list[str]:
@@ -64,33 +74,48 @@ def write_corpus(documents: Iterator[str], megabytes: float, file: Path) -> list
     return texts
 
 
-def time_command(corpus: Path, tokenizer_folder: Path) -> tuple[float, float]:
-    """Run `megalm preprocess`, and return its seconds and the peak MiB of its largest process."""
+def time_command(corpus: Path, tokenizer_name: str) -> Usage:
+    """Run `megalm preprocess`, which writes its dataset beside the corpus."""
     command = [sys.executable, "-m", "megalm", "preprocess", f"--input={corpus}"]
     command.append(f"--output-prefix={corpus.with_suffix('')}")
-    command.append(f"--tokenizer-model={tokenizer_folder}")
+    command.append(f"--tokenizer-model={tokenizer_name}")
     started = time.perf_counter()
-    peak_kib = subprocess.check_output([sys.executable, "-c", PRINT_PEAK_MEMORY, *command])
-    return time.perf_counter() - started, int(peak_kib) / 1024
+    output = subprocess.check_output([sys.executable, "-c", PRINT_USAGE, *command])
+    cpu_seconds, peak_kib = map(float, output.split())
+    return Usage(time.perf_counter() - started, cpu_seconds, peak_kib / 1024)
 
 
 def time_library(
-    texts: list[str], tokenizer_folder: Path, megalm_ids: np.ndarray
-) -> tuple[float, bool]:
-    """Return the seconds inside the library's calls, and whether it gives exactly `megalm_ids`."""
-    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
-    seconds = 0.0
+    texts: list[str], backend: tokenizers.Tokenizer, megalm_ids: np.ndarray
+) -> tuple[Usage, bool]:
+    """Return the time inside the library's calls, and whether it gives exactly `megalm_ids`."""
+    usage = Usage()
     offset = 0
     ids_agree = True
     for batch in batched(texts, LIBRARY_BATCH_DOCUMENTS):
         started = time.perf_counter()
-        encodings = tokenizer.encode_batch_fast(batch)
-        seconds += time.perf_counter() - started
+        cpu_started = time.process_time()
+        encodings = backend.encode_batch_fast(batch)
+        usage.seconds += time.perf_counter() - started
+        usage.cpu_seconds += time.process_time() - cpu_started
         ids = [token for encoding in encodings for token in encoding.ids]
         if ids != megalm_ids[offset : offset + len(ids)].tolist():
             ids_agree = False
         offset += len(ids)
-    return seconds, ids_agree and offset == len(megalm_ids)
+    return usage, ids_agree and offset == len(megalm_ids)
+
+
+def time_loading(name: str) -> tuple[float, float]:
+    """Return the CPU seconds in which megalm and `tokenizers` load a tokenizer that was used."""
+    started = time.process_time()
+    tokenizer = load_tokenizer(name)
+    tokenizer.encode(["a"])  # a cached tokenizer is parsed when it is first used
+    megalm_seconds = time.process_time() - started
+    definition = to_fast_backend(tokenizer).to_str()
+    started = time.process_time()
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.encode("a")
+    return megalm_seconds, time.process_time() - started
 
 
 def measure_tokenizer(
@@ -98,27 +123,31 @@ def measure_tokenizer(
 ) -> dict[str, Any]:
     """Return the JSON line of one tokenizer. All files are written beside `corpus`."""
     folder = corpus.parent
-    tokenizer = load_tokenizer(name)
-    tokenizer.save(folder)
-    seconds, peak_mib = time_command(corpus, folder)
+    tokenizer = load_tokenizer(name)  # the first use, which fills the user's cache
+    load_seconds, library_load_seconds = time_loading(name)
+    command = time_command(corpus, name)
     dtype = np.uint16 if len(tokenizer) < UINT16_VOCAB_LIMIT else np.int32
     megalm_ids = np.fromfile(folder / f"{corpus.stem}_text_document.bin", dtype)
-    library_seconds, ids_agree = time_library(texts, folder, megalm_ids)
+    library, ids_agree = time_library(texts, to_fast_backend(tokenizer), megalm_ids)
     result = {
         "tokenizer": name,
         "cores": len(os.sched_getaffinity(0)),
-        "mb_per_s": round(args.megabytes / seconds, 2),
-        "library_mb_per_s": round(args.megabytes / library_seconds, 2),
-        "ratio": round(library_seconds / seconds, 2),
+        "mb_per_s": round(args.megabytes / command.seconds, 2),
+        "library_mb_per_s": round(args.megabytes / library.seconds, 2),
+        "ratio": round(library.seconds / command.seconds, 2),
+        "cpu_s": round(command.cpu_seconds, 2),
+        "library_cpu_s": round(library.cpu_seconds, 2),
+        "load_cpu_s": round(load_seconds, 2),
+        "library_load_cpu_s": round(library_load_seconds, 2),
         "ids_agree": ids_agree,
-        "peak_mib": round(peak_mib, 2),
+        "peak_mib": round(command.peak_mib, 2),
     }
     if not args.no_scaling:
         large_corpus = folder / "large.jsonl"
         large_corpus.write_bytes(corpus.read_bytes() * 10)
-        large_seconds, large_peak_mib = time_command(large_corpus, folder)
-        result["time_at_10x"] = round(large_seconds / seconds, 2)
-        result["peak_at_10x"] = round(large_peak_mib / peak_mib, 2)
+        large = time_command(large_corpus, name)
+        result["time_at_10x"] = round(large.seconds / command.seconds, 2)
+        result["peak_at_10x"] = round(large.peak_mib / command.peak_mib, 2)
     return result
 
 
@@ -131,7 +160,8 @@ def main() -> None:
     add("--no-scaling", action="store_true", help="skip the run on 10 times as much")
     args = parser.parse_args()
 
-    documents = jsonl_documents(args.input) if args.input else python_source_documents()
+    files = args.input or sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    documents = read_documents(files)
     with TemporaryDirectory() as folder:
         corpus = Path(folder, "corpus.jsonl")
         texts = write_corpus(documents, args.megabytes, corpus)

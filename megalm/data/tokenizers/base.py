@@ -11,19 +11,22 @@ import re
 import string
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
 from megalm.data.cache import digest
-from megalm.data.tokenizers import quick_bpe, smiles
+from megalm.data.tokenizers import quick_bpe, smiles, word_rules
 from megalm.data.tokenizers.dropped_characters import DroppedCharacters, may_drop_characters
 from megalm.errors import UserError
+
+if TYPE_CHECKING:
+    from megalm.data.tokenizers.word_cache import WordCache
 
 # The pieces that are tried for each role, in order, if the tokenizer's files declare none.
 USUAL_SPELLINGS = {
@@ -72,8 +75,7 @@ class Tokenizer(ABC):
         settings: The entries of tokenizer_config.json that are saved with the tokenizer.
         generation_eos_ids: The ids at which the model that came with the tokenizer stops.
         generation_config: That model's other settings for generating.
-        sentencepiece_files: The SentencePiece models that are saved with the tokenizer, by file
-            name. llama.cpp needs their scores.
+        find_sentencepiece_files: The function that gives `sentencepiece_files` on first use.
     """
 
     # If this is set, every indexed document begins with this id and ends with EOS.
@@ -90,7 +92,7 @@ class Tokenizer(ABC):
         self.settings: dict[str, Any] = {}
         self.generation_eos_ids: list[int] = []
         self.generation_config: dict[str, Any] = {}
-        self.sentencepiece_files: dict[str, bytes] = {}
+        self.find_sentencepiece_files: Callable[[], dict[str, bytes]] = dict
 
         ids = {piece: token for token, piece in enumerate(pieces)}
         self.special: dict[str, int] = {}
@@ -308,6 +310,14 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write files that `load_tokenizer` reads back from `folder`."""
 
+    @cached_property
+    def sentencepiece_files(self) -> dict[str, bytes]:
+        """The SentencePiece models that are saved with the tokenizer, by file name.
+
+        llama.cpp needs their scores. Reading a large one is slow, and only saving needs it.
+        """
+        return self.find_sentencepiece_files()
+
     def save_sentencepiece_files(self, folder: Path) -> None:
         for name, content in self.sentencepiece_files.items():
             (folder / name).write_bytes(content)
@@ -383,12 +393,12 @@ class FastTokenizer(Tokenizer):
     def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
         """Return the ids of each text as int32 bytes.
 
-        `QuickBpe` encodes the texts that it can. The backend encodes the other short texts in one
-        batch, and each long one in chunks.
+        `QuickBpe` or `WordCache` encodes the texts that it can. The backend encodes the other short
+        texts in one batch, and each long one in chunks.
         """
         quick_results: list[bytes | None] = [None] * len(texts)
-        if self._quick_bpe:
-            quick_results = self._quick_bpe.encode_packed(texts)
+        if quick_encoder := self._quick_bpe or self._word_cache:
+            quick_results = quick_encoder.encode_packed(texts)
         pairs = list(zip(texts, quick_results, strict=True))
         short_texts = [
             text for text, ids in pairs if ids is None and len(text) <= _LONG_TEXT_CHARACTERS
@@ -412,6 +422,15 @@ class FastTokenizer(Tokenizer):
         if not quick_bpe.is_supported(self._backend):
             return None
         return quick_bpe.QuickBpe(self._backend)
+
+    @cached_property
+    def _word_cache(self) -> "WordCache | None":
+        """The encoder that remembers words, or None if a word's ids may depend on its context."""
+        if not word_rules.has_independent_words(self._backend):
+            return None
+        from megalm.data.tokenizers.word_cache import WordCache  # pyarrow is slow to import
+
+        return WordCache(self._backend)
 
     def _split_long_text(self, text: str) -> Iterator[str]:
         """Yield chunks that end between words, or the whole text if chunks could change its ids."""

@@ -5,6 +5,7 @@ They are the roles of special tokens, the chat template and the settings for gen
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,8 @@ def apply_folder_settings(folder: Path, tokenizer: Tokenizer) -> None:
     tokenizer.generation_config = read_generation_config(folder)
     if isinstance(tokenizer, FastTokenizer):
         files = [folder / name for name in SENTENCEPIECE_FILES]
-        tokenizer.sentencepiece_files = {
-            file.name: file.read_bytes() for file in files if _is_matching_model(file, tokenizer)
-        }
+        contents = {file.name: file.read_bytes() for file in files if file.is_file()}
+        tokenizer.find_sentencepiece_files = partial(_matching_models, contents, tokenizer.pieces)
 
 
 def list_special_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
@@ -150,13 +150,20 @@ def _generation_eos_ids(folder: Path) -> list[int]:
     return list(eos_ids) if eos_ids else []
 
 
-def _is_matching_model(file: Path, tokenizer: Tokenizer) -> bool:
-    """Return whether the file is a SentencePiece model whose ordinary pieces the tokenizer has."""
-    if not file.is_file():
-        return False
+def _matching_models(contents: dict[str, bytes], pieces: list[str]) -> dict[str, bytes]:
+    """Return the files, by name, that are SentencePiece models of this vocabulary."""
+    return {
+        name: content
+        for name, content in contents.items()
+        if _is_matching_model(name, content, pieces)
+    }
+
+
+def _is_matching_model(name: str, content: bytes, pieces: list[str]) -> bool:
+    """Return whether this is a SentencePiece model whose ordinary pieces are all in `pieces`."""
     try:
-        model = SentencePieceTokenizer(file.name, file, {})
+        model = SentencePieceTokenizer(name, content, {})
     except RuntimeError:  # Llama 3's tokenizer.model is in tiktoken's format
         return False
     ordinary_pieces = set(model.pieces) - set(model.added_tokens().values())
-    return ordinary_pieces <= set(tokenizer.pieces)
+    return ordinary_pieces <= set(pieces)
