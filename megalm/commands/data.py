@@ -10,15 +10,16 @@ import logging
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from megalm.api import load_config
-from megalm.commands import arguments
+from megalm.commands import arguments, cleaning_flags
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.spans import evenly_spaced
-from megalm.data.indexed.statistics import DatasetStatistics
+from megalm.data.indexed.statistics import read_statistics
 from megalm.data.paths import indexed_prefix
 from megalm.data.preprocessing.merge import merge_datasets
 from megalm.data.readers.splits import select_split
@@ -33,6 +34,9 @@ from megalm.training.data.held_out import check_sources
 log = logging.getLogger(__name__)
 
 _SHOWN_TOKENS = 64  # of each document that `info` prints
+# A larger dataset is read whole only if the user asks for that.
+_MAX_UNASKED_TOKENS = 1 << 31
+_MAX_UNASKED_DOCUMENTS = 1 << 25
 _DATASET_FILE = re.compile(r"\.(bin|idx|megalm\.json|rejects\.jsonl)$")
 
 
@@ -61,6 +65,7 @@ def add_info_arguments(parser: ArgumentParser) -> None:
     add("prefixes", nargs="+", metavar="PREFIX", help="indexed prefixes, globs or folders")
     add("--tokenizer", "--tokenizer-model", help="to decode with; default: the one that made it")
     add("--samples", type=arguments.number(int, 0), default=3, help="documents shown; default: 3")
+    add("--duplicates", action="store_true", help="count them even if a large .bin must be read")
     add("--json", action="store_true", help="print one JSON object for each dataset")
 
 
@@ -69,6 +74,7 @@ def add_merge_arguments(parser: ArgumentParser) -> None:
     add("prefixes", nargs="*", metavar="PREFIX", help="indexed prefixes, globs or folders")
     add("--input", nargs="+", action="extend", default=[], help="the same, as Megatron-LM has it")
     add("--output-prefix", "--to", required=True, type=arguments.path, help="the new dataset")
+    cleaning_flags.add_arguments(parser)
 
 
 def add_show_arguments(parser: ArgumentParser) -> None:
@@ -90,7 +96,13 @@ def run_merge(args: Namespace) -> None:
     setup_logging()
     with claim_name(args.output_prefix, "--output-prefix"):
         prefixes = _find_prefixes(args.prefixes + args.input, output_prefix=args.output_prefix)
-        statistics = merge_datasets(prefixes, args.output_prefix)
+        cleaning = cleaning_flags.read_cleaning(args)
+        statistics = merge_datasets(prefixes, args.output_prefix, cleaning)
+        if statistics.lists_documents:
+            tokenizer = None
+            with suppress(UserError):  # ids are then shown in place of the first words
+                tokenizer = _load_tokenizer_of(args.output_prefix, Sidecar.read(args.output_prefix))
+            statistics.read_texts(BinIdxReader(args.output_prefix), tokenizer)
     print(f"{args.output_prefix}: {statistics}")
     print("  From: " + ", ".join(map(str, prefixes)))
 
@@ -141,8 +153,16 @@ def _print_info(prefix: Path, args: Namespace) -> None:
     """Print what `megalm data info` says of one dataset."""
     reader = BinIdxReader(prefix)
     sidecar = Sidecar.read(prefix)
-    statistics = _collect_statistics(reader, sidecar)
-    tokenizer = _load_decoding_tokenizer(args.tokenizer, sidecar, prefix) if args.samples else None
+    is_small = reader.tokens <= _MAX_UNASKED_TOKENS and reader.documents <= _MAX_UNASKED_DOCUMENTS
+    statistics = read_statistics(reader, sidecar, may_read_tokens=is_small or args.duplicates)
+    if statistics.duplicates is None:
+        log.info(
+            "%s is large and has not recorded its duplicates. --duplicates counts them.", prefix
+        )
+    tokenizer = None
+    if args.samples:
+        tokenizer = _load_decoding_tokenizer(args.tokenizer, sidecar, prefix)
+        statistics.read_texts(reader, tokenizer)
     samples: dict[int, str | list[int]] = {}  # by their document numbers
     for number in evenly_spaced(reader.documents, args.samples):
         ids = reader.document(number, _SHOWN_TOKENS).tolist()
@@ -153,6 +173,7 @@ def _print_info(prefix: Path, args: Namespace) -> None:
             "prefix": str(prefix),
             "dtype": reader.dtype.name,
             "tokenizer": tokenizer_name,
+            "duplicates": None,  # unless they are counted
             **statistics.counts(),
             "lengths": statistics.percentiles(),
             "samples": samples,
@@ -176,18 +197,6 @@ def _shown_text(
     return tokenizer.decode(ids)
 
 
-def _collect_statistics(reader: BinIdxReader, sidecar: Sidecar | None) -> DatasetStatistics:
-    """Count the lengths in a dataset's index, and take the other counts from its sidecar."""
-    statistics = DatasetStatistics()
-    for lengths, counts in reader.lengths():
-        statistics.add(lengths, counts, reader.has_conversations)
-    if sidecar:
-        statistics.unknown_tokens = sidecar.counts["unknown_tokens"]
-        statistics.unplaced_characters = sidecar.counts["unplaced_characters"]
-        statistics.rejected = sidecar.counts["rejected"]
-    return statistics
-
-
 def _load_decoding_tokenizer(
     flag_value: str | None, sidecar: Sidecar | None, prefix: Path
 ) -> Tokenizer | None:
@@ -197,20 +206,25 @@ def _load_decoding_tokenizer(
     can still be shown as ids.
     """
     try:
-        if sidecar is None:
-            if flag_value is None:
-                raise UserError(f"{prefix} does not record its tokenizer.")
-            return load_tokenizer(flag_value)
-        tokenizer = load_tokenizer(flag_value or sidecar.tokenizer.name)
-        rules_digest = sidecar.tokenizer.cuts  # of tokenization rules such as lower-casing
-        tokenizer = with_recorded_rules(tokenizer, rules_digest)
-        sidecar.check_tokenizer(tokenizer, str(prefix), "--tokenizer")
-        return tokenizer
+        return _load_tokenizer_of(prefix, sidecar, flag_value)
     except UserError as error:
         if flag_value:
             raise
         log.warning("%s To see text in place of ids, give --tokenizer.", error)
         return None
+
+
+def _load_tokenizer_of(prefix: Path, sidecar: Sidecar | None, name: str | None = None) -> Tokenizer:
+    """Load the tokenizer that made a dataset, by `name` if that is given, or raise `UserError`."""
+    if sidecar is None:
+        if name is None:
+            raise UserError(f"{prefix} does not record its tokenizer.")
+        return load_tokenizer(name)
+    tokenizer = load_tokenizer(name or sidecar.tokenizer.name)
+    rules_digest = sidecar.tokenizer.cuts  # of tokenization rules such as lower-casing
+    tokenizer = with_recorded_rules(tokenizer, rules_digest)
+    sidecar.check_tokenizer(tokenizer, str(prefix), "--tokenizer")
+    return tokenizer
 
 
 def _find_prefixes(names: list[str], output_prefix: Path | None = None) -> list[Path]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from megalm.commands import arguments, reading_flags
+from megalm.commands import arguments, cleaning_flags, reading_flags
 from megalm.config.data import language_code
 from megalm.config.paths import expand_name
 from megalm.data.preprocessing.document_encoder import IndexOptions
@@ -61,6 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     subset.add_argument(
         "--max-tokens", type=arguments.count, metavar="N", help="stop there; as in 3e9 or 3B"
     )
+    cleaning_flags.add_arguments(parser)
     megatron_tokenizer.add_arguments(parser)
     reading_flags.add_arguments(parser, several_keys=True)
 
@@ -73,6 +74,11 @@ def run(args: Namespace) -> None:
         raise UserError(f"--output-prefix must be on a disk; got {args.output_prefix}.")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes, not threads
     prefixes = _output_prefixes(args)
+    if len(prefixes) > 1 and cleaning_flags.read_cleaning(args).is_on:
+        raise UserError(
+            "--dedup and --min-tokens would remove other records for each of --json-keys, so the "
+            "datasets would not stay in step. Run the command once for each key."
+        )
     with ExitStack() as locks:
         for prefix in dict.fromkeys(prefixes):
             locks.enter_context(claim_name(prefix, "--output-prefix"))
@@ -108,6 +114,7 @@ def _write_datasets(args: Namespace, prefixes: list[Path]) -> None:
         skip_bad=args.on_error == "skip",
         shard=args.shard if args.shard else (0, 1),
         max_tokens=args.max_tokens,
+        cleaning=cleaning_flags.read_cleaning(args),
         workers=args.workers,
         origin=origin,
     )

@@ -30,6 +30,7 @@ from megalm.data.sources import conversation_obstacle
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
+from megalm.plan.source_contents import SourceContents, indexed_contents, raw_contents
 
 # How much is read of each source. Of more than `_MAX_FULLY_SURVEYED_SOURCES`, less is read.
 _SURVEYED_DOCUMENTS = 1000  # of an indexed dataset
@@ -51,6 +52,7 @@ class _Survey(NamedTuple):
     shards: PremaskedShards | None = None  # set if each document is a pre-masked sample
     patch_size: float | None = None  # BLT's mean bytes in a patch, if that was measured
     has_conversations: bool = False
+    contents: SourceContents | None = None
 
 
 class _SampleEstimate(NamedTuple):
@@ -73,6 +75,11 @@ class SourceSizes:
                 self._surveys[name] = survey
         self._training_share = _training_share(config.data)
         self._estimates_by_length: dict[int, dict[str, _SampleEstimate]] = {}
+
+    @property
+    def contents(self) -> dict[str, SourceContents]:
+        """The duplicates and short documents of each source, where they are known."""
+        return {name: survey.contents for name, survey in self._surveys.items() if survey.contents}
 
     def epochs(self, phase: RunConfig, steps: int | None) -> dict[str, float | None]:
         """Return the epochs that so many steps make over each source; None where not known."""
@@ -215,7 +222,7 @@ def _survey_source(
     with suppress(UserError):  # `megalm check` has its own note for a source that is missing
         prefix = indexed_prefix(name, "data.blend")
         if prefix:
-            survey = _survey_indexed_dataset(prefix, config, effort)
+            survey = _survey_indexed_dataset(prefix, config, tokenizer, effort)
         elif tokenizer and not is_url(expand_name(name, "data.blend")):
             survey = _survey_raw_text(name, config, tokenizer, effort)
     if survey and survey.has_conversations:
@@ -226,7 +233,9 @@ def _survey_source(
     return survey
 
 
-def _survey_indexed_dataset(prefix: Path, config: RunConfig, effort: float) -> _Survey | None:
+def _survey_indexed_dataset(
+    prefix: Path, config: RunConfig, tokenizer: Tokenizer | None, effort: float
+) -> _Survey | None:
     """Survey documents that are evenly spaced over the dataset. Return None if all are empty."""
     reader = BinIdxReader(prefix)
     shards = PremaskedShards.read(prefix)
@@ -239,7 +248,8 @@ def _survey_indexed_dataset(prefix: Path, config: RunConfig, effort: float) -> _
     share = len(lengths) / reader.documents if shards else lengths.sum() / reader.tokens
     excerpts = (reader.document(document, _EXCERPT_LENGTH) for document in documents)
     patch_size = get_spec(config.model).patch_size(excerpts, prefix)
-    return _Survey(lengths, share, shards, patch_size, reader.has_conversations)
+    contents = None if shards else indexed_contents(prefix, tokenizer)
+    return _Survey(lengths, share, shards, patch_size, reader.has_conversations, contents)
 
 
 def _survey_raw_text(
@@ -260,9 +270,15 @@ def _survey_raw_text(
         return None
     spec = get_spec(config.model)
     patch_size = spec.patch_size(tokenized_excerpts(texts, tokenizer), None)
-    if renderer.has_seen_conversation:
-        return _Survey(lengths, share, has_conversations=True)
-    return _Survey(lengths + spec.tokens_added_per_document(), share, patch_size=patch_size)
+    has_conversations = renderer.has_seen_conversation
+    added = 0 if has_conversations else spec.tokens_added_per_document()
+    return _Survey(
+        lengths + added,
+        share,
+        patch_size=patch_size,
+        has_conversations=has_conversations,
+        contents=raw_contents(texts, lengths, tokenizer, added, is_whole=share >= 1),
+    )
 
 
 def _plain_text(document: Document) -> str:

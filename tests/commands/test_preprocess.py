@@ -52,6 +52,8 @@ def test_the_bytes_are_those_of_megatrons_builder(tmp_path, capsys):
         f"{prefix}: 3 documents (1 empty), 3 sequences, 8 tokens",
         "  Tokens in a document: min 0, 5% 0, median 3, 95% 5, 99% 5, max 5",
         "  Unknown tokens: 1 (12.50%)",
+        "  Duplicates: none",
+        "  Very short: 3 documents (100.0%) have under 16 tokens",
         f"Warning: {tmp_path}/in.jsonl: 12% of the tokens are unknown to the tokenizer.",
     ]
     assert read_ids(run(tmp_path, CLEAN))[:2] == [[1, 5, 6, 2], [1, 2]]

@@ -24,6 +24,7 @@ from megalm.plan.micro_batch import (
 )
 from megalm.plan.parameters import parameter_count
 from megalm.plan.search import Suggestion, suggest_layouts
+from megalm.plan.source_contents import SourceContents
 from megalm.plan.source_sizes import SourceSizes
 from megalm.plan.speed import Cluster, run_cost
 from megalm.plan.storage import Storage, estimate_storage
@@ -71,6 +72,7 @@ class RunSummary:
     storage: Storage | None
     phases: list[PhaseSummary] | None  # None for a run without phases or a batch ramp
     suggestions: list[Suggestion] | None  # None without --suggest
+    contents: dict[str, SourceContents]  # of each local source
     notes: list[str]
 
     @property
@@ -111,6 +113,7 @@ class RunSummary:
             "global_batch_size": self.config.train.global_batch_size,
             "micro_batch_size": self.micro_batch_size,
             "lr": {str(update): lr for update, lr in self.lr_by_update.items()},
+            "sources": {name: contents.to_json() for name, contents in self.contents.items()},
             "notes": self.notes,
             "tokens_per_s": self.tokens_per_s,
             "traffic_bytes": self.traffic_bytes,
@@ -211,6 +214,7 @@ def summarize_run(
         storage=storage,
         phases=phases,
         suggestions=suggestions,
+        contents=source_sizes.contents,
         notes=notes,
     )
 

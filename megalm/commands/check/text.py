@@ -39,6 +39,8 @@ def summary_lines(summary: RunSummary) -> list[str]:
         lines += _suggestion_lines(summary)
     if summary.tokens_per_s or summary.suggestions:
         lines.append(_speed_assumptions_line(summary.cluster))
+    for name, contents in summary.contents.items():
+        lines += contents.lines(name)
     return lines + [f"Note: {note}" for note in summary.notes]
 
 

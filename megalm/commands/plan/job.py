@@ -24,6 +24,7 @@ from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSample, CorpusSize, sample_corpus
 from megalm.plan.recipe.planner import Allocation, Plan, plan_for_allocation, plan_for_flops
 from megalm.plan.recipe.sizing import Problem, iter_candidates
+from megalm.plan.source_contents import SourceContents
 from megalm.plan.source_sizes import tokenized_excerpts
 from megalm.plan.speed import H100_TFLOPS, Cluster
 from megalm.runtime.outputs import claim_name
@@ -70,6 +71,7 @@ class Result(NamedTuple):
     entropy_plan: Plan | None  # that of a BLT's entropy model, which is trained first
     sample: CorpusSample
     corpus: CorpusSize
+    contents: dict[str, SourceContents]  # the duplicates and short documents, by source
 
     def to_json(self) -> dict[str, Any]:
         """Return the object that --json prints."""
@@ -107,7 +109,9 @@ def write_plan(request: Request) -> Result:
         plan = _plan_within_budget(request, problem, _share_left(request, entropy_plan))
         _write_config(plan, output.new / request.file.name)
         output.move_in(sorted(entry.name for entry in output.new.iterdir()))
-    return Result(plan, entropy_plan, sample, problem.corpus)
+    added_tokens = get_spec(plan.config.model).tokens_added_per_document()
+    contents = sample.contents(tokenizer, added_tokens)
+    return Result(plan, entropy_plan, sample, problem.corpus, contents)
 
 
 def _refuse_existing(path: Path, advice: str) -> None:

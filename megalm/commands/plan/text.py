@@ -39,6 +39,8 @@ def plan_lines(request: Request, result: Result) -> list[str]:
     if plan.is_memory_limited:
         layout = "your layout and micro-batch" if plan.has_pinned_layout else "any layout"
         lines.append(f"  A larger model does not fit GPUs of {request.gpu_gib:g} GiB in {layout}.")
+    for name, contents in result.contents.items():
+        lines += contents.lines(name)
     lines += ["", f"Wrote {request.file}. Next:"]
     if result.entropy_plan:
         lines.append("  # First the entropy model. The BLT's job then patches the data with it.")

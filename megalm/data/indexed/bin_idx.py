@@ -38,13 +38,16 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # by Megat
 _INT32_BYTES = 4
 _INT64_BYTES = 8
 _BLOCK_VALUES = 1 << 18  # the most that is read into memory at once
+_MAPPED_TOKENS = 1 << 24  # a longer document is memory-mapped; some tools store a corpus as one
 
 # A writer appends to these spool files in PREFIX.partial: the future .bin, the sequences' lengths,
-# the document index without its leading 0, and the input records that were rejected as bad.
-_SPOOL_FILES = ("values", "lengths", "ends", "rejects")
+# the document index without its leading 0, the input records that were rejected as bad, and the
+# pairs of a document's hash and length, which do not go into the dataset.
+_SPOOL_FILES = ("values", "lengths", "ends", "rejects", "hashes")
 _OWNER_MARKER = "lock"  # an empty file, which shows that a writer made the folder's other files
 _WRITER_FILES = (*_SPOOL_FILES, "index", "progress.json*", "companion.[0-9]", _OWNER_MARKER)
 _PROGRESS_VERSION = 1
+_HASH_RECORD = np.dtype([("hash", "<u8"), ("length", "<i8")])
 
 
 class IndexHeader(NamedTuple):
@@ -183,7 +186,9 @@ class BinIdxWriter:
 
     def add_values(self, values: np.ndarray) -> None:
         """Append token ids. `add_lengths` says how they divide into sequences and documents."""
-        self._spools["values"].write(np.ascontiguousarray(values, self._dtype).data)
+        for start in range(0, len(values), _BLOCK_VALUES):
+            block = values[start : start + _BLOCK_VALUES]
+            self._spools["values"].write(np.ascontiguousarray(block, self._dtype).data)
 
     def add_lengths(self, lengths: np.ndarray, counts: np.ndarray | None = None) -> None:
         """Append whole documents to the index.
@@ -201,6 +206,21 @@ class BinIdxWriter:
     def add_reject(self, line: bytes) -> None:
         """Append a line to the file of rejected records."""
         self._spools["rejects"].write(line)
+
+    def add_hashes(self, hashes: np.ndarray, lengths: np.ndarray) -> None:
+        """Keep some documents' hashes and lengths for `read_hashes`, also after a resume."""
+        records = np.empty(len(hashes), _HASH_RECORD)
+        records["hash"] = hashes
+        records["length"] = lengths
+        self._spools["hashes"].write(records.tobytes())
+
+    def read_hashes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield all hashes and lengths that `add_hashes` was given, in blocks."""
+        spool = self._spools["hashes"]
+        spool.flush()
+        count = spool.tell() // _HASH_RECORD.itemsize
+        for block in _read_blocks(self.folder / "hashes", _HASH_RECORD, count=count):
+            yield block["hash"], block["length"]
 
     def save(self, note: object) -> None:
         """Record that a later writer can resume from this point. `note` is stored as JSON."""
@@ -350,11 +370,17 @@ class BinIdxReader:
             yield self._sequence_lengths(first_sequence, end_sequence), counts
             first_sequence = end_sequence
 
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Return `count` token ids from the position `start` on."""
+        offset = start * self.dtype.itemsize
+        if count > _MAPPED_TOKENS:
+            return np.memmap(self._bin, self.dtype, "r", offset, count)
+        return np.fromfile(self._bin, self.dtype, count, offset=offset)
+
     def document(self, number: int, max_tokens: int) -> np.ndarray:
         """Return the first `max_tokens` token ids of a document."""
         start, end = self._token_range(number)
-        count = min(end - start, max_tokens)
-        return np.fromfile(self._bin, self.dtype, count, offset=start * self.dtype.itemsize)
+        return self.read(start, min(end - start, max_tokens))
 
     def document_length(self, number: int) -> int:
         """Return the number of tokens in a document."""

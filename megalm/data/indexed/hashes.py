@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from megalm.data.indexed.corpus import Corpus
+from megalm.data.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,49 @@ _BUCKET_DOCUMENTS = 1 << 25
 _FILTER_SLOTS_PER_HASH = 16
 _MAX_FILTER_BITS = 28
 _BYTES_PER_ID = 4
+
+
+class HashSet:
+    """A growing set of hashes, which takes 8 bytes for each, and up to twice that as it grows.
+
+    It is a few sorted arrays, each over twice as long as the next. So a hash is moved only a
+    logarithmic number of times.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def add(self, hashes: np.ndarray) -> np.ndarray:
+        """Add the hashes, and return for each whether it is the first of its value so far."""
+        distinct, positions = np.unique(hashes, return_index=True)
+        for array in self._arrays:
+            is_unseen = ~_binary_search(distinct, array)
+            distinct = distinct[is_unseen]
+            positions = positions[is_unseen]
+        is_first = np.zeros(len(hashes), bool)
+        is_first[positions] = True
+
+        while self._arrays and len(self._arrays[-1]) <= 2 * len(distinct):
+            distinct = np.concatenate([self._arrays.pop(), distinct])
+            distinct.sort(kind="stable")  # which merges two sorted halves in one pass
+        if len(distinct):
+            self._arrays.append(distinct)
+        return is_first
+
+
+def framing_ids(tokenizer: Tokenizer) -> list[int]:
+    """Return the special ids that preprocessing may put around a text. Hashes leave them out."""
+    before, after = tokenizer.template_ids()
+    roles = [tokenizer.special.get(role) for role in ("cls", "sep", "eos", "pad")]
+    ids = {
+        *before,
+        *after,
+        *roles,
+        *tokenizer.generation_eos_ids,
+        tokenizer.bos,
+        tokenizer.document_bos,
+    }
+    return sorted(token for token in ids if token is not None)
 
 
 def hash_documents(
@@ -58,7 +102,7 @@ def is_first_occurrence(hashes: np.ndarray) -> np.ndarray:
         positions = _positions_in_bucket(hashes, bucket, bucket_bits)
         bucket_hashes = hashes[positions]
         order = np.argsort(bucket_hashes)  # a stable sort takes several times as long
-        group_starts = np.flatnonzero(_differs_from_previous(bucket_hashes[order]))
+        group_starts = np.flatnonzero(differs_from_previous(bucket_hashes[order]))
         is_first_in_bucket = np.zeros(len(positions), bool)
         # Of each group of equal hashes, the first occurrence is the one with the lowest position.
         is_first_in_bucket[np.minimum.reduceat(order, group_starts)] = True
@@ -87,7 +131,7 @@ def is_among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 def union(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """Return the distinct hashes of all arrays, sorted. `np.unique` is far slower."""
     ordered = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
-    return ordered[_differs_from_previous(ordered)]
+    return ordered[differs_from_previous(ordered)]
 
 
 def difference(hashes: np.ndarray, unwanted: np.ndarray) -> np.ndarray:
@@ -95,7 +139,7 @@ def difference(hashes: np.ndarray, unwanted: np.ndarray) -> np.ndarray:
     return hashes[~is_among(hashes, unwanted)]
 
 
-def _differs_from_previous(values: np.ndarray) -> np.ndarray:
+def differs_from_previous(values: np.ndarray) -> np.ndarray:
     """Return, for each value, whether it is the first or differs from the one before it."""
     differs = np.ones(len(values), bool)
     differs[1:] = values[1:] != values[:-1]
@@ -114,6 +158,8 @@ def hash_block(tokens: np.ndarray, edges: np.ndarray, ignored_ids: Sequence[int]
     `edges` has the position at which each document starts, and then the end of the last.
     `ignored_ids` are left out of the hashes.
     """
+    if len(edges) == 2 and len(tokens) > _BLOCK_TOKENS:
+        return np.array([_hash_long_document(tokens[edges[0] : edges[1]], ignored_ids)], np.uint64)
     is_ignored = np.zeros(len(tokens), bool)
     for token in ignored_ids:
         is_ignored |= tokens == token
@@ -122,6 +168,15 @@ def hash_block(tokens: np.ndarray, edges: np.ndarray, ignored_ids: Sequence[int]
     text = tokens[~is_ignored].astype("<i4", copy=False).tobytes()
     hashes = (xxh3_64_intdigest(text[start:end]) for start, end in pairwise(byte_edges.tolist()))
     return np.fromiter(hashes, np.uint64, len(edges) - 1)
+
+
+def _hash_long_document(tokens: np.ndarray, ignored_ids: Sequence[int]) -> int:
+    """Return the hash that `hash_block` gives, without copying the document whole."""
+    state = xxh3_64()
+    for start in range(0, len(tokens), _BLOCK_TOKENS):
+        block = tokens[start : start + _BLOCK_TOKENS].astype("<i4")
+        state.update(block[~np.isin(block, ignored_ids)].tobytes())
+    return state.intdigest()
 
 
 def _positions_in_bucket(hashes: np.ndarray, bucket: int, bucket_bits: int) -> np.ndarray:

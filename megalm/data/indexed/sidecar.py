@@ -87,6 +87,7 @@ class Sidecar:
     origin: str | None = None  # a digest of the paths of the command's inputs
     inputs: tuple[InputRange, ...] = ()
     chat_template: str | None = None  # its digest, if it rendered or refused any record
+    framing_ids: tuple[int, ...] = ()  # the special ids that the documents' hashes leave out
 
     @staticmethod
     def path(prefix: Path) -> Path:
@@ -113,6 +114,7 @@ class Sidecar:
                 origin=record.get("origin"),
                 inputs=tuple(InputRange(*fields) for fields in record.get("inputs", ())),
                 chat_template=record.get("chat_template"),
+                framing_ids=tuple(record.get("framing_ids", ())),
             )
             return None if sidecar._is_stale(prefix) else sidecar
         except (OSError, ValueError, KeyError, TypeError):

@@ -1,13 +1,25 @@
-"""The counts and the length percentiles that describe an indexed dataset."""
+"""The counts, the length percentiles and the duplicates that describe an indexed dataset."""
 
+import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from megalm.data.indexed.bin_idx import BinIdxReader
+from megalm.data.indexed.blocks import document_lengths, read_blocks
+from megalm.data.indexed.duplicates import Duplicates, HashedDocuments, count_duplicates
 from megalm.data.indexed.loss_masks import are_conversations, count_scored_tokens
+from megalm.data.indexed.sidecar import Sidecar
+from megalm.data.tokenizers.base import Tokenizer
 
+log = logging.getLogger(__name__)
+
+SHORT_TOKENS = 16  # a document of fewer tokens is reported as very short
+_LONG_SCAN_TOKENS = 1 << 28  # hashing more is announced in the log
+_REMOVED_COUNTS = ("removed_duplicates", "removed_short", "removed_tokens")
 _PERCENTILES = {"min": 0, "5%": 5, "median": 50, "95%": 95, "99%": 99, "max": 100}
 
 
@@ -25,6 +37,13 @@ class DatasetStatistics:
     by_length: Counter[int] = field(default_factory=Counter)  # documents, by their token count
     conversations: int = 0
     scored_tokens: int = 0  # of the conversations
+    # The documents that --dedup and --min-tokens left out, and the tokens of both kinds.
+    removed_duplicates: int = 0
+    removed_short: int = 0
+    removed_tokens: int = 0
+    # These two are counted at the end: the dataset's own, and those that this job left out.
+    duplicates: Duplicates | None = None
+    removed_now: Duplicates = field(default_factory=Duplicates)
 
     def add(self, lengths: np.ndarray, counts: np.ndarray, has_conversations: bool = False) -> None:
         """Add documents, given the tokens of each sequence and the sequences of each document."""
@@ -34,6 +53,22 @@ class DatasetStatistics:
         self.sequences += len(lengths)
         distinct, documents = np.unique(document_lengths(lengths, counts), return_counts=True)
         self.by_length.update(dict(zip(distinct.tolist(), documents.tolist(), strict=True)))
+
+    def add_recorded(self, counts: Mapping[str, Any]) -> None:
+        """Add those of a sidecar's counts that tell what was left out of its dataset."""
+        for name in ("rejected", "unplaced_characters", *_REMOVED_COUNTS):
+            setattr(self, name, getattr(self, name) + counts.get(name, 0))
+
+    @property
+    def lists_documents(self) -> bool:
+        """Whether the summary names any repeated documents, whose texts it should then have."""
+        return bool(self.removed_now.documents or (self.duplicates and self.duplicates.documents))
+
+    def read_texts(self, reader: BinIdxReader, tokenizer: Tokenizer | None) -> None:
+        """Take the first words of the most repeated documents from the finished dataset."""
+        self.removed_now = self.removed_now.with_texts_from(reader, tokenizer)
+        if self.duplicates:
+            self.duplicates = self.duplicates.with_texts_from(reader, tokenizer)
 
     @property
     def documents(self) -> int:
@@ -60,9 +95,10 @@ class DatasetStatistics:
 
     def counts(self) -> dict[str, Any]:
         """Return the totals as the sidecar and `megalm data info --json` give them."""
-        counts = {
+        counts: dict[str, Any] = {
             "documents": self.documents,
             "empty_documents": self.by_length[0],
+            "short_documents": sum(self.by_length[length] for length in range(SHORT_TOKENS)),
             "sequences": self.sequences,
             "tokens": self.tokens,
             "unknown_tokens": self.unknown_tokens,
@@ -71,11 +107,17 @@ class DatasetStatistics:
         }
         if self.conversations:
             counts |= {"conversations": self.conversations, "scored_tokens": self.scored_tokens}
+        if self.duplicates is not None:
+            counts |= self.duplicates.counts()
+        if self.removed_duplicates or self.removed_short:
+            counts |= {name: getattr(self, name) for name in _REMOVED_COUNTS}
         return counts
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all fields in a form that JSON can hold."""
-        return vars(self) | {"by_length": list(self.by_length.items())}
+        """Return the running totals in a form that JSON can hold."""
+        totals = dict(vars(self))
+        del totals["duplicates"], totals["removed_now"]
+        return totals | {"by_length": list(self.by_length.items())}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
@@ -102,16 +144,64 @@ class DatasetStatistics:
             lines.append(f"Unknown tokens: {self.unknown_tokens:,} ({share:.2%})")
         if self.unplaced_characters:
             lines.append(f"Characters left out, as no token fits: {self.unplaced_characters:,}")
+        lines += describe_contents(self.counts())
+        removed = self.removed_duplicates + self.removed_short
+        if removed:
+            share = self.removed_tokens / max(self.tokens + self.removed_tokens, 1)
+            lines.append(
+                f"Removed: {self.removed_duplicates:,} duplicates and {self.removed_short:,} short "
+                f"documents, with {self.removed_tokens:,} tokens ({share:.1%})"
+            )
+            lines += [f"  {entry}" for entry in self.removed_now.most_repeated]
         if self.rejected:
             lines.append(
-                f"Records: {self.documents + self.rejected:,} read, {self.documents:,} written, "
-                f"{self.rejected:,} rejected"
+                f"Records: {self.documents + self.rejected + removed:,} read, "
+                f"{self.documents:,} written, {self.rejected:,} rejected"
             )
         return "\n  ".join(lines)
 
 
-def document_lengths(lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return each document's tokens, given each sequence's tokens and each document's sequences."""
-    tokens_before_sequence = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    end_sequences = np.cumsum(counts, dtype=np.int64)
-    return np.diff(tokens_before_sequence[end_sequences], prepend=0)
+def describe_contents(counts: Mapping[str, Any]) -> list[str]:
+    """Return the lines on the duplicates and the very short documents in a dataset's `counts`."""
+    lines = []
+    duplicates = Duplicates.from_counts(counts)
+    if duplicates is not None and duplicates.documents:
+        share = duplicates.tokens / max(counts["tokens"], 1)
+        lines.append(
+            f"Duplicates: {duplicates.documents:,} documents copy an earlier one, and hold "
+            f"{share:.1%} of the tokens"
+        )
+        lines += [f"  {entry}" for entry in duplicates.most_repeated]
+    elif duplicates is not None:
+        lines.append("Duplicates: none")
+    if short := counts["short_documents"]:
+        share = short / counts["documents"]
+        lines.append(
+            f"Very short: {short:,} documents ({share:.1%}) have under {SHORT_TOKENS} tokens"
+        )
+    return lines
+
+
+def read_statistics(
+    reader: BinIdxReader, sidecar: Sidecar | None, may_read_tokens: bool
+) -> DatasetStatistics:
+    """Count the lengths in a dataset's index, and take the other counts from its sidecar.
+
+    If that has not recorded the duplicates, they are counted only with `may_read_tokens`.
+    """
+    statistics = DatasetStatistics()
+    for lengths, counts in reader.lengths():
+        statistics.add(lengths, counts, reader.has_conversations)
+    if sidecar:
+        statistics.add_recorded(sidecar.counts)
+        statistics.unknown_tokens = sidecar.counts["unknown_tokens"]
+        statistics.duplicates = Duplicates.from_counts(sidecar.counts)
+    if statistics.duplicates is None and may_read_tokens:
+        if reader.tokens > _LONG_SCAN_TOKENS:
+            log.info("Reading all of %s to count its duplicates", reader.prefix)
+        blocks = [
+            HashedDocuments(block.hash(ignored_ids=()), block.document_lengths)
+            for block in read_blocks(reader)
+        ]
+        statistics.duplicates = count_duplicates(lambda: blocks)
+    return statistics

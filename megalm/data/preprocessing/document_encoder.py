@@ -11,14 +11,16 @@ from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, pairwise
+from typing import Self
 
 import numpy as np
 
+from megalm.data.indexed.blocks import DocumentBlock
+from megalm.data.indexed.hashes import framing_ids
 from megalm.data.indexed.loss_masks import mask_to_lengths
-from megalm.data.indexed.statistics import document_lengths
 from megalm.data.preprocessing.chat_template import ChatTemplate, RefusedConversation
 from megalm.data.preprocessing.sentences import split_sentences
 from megalm.data.readers.conversations import Conversation
@@ -45,35 +47,23 @@ class IndexOptions:
 
 
 @dataclass(frozen=True)
-class EncodedBatch:
-    """The ids of some documents, each of which has any number of sequences."""
+class EncodedBatch(DocumentBlock):
+    """A block of newly encoded documents, with more facts about each."""
 
-    values: np.ndarray  # [tokens]: the ids of all sequences, end to end
-    sequence_lengths: np.ndarray  # [sequences]
-    sequence_counts: np.ndarray  # [documents]: how many sequences each document has
+    hashes: np.ndarray  # [documents]
     dropped_characters: np.ndarray  # [documents]: how many characters the tokenizer left out
     literal_unknowns: np.ndarray  # [documents]: how often the text itself spelt the unknown token
     # Why the chat template refused some documents, by their indexes. They have no sequences.
     refusals: dict[int, str] = field(default_factory=dict)
 
-    @property
-    def documents(self) -> int:
-        return len(self.sequence_counts)
-
-    @property
-    def document_lengths(self) -> np.ndarray:
-        return document_lengths(self.sequence_lengths, self.sequence_counts)
-
-    def select(self, is_kept: np.ndarray) -> "EncodedBatch":
-        """Return a batch of only the documents for which `is_kept` is true."""
-        if is_kept.all():
-            return self
-        return EncodedBatch(
-            values=self.values[is_kept.repeat(self.document_lengths)],
-            sequence_lengths=self.sequence_lengths[is_kept.repeat(self.sequence_counts)],
-            sequence_counts=self.sequence_counts[is_kept],
+    def select(self, is_kept: np.ndarray) -> Self:
+        """Return a batch of only the documents for which `is_kept` is true, without `refusals`."""
+        return replace(
+            super().select(is_kept),
+            hashes=self.hashes[is_kept],
             dropped_characters=self.dropped_characters[is_kept],
             literal_unknowns=self.literal_unknowns[is_kept],
+            refusals={},
         )
 
 
@@ -92,6 +82,7 @@ class DocumentEncoder:
         self.options = options
         is_small_vocabulary = len(tokenizer) < _UINT16_VOCABULARY_LIMIT
         self.dtype = np.dtype(np.uint16 if is_small_vocabulary else np.int32)
+        self._framing_ids = framing_ids(tokenizer)
         # Whether each sentence after the first must begin with the space that came before it.
         self._needs_spaces = _encodes_leading_space(tokenizer) and not bare_sentences
 
@@ -142,10 +133,16 @@ class DocumentEncoder:
 
         dropped_characters = map(self.tokenizer.count_dropped_characters, texts_by_document)
         literal_unknowns = map(self.tokenizer.count_literal_unknown, texts_by_document)
-        return EncodedBatch(
+        block = DocumentBlock(
             values=np.frombuffer(b"".join(sequences), np.int32).astype(self.dtype),
             sequence_lengths=np.fromiter(map(len, sequences), np.int64) // _PACKED_ID_BYTES,
             sequence_counts=np.array(sequence_counts, np.int64),
+        )
+        return EncodedBatch(
+            block.values,
+            block.sequence_lengths,
+            block.sequence_counts,
+            hashes=block.hash(self._framing_ids),
             dropped_characters=np.fromiter(dropped_characters, np.int64),
             literal_unknowns=np.fromiter(literal_unknowns, np.int64),
             refusals=refusals,

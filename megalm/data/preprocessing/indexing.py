@@ -16,10 +16,14 @@ from typing import Any
 import numpy as np
 
 from megalm.data.cache import digest
-from megalm.data.indexed.bin_idx import BinIdxWriter, rejects_file
+from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter, rejects_file
+from megalm.data.indexed.duplicates import HashedDocuments
+from megalm.data.indexed.hashes import framing_ids
 from megalm.data.indexed.sidecar import InputRange, RecordedTokenizer, Sidecar, join_adjacent
 from megalm.data.indexed.statistics import DatasetStatistics
+from megalm.data.preprocessing.batches import BatchInfo, read_batches
 from megalm.data.preprocessing.chat_template import template_digest
+from megalm.data.preprocessing.cleaning import Cleaner, Cleaning
 from megalm.data.preprocessing.document_encoder import (
     DocumentEncoder,
     EncodedBatch,
@@ -27,10 +31,9 @@ from megalm.data.preprocessing.document_encoder import (
     encode_batches,
 )
 from megalm.data.preprocessing.sentences import language_warning
-from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.input_files import InputFile, explain_read_errors
 from megalm.data.readers.ranges import ReadPosition, RecordReader, split_into_ranges
-from megalm.data.readers.record import Document, ReadOptions, Reject, SentenceLines
+from megalm.data.readers.record import Document, ReadOptions, Reject
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.progress import ProgressDisplay
@@ -39,12 +42,6 @@ from megalm.urls import without_secrets
 log = logging.getLogger(__name__)
 
 _RULES_VERSION = 3  # raise it when the same files and settings come to give other documents
-
-# A batch is full at this size. Each record counts for some characters beyond its text, so that a
-# batch of very short records has a bounded length too.
-_BATCH_CHARACTERS = 1 << 19
-_DOCUMENT_OVERHEAD_CHARACTERS = 16
-_REJECT_OVERHEAD_CHARACTERS = 200
 
 _SECONDS_BETWEEN_SAVES = 2.0
 _SECONDS_WORTH_KEEPING = 60.0  # when an error ends a job, its work is kept if it took this long
@@ -68,6 +65,7 @@ class IndexJob:
     skip_bad: bool = False  # whether a bad record is written to the rejects, or ends the job
     shard: tuple[int, int] = (0, 1)  # this job's index, and how many jobs share the input
     max_tokens: int | None = None  # the job ends with the document that reaches this
+    cleaning: Cleaning = field(default_factory=Cleaning)
     workers: int | None = None  # by default, one for each core
     # A digest of the input's names. Only a command with the same one may overwrite the dataset.
     origin: str | None = None
@@ -87,6 +85,8 @@ class IndexJob:
         ]
         if self.bare_sentences:
             settings.append("bare sentences")
+        if self.cleaning.is_on:
+            settings.append(asdict(self.cleaning))
         return settings
 
 
@@ -117,6 +117,7 @@ def write_index(
         sidecar = _make_sidecar(job, statistics, inputs, indexer.has_read_conversations)
         writer.has_conversations = statistics.conversations > 0
         writer.commit(sidecar.as_companion_file(prefix))
+    statistics.read_texts(BinIdxReader(prefix), job.tokenizer)
     return statistics
 
 
@@ -130,31 +131,6 @@ def warn_of_lost_text(name: str, prefix: Path, counts: dict[str, Any]) -> None:
         share = counts["unknown_tokens"] / max(counts["tokens"], 1)
         if share > _SUSPECT_UNKNOWN_SHARE:
             log.warning("%s: %.0f%% of the tokens are unknown to the tokenizer.", name, 100 * share)
-
-
-@dataclass
-class _BatchInfo:
-    """The facts about a batch that stay in this process while a worker encodes its documents."""
-
-    # For each bad record: how many of the batch's documents came before it, and the record.
-    rejects: list[tuple[int, Reject]] = field(default_factory=list)
-    # For each conversation, by its index in the batch: it, and the function that locates it.
-    conversations: dict[int, tuple[Conversation, Callable[[Reject], Reject]]] = field(
-        default_factory=dict
-    )
-    # For each byte range that gave documents, the index in the batch of its first one.
-    first_document_by_range: dict[int, int] = field(default_factory=dict)
-    end_position: ReadPosition = field(default_factory=ReadPosition)  # where the next batch begins
-    share_done: float = 0.0  # the fraction of the input that was read when the batch was full
-
-    def all_rejects(self, refusals: dict[int, str]) -> list[tuple[int, Reject]]:
-        """Return `rejects` together with the conversations that the template refused, in order."""
-        rejects = list(self.rejects)
-        for index, cause in refusals.items():
-            conversation, locate = self.conversations[index]
-            reject = Reject(conversation.number, cause, conversation.to_json(), conversation.unit)
-            rejects.append((index, locate(reject)))
-        return sorted(rejects, key=lambda entry: entry[0])
 
 
 class _Indexer:
@@ -195,6 +171,7 @@ class _Indexer:
         """
         job = self._job
         position = self._restore_progress(writer)
+        cleaner = Cleaner(job.cleaning, writer, self._statistics)
         workers = job.workers
         if not workers:
             workers = min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_WORKERS)
@@ -205,7 +182,7 @@ class _Indexer:
         with closing(batches), closing(ProgressDisplay(1)) as display:
             for index, (info, encoded) in enumerate(batches):
                 documents += encoded.documents
-                self._write_batch(writer, info, encoded)
+                self._write_batch(writer, cleaner, info, encoded)
                 if job.max_tokens and self._tokens_written >= job.max_tokens:
                     log.info("Stopping, as --max-tokens is reached.")
                     break
@@ -219,7 +196,10 @@ class _Indexer:
         _, shard_count = job.shard
         if self._tokens_written == 0 and shard_count == 1:  # one shard of several may be empty
             hint = f" The first bad record: {self._first_reject}." if self._first_reject else ""
+            if self._statistics.removed_short:
+                raise UserError(f"{job.name} holds no document as long as --min-tokens asks.")
             raise UserError(f"{job.name} holds no text.{hint}")
+        cleaner.finish()
         return self._statistics
 
     def input_ranges(self) -> Iterator[InputRange]:
@@ -240,76 +220,49 @@ class _Indexer:
                 file_digest = digest([file.size, stream.read(_FILE_DIGEST_BYTES).hex()])
             yield InputRange(file_digest, key, byte_range.start, byte_range.stop)
 
-    def _read_batches(self, position: ReadPosition) -> Iterator[tuple[_BatchInfo, list[Document]]]:
-        """Yield the documents after `position` in batches, each with its `_BatchInfo`.
-
-        Unless bad records are skipped, reading stops at the first one, which goes into the last
-        batch's info. `_write_batch` raises the error for that record, since `max_tokens` may be
-        reached first.
-        """
+    def _read_batches(self, position: ReadPosition) -> Iterator[tuple[BatchInfo, list[Document]]]:
+        """Yield the batches after `position`, or raise `UserError` for an unwanted conversation."""
         job = self._job
         reader = RecordReader(self._ranges, job.reading)
-        info = _BatchInfo()
-        documents: list[Document] = []
-        characters = 0
-        for record in reader.records(position):
-            if isinstance(record, Reject):
-                info.rejects.append((len(documents), record))
-                if not job.skip_bad:
-                    break
-                characters += _REJECT_OVERHEAD_CHARACTERS + len(record.content)
-            else:
-                document = record[job.key_index]
-                if isinstance(document, SentenceLines) and job.options.sentence_language:
-                    document = _split_sentence_lines(document, job.options.keep_newlines)
-                elif isinstance(document, Conversation):
-                    if job.conversation_obstacle:
-                        raise UserError(job.conversation_obstacle)
-                    info.conversations[len(documents)] = document, reader.locate
-                info.first_document_by_range.setdefault(reader.range_index, len(documents))
-                documents.append(document)
-                length = len(document) if isinstance(document, str) else sum(map(len, document))
-                characters += _DOCUMENT_OVERHEAD_CHARACTERS + length
-
-            if characters >= _BATCH_CHARACTERS:
-                info.end_position = reader.position
-                info.share_done = reader.share_done()
-                yield info, documents
-                info = _BatchInfo()
-                documents = []
-                characters = 0
-
-        if documents or info.rejects:
-            info.end_position = reader.position
-            info.share_done = 1.0
+        batches = read_batches(reader, position, job.key_index, job.options, job.skip_bad)
+        for info, documents in batches:
+            if info.conversations and job.conversation_obstacle:
+                raise UserError(job.conversation_obstacle)
             yield info, documents
 
-    def _write_batch(self, writer: BinIdxWriter, info: _BatchInfo, encoded: EncodedBatch) -> None:
+    def _write_batch(
+        self, writer: BinIdxWriter, cleaner: Cleaner, info: BatchInfo, encoded: EncodedBatch
+    ) -> None:
         """Write and count a batch, up to the document that reaches `max_tokens`.
 
         What follows that document counts as unread, so a bad record there is no error.
         """
         self.has_read_conversations |= bool(info.conversations)
         rejects = info.all_rejects(encoded.refusals)
-        is_kept = np.ones(encoded.documents, bool)
-        is_kept[list(encoded.refusals)] = False
-        documents_read = encoded.documents
+        is_good = np.ones(encoded.documents, bool)
+        is_good[list(encoded.refusals)] = False
+        encoded = encoded.select(is_good)
+        hashed = HashedDocuments(encoded.hashes, encoded.document_lengths)
+        verdicts = cleaner.judge(hashed)
+        is_kept = verdicts.is_kept
+
+        records_read = len(is_good)  # of those that gave the batch a document
         if self._job.max_tokens:
             tokens_wanted = self._job.max_tokens - self._tokens_written
-            tokens_up_to = np.cumsum(encoded.document_lengths * is_kept)
-            last_document = int(tokens_up_to.searchsorted(tokens_wanted))
+            last_document = int(np.cumsum(hashed.lengths * is_kept).searchsorted(tokens_wanted))
             if last_document < encoded.documents:
-                documents_read = last_document + 1
-                is_kept[documents_read:] = False
-                rejects = [entry for entry in rejects if entry[0] < documents_read]
+                is_kept[last_document + 1 :] = False
+                records_read = int(np.flatnonzero(is_good)[last_document]) + 1
+                rejects = [(before, reject) for before, reject in rejects if before < records_read]
 
         self._write_rejects(writer, [reject for _, reject in rejects])
+        cleaner.record(hashed, verdicts, count=int(is_good[:records_read].sum()))
         encoded = encoded.select(is_kept)
         writer.add_values(encoded.values)
         writer.add_lengths(encoded.sequence_lengths, encoded.sequence_counts)
         self._count_batch(encoded)
         for range_index, first_document in info.first_document_by_range.items():
-            if first_document < documents_read:
+            if first_document < records_read:
                 self._used_ranges.add(range_index)
 
     def _write_rejects(self, writer: BinIdxWriter, rejects: list[Reject]) -> None:
@@ -397,14 +350,6 @@ class _Indexer:
         return digest([self._settings, ranges_read])
 
 
-def _split_sentence_lines(document: SentenceLines, keep_newlines: bool) -> list[str]:
-    """Return the sentences of a document that has one on each line."""
-    lines = document.split("\n")
-    if not keep_newlines:
-        return [line.strip() for line in lines]
-    return [f"{line}\n" for line in lines[:-1]] + lines[-1:]
-
-
 def _make_sidecar(
     job: IndexJob,
     statistics: DatasetStatistics,
@@ -422,6 +367,8 @@ def _make_sidecar(
             "input": digest([[Path(file.path).name, file.size] for file in job.files]),
             "settings": digest([asdict(job.reading), job.key_index, asdict(job.options)]),
         }
+        if job.cleaning.is_on:
+            shard["cleaning"] = asdict(job.cleaning)
     return Sidecar(
         tokenizer=RecordedTokenizer.from_tokenizer(job.tokenizer),
         options=asdict(job.options),
@@ -430,4 +377,5 @@ def _make_sidecar(
         origin=job.origin,
         inputs=inputs,
         chat_template=template_digest(job.tokenizer) if used_template else None,
+        framing_ids=tuple(framing_ids(job.tokenizer)),
     )

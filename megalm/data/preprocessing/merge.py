@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter, rejects_file
+from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter
 from megalm.data.indexed.sidecar import Sidecar, join_adjacent
 from megalm.data.indexed.statistics import DatasetStatistics
+from megalm.data.preprocessing.cleaning import Cleaning
+from megalm.data.preprocessing.joining import Joiner
 from megalm.data.preprocessing.overwrite_guard import (
     check_replaceable,
     is_replaceable,
@@ -28,11 +30,11 @@ from megalm.errors import UserError
 _MAX_SHARDS_SHOWN = 20
 
 
-def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
+def merge_datasets(prefixes: Sequence[Path], output: Path, cleaning: Cleaning) -> DatasetStatistics:
     """Join the datasets at `prefixes` into one at `output`, and return its counts.
 
     If all inputs have sidecars, the output gets one. If none has, as with Megatron-LM's datasets,
-    it gets none. A mix of the two is refused.
+    it gets none. A mix of the two is refused. A killed merge is resumed.
     """
     if output.resolve() in (prefix.resolve() for prefix in prefixes):
         raise UserError(f"{output} is one of the inputs. Choose another --output-prefix.")
@@ -51,10 +53,10 @@ def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
 
     dtypes = {reader.dtype for reader in readers}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.int32
-    statistics = DatasetStatistics()
-    with BinIdxWriter(output, dtype) as writer:
-        for reader in readers:
-            _copy_dataset(reader, writer, statistics)
+    ignored_ids = sorted({token for sidecar in sidecars.values() for token in sidecar.framing_ids})
+    joiner = Joiner(readers, _with_cleaning_of_shards(cleaning, sidecars), ignored_ids)
+    with BinIdxWriter(output, dtype, joiner.can_resume) as writer:
+        statistics = joiner.run(writer)
         _add_recorded_counts(statistics, list(sidecars.values()), len(prefixes))
         writer.has_conversations = statistics.conversations > 0
         companion_files = {}
@@ -67,6 +69,7 @@ def merge_datasets(prefixes: Sequence[Path], output: Path) -> DatasetStatistics:
                 origin=origin,
                 inputs=join_adjacent(inputs),
                 chat_template=chat_template,
+                framing_ids=tuple(ignored_ids),
             )
             companion_files = sidecar.as_companion_file(output)
         elif not is_repeat:
@@ -85,31 +88,31 @@ def _read_sidecars(prefixes: Sequence[Path]) -> dict[Path, Sidecar]:
     return sidecars
 
 
-def _copy_dataset(
-    reader: BinIdxReader, writer: BinIdxWriter, statistics: DatasetStatistics
-) -> None:
-    """Append a dataset's documents and rejects to `writer`; count the documents in `statistics`."""
-    for values in reader.values():
-        writer.add_values(values)
-    for sequence_lengths, sequence_counts in reader.lengths():
-        writer.add_lengths(sequence_lengths, sequence_counts)
-        statistics.add(sequence_lengths, sequence_counts, reader.has_conversations)
-    rejects = rejects_file(reader.prefix)
-    if rejects.exists():
-        with rejects.open("rb") as lines:
-            for line in lines:
-                writer.add_reject(line)
+def _with_cleaning_of_shards(cleaning: Cleaning, sidecars: dict[Path, Sidecar]) -> Cleaning:
+    """Turn `dedup` on if all inputs are shards that were made with it.
+
+    Each shard's job saw only its own documents, and a single job would have seen all.
+    """
+    shards = [sidecar.shard or {} for sidecar in sidecars.values()]
+    if shards and all(shard.get("cleaning", {}).get("dedup") for shard in shards):
+        return replace(cleaning, dedup=True)
+    return cleaning
 
 
 def _add_recorded_counts(
     statistics: DatasetStatistics, sidecars: list[Sidecar], input_count: int
 ) -> None:
-    """Fill in the counts that only sidecars hold. Unknown tokens need a count from every input."""
-    all_counts = [sidecar.counts for sidecar in sidecars]
-    statistics.rejected = sum(counts["rejected"] for counts in all_counts)
-    statistics.unplaced_characters = sum(counts["unplaced_characters"] for counts in all_counts)
-    unknown_tokens = [counts["unknown_tokens"] for counts in all_counts]
-    if len(unknown_tokens) == input_count and None not in unknown_tokens:
+    """Add the counts that only sidecars hold.
+
+    Unknown tokens need a count from every input. If there are any, they are also left uncounted
+    once the merge has removed documents, which may have held them.
+    """
+    has_removed_tokens = statistics.removed_tokens > 0
+    for sidecar in sidecars:
+        statistics.add_recorded(sidecar.counts)
+    unknown_tokens = [sidecar.counts["unknown_tokens"] for sidecar in sidecars]
+    is_counted = len(unknown_tokens) == input_count and None not in unknown_tokens
+    if is_counted and not (has_removed_tokens and any(unknown_tokens)):
         statistics.unknown_tokens = sum(unknown_tokens)
 
 
@@ -239,8 +242,10 @@ def _check_shards_of_one_input(shards: dict[Path, dict[str, Any]]) -> None:
     first_prefix = next(iter(shards))
     count = shards[first_prefix]["count"]
     settings = shards[first_prefix]["settings"]
+    cleaning = shards[first_prefix].get("cleaning")
     for prefix, shard in shards.items():
-        if shard["count"] != count or shard["settings"] != settings:
+        has_other_flags = shard["settings"] != settings or shard.get("cleaning") != cleaning
+        if shard["count"] != count or has_other_flags:
             raise UserError(
                 f"{first_prefix} and {prefix} are shards of one input, but differ in their "
                 "count, key or flags. Name one set, as with a glob."

@@ -82,8 +82,13 @@ class SampleRetokenizer:
             ids += inputs
             targets += np.where(new_is_scored, new_tokens, NO_TARGET)[1:].tolist()
             lengths += self._segment_lengths(len(inputs), new_starts)
+        new_targets = np.array(targets, np.int32)
+        turn_ends = None
+        if sample.turn_end_targets is not None:
+            has_target = new_targets != NO_TARGET
+            turn_ends = np.flatnonzero(has_target & ~np.append(has_target[1:], False)).tolist()
         return GptSample(
-            np.array(ids, np.int32), np.array(targets, np.int32), lengths, first_token_targets
+            np.array(ids, np.int32), new_targets, lengths, first_token_targets, turn_ends
         )
 
     def _segment_lengths(self, token_count: int, document_starts: list[int]) -> list[int]:

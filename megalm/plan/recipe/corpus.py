@@ -21,6 +21,7 @@ from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.recipe.copies import Window, distinct_size
+from megalm.plan.source_contents import SourceContents, hash_text, indexed_contents, raw_contents
 from megalm.plan.source_sizes import estimate_token_counts, read_first_texts
 
 _SAMPLE_CHARACTERS = 1 << 27
@@ -52,6 +53,8 @@ class CorpusSample:
     indexed: list[CorpusSize] = field(default_factory=list)
     copy_share: float = 0  # of the raw sources, how much is in copies of other documents
     share_read: float = 1  # of the raw sources
+    all_texts: list[str] = field(default_factory=list)  # the same with copies and empty ones
+    prefixes: dict[str, Path] = field(default_factory=dict)  # of the indexed sources, by name
 
     @property
     def is_molecules(self) -> bool:
@@ -63,6 +66,21 @@ class CorpusSample:
             if len(text.split()) == 1 and not smiles.count_dropped_characters(text)
         ]
         return bool(texts) and len(molecules) >= _MOLECULE_SHARE * len(texts)
+
+    def contents(self, tokenizer: Tokenizer, added: int) -> dict[str, SourceContents]:
+        """Return the duplicates and short documents of each indexed source, and of all raw text.
+
+        A run gives each raw document `added` tokens more, such as an end token.
+        """
+        by_name = {}
+        for name, prefix in self.prefixes.items():
+            if contents := indexed_contents(prefix, tokenizer):
+                by_name[name] = contents
+        if texts := self.all_texts:
+            lengths = estimate_token_counts(texts, tokenizer, _TOKENIZED_CHARACTERS)
+            is_whole = self.share_read >= 1
+            by_name["the raw text"] = raw_contents(texts, lengths, tokenizer, added, is_whole)
+        return by_name
 
     def size(self, tokenizer: Tokenizer | None) -> CorpusSize:
         """Return the size in the tokenizer's tokens, or without one a rough guess."""
@@ -98,6 +116,7 @@ def sample_corpus(
         prefix = indexed_prefix(name, "--data")
         if prefix:
             sample.indexed.append(_sample_indexed(prefix))
+            sample.prefixes[name] = prefix
         else:  # the key tells which split of a folder the run will read
             ranges += split_into_ranges(list_files([name], "data.blend"), options)
     if ranges:
@@ -108,7 +127,10 @@ def sample_corpus(
 
 
 def _sample_indexed(prefix: Path) -> CorpusSize:
-    """Return the size of an indexed dataset, from random documents that are each a window."""
+    """Return the size of an indexed dataset, from random documents that are each a window.
+
+    They tell its share of copies too, unless that has been counted.
+    """
     reader = BinIdxReader(prefix)
     count = min(reader.documents, _INDEXED_DOCUMENTS)
     windows = []
@@ -121,10 +143,15 @@ def _sample_indexed(prefix: Path) -> CorpusSize:
     if not any(lengths):
         return CorpusSize(0, 0, np.zeros(0, dtype=int))
     share_read = count / reader.documents
-    distinct_share = distinct_size(windows, share_read) * share_read / sum(lengths)
+    if contents := indexed_contents(prefix, tokenizer=None):
+        distinct_share = 1 - contents.counts["duplicate_tokens"] / reader.tokens
+        distinct_documents = reader.documents - contents.counts["duplicates"]
+    else:
+        distinct_share = distinct_size(windows, share_read) * share_read / sum(lengths)
+        distinct_documents = distinct_share * reader.documents
     return CorpusSize(
         tokens=distinct_share * reader.tokens,
-        documents=distinct_share * reader.documents,
+        documents=distinct_documents,
         lengths=np.array(lengths),
         copy_factor=1 / distinct_share,
     )
@@ -153,8 +180,9 @@ def _sample_raw_text(
         bytes_read += share * place_bytes if share else min(characters, place_bytes)
         characters_read += characters
         documents_read += len(texts)
+        sample.all_texts += texts
 
-        window_texts = {_hash(text): text for text in texts if text and not text.isspace()}
+        window_texts = {hash_text(text): text for text in texts if text and not text.isspace()}
         texts_by_hash |= window_texts
         windows.append({key: len(text) for key, text in window_texts.items()})
         if characters_read >= _SAMPLE_CHARACTERS or documents_read >= _SAMPLE_DOCUMENTS:
@@ -184,7 +212,3 @@ def _check_first_record(place: ByteRange, options: ReadOptions) -> None:
     record = next(RecordReader([place], options).records(), None)
     if isinstance(record, Reject):
         raise UserError(f"{record}. Mend it, or pass over bad records with data.on_error=skip.")
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

@@ -10,7 +10,13 @@ import numpy as np
 from megalm.checkpoint.lineage import SplitSettings
 from megalm.data.cache import Cache, digest
 from megalm.data.indexed.corpus import Corpus
-from megalm.data.indexed.hashes import hash_documents, is_among, is_first_occurrence, union
+from megalm.data.indexed.hashes import (
+    framing_ids,
+    hash_documents,
+    is_among,
+    is_first_occurrence,
+    union,
+)
 from megalm.data.indexed.spans import Spans
 from megalm.data.preprocessing import premasked
 from megalm.data.sampling.split import split_documents, split_sizes
@@ -171,18 +177,3 @@ def split_by_content(
     held_out_hashes = np.sort(hashes[np.concatenate(held_out)])
     training = Spans.from_mask(~is_among(hashes, held_out_hashes))
     return [training, *map(Spans.from_members, held_out)]
-
-
-def framing_ids(tokenizer: Tokenizer) -> list[int]:
-    """Return the special ids that preprocessing may put around a text. Hashes leave them out."""
-    before, after = tokenizer.template_ids()
-    roles = [tokenizer.special.get(role) for role in ("cls", "sep", "eos", "pad")]
-    ids = {
-        *before,
-        *after,
-        *roles,
-        *tokenizer.generation_eos_ids,
-        tokenizer.bos,
-        tokenizer.document_bos,
-    }
-    return sorted(token for token in ids if token is not None)

@@ -18,14 +18,14 @@ from megalm.checkpoint.folder import Checkpoint
 from megalm.config import RunConfig
 from megalm.data.cache import digest
 from megalm.data.indexed.corpus import Corpus
-from megalm.data.indexed.hashes import difference, hash_block, is_among, union
+from megalm.data.indexed.hashes import difference, framing_ids, hash_block, is_among, union
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.preprocessing.document_encoder import DocumentEncoder, IndexOptions
 from megalm.data.sources import find_indexed_dataset, open_source
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.training.data.earlier_sources import EarlierSources, checkpoint_and_ancestors
-from megalm.training.data.hashed_source import SourceHasher, framing_ids
+from megalm.training.data.hashed_source import SourceHasher
 from megalm.training.data.source_split import SourceSplit
 
 log = logging.getLogger(__name__)

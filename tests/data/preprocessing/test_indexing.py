@@ -18,7 +18,7 @@ from megalm.data.cache import Cache
 from megalm.data.indexed import bin_idx as pairs
 from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter
 from megalm.data.indexed.corpus import Corpus
-from megalm.data.preprocessing import document_encoder, indexing
+from megalm.data.preprocessing import batches, document_encoder, indexing
 from megalm.data.readers import ranges
 from megalm.runtime.outputs import claim_name
 from tests.data.readers.sample_files import jsonl, pair, preprocess, random_texts, save, table
@@ -29,9 +29,9 @@ TEXTS = random_texts(5, 90)
 EAGER = """
 import os, sys
 from megalm.cli import main
-from megalm.data.preprocessing import indexing
+from megalm.data.preprocessing import batches, indexing
 from megalm.data.indexed import bin_idx
-indexing._BATCH_CHARACTERS, indexing._SECONDS_BETWEEN_SAVES = 200, 0
+batches._BATCH_CHARACTERS, indexing._SECONDS_BETWEEN_SAVES = 200, 0
 {}
 main(["preprocess", "--input=in", "--output-prefix=a", "--tokenizer-model=bytes", *sys.argv[1:]])
 """
@@ -41,7 +41,7 @@ main(["preprocess", "--input=in", "--output-prefix=a", "--tokenizer-model=bytes"
 def corpus(tmp_path, monkeypatch):
     """A folder of three files, read in many byte ranges and batches."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(indexing, "_BATCH_CHARACTERS", 200)
+    monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 200)
     monkeypatch.setattr(indexing, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(pairs, "_BLOCK_VALUES", 7)
     for n, compression in enumerate(("", ".gz", "")):
