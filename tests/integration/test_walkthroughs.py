@@ -4,6 +4,8 @@ import gzip
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,9 @@ import pytest
 import transformers as hf
 
 from megalm.cli import main
-from megalm.data import demo
 from tests.downstream.helpers import mean_pooled, read_records, read_table, write_table
 from tests.helpers import ROOT, SHARED, needs_shared
+from tests.integration.swedish import BANNER, swedish_articles
 from tests.models.blt.helpers import texts, write_jsonl
 
 TWO_STEPS = "train={steps: 2, global_batch_size: 8, micro_batch_size: 8, precision: fp32}"
@@ -52,9 +54,12 @@ def follow(page, overrides, until=None):
 
 
 def run_command(line, overrides):
-    """Run one shell line in this process. Training under torchrun becomes `megalm train`."""
+    """Run one shell line, megalm's in this process. Training under torchrun is `megalm train`."""
     line = re.sub(r"^torchrun --nproc-per-node 8 examples/pretrain_\w+\.py", "megalm train", line)
     program, command, *arguments = shlex.split(line)
+    if program == "python":
+        subprocess.run([sys.executable, command, *arguments, *overrides[command]], check=True)
+        return
     assert program == "megalm"
     if "--config" in arguments:
         config = Path(arguments[arguments.index("--config") + 1])
@@ -74,7 +79,7 @@ def write_tagged_sentences():
     sentences = []
     tags = []
     conll_blocks = []
-    for text in demo.documents()[:60]:
+    for text in swedish_articles(seed=0, count=200):
         words = re.findall(r"\w+|\S", f"{text[:30]} Stockholm {text[30:50]}")
         word_tags = ["B-LOC" if word == "Stockholm" else "O" for word in words]
         sentences.append(" ".join(words))
@@ -88,14 +93,16 @@ def write_tagged_sentences():
 
 @pytest.mark.extra
 def test_the_swedish_bert_walkthrough_exports_tags_and_embeds(capsys):
-    Path("corpora").mkdir()
-    for first, name in enumerate(("wikipedia", "news")):
-        documents = demo.documents()[first:40:2]
-        articles = [f"{text} Stockholm är Sveriges huvudstad." for text in documents]
-        write_jsonl(Path(f"corpora/{name}.jsonl"), articles)
+    Path("scraped").mkdir()
+    for seed, name in enumerate(("wikipedia", "news")):
+        articles = [f"{text} Stockholm är Sveriges huvudstad." for text in swedish_articles(seed)]
+        write_jsonl(Path(f"scraped/{name}.jsonl"), [*articles, *articles[:5], *[BANNER] * 9])
     sentences, tags = write_tagged_sentences()
     tiny = [*TINY, "train={global_batch_size: 8, micro_batch_size: 1}", "phases.0.from_step=2"]
-    follow("swedish-bert.md", {"bert-swedish": tiny})
+    follow("swedish-bert.md", {"bert-swedish": tiny, "examples/clean_text.py": ["--tasks=1"]})
+
+    with gzip.open("corpora/news.jsonl/00000.jsonl.gz") as lines:
+        assert [json.loads(line)["text"] for line in lines] == articles
 
     fill_mask = hf.pipeline("fill-mask", "bert-swedish")
     assert fill_mask.model.config.max_position_embeddings == 512
