@@ -54,6 +54,7 @@ except ModuleNotFoundError as error:
 
 # datatrove's default hash, xxhash, fails on a string since xxhash 4.
 MINHASH = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
+GOPHER_MIN_WORDS = 50
 # Gopher wants a mean of three characters to a word, which good text in these may not have.
 SHORT_WORD_LANGUAGES = ("ja", "ko", "vi", "wuu", "yue", "zh")
 
@@ -132,11 +133,14 @@ def build_filters(args: argparse.Namespace) -> dict[str, BaseFilter]:
     removed = args.work / "removed"
     stop_words = sorted(stopwordsiso.stopwords(args.language))
     words = Words()
+    repetition = GopherRepetitionFilter(
+        language=words, exclusion_writer=writer(removed / "repetition")
+    )
+    if args.min_words < GOPHER_MIN_WORDS:
+        # In a short text, a phrase that occurs only once can exceed these limits.
+        repetition.top_n_grams = ()
     return {
         "language": LanguageFilter(args.language, writer(removed / "language")),
-        "repetition": GopherRepetitionFilter(
-            language=words, exclusion_writer=writer(removed / "repetition")
-        ),
         "quality": GopherQualityFilter(
             min_doc_words=args.min_words,
             max_doc_words=None,  # Gopher's limit of 100,000 would remove books
@@ -146,6 +150,7 @@ def build_filters(args: argparse.Namespace) -> dict[str, BaseFilter]:
             language=words,
             exclusion_writer=writer(removed / "quality"),
         ),
+        "repetition": repetition,
     }
 
 
@@ -347,7 +352,7 @@ def main() -> None:
     add("--language", required=True, help="the language to keep, such as en or sv")
     add("--to", type=absolute_path, required=True, help="a new folder for the clean text")
     add("--work", type=absolute_path, required=True, help="a folder for logs and removed text")
-    add("--min-words", type=int, default=50, help="the shortest document to keep (default: 50)")
+    add("--min-words", type=int, default=GOPHER_MIN_WORDS, help="of a document (default: 50)")
     add("--text-key", help="the JSON key or the column that holds the text")
     add("--encoding", default="utf-8", help="the encoding of the input (default: utf-8)")
     units = ["auto", "line", "paragraph", "file"]

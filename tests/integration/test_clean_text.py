@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -27,8 +28,8 @@ REPORT = """\
          31 read
           2 removed: unreadable
           2 removed: language
-          1 removed: repetition
           1 removed: quality
+          1 removed: repetition
           5 removed: duplicates
          20 kept"""
 
@@ -152,13 +153,22 @@ def test_a_mistake_is_named_and_leaves_no_output(argument, message):
     assert not Path("clean").exists()
 
 
+def run_filters(texts, min_words):
+    """Return the texts that pass the filters for Swedish."""
+    script = runpy.run_path(SCRIPT)
+    arguments = Namespace(work=Path("work"), language="sv", min_words=min_words)
+    documents = [script["make_document"]({"text": text, "file": "a"}) for text in texts]
+    for step in script["build_filters"](arguments).values():
+        documents = step.run(documents)
+    return [document.text for document in documents]
+
+
+def test_a_short_text_is_not_taken_for_a_repetitive_one():
+    assert run_filters([BANNER, SPAM], min_words=5) == [BANNER]
+
+
 @needs_shared
 def test_the_filters_keep_real_swedish():
-    script = runpy.run_path(SCRIPT)
-    arguments = script["argparse"].Namespace(work=Path("work"), language="sv", min_words=50)
     lines = (SHARED / "data/swedish-talbanken.jsonl").read_text(encoding="utf-8").splitlines()
-    documents = [script["make_document"]({**json.loads(line), "file": "a"}) for line in lines]
-    kept = documents
-    for step in script["build_filters"](arguments).values():
-        kept = list(step.run(kept))
-    assert len(kept) == len(documents) == 23
+    texts = [json.loads(line)["text"] for line in lines]
+    assert run_filters(texts, min_words=50) == texts
