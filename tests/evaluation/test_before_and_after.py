@@ -91,11 +91,12 @@ def published_and_adapted(directory):
 
 
 @pytest.mark.extra
-def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog):
+def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("megalm"), "propagate", True)
     published, adapted = published_and_adapted(tmp_path)
     adapted = *adapted, "data.seq_length=2048", "train={global_batch_size: 1, micro_batch_size: 1}"
     train(*adapted, "train.stop_after=2")
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "megalm"):
         run = train(*adapted)
     (start,) = [line for line in metrics(run) if line["step"] == 0]
     own = metrics(published)[-1]["eval_bits_per_byte_by_source"]
@@ -110,8 +111,9 @@ def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog):
     after = metrics(run)[-1]["eval_bits_per_byte_by_source"]
     by_command = eval_figures(run)["sources"]
     page = render_page([run])
+    lines = [record.message for record in caplog.records if record.name.startswith("megalm")]
     assert "may have held out different text" not in page
-    for name, line in zip((english, swedish), caplog.messages[-3:-1], strict=True):
+    for name, line in zip((english, swedish), lines[-3:-1], strict=True):
         assert after[name] == by_command[name]["bits_per_byte"]
         figures = [start[f"{key}_bits_per_byte_by_source"][name] for key in ("published", "eval")]
         cells = [f"{figure:.4f}" for figure in (*figures, after[name])]

@@ -210,11 +210,14 @@ def test_the_published_model_has_its_own_task_scores(tmp_path):
 
 
 @pytest.mark.extra
-def test_a_remote_task_needs_no_network_after_data_prepare(tmp_path):
+def test_a_remote_task_needs_no_network_after_data_prepare(tmp_path, capsys):
     file, *settings = gpt_with_tasks(tmp_path)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
+        write_tasks(tmp_path, f"http://127.0.0.1:{server.server_port}/missing.jsonl")
+        message = refusal(capsys, "train", file, *settings)
+        assert "choice does not load" in message and "megalm data prepare" in message
         write_tasks(tmp_path, f"http://127.0.0.1:{server.server_port}/questions.jsonl")
         main(["data", "prepare", "--config", str(file), *settings])
         server.shutdown()
@@ -255,3 +258,14 @@ def test_a_task_whose_data_or_prompt_is_broken_is_refused_before_step_1(tmp_path
     assert "'qestion' is undefined" in refuse()
     (tmp_path / "questions.jsonl").unlink()
     assert "last_word does not load" in refuse("eval.tasks=last_word")
+
+
+@pytest.mark.extra
+@pytest.mark.exhaustive  # a group has lm-eval index all its tasks
+def test_a_group_has_its_own_score_beside_its_members(tmp_path):
+    settings = gpt_with_tasks(tmp_path)
+    group = {"group": "both", "task": TASKS[:2], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "tasks/both.yaml").write_text(json.dumps(group))
+    (scores,) = series(train(*settings, "train.steps=1", "eval.tasks=both"), "tasks")
+    mean = (scores["choice"]["acc"] + scores["last_word"]["acc"]) / 2
+    assert scores["both"] == {"acc": pytest.approx(mean)}

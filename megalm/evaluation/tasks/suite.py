@@ -32,6 +32,10 @@ _OTHER_SEED = 1234
 _FILE_FORMATS = ("json", "csv", "text", "parquet", "arrow")  # as a task's `dataset_path`
 
 
+class _DownloadError(Exception):
+    """A remote dataset could not be fetched. Its `__cause__` says why."""
+
+
 class TaskSuite:
     """The tasks of `eval.tasks`, with the requests that they make of any model.
 
@@ -133,7 +137,11 @@ def _caching_remote_datasets(cache: Cache) -> Iterator[None]:
             return load_dataset(path, *arguments, **options)
 
         def download(folder: Path) -> None:
-            load_dataset(path, *arguments, **options).save_to_disk(str(folder / "dataset"))
+            try:
+                dataset = load_dataset(path, *arguments, **options)
+            except OSError as error:  # the cache would take it for a failed write of its own
+                raise _DownloadError from error
+            dataset.save_to_disk(str(folder / "dataset"))
 
         key = [path, repr(arguments), repr(sorted(options.items()))]
         entry = cache.entry("task-dataset", key, download)
@@ -153,7 +161,7 @@ def _explaining_failure(problem: str) -> Iterator[None]:
     except Exception as error:
         # `datasets` wraps a file's error in a vague one.
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-        message = f"eval.tasks: {problem}. {summarize_error(cause)}"
-        if isinstance(error, ConnectionError) or "://" in message:
+        message = f"eval.tasks: {problem}. {summarize_error(cause).rstrip('.')}."
+        if isinstance(error, _DownloadError):
             message += " If this machine has no network, run `megalm data prepare` on one that has."
         raise UserError(message) from None
