@@ -23,7 +23,7 @@ def swedish_run(directory):
     return (
         *tiny_run(directory, "gpt"),
         using("torch"),
-        "data.seq_length=128",  # which no prompt exceeds
+        "data.seq_length=256",  # which no prompt exceeds
         f"tokenizer.name={write_tokenizer(directory, 'swedish')}",
         f"data.blend={write_texts(directory, 'swedish', 1)}",
         *write_tasks(directory),
