@@ -1,7 +1,5 @@
 """The scores of a run's start and of the published model, in the metrics, log and report."""
 
-import json
-import logging
 import math
 import re
 import shutil
@@ -9,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megalm.data.tokenizers.load import load_tokenizer
 from megalm.evaluation.tables import before_and_after
@@ -17,7 +14,8 @@ from megalm.models.gpt.retokenizing import SampleRetokenizer
 from megalm.models.gpt.samples import GptSample
 from megalm.nn import NO_TARGET
 from megalm.report.page import _read_runs, render_page
-from tests.evaluation.helpers import call_in_turn, eval_figures
+from tests.evaluation.helpers import call_in_turn, command_output, eval_figures
+from tests.evaluation.two_languages import WORDS, published_and_adapted, write_tokenizer
 from tests.helpers import (
     exhaustive,
     extra,
@@ -30,74 +28,14 @@ from tests.helpers import (
 )
 from tests.ranks import run_ranks
 
-WORDS = {
-    "english": ["the", "boat", "sails", "down", "a", "river", "by", "night"],
-    "swedish": ["båten", "seglar", "nerför", "älven", "på", "natten", "höst"],
-}
-END = "<|endoftext|>"
-
-
-def texts(language, seed):
-    rng = np.random.default_rng(seed)
-    return [" ".join(rng.choice(WORDS[language], rng.integers(4, 9))) for _ in range(30)]
-
-
-def write_texts(directory, language, seed):
-    file = directory / f"{language}{seed}.jsonl"
-    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(language, seed)))
-    return str(file)
-
-
-def write_tokenizer(directory, language):
-    """Write a byte-level BPE that has a token for each word of one language."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        special_tokens=[END, "<s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(texts(language, 0), trainer)
-    file = directory / f"{language}-tokenizer.json"
-    tokenizer.save(str(file))
-    return file
-
-
-def published_and_adapted(directory):
-    """Return an English run, and the config and overrides that give it a Swedish vocabulary."""
-    file = write_config(directory, "gpt")
-    held_out = [write_texts(directory, language, 2) for language in WORDS]
-    shared = f"data.validation={json.dumps(held_out)}", "data.split=100,0,0", "model.layers=2"
-    published = train(
-        file,
-        *shared,
-        f"run.dir={directory}/published",
-        f"tokenizer.name={write_tokenizer(directory, 'english')}",
-        f"data.blend={write_texts(directory, 'english', 1)}",
-        "data.seq_length=2048",
-        "train={global_batch_size: 1, micro_batch_size: 1}",
-        "model.isolate_documents=true",
-    )
-    adapted = (
-        file,
-        *shared,
-        f"train.init_from={published}",
-        f"tokenizer.name={write_tokenizer(directory, 'swedish')}",
-        f"data.blend={write_texts(directory, 'swedish', 1)}",
-        "data.seq_length=48",
-        "train={global_batch_size: 4, micro_batch_size: 2}",
-    )
-    return published, adapted
-
 
 @pytest.mark.extra
-def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("megalm"), "propagate", True)
+def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path):
     published, adapted = published_and_adapted(tmp_path)
     adapted = *adapted, "data.seq_length=2048", "train={global_batch_size: 1, micro_batch_size: 1}"
     train(*adapted, "train.stop_after=2")
-    with caplog.at_level(logging.INFO, "megalm"):
-        run = train(*adapted)
+    lines = command_output("train", "--config", *adapted).splitlines()
+    run = tmp_path / "run"
     (start,) = [line for line in metrics(run) if line["step"] == 0]
     own = metrics(published)[-1]["eval_bits_per_byte_by_source"]
     # Each source is one sample here, so no word is cut in two.
@@ -111,7 +49,6 @@ def test_the_published_model_is_scored_with_its_own_tokenizer(tmp_path, caplog, 
     after = metrics(run)[-1]["eval_bits_per_byte_by_source"]
     by_command = eval_figures(run)["sources"]
     page = render_page([run])
-    lines = [record.message for record in caplog.records if record.name.startswith("megalm")]
     assert "may have held out different text" not in page
     for name, line in zip((english, swedish), lines[-3:-1], strict=True):
         assert after[name] == by_command[name]["bits_per_byte"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.evaluation.helpers import command_output, eval_figures
-from tests.evaluation.test_before_and_after import published_and_adapted, texts, write_texts
+from tests.evaluation.two_languages import published_and_adapted, texts, write_texts
 from tests.helpers import train
 
 

@@ -20,7 +20,7 @@ from megalm.family.base import TextSampler
 from megalm.nn import NO_TARGET
 from megalm.runtime.watchdog import Watchdog
 from tests.evaluation.helpers import call_in_turn, command_output, eval_figures, write_tasks
-from tests.evaluation.test_before_and_after import (
+from tests.evaluation.two_languages import (
     published_and_adapted,
     write_texts,
     write_tokenizer,

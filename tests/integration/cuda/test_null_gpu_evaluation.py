@@ -4,7 +4,7 @@ import pytest
 
 from megalm.run_files import read_metrics
 from tests.evaluation.helpers import write_tasks
-from tests.evaluation.test_before_and_after import write_texts, write_tokenizer
+from tests.evaluation.two_languages import write_texts, write_tokenizer
 from tests.helpers import train
 from tests.integration.cuda.null_helpers import (
     NULL_GPU_MARKS,
