@@ -4,7 +4,7 @@ It reads only a little of each source, and only of those on this machine, so tha
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -18,18 +18,18 @@ from megalm.config.paths import expand_name
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.indexed.spans import evenly_spaced
 from megalm.data.paths import indexed_prefix
-from megalm.data.preprocessing.chat_template import ChatTemplate, RefusedConversation
+from megalm.data.preprocessing.chat_template import ChatTemplate
 from megalm.data.preprocessing.premasked import PremaskedShards
-from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.input_files import InputFile, explain_read_errors, is_url, list_files
 from megalm.data.readers.ranges import ByteRange, RecordReader, split_into_ranges
-from megalm.data.readers.record import Document, ReadOptions, Reject
+from megalm.data.readers.record import ReadOptions, Reject
 from megalm.data.sampling.packing import pack_in_order
 from megalm.data.sources import conversation_obstacle
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
+from megalm.plan.renderer import Renderer
 from megalm.plan.source_contents import SourceContents, indexed_contents, raw_contents
 
 # How much is read of each source. Of more than `_MAX_FULLY_SURVEYED_SOURCES`, less is read.
@@ -263,7 +263,7 @@ def _survey_raw_text(
     files = list_files([name], "data.blend", quiet=True, all_splits=data.is_legacy(name))
     options = ReadOptions.from_config(data)
     ranges = split_into_ranges(files, options)
-    renderer = _Renderer(tokenizer)
+    renderer = Renderer(tokenizer)
     texts, share = read_first_texts(ranges, options, effort * _SURVEYED_CHARACTERS, renderer)
     lengths = estimate_token_counts(texts, tokenizer, int(effort * _TOKENIZED_CHARACTERS))
     if not lengths.any() or not share:
@@ -281,34 +281,11 @@ def _survey_raw_text(
     )
 
 
-def _plain_text(document: Document) -> str:
-    """Return a document as one text, with spaces between any sentences or messages."""
-    return document if isinstance(document, str) else " ".join(document)
-
-
-class _Renderer:
-    """The callable that gives a document's text, with a conversation in its chat template."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.has_seen_conversation = False
-        self._template = None
-        with suppress(UserError):
-            self._template = ChatTemplate(tokenizer)
-
-    def __call__(self, document: Document) -> str:
-        if isinstance(document, Conversation):
-            self.has_seen_conversation = True
-            if self._template:
-                with suppress(RefusedConversation):
-                    return self._template.render(document)
-        return _plain_text(document)
-
-
 def read_first_texts(
     ranges: Sequence[ByteRange],
     options: ReadOptions,
     max_characters: float,
-    to_text: Callable[[Document], str] = _plain_text,
+    to_text: Renderer,
 ) -> tuple[list[str], float]:
     """Return the ranges' first documents, and their share of the ranges, or 0 if unknown."""
     files = list(dict.fromkeys(byte_range.file for byte_range in ranges))

@@ -10,6 +10,7 @@ from megalm.commands.plan.start import InitialModel
 from megalm.config.data import DataConfig
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.data.preprocessing.chat_template import ChatTemplate
 from megalm.data.readers.input_files import is_url
 from megalm.data.readers.record import ReadOptions
 from megalm.data.tokenizers.base import Tokenizer
@@ -96,6 +97,9 @@ def write_plan(request: Request) -> Result:
         choices = _first_choices(request)
         sample = _sample(request, choices, request.sources)
         tokenizer = _tokenizer(request, choices, sample, output.new)
+        if sample.has_conversations:
+            ChatTemplate(tokenizer)  # which raises if there is none
+            sample = _sample(request, choices, request.sources, tokenizer)
         start = _start(request, choices, sample, tokenizer)
         problem = _problem(request.family, choices, sample, tokenizer, start)
 
@@ -152,7 +156,9 @@ def _absolute_model(name: str) -> str:
     return _absolute(name) if Path(name).exists() else name
 
 
-def _sample(request: Request, choices: Choices, sources: Sequence[str]) -> CorpusSample:
+def _sample(
+    request: Request, choices: Choices, sources: Sequence[str], tokenizer: Tokenizer | None = None
+) -> CorpusSample:
     """Sample sources as the run will read them. This also finds mistakes in the pinned keys."""
     placeholder = CorpusSample(texts=["text"], characters=1e9)
     problem = Problem(request.family, choices, placeholder.size(None), False, tokenizer_size=None)
@@ -161,7 +167,7 @@ def _sample(request: Request, choices: Choices, sources: Sequence[str]) -> Corpu
         problem = replace(problem, start=start, tokenizer_size=1)
     data: DataConfig = next(iter_candidates(problem)).config.data
     options = ReadOptions.from_config(data)
-    return sample_corpus(sources, options, skips_bad_records=data.on_error == "skip")
+    return sample_corpus(sources, options, data.on_error == "skip", tokenizer)
 
 
 def _positions(choices: Choices) -> int | None:
@@ -185,7 +191,11 @@ def _start(
 
     def tokens_by_source(names: Sequence[str]) -> dict[str, float]:
         is_sampled = list(names) == request.sources and len(names) == 1
-        samples = [sample] if is_sampled else (_sample(request, choices, [name]) for name in names)
+        samples = (
+            [sample]
+            if is_sampled
+            else (_sample(request, choices, [name], tokenizer) for name in names)
+        )
         sizes = [each.size(tokenizer).tokens for each in samples]
         return dict(zip(map(_absolute, names), sizes, strict=True))
 

@@ -21,6 +21,7 @@ from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.recipe.copies import Window, distinct_size
+from megalm.plan.renderer import Renderer
 from megalm.plan.source_contents import SourceContents, hash_text, indexed_contents, raw_contents
 from megalm.plan.source_sizes import estimate_token_counts, read_first_texts
 
@@ -53,6 +54,7 @@ class CorpusSample:
     indexed: list[CorpusSize] = field(default_factory=list)
     copy_share: float = 0  # of the raw sources, how much is in copies of other documents
     share_read: float = 1  # of the raw sources
+    has_conversations: bool = False  # among the raw documents
     all_texts: list[str] = field(default_factory=list)  # the same with copies and empty ones
     prefixes: dict[str, Path] = field(default_factory=dict)  # of the indexed sources, by name
 
@@ -106,9 +108,15 @@ class CorpusSample:
 
 
 def sample_corpus(
-    names: Sequence[str], options: ReadOptions, skips_bad_records: bool
+    names: Sequence[str],
+    options: ReadOptions,
+    skips_bad_records: bool,
+    tokenizer: Tokenizer | None = None,
 ) -> CorpusSample:
-    """Sample the sources. Raise `UserError` if one cannot be read, or if they hold no text."""
+    """Sample the sources. Raise `UserError` if one cannot be read, or if they hold no text.
+
+    Any conversations are rendered by the chat template of `tokenizer`.
+    """
     sample = CorpusSample()
     ranges = []
     for name in names:
@@ -120,7 +128,9 @@ def sample_corpus(
         else:  # the key tells which split of a folder the run will read
             ranges += split_into_ranges(list_files([name], "data.blend"), options)
     if ranges:
-        _sample_raw_text(sample, ranges, options, skips_bad_records)
+        renderer = Renderer(tokenizer)
+        _sample_raw_text(sample, ranges, options, skips_bad_records, renderer)
+        sample.has_conversations = renderer.has_seen_conversation
     if not sample.texts and not any(size.tokens for size in sample.indexed):
         raise UserError(f"--data: there is no text in {', '.join(names)}.")
     return sample
@@ -158,7 +168,11 @@ def _sample_indexed(prefix: Path) -> CorpusSize:
 
 
 def _sample_raw_text(
-    sample: CorpusSample, ranges: list[ByteRange], options: ReadOptions, skips_bad_records: bool
+    sample: CorpusSample,
+    ranges: list[ByteRange],
+    options: ReadOptions,
+    skips_bad_records: bool,
+    renderer: Renderer,
 ) -> None:
     """Read windows in a random order until there are enough, and put the result into `sample`."""
     places = list(_places(ranges, options))
@@ -173,7 +187,7 @@ def _sample_raw_text(
     for place in places:
         if not skips_bad_records:
             _check_first_record(place, options)
-        texts, share = read_first_texts([place], options, max_characters)
+        texts, share = read_first_texts([place], options, max_characters, renderer)
         characters = sum(map(len, texts))
         # Where a reader cannot tell how far it has come, a character is taken to be a byte.
         place_bytes = place.stop - place.start

@@ -27,6 +27,7 @@ from tests.data.chat_templates import (
     write_chat_tokenizer,
     write_records,
 )
+from tests.data.readers.sample_files import mds
 
 PREFIX = "out_text_document"
 CALL = {"name": "weather", "arguments": {"city": "Umeå"}}
@@ -141,6 +142,14 @@ def test_each_format_gives_what_jsonl_does(name, has_text):
     preprocess(name, REWRITING)
     assert stored() == stored("lines_text_document")
     assert [mask is None for _, mask in stored()] == [False] * 6 + [True] * has_text
+
+
+def test_mds_gives_what_jsonl_does():
+    chats = random_chats(5)
+    preprocess(write_records(Path("a.jsonl"), chats), to="lines")
+    Path("a.mds").write_bytes(mds(list(map(json.dumps, chats)), "json", column="messages"))
+    preprocess("a.mds")
+    assert stored() == stored("lines_text_document")
 
 
 @pytest.mark.parametrize("key", ["text", "content"])

@@ -62,10 +62,10 @@ def columnar(columns, form):
     return sink.getvalue()
 
 
-def mds(texts, encoding="str"):
+def mds(texts, encoding="str", column="text"):
     """Return the bytes of an MDS shard, whose text column claims to have `encoding`."""
     description = {
-        "column_names": ["id", "text", "url"],
+        "column_names": ["id", column, "url"],
         "column_encodings": ["int", encoding, "str"],
         "column_sizes": [8, None, None],
     }

@@ -149,6 +149,31 @@ def test_check_counts_the_samples_of_whole_conversations(settings, capsys):
     assert epochs == pytest.approx(5 * 12 / len(source.samples))
 
 
+def test_plan_counts_the_templates_tokens_and_needs_one(settings, capsys):
+    plan = ["plan", "--family=gpt", "--data=chats.jsonl", "--flops=1e12", "--to=run.yaml"]
+    with pytest.raises(SystemExit):
+        main([*plan, "--tokenizer=bytes"])
+    assert "has no chat template" in capsys.readouterr().err
+    main([*plan, "--tokenizer=chat"])
+    tokens = sum(len(ids) for ids, _ in expected_segments(CHATS))
+    assert f"Data: about {tokens:,} tokens" in capsys.readouterr().out
+
+
+@pytest.mark.extra
+def test_a_changed_vocabulary_keeps_the_published_score_and_what_was_seen(settings):
+    write_records(Path("held.jsonl"), random_chats(6, seed=1))
+    first = train(*settings, "data.validation=held.jsonl", "train.steps=1")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("chat")
+    tokenizer.add_tokens(["old road"])
+    tokenizer.save_pretrained("extended")
+    write_records(Path("held.jsonl"), [*random_chats(6, seed=1), *CHATS[:5]])
+    write_records(Path("new.jsonl"), random_chats(9, seed=2))
+    changes = "tokenizer.name=extended", "data={blend: new.jsonl, validation: held.jsonl}"
+    second = train(*settings, *changes, f"train={{init_from: {first}, steps: 1}}", "run.dir=second")
+    expected = series(first, "eval_bits_per_byte")[-1:]
+    assert series(second, "published_bits_per_byte") == pytest.approx(expected, rel=1e-5)
+
+
 def assert_scored_as_by_transformers(name, chats, capsys, space=""):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
