@@ -13,7 +13,7 @@ from megalm.urls import without_secrets
 
 # Each command has a module with `add_arguments(parser)` and `run(args)`. Only that of the chosen
 # command is imported, which keeps `--help` quick.
-_COMMANDS = {
+COMMANDS = {
     "plan": "Write the config of the best run for a corpus and a budget.",
     "train": "Train a model, or resume the run in run.dir.",
     "check": "Show a config's parameters, learning rates and memory.",
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
     Exit with 2 on a user's mistake, 1 on a failed run and 130 on a `KeyboardInterrupt`. The scripts
     in `examples/` each pass the `family` that they train.
     """
-    args = _parse_arguments(list(sys.argv[1:] if arguments is None else arguments))
+    args = parse_arguments(list(sys.argv[1:] if arguments is None else arguments))
     args.family = family or getattr(args, "family", None)
     try:
         with explain_unclaimed_write_errors():
@@ -65,13 +65,13 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
         sys.exit(_EXIT_INTERRUPTED)
 
 
-def _parse_arguments(words: list[str]) -> Namespace:
+def parse_arguments(words: list[str]) -> Namespace:
     """Return the parsed command line.
 
     Beside the command's arguments, the result has `run` (the command's function), `parser` (the
     command's parser) and `flags` (any flags of Megatron-LM, unparsed).
     """
-    parser = _build_parser(words[0] if words else None)
+    parser = build_parser(words[0] if words else None)
     command_parser = parser.get_default("command_parser")
     megatron_flags: list[str] = []
     if command_parser:
@@ -88,14 +88,14 @@ def _parse_arguments(words: list[str]) -> Namespace:
     return args
 
 
-def _build_parser(command: str | None) -> ArgumentParser:
+def build_parser(command: str | None) -> ArgumentParser:
     """Return a parser that lists every command, but has the arguments of only `command`.
 
     If that is a known command, `parser.get_default("command_parser")` returns its subparser.
     """
     parser = Parser(prog="megalm", description="Pretrain language models on Megatron-Core.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         if name == command:
             with without_garbage_collection():

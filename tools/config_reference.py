@@ -19,8 +19,71 @@ from megalm.config.values import nested_section_class
 from megalm.family.spec import spec_classes
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
-# The page's text above this line is written by hand.
-SEPARATOR = "<!-- tools/config_reference.py writes the rest of this page from the schema. -->"
+# The page's text outside these two lines is left as it is.
+START = "<!-- tools/config_reference.py writes the tables from here on. -->"
+END = "<!-- The generated tables end here. -->"
+
+# The first table has these keys. Each also has a row in the table of its section.
+COMMON_KEYS = [
+    "run.dir",
+    "model.family",
+    "model.layers",
+    "model.hidden_size",
+    "model.heads",
+    "tokenizer.name",
+    "data.blend",
+    "data.validation",
+    "data.split",
+    "data.seq_length",
+    "train.init_from",
+    "train.steps",
+    "train.tokens",
+    "train.global_batch_size",
+    "train.micro_batch_size",
+    "train.precision",
+    "train.recompute",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "schedule.kind",
+    "schedule.warmup_steps",
+    "parallel.tensor",
+    "parallel.pipeline",
+    "parallel.fsdp",
+    "checkpoint.every",
+    "eval.every",
+]
+
+# These keys have rows only in the last table.
+OTHER_TRAINERS_KEYS = {
+    "model.ffn_scale",
+    "model.ffn_multiple",
+    "model.embedding_dropout",
+    "model.overflow",
+    "model.longest_sentence",
+    "model.masking.most",
+    "model.masking.within_room",
+    "model.rows.score_end",
+    "model.rows.score_after_end",
+    "model.packing",
+    "model.init_scaling",
+    "model.global_init_std",
+    "data.shards_per_epoch",
+    "train.fit_micro_batch",
+    "optimizer.decay_ignores_peak",
+    "schedule.samples",
+    "schedule.warmup_samples",
+    "schedule.initial_lr",
+    "schedule.warmup_from_zero",
+    "schedule.final_embedding_lr",
+    "schedule.floor_steps",
+    "schedule.floor_share",
+    "schedule.cycle_share",
+    "eval.abort_above",
+    "eval.abort_after_hours",
+}
+OTHER_TRAINERS_INTRODUCTION = """\
+megalm sets these keys when it reads [another trainer's config](other-trainers.md), so that the run
+trains as it would there. A config of your own does not need them."""
 
 
 class Row(NamedTuple):
@@ -32,13 +95,40 @@ class Row(NamedTuple):
 
 
 def page() -> str:
-    """Return the page's present introduction, followed by a table for each section."""
-    introduction = PAGE.read_text(encoding="utf-8").partition(SEPARATOR)[0]
-    lines = [introduction + SEPARATOR]
-    for title, rows in _all_tables().items():
-        lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{row.key}` | {row.default} | {row.meaning} |" for row in rows]
-    return "\n".join(lines) + "\n"
+    """Return the page: the common keys, each section's keys, and the keys for other trainers."""
+    introduction, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
+    _, _, ending = rest.partition(END)
+    tables = _all_tables()
+    rows_by_key = {row.key: row for rows in tables.values() for row in rows}
+
+    blocks = ["## The keys that most runs set", _table([rows_by_key[key] for key in COMMON_KEYS])]
+    blocks.append("## Keys by section")
+    other_trainers_rows = []
+    for title, rows in tables.items():
+        own_rows = [row for row in rows if row.key not in OTHER_TRAINERS_KEYS]
+        blocks += [f"### {title}", _table(own_rows)]
+        other_trainers_rows += [
+            _with_families(row, title) for row in rows if row.key in OTHER_TRAINERS_KEYS
+        ]
+    assert {row.key for row in other_trainers_rows} == OTHER_TRAINERS_KEYS
+    blocks += [
+        "## Keys that reproduce another trainer",
+        OTHER_TRAINERS_INTRODUCTION,
+        _table(other_trainers_rows),
+    ]
+    return introduction + "\n\n".join([START, *blocks, END]) + ending
+
+
+def _table(rows: list[Row]) -> str:
+    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
+    lines += [f"| `{row.key}` | {row.default} | {row.meaning} |" for row in rows]
+    return "\n".join(lines)
+
+
+def _with_families(row: Row, title: str) -> Row:
+    """Return `row` with the families that its table's title names, as in `model: BERT`, if any."""
+    _, _, families = title.partition(": ")
+    return row._replace(meaning=f"For {families}. {row.meaning}") if families else row
 
 
 def _all_tables() -> dict[str, list[Row]]:

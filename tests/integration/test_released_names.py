@@ -21,8 +21,8 @@ def all_flags(parser, command):
 def public_names():
     """Return the current names, in the form of the lines of `released_names.txt`."""
     names = {f"{family} {key}" for family in spec_classes() for key in known_keys(family)}
-    for command in cli._COMMANDS:
-        names.update(all_flags(cli._build_parser(command), "megalm"))
+    for command in cli.COMMANDS:
+        names.update(all_flags(cli.build_parser(command), "megalm"))
     return names | {f"python {name}" for name in megalm.__all__}
 
 
