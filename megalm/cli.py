@@ -21,7 +21,7 @@ COMMANDS = {
     "demo": "Train a small model on built-in text, and fill some masks.",
     "examples": "Copy the example configs and job scripts into a folder.",
     "doctor": "Report the GPUs and libraries, and try a step and a collective.",
-    "tokenizer": "Learn a tokenizer from raw text, or add pieces to a published one.",
+    "tokenizer": "Train a tokenizer on raw text, or add pieces to a published one.",
     "preprocess": "Tokenize raw text into an indexed dataset.",
     "data": "Look at, merge or prepare indexed datasets, or show a step's samples.",
     "patch": "Cut a corpus into patches by its entropies.",

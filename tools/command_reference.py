@@ -63,7 +63,9 @@ def _section(parser: ArgumentParser, shared_rows: list[str]) -> list[str]:
     summary = " ".join(filter(None, [parser.description, parser.epilog]))
     blocks = [f"## {parser.prog}", summary, _table([row for row in rows if row not in shared_rows])]
     if _shared_actions(parser):
-        blocks.append("It also takes the [flags for reading raw text](#flags-for-reading-raw-text).")
+        blocks.append(
+            "It also takes the [flags for reading raw text](#flags-for-reading-raw-text)."
+        )
     if hidden:
         flags = ", ".join(f"`{flag}`" for action in hidden for flag in action.option_strings)
         blocks.append(
@@ -92,8 +94,6 @@ def _row(action: Action) -> str:
     if is_required:
         names += " (required)"
     meaning = _as_markdown(action.help)
-    if action.choices:
-        meaning += ". One of " + ", ".join(f"`{choice}`" for choice in action.choices)
     cells = [cell.replace("|", r"\|") for cell in (names, meaning)]
     return f"| {' | '.join(cells)} |"
 
@@ -102,6 +102,8 @@ def _value(action: Action) -> str:
     """Return what stands for an argument's value, such as `FILE...`; nothing for a switch."""
     if action.nargs == 0:
         return ""
+    if action.choices:
+        return "|".join(action.choices)
     name = str(action.metavar or action.dest.upper())
     return f"{name}..." if action.nargs in ("+", "*") else name
 

@@ -104,23 +104,33 @@ def with_error_message(convert: Callable[[str], str]) -> Callable[[str], str]:
 
 def add_config(parser: ArgumentParser) -> None:
     """Add a required `--config`, and `key=value` overrides."""
-    parser.add_argument("--config", required=True, metavar="FILE", help="ours or another trainer's")
+    parser.add_argument(
+        "--config", required=True, metavar="FILE", help="a config of megalm or of another trainer"
+    )
     add_overrides(parser, "train.steps=10")
 
 
 def add_config_or_flags(parser: ArgumentParser) -> None:
     """Add `--config`, `--family` for Megatron-LM's flags in its place, and the overrides."""
     parser.add_argument(
-        "--config", metavar="FILE", help="ours or another trainer's; or give Megatron-LM's flags"
+        "--config",
+        metavar="FILE",
+        help="a config of megalm or of another trainer; or give Megatron-LM's flags",
     )
-    parser.add_argument("--family", help="the model that Megatron-LM's flags describe")
+    parser.add_argument(
+        "--family", help="the family that Megatron-LM's flags describe: gpt or bert"
+    )
     add_overrides(parser, "train.steps=10")
 
 
 def add_overrides(parser: ArgumentParser, example: str) -> None:
     """Add the positional `key=value` overrides, with `example` in their help."""
     parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help=f"e.g. {example}"
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="key=value",
+        help=f"settings that override the config's, such as {example}",
     )
 
 

@@ -25,7 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--last", type=arguments.count, metavar="N", help="average the run's last N checkpoints"
     )
-    parser.add_argument("--to", type=arguments.path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--to", type=arguments.path, required=True, metavar="DIR", help="the new folder to write"
+    )
 
 
 def run(args: Namespace) -> None:

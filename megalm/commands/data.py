@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         subparser.set_defaults(task=task, parser=subparser)
         return subparser
 
-    add_info_arguments(add_task("info", "Show counts and samples.", run_info))
+    add_info_arguments(add_task("info", "Show a dataset's counts, and some documents.", run_info))
     add_merge_arguments(add_task("merge", "Join datasets end to end.", run_merge))
     arguments.add_config(add_task("prepare", "Fill a run's cache, without a GPU.", run_prepare))
     add_show_arguments(add_task("show", "Print the samples of one step of a run.", run_show))
@@ -63,16 +63,35 @@ def run(args: Namespace) -> None:
 def add_info_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prefixes", nargs="+", metavar="PREFIX", help="indexed prefixes, globs or folders")
-    add("--tokenizer", "--tokenizer-model", help="to decode with; default: the one that made it")
-    add("--samples", type=arguments.number(int, 0), default=3, help="documents shown; default: 3")
-    add("--duplicates", action="store_true", help="count them even if a large .bin must be read")
+    add(
+        "--tokenizer",
+        "--tokenizer-model",
+        help="the tokenizer to decode with; default: the one that made the dataset",
+    )
+    add(
+        "--samples",
+        type=arguments.number(int, 0),
+        default=3,
+        help="the number of documents to show; default: 3",
+    )
+    add(
+        "--duplicates",
+        action="store_true",
+        help="count the duplicates, even if a large .bin must be read",
+    )
     add("--json", action="store_true", help="print one JSON object for each dataset")
 
 
 def add_merge_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prefixes", nargs="*", metavar="PREFIX", help="indexed prefixes, globs or folders")
-    add("--input", nargs="+", action="extend", default=[], help="the same, as Megatron-LM has it")
+    add(
+        "--input",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="Megatron-LM's way to name the datasets",
+    )
     add("--output-prefix", "--to", required=True, type=arguments.path, help="the new dataset")
     cleaning_flags.add_arguments(parser)
 
@@ -80,7 +99,13 @@ def add_merge_arguments(parser: ArgumentParser) -> None:
 def add_show_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=arguments.path, metavar="RUN", help="a run folder")
-    add("--step", type=arguments.count, required=True, metavar="N", help="taken, or still to come")
+    add(
+        "--step",
+        type=arguments.count,
+        required=True,
+        metavar="N",
+        help="the step, which may be past or still to come",
+    )
     add("--json", action="store_true", help="print one JSON object for each sample, with its ids")
 
 

@@ -17,8 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--run-dir",
         type=arguments.path,
         metavar="DIR",
-        help="under a launcher: a run.dir that all nodes must share; default: try the current "
-        "folder",
+        help="under a launcher, check that all nodes share this folder; default: the current one",
     )
 
 

@@ -33,7 +33,8 @@ def add_common_arguments(parser: ArgumentParser, default_batch_size: int) -> Non
         "--max-length",
         type=arguments.count_up_to(MOST_LENGTH),
         metavar="N",
-        help="in tokens: a longer text is truncated, or tagged in windows; default: the model's",
+        help="the most tokens of a text; a longer one is truncated, or tagged in windows; "
+        "default: the model's",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace what --to names")
     reading_flags.add_arguments(parser, text_unit="line", pairs=True)
@@ -52,7 +53,11 @@ def add_inference_arguments(
         help="files, globs, folders or URLs",
     )
     parser.add_argument(
-        "--to", type=arguments.path, required=True, metavar="FILE", help=", ".join(suffixes)
+        "--to",
+        type=arguments.path,
+        required=True,
+        metavar="FILE",
+        help=f"the file to write: {', '.join(suffixes)}",
     )
     parser.add_argument(
         "--column",
@@ -66,13 +71,13 @@ def add_inference_arguments(
         type=str.lower,
         choices=("fp32", "bf16", "fp16"),
         default="fp32",
-        help="default: fp32",
+        help="the precision; default: fp32",
     )
     parser.add_argument(
         "--blank-lines",
         type=str.lower,
         choices=("keep", "skip"),
-        help="whether one is a record, in a file with a text on each line",
+        help="whether a blank line is a record, in a file with a text on each line",
     )
     add_common_arguments(parser, default_batch_size=32)
 

@@ -13,7 +13,11 @@ _PATTERNS = ("pretrain_*.py", "own_*.py", "configs/*.yaml", "slurm/*.sbatch")
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--to", type=arguments.path, default="examples", metavar="DIR", help="default: examples"
+        "--to",
+        type=arguments.path,
+        default="examples",
+        metavar="DIR",
+        help="the folder to write; default: examples",
     )
 
 

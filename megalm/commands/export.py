@@ -13,20 +13,28 @@ from megalm.runtime.outputs import claim_folder
 def add_arguments(parser: ArgumentParser) -> None:
     model_flags.add_model(parser)
     model_flags.add_foreign_config(parser)
-    parser.add_argument("--to", type=arguments.path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--to", type=arguments.path, required=True, metavar="DIR", help="the folder to write"
+    )
     parser.add_argument(
         "--format",
         type=str.lower,
         choices=("transformers", "meta"),
         default="transformers",
-        help="meta: the files of Meta's code for byte models",
+        help="meta writes the files of Meta's code for byte models; default: transformers",
     )
     parser.add_argument(
-        "--dtype", type=str.lower, choices=("fp32", "bf16"), default="fp32", help="of the weights"
+        "--dtype",
+        type=str.lower,
+        choices=("fp32", "bf16"),
+        default="fp32",
+        help="the data type of the weights; default: fp32",
     )
     check_group = parser.add_mutually_exclusive_group()
     check_group.add_argument(
-        "--check-whole", action="store_true", help="load all layers, also of a model over 5 GB"
+        "--check-whole",
+        action="store_true",
+        help="compare the logits of all layers, even if the model is over 5 GB",
     )
     check_group.add_argument(
         "--no-check", action="store_true", help="do not load the result and compare its logits"
@@ -34,13 +42,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--allow-differences",
         action="store_true",
-        help="export even a model that transformers, or its release 4.57, would run as another",
+        help="export even if transformers, or its release 4.57, would give other results",
     )
     parser.add_argument(
         "--overwrite", action="store_true", help="replace the model, tokenizer and card in DIR"
     )
     parser.add_argument(
-        "--shard-gb", type=arguments.number(float, 0), default=5.0, help="of a file; default: 5"
+        "--shard-gb",
+        type=arguments.number(float, 0),
+        default=5.0,
+        help="the size of one file of weights, in GB; default: 5",
     )
 
 

@@ -53,7 +53,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="files, globs, folders or URLs",
     )
     _add_label_arguments(parser)
-    parser.add_argument("--to", type=arguments.path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--to",
+        type=arguments.path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the fine-tuned model",
+    )
     _add_validation_arguments(parser)
     _add_training_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -61,7 +67,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_label_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--label", metavar="COLUMN", help="default: label, tags, ner_tags or upos")
+    parser.add_argument(
+        "--label",
+        metavar="COLUMN",
+        help="the column of the labels; default: label, tags, ner_tags or upos",
+    )
     na_group = parser.add_mutually_exclusive_group()
     na_group.add_argument(
         "--keep-na", action="store_const", const=True, help="NA, ? and the like are classes"
@@ -84,7 +94,12 @@ def _add_label_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="each spelling is a class of its own, such as CO and Co, 1.1 and 1.10, or a|b",
     )
-    parser.add_argument("--task", type=str.lower, choices=TASK_KINDS, help="default: by the labels")
+    parser.add_argument(
+        "--task",
+        type=str.lower,
+        choices=TASK_KINDS,
+        help="what the model learns to do; default: by the labels",
+    )
 
 
 def _add_validation_arguments(parser: ArgumentParser) -> None:
@@ -101,7 +116,7 @@ def _add_validation_arguments(parser: ArgumentParser) -> None:
         type=float,
         default=_DEFAULT_VALIDATION_SHARE,
         metavar="SHARE",
-        help=f"of the different texts; default: {_DEFAULT_VALIDATION_SHARE}",
+        help=f"the share of the distinct texts to hold out; default: {_DEFAULT_VALIDATION_SHARE}",
     )
 
 
@@ -111,17 +126,29 @@ def _add_training_arguments(parser: ArgumentParser) -> None:
         "--seed",
         type=arguments.number(int, 0, MOST_SEED),
         default=0,
-        help="of the split and the first training; default: 0",
+        help="the seed of the split and of the first training; default: 0",
     )
     parser.add_argument(
-        "--seeds", type=repeats, default=1, metavar="N", help="train N times; default: 1"
+        "--seeds",
+        type=repeats,
+        default=1,
+        metavar="N",
+        help="train N times, each with another seed; default: 1",
     )
-    parser.add_argument("--epochs", type=repeats, help="default: 3 to 20, by the number of records")
     parser.add_argument(
-        "--lr", type=arguments.number(float, 1e-12), help="default: 5e-5 x 768 / hidden size"
+        "--epochs",
+        type=repeats,
+        help="the number of epochs; default: 3 to 20, by the number of records",
     )
     parser.add_argument(
-        "--random-weights", action="store_true", help="the same model without its pretraining"
+        "--lr",
+        type=arguments.number(float, 1e-12),
+        help="the peak learning rate; default: 5e-5 x 768 / hidden size",
+    )
+    parser.add_argument(
+        "--random-weights",
+        action="store_true",
+        help="train the same model from random weights, as a baseline",
     )
 
 

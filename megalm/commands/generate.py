@@ -26,19 +26,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens",
         type=arguments.number(int, 1, MOST_LENGTH),
-        help=f"new tokens, or bytes; default: {_DEFAULT_NEW_TOKENS}",
+        help=f"the most tokens or bytes to generate; default: {_DEFAULT_NEW_TOKENS}",
     )
     parser.add_argument(
         "--temperature",
         type=arguments.number(float, 0),
-        help="0 is greedy; default: the model's own, or 0",
+        help="the sampling temperature, where 0 is greedy; default: the model's own, or 0",
     )
     parser.add_argument(
         "--top-k",
         type=arguments.number(int, 1),
         help="sample from so many tokens, or list them for a mask",
     )
-    parser.add_argument("--seed", type=arguments.number(int, 0, MOST_SEED), default=0)
+    parser.add_argument(
+        "--seed",
+        type=arguments.number(int, 0, MOST_SEED),
+        default=0,
+        help="the seed for sampling; default: 0",
+    )
 
 
 def run(args: Namespace) -> None:

@@ -27,7 +27,10 @@ def add_model(parser: ArgumentParser) -> None:
         help="a run, a checkpoint, or a Hugging Face model",
     )
     parser.add_argument(
-        "--step", type=_parse_step, metavar="N|best", help="default: the run's latest checkpoint"
+        "--step",
+        type=_parse_step,
+        metavar="N|best",
+        help="the step of the run's checkpoint to use; default: the latest",
     )
     parser.add_argument(
         "--entropy-model",
@@ -44,7 +47,9 @@ def add_foreign_config(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="for a checkpoint of Megatron-LM or NeMo: a config of its model and tokenizer",
     )
-    parser.add_argument("--family", help="or the model that Megatron-LM's flags describe")
+    parser.add_argument(
+        "--family", help="in place of --config: the family that Megatron-LM's flags describe"
+    )
 
 
 def add_threshold(parser: ArgumentParser) -> None:
@@ -52,7 +57,7 @@ def add_threshold(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=arguments.number(float),
-        help="for a model that is patched by entropy: in nats, in place of its own",
+        help="for a BLT with entropy patches: a threshold in nats, in place of its own",
     )
 
 
@@ -60,7 +65,7 @@ def add_precision(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16"),
-        help="default: on a GPU the run's; else fp32",
+        help="the precision; default: the run's on a GPU, and fp32 on a CPU",
     )
 
 

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--input", required=True, nargs="+", action="extend", help="files, globs, folders or URLs"
     )
     parser.add_argument(
-        "--output-prefix", required=True, help="PREFIX_KEY_document.bin and .idx are written"
+        "--output-prefix", required=True, help="write PREFIX_KEY_document.bin and .idx"
     )
     parser.add_argument(
         "--append-eod", action="store_true", help="end each document with the end token"
@@ -38,28 +38,38 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--end-token", metavar="TOKEN", help="end each document with this special token"
     )
     parser.add_argument(
-        "--split-sentences", action="store_true", help="one sequence a sentence; writes _sentence"
+        "--split-sentences",
+        action="store_true",
+        help="store each sentence apart, for BERT; the files' names then end in _sentence",
     )
     parser.add_argument(
         "--lang",
         type=arguments.with_error_message(language_code),
         default="auto",
-        help="as in sv; default: each document's own",
+        help="the language whose rules split sentences, such as sv; default: each document's own",
     )
     parser.add_argument(
-        "--keep-newlines", action="store_true", help="a sentence keeps the space that follows it"
+        "--keep-newlines",
+        action="store_true",
+        help="let a sentence keep the white space that follows it",
     )
     parser.add_argument(
         "--workers",
         type=arguments.number(int, 1, MOST_WORKERS),
-        help="default: one for each core, up to 32",
+        help="the number of processes; default: one for each core, up to 32",
     )
     subset = parser.add_mutually_exclusive_group()
     subset.add_argument(
-        "--shard", type=arguments.shard, metavar="I/N", help="only share I of N, counted from 0"
+        "--shard",
+        type=arguments.shard,
+        metavar="I/N",
+        help="tokenize only part I of N, counted from 0",
     )
     subset.add_argument(
-        "--max-tokens", type=arguments.count, metavar="N", help="stop there; as in 3e9 or 3B"
+        "--max-tokens",
+        type=arguments.count,
+        metavar="N",
+        help="stop after so many tokens, such as 3e9 or 3B",
     )
     cleaning_flags.add_arguments(parser)
     megatron_tokenizer.add_arguments(parser)

@@ -36,10 +36,16 @@ def add_arguments(
         help=keys_help,
     )
     group.add_argument(
-        "--encoding", type=with_error_message(encoding_name), default="utf-8", help="default: utf-8"
+        "--encoding",
+        type=with_error_message(encoding_name),
+        default="utf-8",
+        help="the character encoding; default: utf-8",
     )
     group.add_argument(
-        "--format", type=str.lower, choices=READERS, help="default: by the extension"
+        "--format",
+        type=str.lower,
+        choices=READERS,
+        help="the file format; default: by the extension",
     )
     group.add_argument(
         "--text-unit",
@@ -49,13 +55,15 @@ def add_arguments(
         help="what a document is in plain text, where auto goes by its layout; "
         f"default: {text_unit}",
     )
-    group.add_argument("--no-quoting", action="store_true", help="in a table, quotes are only text")
+    group.add_argument(
+        "--no-quoting", action="store_true", help="read the quotes in a table as ordinary text"
+    )
     group.add_argument(
         "--on-error",
         type=str.lower,
         choices=("stop", "skip"),
         default="stop",
-        help="at a bad record; default: stop",
+        help="what to do at a bad record; default: stop",
     )
 
 

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=arguments.path,
         default="report.html",
         metavar="FILE",
-        help="default: report.html",
+        help="the page to write; default: report.html",
     )
 
 

@@ -33,15 +33,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--kind", type=str.lower, choices=TRAINERS, help="train a new tokenizer of this kind"
     )
     start.add_argument(
-        "--extend", metavar="MODEL", help="keep the ids of this model, run or tokenizer"
+        "--extend",
+        metavar="MODEL",
+        help="add pieces to the tokenizer of this model, run or file, and keep its ids",
     )
     parser.add_argument(
         "--vocab-size",
         type=arguments.count_up_to(MOST_VOCABULARY),
-        help=f"for --kind: the most; default: {_DEFAULT_VOCAB_SIZE}",
+        help=f"for --kind: the largest number of pieces; default: {_DEFAULT_VOCAB_SIZE}",
     )
     parser.add_argument(
-        "--lowercase", action="store_true", help="for wordpiece: fold letter case; accents stay"
+        "--lowercase",
+        action="store_true",
+        help="for wordpiece: lower-case the text, and keep its accents",
     )
     parser.add_argument(
         "--add",

@@ -22,7 +22,7 @@ class EvalConfig(Section):
     batches: PositiveInt | None = 20
     """The most global batches that an evaluation scores; `null` scores all of the data."""
     at_start: bool | None = None
-    """Also scores the starting weights, as step 0, for a table of each source
+    """Also scores the initial weights, as step 0, for a table of each source
     [before and after](evaluating.md#before-and-after). Default: true under `train.init_from`."""
     tasks: Annotated[tuple[str, ...], BeforeValidator(_parse_task_names)] = ()
     """[lm-eval tasks](evaluating.md#tasks) that each evaluation scores; needs `megalm[tasks]`."""

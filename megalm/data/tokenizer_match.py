@@ -88,13 +88,16 @@ class TokenizedSources:
         # The doubtful sources are lower-cased. The run can follow them only if it has no others.
         source = doubtful[0]
         if lower_casing and doubtful == self._sources and not self.has_raw_text:
-            log.info("%s has no capital or accent, so the tokenizer folds both.", source.name)
+            log.info(
+                "%s has no capital or accent, so the tokenizer lower-cases and strips accents.",
+                source.name,
+            )
             return lower_casing
         raise UserError(
             f"{source.key}: {source.name} has no capital or accent, as after Megatron-LM's "
             f"BertWordPieceLowerCase, and the tokenizer {tokenizer.name} has "
-            f"{len(check.cased_ids):,} pieces with them. Name a tokenizer that folds both, or "
-            "preprocess all sources alike with `megalm preprocess`."
+            f"{len(check.cased_ids):,} pieces with them. Name a tokenizer that lower-cases and "
+            "strips accents, or preprocess all sources alike with `megalm preprocess`."
         )
 
     def detect_bos_setting(self, tokenizer: Tokenizer) -> str | None:

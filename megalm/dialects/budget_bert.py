@@ -57,7 +57,7 @@ def translate(file: TrackedConfig, tree: Tree) -> None:
     _translate_outputs(file)
     file.note_difference(
         "no micro-batch is skipped at the end of an epoch, the layers do not share their first "
-        "MLP matrix at the start, and the unused pooler and output bias do not exist"
+        "MLP matrix at first, and the unused pooler and output bias do not exist"
     )
 
 

@@ -83,9 +83,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tokenizer-type", metavar="TYPE", help=f"not needed; one of {', '.join(_TYPES)}"
     )
     group.add_argument(
-        "--vocab-file", "--vocab", type=_path, help="for WordPiece, SMILES or GPT-2's BPE"
+        "--vocab-file",
+        "--vocab",
+        type=_path,
+        help="the vocabulary, for WordPiece, SMILES or GPT-2's BPE",
     )
-    group.add_argument("--merge-file", "--merges-file", type=_path, help="for GPT-2's BPE")
+    group.add_argument(
+        "--merge-file", "--merges-file", type=_path, help="the merges, for GPT-2's BPE"
+    )
     group.add_argument(
         "--tokenizer-hf-no-include-special-tokens",
         action="store_true",

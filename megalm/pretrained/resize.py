@@ -117,8 +117,8 @@ class VocabularyMapping:
             if new_rows == old_rows:
                 return None
             raise UserError(
-                f"train.init_from: this run has a vocabulary of {new_rows} and its start one of "
-                f"{old_rows}. Only the start's tokenizer can tell which rows to keep, and {error}"
+                f"train.init_from: this run has a vocabulary of {new_rows} and the initial weights "
+                f"one of {old_rows}. Only their tokenizer can tell which rows to keep, and {error}"
             ) from None
 
         if old_tokenizer.pieces == tokenizer.pieces and len(old_tokenizer) <= old_rows:

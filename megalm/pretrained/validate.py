@@ -45,8 +45,8 @@ def check_same_model(weights: Weights, config: RunConfig, tokenizer: Tokenizer) 
     if changes:
         raise UserError(
             f"train.init_from: {name} holds another model: {'; '.join(changes)}. "
-            "A run takes from its start the settings that are left out or null. It may change "
-            "the tokenizer and RoPE's base and scaling, and have more positions."
+            "A run takes the settings that are left out or null from its initial weights. It may "
+            "change the tokenizer and RoPE's base and scaling, and have more positions."
         )
     _check_tokenization_rules(weights, config, tokenizer)
 
@@ -119,7 +119,8 @@ def _check_tokenization_rules(weights: Weights, config: RunConfig, tokenizer: To
     ):
         raise UserError(
             f"train.init_from: the tokenizer of {config.train.init_from} has the vocabulary of "
-            f"{tokenizer.name}, which cuts text otherwise. Set tokenizer.name=null to use its own."
+            f"{tokenizer.name}, which tokenizes differently. "
+            "Set tokenizer.name=null to use its own."
         )
 
 

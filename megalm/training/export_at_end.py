@@ -99,7 +99,7 @@ def _tokenizer_obstacle(job: Job) -> str | None:
     difference = first_difference(exported, framing.trained_ids(texts))
     if difference is None:
         return None
-    obstacle = f"An export would not cut text as {tokenizer.name} does: {difference}."
+    obstacle = f"An export would not tokenize as {tokenizer.name} does: {difference}."
     tied = tied_pieces(tokenizer)
     if tied:
         obstacle += (

@@ -169,7 +169,7 @@ class Trainer:
     # Evaluating
 
     def _evaluate_start(self) -> None:
-        """Score and log the starting weights. No decision of the run depends on the result."""
+        """Score and log the initial weights. No decision of the run depends on the result."""
         validation = self._job.datasets.validation
         with self._reporter.clock_stopped():
             evaluations = {"eval": self._evaluate(validation)} if validation else {}

@@ -171,7 +171,7 @@ def test_a_small_corpus_limits_the_run_whatever_its_copies(capsys):
     Path("copies.jsonl").write_text(10 * Path("corpus.jsonl").read_text())
     main(plan_words(*flags, data="copies.jsonl", to="copies.yaml"))
     output = capsys.readouterr().out
-    assert "90% of the text is in copies" in output
+    assert "90% of the text is in duplicates" in output
     assert "99.9% of the allocation is not needed" in output
     assert "train.init_from" in output
     tokens = megalm.load_config("copies.yaml").train.tokens

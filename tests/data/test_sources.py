@@ -141,7 +141,7 @@ def test_the_same_vocabulary_in_another_letter_case_is_another_tokenizer(tmp_pat
     vocabulary = write_vocabulary(tmp_path, [*SPECIAL, "the", "quick"])
     flags = ("--tokenizer-type=BertWordPieceCase", "--vocab-file", vocabulary)
     prefix = preprocess(save(tmp_path / "a.txt", "the"), tmp_path / "a", *flags, tokenizer=None)
-    with pytest.raises(megalm.UserError, match=r"to cut text otherwise.*tokenizer\.name"):
+    with pytest.raises(megalm.UserError, match=r"to tokenize differently.*tokenizer\.name"):
         open_corpus(str(prefix), str(vocabulary))
 
 

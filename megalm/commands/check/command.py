@@ -21,13 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--world-size",
         "--gpus",
         type=gpu_count,
-        help="GPUs in all; default: tensor x context x pipeline",
+        help="the number of GPUs; default: tensor x context x pipeline",
     )
     parser.add_argument(
         "--gpu-memory",
         type=positive_number,
         metavar="GIB",
-        help="of one GPU, in GiB; says whether the run fits",
+        help="the memory of one GPU, to tell whether the run fits",
     )
     parser.add_argument(
         "--suggest", action="store_true", help="list the layouts that fit, fastest first"
@@ -37,20 +37,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=gpu_count,
         default=8,
         metavar="N",
-        help="for the estimate of speed; default: 8",
+        help="the number of GPUs in a node, for the estimate of speed; default: 8",
     )
     parser.add_argument(
         "--gpu-bandwidth",
         type=positive_number,
         metavar="GB/S",
-        help="of one GPU's memory, for the estimate of speed; default: an H100's 3350",
+        help="one GPU's memory bandwidth, for the estimate of speed; default: an H100's 3350",
     )
     parser.add_argument(
         "--lr-at",
         type=_parse_updates,
         action="extend",
         metavar="0,1,500",
-        help="updates, from 0, to give the learning rate of",
+        help="print the learning rate of these updates, counted from 0",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -16,7 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     model_flags.add_foreign_config(parser)
     model_flags.add_threshold(parser)
     text = parser.add_mutually_exclusive_group()
-    text.add_argument("--split", choices=("validation", "test"), help="default: validation")
+    text.add_argument(
+        "--split",
+        choices=("validation", "test"),
+        help="the held-out data to score; default: validation",
+    )
     text.add_argument(
         "--data",
         action="append",

@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--family",
         type=str.lower,
         choices=("gpt", "bert", "blt"),
-        help="required, unless train.init_from=MODEL names a model to continue",
+        help="the model's family; required unless train.init_from names a model to continue",
     )
     parser.add_argument(
         "--data",
@@ -56,11 +56,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--replay-share",
         type=arguments.number(float, 0.001, 0.999),
         metavar="SHARE",
-        help="of the samples, from 0 to 1; default: 0.25",
+        help="the share of the samples that --replay gives, from 0 to 1; default: 0.25",
     )
-    parser.add_argument("--gpus", type=gpu_count, metavar="N", help="of the allocation")
     parser.add_argument(
-        "--hours", type=arguments.number(float, 0.01, _MOST_HOURS), help="of the allocation"
+        "--gpus", type=gpu_count, metavar="N", help="the number of GPUs in the allocation"
+    )
+    parser.add_argument(
+        "--hours",
+        type=arguments.number(float, 0.01, _MOST_HOURS),
+        help="the hours of the allocation",
     )
     parser.add_argument(
         "--flops",
@@ -70,17 +74,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
-        help="default: that of train.init_from, or else a new one in a folder beside the config",
+        help="the tokenizer; default: that of train.init_from, or else a new one in a folder "
+        "beside the config",
     )
     parser.add_argument(
         "--gpu-memory",
         type=arguments.number(float, 1e-6),
         default=80.0,
         metavar="GIB",
-        help="of one GPU; default: 80",
+        help="the memory of one GPU; default: 80",
     )
     parser.add_argument(
-        "--gpus-per-node", type=gpu_count, default=8, metavar="N", help="default: 8"
+        "--gpus-per-node",
+        type=gpu_count,
+        default=8,
+        metavar="N",
+        help="the number of GPUs in a node; default: 8",
     )
     parser.add_argument(
         "--to", required=True, type=arguments.path, metavar="FILE", help="the config to write"

@@ -73,7 +73,7 @@ def _data_line(result: Result, unit: str) -> str:
         line += f", from a sample of {100 * sample.share_read:.2g}%"
     if sample.copy_share >= _MIN_NOTED_COPY_SHARE:
         percent = min(round(100 * sample.copy_share), 99)
-        line += f". {percent}% of the text is in copies, which are not counted"
+        line += f". {percent}% of the text is in duplicates, which are not counted"
     return line
 
 

@@ -39,7 +39,7 @@ class RecordedTokenizer:
             return f"the tokenizer {self.name}, whose vocabulary differs from that of {other.name}"
         if self.cuts != other.cuts:
             return (
-                f"the tokenizer {self.name}, set to cut text otherwise than {other.name} does "
+                f"the tokenizer {self.name}, set to tokenize differently from {other.name} "
                 "(in letter case, accents, spaces or merges)"
             )
         return None

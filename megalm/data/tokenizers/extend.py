@@ -97,7 +97,7 @@ def _as_extendable(old: Tokenizer) -> FastTokenizer:
     if tied := tied_pieces(old):
         log.warning(
             "%d pieces of %s share their score with another. The extended tokenizer merges those "
-            "in a fixed order, and so may cut some words otherwise.",
+            "in a fixed order, and so may tokenize some words differently.",
             len(tied),
             old.name,
         )
@@ -113,7 +113,7 @@ def _new_special_tokens(old: Tokenizer, tokens: Sequence[str]) -> list[str]:
         if token in old.pieces:
             raise UserError(
                 f"--special-tokens: {token!r} is an ordinary piece of {old.name}, so making it "
-                "special would change how other text is cut. Choose another spelling."
+                "special would change how other text is tokenized. Choose another spelling."
             )
     return new_tokens
 

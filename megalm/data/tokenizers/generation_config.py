@@ -96,7 +96,7 @@ def inherit_generation_settings(tokenizer: Tokenizer, initial_tokenizer: Tokeniz
     missing = [piece for piece in added_pieces if piece in str(template) and piece not in ids]
     if missing:
         log.warning(
-            "The start's chat template writes %s, which %s reads as ordinary text.",
+            "The chat template of the initial weights writes %s, which %s reads as ordinary text.",
             ", ".join(missing),
             tokenizer.name,
         )
@@ -120,5 +120,8 @@ def _with_new_ids(settings: dict[str, Any], new_id_by_old_id: dict[int, int]) ->
             else:
                 converted[key] = value
         except (KeyError, TypeError, ValueError):
-            log.warning("The start's %s is left out, as this vocabulary lacks its tokens.", key)
+            log.warning(
+                "The %s of the initial weights is left out, as this vocabulary lacks its tokens.",
+                key,
+            )
     return converted

@@ -129,6 +129,6 @@ def first_difference(hf_tokenizer: Any, expected_ids: Mapping[str, list[int]]) -
         shown = slice(position, position + 8)
         return (
             f"from token {position} of {text[:60]!r}, its tokenizer gives {actual[shown]}, and "
-            f"ours {expected[shown]}"
+            f"megalm {expected[shown]}"
         )
     return None

@@ -71,7 +71,7 @@ def has_embedding_stage(choices: Choices, start: Start | None) -> bool:
 
 def choose_embedding_stage(choices: Choices, tokens: float) -> None:
     """Freeze all but the embeddings for the first part of a run of so many tokens."""
-    choices.choose("train.only", "embeddings", "first the rows of the new tokens find their places")
+    choices.choose("train.only", "embeddings", "the new tokens' embeddings are trained first")
     phase = {"from_tokens": round(rules.EMBEDDING_STAGE_SHARE * tokens), "train": {"only": None}}
     choices.choose("phases", [phase], "then the whole model is trained")
 

@@ -68,10 +68,10 @@ class RecordedSettings:
         # `bert_normalization` is (whether it lower-cases, whether it strips accents), or None.
         if tokenizer.bert_normalization in (None, (self.lower_case, self.lower_case)):
             return
-        verb = "folds" if self.lower_case else "keeps"
+        action = "lower-cases and strips" if self.lower_case else "keeps letter case and"
         kind = "uncased" if self.lower_case else "cased"
         raise UserError(
-            f"{folder} records a tokenizer_type that {verb} both letter case and accents, and "
+            f"{folder} records a tokenizer_type that {action} accents, and "
             f"{tokenizer.name} does not. Set tokenizer.name to wordpiece-{kind}:VOCABULARY_FILE."
         )
 

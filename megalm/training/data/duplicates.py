@@ -38,9 +38,9 @@ from megalm.training.data.source_split import SourceSplit
 log = logging.getLogger(__name__)
 
 # The endings of the log's "N of M documents ...".
-_NOT_TRAINED = "are not trained on, as data.validation or data.test has a copy"
-_NOT_SCORED = "are not scored, as a copy is trained on"
-_IN_OTHER_SPLIT = "are left out, as the other held-out part has a copy"
+_NOT_TRAINED = "are not trained on, as data.validation or data.test has a duplicate"
+_NOT_SCORED = "are not scored, as a duplicate is trained on"
+_IN_OTHER_SPLIT = "are left out, as the other held-out part has a duplicate"
 
 
 class _DocumentSet:
@@ -280,7 +280,7 @@ def _check_not_emptied(before: RunSplits, after: RunSplits) -> None:
     has_validation = any(len(split.documents) for split in after.validation)
     if had_validation and not has_validation:
         raise UserError(
-            "Every validation document is a copy of one that is trained on, in this run or by the "
-            "weights that it starts from. Name unseen text in data.validation, or leave out the "
+            "Every validation document is a duplicate of one that is trained on, in this run or "
+            "by its initial weights. Name unseen text in data.validation, or leave out the "
             "source that repeats another."
         )

@@ -222,7 +222,7 @@ def _seen_error(checkpoint: "Checkpoint", settings: SplitSettings, documents: st
         f"run that it started from, then had data.split={settings.split}, "
         f"data.split_order={settings.order} and run.seed={settings.run_seed}. Keep those, or name "
         "unseen text in data.validation and data.test. Only the latter helps if the source "
-        "consists mostly of copies."
+        "consists mostly of duplicates."
     )
 
 

@@ -51,9 +51,9 @@ def check_tokenized_alike(corpora: Sequence[Corpus], tokenizer: Tokenizer) -> No
             raise UserError(
                 f"{names[first]} is tokenized {_describe_options(first)}, and {names[second]} "
                 f"{_describe_options(second)}. A text that is in both has other tokens in each, so "
-                "a copy of a held-out document could be trained on. Run `megalm preprocess` on all "
-                "sources with the same --split-sentences and --keep-newlines, or hold nothing out: "
-                "data.split=100,0,0, without data.validation and data.test."
+                "a duplicate of a held-out document could be trained on. Run `megalm preprocess` "
+                "on all sources with the same --split-sentences and --keep-newlines, or hold "
+                "nothing out: data.split=100,0,0, without data.validation and data.test."
             )
 
 

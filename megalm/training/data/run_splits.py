@@ -147,8 +147,8 @@ def _log_effect_of_duplicates(
     sizes_by_position = split_sizes(corpus.documents, settings.shares)
     if sizes != sizes_by_position and not PremaskedShards.read(corpus.prefix):
         log.info(
-            "%s repeats documents, and copies stay on one side: of %s, %s are for training, %s for "
-            "validation and %s for the test.",
+            "%s repeats documents, and duplicates stay on one side: of %s, %s are for training, "
+            "%s for validation and %s for the test.",
             corpus.name,
             f"{corpus.documents:,}",
             *(f"{size:,}" for size in sizes),

@@ -353,7 +353,7 @@ def _tokenizer_changes(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[str
     is_same_vocabulary = tokenizer.fingerprint == old.fingerprint
     if is_same_vocabulary and tokenizer.rules_fingerprint == old.rules_fingerprint:
         return []
-    difference = "cuts text otherwise" if is_same_vocabulary else "has another vocabulary"
+    difference = "tokenizes differently" if is_same_vocabulary else "has another vocabulary"
     old_name = checkpoint.whole_config.tokenizer.name
     return [f"the tokenizer was {old_name}, and {tokenizer.name} {difference}"]
 

@@ -139,7 +139,7 @@ def test_named_validation_data_is_scored_whole_and_its_copies_leave_the_blend(
 
 def test_a_source_that_only_repeats_another_is_refused_by_its_cause(file):
     forwards, backwards = source("a", range(50)), source("b", reversed(range(50)))
-    with pytest.raises(UserError, match="Every validation document is a copy"):
+    with pytest.raises(UserError, match="Every validation document is a duplicate"):
         prepare(file, f"data.blend=[{forwards}, {backwards}]")
     with pytest.raises(UserError, match="every training document of a is also in"):
         prepare(file, f"data={{blend: {forwards}, validation: {backwards}}}")

@@ -26,7 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--input", help="a raw file, glob, folder or URL, or the prefix of indexed bytes"
     )
     parser.add_argument(
-        "--output-prefix", type=arguments.path, help="default for indexed bytes: beside them"
+        "--output-prefix",
+        type=arguments.path,
+        help="the prefix to write; default for indexed bytes: beside them",
     )
     parser.add_argument(
         "--entropy-model",
@@ -36,22 +38,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     _add_rule_arguments(parser)
     parser.add_argument(
-        "--shard", type=arguments.shard, metavar="I/N", help="score only share I of N, from 0"
+        "--shard",
+        type=arguments.shard,
+        metavar="I/N",
+        help="score only part I of N, counted from 0",
     )
     parser.add_argument(
-        "--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU that has it"
+        "--precision",
+        choices=("fp32", "bf16"),
+        help="the entropy model's precision; default: bf16 on a GPU that has it",
     )
     parser.add_argument(
         "--batch-bytes",
         type=arguments.number(int, 1, MOST_LENGTH),
-        help="default: 16,384; on a GPU, about 70,000",
+        help="the bytes in one forward pass; default: 16,384, and about 70,000 on a GPU",
     )
     parser.add_argument(
         "--show",
         type=arguments.text,
         metavar="TEXT",
-        help="only print this text's patches: as --input (patched data or a BLT run) is cut, "
-        "or by --entropy-model and --threshold",
+        help="only print this text's patches, by the rule of --input (patched data or a BLT run),"
+        " or by --entropy-model and --threshold",
     )
     reading_flags.add_arguments(parser)
 
@@ -62,19 +69,27 @@ def _add_rule_arguments(parser: ArgumentParser) -> None:
     size_or_threshold.add_argument(
         "--patch-size",
         type=arguments.number(float, 1),
-        help="the mean to aim for; default: 4.5 bytes",
+        help="the mean length of a patch to aim for; default: 4.5 bytes",
     )
     size_or_threshold.add_argument(
-        "--threshold", type=arguments.number(float), help="in nats; a patch starts above it"
+        "--threshold",
+        type=arguments.number(float),
+        help="the entropy above which a new patch starts, in nats",
     )
     rule_form = parser.add_mutually_exclusive_group()
     rule_form.add_argument(
         "--monotonic", action="store_true", help="compare the entropy's rise with the threshold"
     )
     rule_form.add_argument(
-        "--min-rise", type=arguments.number(float), help="also ask for a rise of more than this"
+        "--min-rise",
+        type=arguments.number(float),
+        help="a new patch also needs the entropy to rise by more than this, in nats",
     )
-    parser.add_argument("--max-length", type=arguments.number(int, 1), help="cut longer patches")
+    parser.add_argument(
+        "--max-length",
+        type=arguments.number(int, 1),
+        help="split each patch that has more bytes than this",
+    )
 
 
 def run(args: Namespace) -> None:
