@@ -1,17 +1,22 @@
 """The mean of several checkpoints, as a checkpoint without the optimizer's state."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from megalm.checkpoint import checksums
+from megalm.checkpoint.duplicates import DuplicateRecord
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.lineage import merge_by_split
 from megalm.checkpoint.mean_tensors import write_mean_weights
+from megalm.data.indexed.hashes import difference
 from megalm.data.tokenizers.load import TOKENIZER_FOLDER
 from megalm.errors import UserError
 from megalm.pretrained.inherit import weights_settings
+
+log = logging.getLogger(__name__)
 
 # The entries of a checkpoint that are written anew. The others, such as BLT's patcher, are copied.
 _REWRITTEN = ("tensors", TOKENIZER_FOLDER, checksums.MANIFEST, checksums.SUMS_FILE)
@@ -27,6 +32,7 @@ def write_average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
     *others, last = checkpoints
     for other in others:
         _check_same_model(other, last)
+        _warn_of_other_named_text(other, last)
     _check_common_origin(checkpoints)
 
     trained_by_others = [
@@ -63,6 +69,21 @@ def _check_same_model(first: Checkpoint, second: Checkpoint) -> None:
     if differences:
         raise UserError(
             f"{first.folder} and {second.folder} are not of one model: {'; '.join(differences)}."
+        )
+
+
+def _warn_of_other_named_text(other: Checkpoint, last: Checkpoint) -> None:
+    """Warn if `other` did not keep the named held-out text of `last` out of its training.
+
+    The mean takes over the record of `last`, by which that text counts as unseen.
+    """
+    reserved = DuplicateRecord.read(last.folder).reserved
+    if len(difference(reserved, DuplicateRecord.read(other.folder).reserved)):
+        log.warning(
+            "%s did not hold out the data.validation and data.test of %s. If it was trained on "
+            "that text, the mean scores too well on it.",
+            other.folder,
+            last.folder,
         )
 
 

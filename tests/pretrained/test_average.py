@@ -13,6 +13,7 @@ from megalm.checkpoint.manifest import checkpoint_folders
 from megalm.checkpoint.tensors import read_weights
 from megalm.cli import main
 from megalm.errors import UserError
+from tests.evaluation.helpers import eval_figures
 from tests.export.helpers import export, refusal
 from tests.helpers import (
     extra,
@@ -98,6 +99,37 @@ def test_the_mean_of_two_branches_records_the_data_of_both(tmp_path, run):
     mean = find_checkpoint(average(*branches, "--to", tmp_path / "mean"))
     names = {name for name, _ in mean.named_lineage()}
     assert {str(tmp_path / "data7"), str(tmp_path / "data8")} <= names
+
+
+@pytest.mark.extra
+def test_a_mean_is_not_scored_on_text_that_another_of_its_runs_was_trained_on(
+    tmp_path, capsys, run
+):
+    file = write_config(tmp_path, "gpt")
+    data = write_documents(tmp_path / "data", uneven_documents(7))
+    settings = f"train.init_from={run}", f"data.blend={data}", "train.steps=1"
+    wide = train(file, *settings, "data.split=75,25,0", f"run.dir={tmp_path}/wide")
+    narrow = train(file, *settings, "data.split=50,50,0", f"run.dir={tmp_path}/narrow")
+    mean = average(wide, narrow, "--to", tmp_path / "mean")
+    # Of the second half, which the last run held out, the other run held out only the last quarter.
+    tokens = [eval_figures(model)["tokens"] for model in (mean, wide, narrow)]
+    assert tokens[0] == tokens[1] < tokens[2]
+
+    assert "did not hold out" not in "".join(capsys.readouterr())
+    unseen = write_documents(tmp_path / "unseen", uneven_documents(8))
+    named = train(file, *settings, f"data.validation={unseen}", f"run.dir={tmp_path}/named")
+    average(wide, named, "--to", tmp_path / "second")
+    assert "did not hold out" in "".join(capsys.readouterr())
+
+
+@pytest.mark.extra
+def test_eval_warns_of_different_held_out_text_only_if_it_differs(tmp_path, capsys, run):
+    mean = average(run, "--last", 2, "--to", tmp_path / "mean")
+    other = train(write_config(tmp_path, "gpt"), "data.split=50,50,0", "train.steps=1")
+    for model, differs in ((mean, False), (other, True)):
+        capsys.readouterr()
+        main(["eval", str(run), str(model)])
+        assert ("its own held-out text" in "".join(capsys.readouterr())) == differs
 
 
 def test_each_mean_is_freed_before_the_next_but_one_is_made(tmp_path, run, monkeypatch):

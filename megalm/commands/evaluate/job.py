@@ -101,7 +101,7 @@ def evaluate_models(
         common_documents = None
         if len(models) > 1 and options.data:
             common_documents = _documents_for_all(list(models.values()), options, scratch)
-        elif len(models) > 1 and not configs[0].eval.tasks:
+        elif _hold_out_different_text(list(models.values())):
             log.warning("Each model is scored on its own held-out text. To compare, add --data.")
 
         scores = {}
@@ -113,6 +113,19 @@ def evaluate_models(
             del loaded
             gc.collect()
         return scores
+
+
+def _hold_out_different_text(models: Sequence[LoadedModel]) -> bool:
+    """Return whether the models' runs may have held out different documents.
+
+    The checkpoints of one run and their mean have not.
+    """
+    records = [
+        (loaded.weights.held_out, loaded.weights.lineage())
+        for loaded in models
+        if isinstance(loaded.weights, Checkpoint)
+    ]
+    return any(record != records[0] for record in records)
 
 
 def _evaluate_model(

@@ -28,7 +28,7 @@ from megalm.errors import UserError
 from megalm.family.base import Family
 from megalm.inference.model import LoadedModel
 from megalm.runtime.seeds import derive_seed
-from megalm.training.data.duplicates import separate_duplicates
+from megalm.training.data.duplicates import separate_duplicates, without_trained_documents
 from megalm.training.data.run_splits import open_splits
 from megalm.training.data.source_split import SourceSplit, split_identities
 
@@ -101,7 +101,8 @@ def held_out_sources(
     """Return the documents that the run held out of each source for `split`.
 
     The sources are split again as a resume would split them, which leaves no document in two
-    splits. Raises `UserError` if a source has changed since the run.
+    splits. A mean of several runs has the last one's split, less what the others were trained on.
+    Raises `UserError` if a source has changed since the run.
     """
     config = family.config
     duplicates = DuplicateRecord.read(checkpoint.folder)
@@ -115,6 +116,10 @@ def held_out_sources(
         _check_sources_unchanged(held_out, checkpoint.held_out[split])
     else:
         _check_files_are_older(checkpoint, split)
+    if checkpoint.averaged_steps and checkpoint.earlier_sources:
+        held_out = without_trained_documents(
+            held_out, checkpoint, config, family.index_options, splits.hasher
+        )
     sources = []
     for part in held_out:
         stream = _recorded_stream(checkpoint, split, part.key)
