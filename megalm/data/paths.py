@@ -83,6 +83,15 @@ def canonical_location(name: str, folder: str = ".") -> str:
     return os.path.realpath(Path(folder, name.removesuffix(".bin").removesuffix(".idx")))
 
 
+def absolute_source(name: str, folder: str = ".") -> str:
+    """Return the absolute name of a local source, which lies in `folder` if it is relative.
+
+    A URL, and a name with `~` or a variable, stay as they were typed.
+    """
+    is_path = name != DEMO_TEXT and name == expand_name(name, "--data") and not is_url(name)
+    return str(Path(folder, name).absolute()) if is_path else name
+
+
 def resolve_files(name: str, key: str, all_splits: bool = False) -> list[str]:
     """Return the real paths of a source's raw files, or the real path of its .bin.
 

@@ -113,6 +113,16 @@ def test_a_run_that_began_under_another_default_keeps_its_rate(tmp_path):
     assert megalm.load_config("more.yaml").optimizer.lr == 6e-4
 
 
+@pytest.mark.extra
+def test_a_plan_keeps_the_named_held_out_text_of_a_run_on_the_same_data(tmp_path, capsys):
+    named = "data.validation=little.jsonl", "data.test=[1, more.jsonl, 3, old.jsonl]"
+    start = train(write_config(tmp_path, "gpt"), *ON_TEXT, "data.blend=new.jsonl", *named)
+    _, tree = plan(capsys, "--flops", 4e9, f"train.init_from={start}")
+    assert tree["data"]["test"] == [1, f"{tmp_path}/more.jsonl", 3, f"{tmp_path}/old.jsonl"]
+    run = train("run.yaml", "run.dir=second", "train.stop_after=1")
+    assert list(metrics(run)[0]["eval_loss_by_source"]) == [f"{tmp_path}/little.jsonl"]
+
+
 def test_a_plan_without_replay_says_so(tmp_path, capsys):
     main(["plan", "--to", "run.yaml", "--data", "new.jsonl", "--flops", "1e12", model(tmp_path)])
     assert "Nothing is replayed" in capsys.readouterr().out
@@ -123,6 +133,7 @@ def test_mistakes_are_named(tmp_path, capsys):
     start = model(tmp_path)
     assert "Give --family" in refusal(capsys, *words)
     assert "is for continuing" in refusal(capsys, *words, "--replay", "old.jsonl")
+    assert "needs --replay" in refusal(capsys, *words, start, "--replay-share", 0.3)
     assert "is a gpt model" in refusal(capsys, *words, start, "--family", "bert")
     assert "has 4, not 2" in refusal(capsys, *words, start, "model.layers=2")
     assert "in both" in refusal(capsys, *words, start, "--replay", "new.jsonl")

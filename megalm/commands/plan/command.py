@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from megalm.commands import arguments
 from megalm.commands.plan.job import Request, write_plan
-from megalm.commands.plan.start import InitialModel
+from megalm.commands.plan.start import ContinuedModel
 from megalm.commands.plan.text import plan_lines
 from megalm.config import RunConfig
 from megalm.config.parse import parse_overrides
@@ -117,13 +117,15 @@ def run(args: Namespace) -> None:
 
     initial = None
     if pinned.get("train.init_from"):
-        initial = InitialModel.read(pinned, args.family)
+        initial = ContinuedModel.read(pinned, args.family)
     elif replay:
         raise UserError("--replay is for continuing a model. Name it in train.init_from=MODEL.")
     elif not args.family:
         raise UserError("Give --family, or a model to continue in train.init_from=MODEL.")
-    if not replay and (args.replay or args.replay_share):
+    if not replay and args.replay:
         raise UserError("--replay needs a source.")
+    if not replay and args.replay_share:
+        raise UserError("--replay-share needs --replay, which names the text to replay.")
 
     request = Request(
         family=initial.family if initial else args.family,

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megalm.commands.plan.start import InitialModel
+from megalm.commands.plan.start import ContinuedModel
 from megalm.config.data import DataConfig
 from megalm.config.model import BYTE_TOKENIZER
-from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.data.paths import absolute_source
 from megalm.data.preprocessing.chat_template import ChatTemplate
-from megalm.data.readers.input_files import is_url
 from megalm.data.readers.record import ReadOptions
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.load import load_tokenizer
@@ -46,7 +45,7 @@ class Request:
     sources: list[str]
     file: Path  # the config to write
     pinned: Mapping[str, Any]  # the overrides, by dotted key
-    initial: InitialModel | None = None  # the model of `train.init_from`
+    initial: ContinuedModel | None = None  # the model of `train.init_from`
     replay: Sequence[str] = ()
     replay_share: float | None = None
     tokenizer: str | None = None
@@ -132,7 +131,7 @@ def _first_choices(request: Request) -> Choices:
     choices = Choices(pinned)
     choices.choose("model.family", request.family)
     choices.choose("run.dir", str(file.absolute().parent / "runs" / file.stem))
-    sources = [_absolute(name) for name in request.sources]
+    sources = [absolute_source(name) for name in request.sources]
     choices.choose("data.blend", sources if len(sources) > 1 else sources[0])
     choices.inherited["tokenizer.name"] = BYTE_TOKENIZER  # until `_tokenizer` names another
     if request.initial:
@@ -143,17 +142,9 @@ def _first_choices(request: Request) -> Choices:
     return choices
 
 
-def _absolute(name: str) -> str:
-    """Return a local source's absolute name. One with `~` or a variable stays as it was typed."""
-    is_relative_path = (
-        name != DEMO_TEXT and name == expand_name(name, "--data") and not is_url(name)
-    )
-    return str(Path(name).absolute()) if is_relative_path else name
-
-
 def _absolute_model(name: str) -> str:
     """Return the absolute name of a local model or tokenizer, and a hub name as it is."""
-    return _absolute(name) if Path(name).exists() else name
+    return absolute_source(name) if Path(name).exists() else name
 
 
 def _sample(
@@ -197,7 +188,7 @@ def _start(
             else (_sample(request, choices, [name], tokenizer) for name in names)
         )
         sizes = [each.size(tokenizer).tokens for each in samples]
-        return dict(zip(map(_absolute, names), sizes, strict=True))
+        return dict(zip(map(absolute_source, names), sizes, strict=True))
 
     new = tokens_by_source(request.sources)
     replay = tokens_by_source(request.replay)

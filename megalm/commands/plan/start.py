@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from megalm.checkpoint.lineage import location_digest
+from megalm.checkpoint.lineage import HELD_OUT, location_digest
 from megalm.checkpoint.manifest import Manifest, candidate_folders, newest_intact_manifest
+from megalm.config.data import Blend, parse_blend
 from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.parse import flatten_settings, nest_dotted_keys
 from megalm.config.paths import expand_path
+from megalm.data.paths import absolute_source
 from megalm.errors import UserError
 from megalm.pretrained.detect import WeightsFormat, detect_format
 from megalm.pretrained.inherit import inherit_settings, read_initial_settings
 
 
 @dataclass(frozen=True)
-class InitialModel:
+class ContinuedModel:
     """What the files of `train.init_from` say about the model."""
 
     family: str
@@ -70,11 +72,25 @@ class InitialModel:
         trained = {location_digest(name, started_in) for name in config.sources}
         if trained.isdisjoint(map(location_digest, sources)):
             return {}
-        return {
+        settings: dict[str, Any] = {
             "data.split": config.data.split,
             "data.split_order": config.data.split_order,
             "run.seed": config.run.seed,
         }
+        for split in HELD_OUT:  # a run that names such text trains on that part of its split
+            if blend := getattr(config.data, split):
+                settings[f"data.{split}"] = _absolute_blend(blend, started_in)
+        return settings
+
+
+def _absolute_blend(blend: Blend, folder: str) -> Blend:
+    """Return the blend with the absolute names of its sources, which lie in `folder`."""
+    words: list[int | float | str] = []
+    for entry in parse_blend(blend):
+        if entry.weight is not None:
+            words.append(float(entry.weight))
+        words.append(absolute_source(entry.name, folder))
+    return words
 
 
 def _check_no_pin_contradicts(
