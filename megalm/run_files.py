@@ -1,7 +1,7 @@
 """The names of the files in a run folder, and reading those that record its history."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,19 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 def read_starts(run: Path) -> Iterator[dict[str, Any]]:
     """Yield what each job of a run recorded when it started."""
     return _read_json_lines(run / STARTS)
+
+
+def job_that_scored(jobs: Iterable[dict[str, Any]], step: float, start_step: int) -> dict[str, Any]:
+    """Return the line of `starts.jsonl` of the job that evaluated `step`, or an empty dict.
+
+    A job's "step" is the one that it resumed from. `start_step` is the run's first, which the last
+    job that began the run has scored.
+    """
+    if step == start_step:
+        candidates = [job for job in jobs if job["step"] == step]
+    else:
+        candidates = [job for job in jobs if job["step"] < step]
+    return candidates[-1] if candidates else {}
 
 
 def last_overrides(run: Path) -> set[str]:

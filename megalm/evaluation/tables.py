@@ -1,7 +1,9 @@
 """Tables of scores, for a terminal or a page. This module imports no torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+from megalm.run_files import job_that_scored
 
 NO_FIGURE = "-"
 
@@ -26,12 +28,15 @@ class Table(NamedTuple):
         return lines
 
 
-def before_and_after(metrics: Iterable[dict[str, Any]], start_step: int) -> Table | None:
+def before_and_after(
+    metrics: Iterable[dict[str, Any]], jobs: Sequence[dict[str, Any]], start_step: int
+) -> Table | None:
     """Return each validation source's and task's score at a run's start and at its last evaluation.
 
-    `metrics` are the lines of `metrics.jsonl`. `start_step` is 0, or the step that an anneal
-    branches from. A source's score is its bits per byte, or its loss if the run reports none. The
-    change is counted from the first column. Return None if the run has no evaluation.
+    `metrics` are the lines of `metrics.jsonl`, and `jobs` those of `starts.jsonl`. `start_step` is
+    0, or the step that an anneal branches from. A source's score is its bits per byte, or its loss
+    if the run reports none. The change is counted from the first column. A source has none if a
+    resumed job scored other samples. Return None if the run has no evaluation.
     """
     evaluations = [line for line in metrics if "eval_loss" in line or "tasks" in line]
     if not evaluations:
@@ -51,11 +56,19 @@ def before_and_after(metrics: Iterable[dict[str, Any]], start_step: int) -> Tabl
     columns[f"Step {last['step']}"] = _scores(last, source_metric, "tasks", unit)
 
     has_change = last["step"] != first["step"] == start_step
+    first_samples, last_samples = (
+        job_that_scored(jobs, line["step"], start_step).get("validation_samples")
+        for line in (first, last)
+    )
+    has_other_samples = first_samples is not None and first_samples != last_samples
+    source_rows = {(name, unit) for name in last.get(source_metric) or ()}
     rows = []
     for key in dict.fromkeys(key for scores in columns.values() for key in scores):
         values = [scores.get(key) for scores in columns.values()]
         row = [*key, *(NO_FIGURE if value is None else f"{value:.4f}" for value in values)]
-        if has_change:
+        if has_change and has_other_samples and key in source_rows:
+            row.append("other samples")
+        elif has_change:
             before, after = values[0], values[-1]
             row.append(NO_FIGURE if before is None or after is None else f"{after - before:+.4f}")
         rows.append(row)

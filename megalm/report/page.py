@@ -140,7 +140,7 @@ def _before_and_after_section(runs: Sequence[RunHistory]) -> Iterator[str]:
     """Yield each run's table of its sources and tasks, unless that would be a single figure."""
     figures = []
     for run in runs:
-        table = before_and_after(run.metrics, run.start_step)
+        table = before_and_after(run.metrics, run.jobs, run.start_step)
         if table and (len(table.rows) > 1 or len(table.titles) > table.name_columns + 1):
             rows = [map(escape, row) for row in table.rows]
             figures.append(_figure(_run_label(run), _table(map(escape, table.titles), rows)))

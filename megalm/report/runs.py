@@ -18,7 +18,14 @@ from megalm.config.model import BYTE_TOKENIZER
 from megalm.config.parse import flatten_settings
 from megalm.errors import UserError
 from megalm.plan.work import SampleWork
-from megalm.run_files import CONFIG, METRICS, read_metrics, read_starts, read_status
+from megalm.run_files import (
+    CONFIG,
+    METRICS,
+    job_that_scored,
+    read_metrics,
+    read_starts,
+    read_status,
+)
 from megalm.urls import tree_without_secrets
 
 
@@ -190,11 +197,7 @@ class RunHistory:
 
         Return None if that job was of an older release, which recorded none.
         """
-        # A job's "step" is the one that it resumed from.
-        earlier_jobs = [job for job in self.jobs if job["step"] < step]
-        if step == self.start_step:  # the last job that began the run scored its start
-            earlier_jobs = [job for job in self.jobs if job["step"] == step]
-        digests = earlier_jobs[-1].get("held_out") if earlier_jobs else None
+        digests = job_that_scored(self.jobs, step, self.start_step).get("held_out")
         return digests[split] if digests else None
 
     def _first_digest_after_older_jobs(self, split: str) -> str | None:

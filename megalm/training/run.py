@@ -26,7 +26,7 @@ from megalm.kernels.choice import why_no_graphs
 from megalm.optim.lr_schedule import short_run_warnings
 from megalm.parallel.groups import process_groups, require_agreement
 from megalm.plan.memory import memory_remedies
-from megalm.run_files import read_metrics, read_status
+from megalm.run_files import read_metrics, read_starts, read_status
 from megalm.runtime import launch
 from megalm.runtime.coordinator import Coordinator
 from megalm.runtime.devices import device_name
@@ -273,7 +273,8 @@ def _log_before_and_after(config: RunConfig) -> None:
     first_line = next(read_metrics(config.run_dir), None)
     if first_line is None or first_line["step"] != start_step:
         return
-    table = before_and_after(read_metrics(config.run_dir), start_step)
+    jobs = list(read_starts(config.run_dir))
+    table = before_and_after(read_metrics(config.run_dir), jobs, start_step)
     for line in table.lines() if table else ():
         log.info("%s", line)
 

@@ -90,6 +90,18 @@ def test_a_retokenized_sample_has_the_same_text_and_scores_the_same_part(tmp_pat
     assert new.first_token_targets == [len(first)]
 
 
+def test_a_new_special_token_is_spelt_out_for_the_published_model(tmp_path):
+    file = write_tokenizer(tmp_path, "english")
+    command_output("tokenizer", "--extend", file, "--special-tokens", "<a>", "--to", tmp_path / "x")
+    published, extended = load_tokenizer(str(file)), load_tokenizer(str(tmp_path / "x"))
+    text = "the boat<a>by night"
+    tokens = np.array(extended.encode([text])[0])
+    assert len(published) in tokens
+    sample = GptSample(tokens[:-1], tokens[1:], [len(tokens) - 1])
+    new = SampleRetokenizer(extended, [], published, [], max_length=99)(sample)
+    assert new.targets.tolist() == published.encode([text])[0][1:]
+
+
 def assert_same_training(run, other):
     for name in ("loss", "grad_norm"):
         assert series(run, name) == series(other, name)
@@ -131,9 +143,26 @@ def test_step_0_is_the_initial_model_and_is_logged_once_by_a_run_that_begins_aga
     train(file, *settings)
     assert [line["step"] for line in metrics(run)] == [0, 1, 1]
     assert series(run, "eval_loss")[0] == series(initial, "eval_loss")[-1]
-    table = before_and_after(metrics(run), 0)
+    table = before_and_after(metrics(run), [], 0)
     assert table.titles == ["Held out", "Score", "Step 0", "Step 1", "Change"]
     assert [row[1] for row in table.rows] == ["loss", "loss"]
+
+
+@pytest.mark.parametrize(
+    ("override", "is_comparable"),
+    [
+        extra("eval.batches=2", False),
+        extra("train.global_batch_size=6", False),
+        extra("train.micro_batch_size=1", True),
+    ],
+)
+def test_no_change_is_shown_between_scores_of_different_samples(tmp_path, override, is_comparable):
+    run = write_config(tmp_path, "gpt"), "eval={at_start: true, batches: 1}", "train.steps=2"
+    train(*run, "train.stop_after=1")
+    log = command_output("train", "--config", *run, override)
+    for text in (log, render_page([tmp_path / "run"])):
+        assert "Change" in text
+        assert text.count("other samples") == (0 if is_comparable else 2)
 
 
 @pytest.mark.extra

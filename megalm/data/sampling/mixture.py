@@ -154,7 +154,7 @@ class Mixture[Sample]:
 
         A `limit` of None or 0 takes every sample once.
         """
-        counts = self._distinct_counts(limit)
+        counts = self.distinct_counts(limit)
         return [(source, draw) for source, count in enumerate(counts) for draw in range(count)]
 
     def data_state(self, consumed_samples: int) -> DataState:
@@ -182,7 +182,7 @@ class Mixture[Sample]:
 
     def describe_distinct(self, limit: int | None) -> list[str]:
         """Return log lines with each source's share and epochs in `distinct_draws(limit)`."""
-        counts = self._distinct_counts(limit)
+        counts = self.distinct_counts(limit)
         return self._describe_sources([Fraction(count) for count in counts], counts)
 
     def _initial_cursors(self) -> Iterator[SourceCursor]:
@@ -218,7 +218,7 @@ class Mixture[Sample]:
         item = shuffled(index_in_epoch, size, epoch_seed)
         return Pick(item, epoch_seed, derive_seed(epoch_seed, item))
 
-    def _distinct_counts(self, limit: int | None) -> list[int]:
+    def distinct_counts(self, limit: int | None) -> list[int]:
         """Divide `limit` samples between the sources by their weights, and return each one's count.
 
         A source gives at most one epoch, and the others make up for what it lacks. With a `limit`

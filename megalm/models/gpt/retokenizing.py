@@ -132,7 +132,11 @@ class SampleRetokenizer:
         return new_tokens, new_is_scored, new_starts
 
     def _text(self, tokens: np.ndarray, is_scored: np.ndarray) -> tuple[list[int], list[bool]]:
-        """Return a document's new tokens, and whether each is scored. Special tokens are kept."""
+        """Return a document's new tokens, and whether each is scored.
+
+        A special token is kept. One that the target lacks is spelt out, as the target would read it
+        in the raw text, unless it is a BOS or ends a turn.
+        """
         new_tokens: list[int] = []
         new_is_scored: list[bool] = []
         is_special = np.isin(tokens, list(self._special_ids))
@@ -144,11 +148,22 @@ class SampleRetokenizer:
                 new_is_scored += flags
                 continue
             for position in positions:
-                token = self._special_ids[tokens[position]]
-                if token is not None:
-                    new_tokens.append(token)
-                    new_is_scored.append(bool(is_scored[position]))
+                ends_turn = is_scored[position] and not is_scored[position + 1 : position + 2].any()
+                ids = self._special_token(tokens[position], ends_turn)
+                new_tokens += ids
+                new_is_scored += [bool(is_scored[position])] * len(ids)
         return new_tokens, new_is_scored
+
+    def _special_token(self, token: int, ends_turn: bool) -> list[int]:
+        """Return the target's tokens for a special token of the source."""
+        same_token = self._special_ids[token]
+        if same_token is not None:
+            return [same_token]
+        source = self._source.tokenizer
+        if ends_turn or token in (source.bos, self._source.eos):
+            return []
+        (spelling,) = self._target.tokenizer.encode([source.pieces[token]])
+        return spelling
 
     def _plain_text(
         self, tokens: np.ndarray, is_scored: np.ndarray

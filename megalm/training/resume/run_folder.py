@@ -13,6 +13,7 @@ from typing import Literal, get_args
 from megalm.checkpoint.manifest import FORMAT_VERSION
 from megalm.config import RunConfig, dump_config
 from megalm.config.paths import expand_path
+from megalm.data.cache import digest
 from megalm.errors import UserError
 from megalm.files import PARTIAL, first_unused_path, write_atomically
 from megalm.run_files import (
@@ -143,9 +144,21 @@ def record_job(job: Job, step: int) -> None:
         "tp_comm_overlap": job.kernels.overlaps_tp_comm,
         "cuda_graphs": job.kernel_choice.graphs,
         "held_out": job.datasets.held_out_text,  # a digest of each held-out split
+        "validation_samples": _validation_samples_digest(job),
     }
     with reporting_write_errors(run_dir), (run_dir / STARTS).open("a") as file:
         file.write(json.dumps(line) + "\n")
+
+
+def _validation_samples_digest(job: Job) -> str | None:
+    """Return a digest of what decides which validation samples the job's evaluations score."""
+    validation = job.datasets.validation
+    if not validation:
+        return None
+    config = job.config
+    counts = validation.distinct_counts(config.eval_samples)
+    text = job.datasets.held_out_text["validation"]
+    return digest([text, list(map(int, counts)), config.data.seq_length, config.run.seed])
 
 
 def set_status(run_dir: Path, status: Status) -> None:
