@@ -1,7 +1,9 @@
-"""The walk-throughs' commands and programs work as printed, in one process and on tiny models."""
+"""The quick start and the walk-throughs work as printed, in one process and on tiny models."""
 
+import contextlib
 import gzip
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import transformers as hf
 
+import megalm
 from megalm.cli import main
 from tests.downstream.helpers import mean_pooled, read_records, read_table, write_table
 from tests.helpers import ROOT, SHARED, needs_shared
@@ -20,7 +23,8 @@ from tests.integration.swedish import BANNER, swedish_articles
 from tests.models.blt.helpers import texts, write_jsonl
 
 TWO_STEPS = "train={steps: 2, global_batch_size: 8, micro_batch_size: 8, precision: fp32}"
-BLT_WALKTHROUGH_END = "Space and"  # the commands after this text are alternatives
+# One shell command: a line, with the here-document that it opens, if any.
+COMMAND = re.compile(r"^.*<<'END'\n(?:.*\n)*?END$|^.+$", re.MULTILINE)
 TINY = [
     TWO_STEPS,
     "model={layers: 1, hidden_size: 32, heads: 2}",
@@ -32,39 +36,52 @@ TINY = [
 def work_beside_the_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 def follow(page, overrides, until=None):
     """Run the shell and Python blocks of a page of the manual, and return the Python variables.
 
-    `overrides` holds extra arguments, by the name of a command or of its config file. The page is
-    read only as far as the text `until`.
+    `overrides` holds extra arguments, by the name of a command, a script or a config file. The page
+    is read only as far as the heading `until`.
     """
     text = (ROOT / "docs" / page).read_text()
     if until:
-        text = text.partition(until)[0]
+        text = text[: text.index(f"# {until}\n")]
     variables = {}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(block, variables)
         else:
-            for line in block.replace("\\\n", "").splitlines():
-                run_command(line, overrides)
+            for command in COMMAND.findall(block.replace("\\\n", "")):
+                run_command(command, overrides)
     return variables
 
 
 def run_command(line, overrides):
-    """Run one shell line, megalm's in this process. Training under torchrun is `megalm train`."""
+    """Run one shell command. Training under torchrun becomes `megalm train`."""
     line = re.sub(r"^torchrun --nproc-per-node 8 examples/pretrain_\w+\.py", "megalm train", line)
-    program, command, *arguments = shlex.split(line)
-    if program == "python":
-        subprocess.run([sys.executable, command, *arguments, *overrides[command]], check=True)
-        return
-    assert program == "megalm"
+    if line.startswith("megalm "):
+        run_megalm(line, overrides)
+    else:
+        script = line.split()[1]
+        line = " ".join([line, *overrides.get(script, [])])
+        subprocess.run(["bash", "-c", line], check=True)
+
+
+def run_megalm(line, overrides):
+    """Run a line of `megalm` in this process, which saves importing torch again."""
+    line, _, output_file = line.partition(" > ")
+    _, command, *arguments = shlex.split(line)
     if "--config" in arguments:
         config = Path(arguments[arguments.index("--config") + 1])
         arguments += overrides.get(config.stem, [])
-    main([command, *arguments, *overrides.get(command, [])])
+    arguments += overrides.get(command, [])
+    if output_file:
+        with Path(output_file).open("w") as output, contextlib.redirect_stdout(output):
+            main([command, *arguments])
+    else:
+        main([command, *arguments])
 
 
 def read_r2(folder):
@@ -92,6 +109,24 @@ def write_tagged_sentences():
 
 
 @pytest.mark.extra
+def test_the_quick_start_learns_from_text_that_every_reader_has(capsys):
+    variables = follow("quickstart.md", {})
+    model = variables["write"].model
+    assert type(model).__name__ == "Qwen3ForCausalLM"
+    (test_loss,) = re.findall(r"corpus\S*: loss ([\d.]+)", capsys.readouterr().out)
+    assert float(test_loss) < np.log(model.config.vocab_size) - 2  # far better than guessing
+
+
+@pytest.mark.extra
+def test_a_nemo_bert_config_is_checked_tried_and_converted():
+    offline = ["tokenizer.name=demo:wordpiece"]
+    follow("other-trainers.md", {"check": offline}, until="Train")
+    assert Path("runs/trial/checkpoints/step_00000020").is_dir()
+    native = megalm.load_config("native.yaml", offline)
+    assert (native.model.layers, native.schedule.floor_steps) == (12, 50_000)
+
+
+@pytest.mark.extra
 def test_the_swedish_bert_walkthrough_exports_tags_and_embeds(capsys):
     Path("scraped").mkdir()
     for seed, name in enumerate(("wikipedia", "news")):
@@ -101,8 +136,7 @@ def test_the_swedish_bert_walkthrough_exports_tags_and_embeds(capsys):
     tiny = [*TINY, "train={global_batch_size: 8, micro_batch_size: 1}", "phases.0.from_step=2"]
     follow("swedish-bert.md", {"bert-swedish": tiny, "examples/clean_text.py": ["--tasks=1"]})
 
-    with gzip.open("corpora/news.jsonl/00000.jsonl.gz") as lines:
-        assert [json.loads(line)["text"] for line in lines] == articles
+    assert [record["text"] for record in read_records("corpora/news.jsonl")] == articles
 
     fill_mask = hf.pipeline("fill-mask", "bert-swedish")
     assert fill_mask.model.config.max_position_embeddings == 512
@@ -143,15 +177,20 @@ def test_the_smiles_walkthrough_embeds_molecules_and_learns_an_assay(capsys):
 
 
 @pytest.mark.extra
-def test_the_blt_walkthrough_exports_both_formats():
-    write_jsonl(Path("corpus.jsonl"), texts(50))
+def test_the_blt_walkthrough_exports_patches_and_continues():
+    documents = texts(100)
+    write_jsonl(Path("corpus.jsonl"), documents[:50])
+    write_jsonl(Path("new.jsonl"), documents[50:])
     overrides = {
         "entropy-small": ["train={steps: 25, global_batch_size: 8}", "model.layers=1"],
         "blt-small": [TWO_STEPS, "model.layers=1"],
     }
-    follow("blt.md", overrides, until=BLT_WALKTHROUGH_END)
+    follow("blt.md", overrides)
     assert Path("blt-hf/model.safetensors").exists()
     assert Path("blt-meta/entropy_model").is_dir()
+    assert Path("data/corpus.patches.bin").exists()
+    for run in ("space", "new"):
+        assert Path(f"runs/{run}/checkpoints/step_00000002").is_dir()
 
 
 @needs_shared
@@ -159,7 +198,7 @@ def test_the_blt_walkthrough_exports_both_formats():
 @pytest.mark.timeout(1800)
 def test_a_blt_learns_shakespeare(capsys):
     Path("corpus.jsonl").symlink_to(SHARED / "data/tinyshakespeare.jsonl")
-    follow("blt.md", {}, until=BLT_WALKTHROUGH_END)
+    follow("blt.md", {}, until="Patching a large corpus")
     (bits_per_byte,) = re.findall(
         r"corpus: loss .*, bits per byte ([\d.]+)", capsys.readouterr().out
     )
