@@ -25,6 +25,7 @@ from tests.models.blt.helpers import texts, write_jsonl
 TWO_STEPS = "train={steps: 2, global_batch_size: 8, micro_batch_size: 8, precision: fp32}"
 # One shell command: a line, with the here-document that it opens, if any.
 COMMAND = re.compile(r"^.*<<'END'\n(?:.*\n)*?END$|^.+$", re.MULTILINE)
+FOR_EIGHT_RANKS = ["train.micro_batch_size=1"]  # so that a tiny batch divides among them
 TINY = [
     TWO_STEPS,
     "model={layers: 1, hidden_size: 32, heads: 2}",
@@ -151,7 +152,7 @@ def test_the_swedish_bert_walkthrough_exports_tags_and_embeds(capsys):
 
 def test_the_gpt_walkthrough_ends_with_a_transformers_pipeline():
     write_jsonl(Path("corpus.jsonl"), texts())
-    variables = follow("gpt.md", {"gpt-125m": TINY})
+    variables = follow("gpt.md", {"gpt-125m": TINY, "check": FOR_EIGHT_RANKS})
     assert type(variables["write"].model).__name__ == "GPT2LMHeadModel"
 
 
@@ -167,7 +168,7 @@ def test_the_smiles_walkthrough_embeds_molecules_and_learns_an_assay(capsys):
     write_table("molecules.csv", id=range(162), smiles=library)
     write_table("assay.csv", smiles=molecules, value=oxygens)
     tiny = [*TINY, "data.max_unknown=0.01"]  # for the name among the molecules
-    follow("smiles-bert.md", {"bert-smiles": tiny})
+    follow("smiles-bert.md", {"bert-smiles": tiny, "check": FOR_EIGHT_RANKS})
     expected = mean_pooled("runs/bert-smiles/export", library)
     np.testing.assert_allclose(np.load("molecules.npy"), expected, atol=1e-4)
     assert "truncated to 48 tokens. The first: molecules.csv, line 162" in capsys.readouterr().out
@@ -219,5 +220,5 @@ def test_the_smiles_bert_fine_tunes_on_a_chembl_assay():
         "schedule.warmup_steps=30",
         "train={steps: 3000, global_batch_size: 32, micro_batch_size: 32, precision: fp32}",
     ]
-    follow("smiles-bert.md", {"bert-smiles": small})
+    follow("smiles-bert.md", {"bert-smiles": small, "check": FOR_EIGHT_RANKS})
     assert read_r2("assay-model") > max(read_r2("assay-random"), 0.2)
