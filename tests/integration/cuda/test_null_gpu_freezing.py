@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.helpers import series
 from tests.integration.cuda.null_helpers import (
     NULL_GPU_MARKS,
     exhaustive,
@@ -30,9 +29,8 @@ def test_ranks_agree_through_both_stages(tmp_path, kernels, precision, fsdp):
         using(kernels, precision),
         f"parallel.fsdp={fsdp}",
         "phases=[{from_step: 2, train: {only: embeddings}}, {from_step: 5, train: {only: null}}]",
-        "log.every=1",
     )
     for steps in train_on_ranks(tmp_path, 2, *settings):
         assert steps[-1].waits == 1
-    _, first, second, third, fourth, *_ = series(tmp_path / "run", "flops")
-    assert second - first < fourth - third
+        assert (steps[-1].replays > 0) == (kernels == "torch" and not fsdp)
+    assert "train.only was embeddings and is now None" in (tmp_path / "log").read_text()
