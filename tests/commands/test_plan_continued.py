@@ -52,6 +52,7 @@ def test_the_planned_run_trains_the_named_model_within_the_budget(tmp_path, caps
     assert tree["model"] == {"family": family}
     assert "tokenizer" not in tree
     assert "phases" not in tree
+    assert tree["optimizer"]["lr"] == 6e-4  # 0.2 / its width would be ten times that
     run = train("run.yaml")
     assert summary["limit"] == "compute"
     assert series(run, "flops")[-1] == pytest.approx(1e10, rel=0.15 if family == "blt" else 0.05)

@@ -79,7 +79,7 @@ def choose_embedding_stage(choices: Choices, tokens: float) -> None:
 def choose_optimizer(choices: Choices, start: Start, width: int) -> None:
     """Set the optimizer and its rates, for a model of this width."""
     choices.choose("optimizer.name", "adamw", "as most published models were trained with")
-    reason = "0.2 / the width, well below the rate for random weights"
+    reason = "0.2 / the width, and at most 0.0006"
     lr = choices.choose_number("optimizer.lr", rules.continued_lr(width), reason)
     if start.has_new_tokenizer:
         factor = rules.NEW_EMBEDDING_LR_FACTOR

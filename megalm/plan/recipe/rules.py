@@ -124,6 +124,7 @@ REPLAY_SHARE = 0.25
 # a small corpus by heart.
 MAX_CONTINUED_EPOCHS = 4
 MAX_CONTINUED_LENGTH = 4096
+_MAX_CONTINUED_LR = 6e-4  # the default of `optimizer.lr`
 CONTINUED_WARMUP_SHARE = 0.01  # as in 2403.08763, which finds that the length matters little
 # New tokens' rows are trained first, while the rest is frozen (2012.05628, 2402.14714). The share
 # of the run and the factor on their rate are megalm's own.
@@ -137,7 +138,7 @@ def continued_lr(width: int) -> float:
     It gives 2.6e-4 for RoBERTa-base, which has been continued at 1e-4 to 5e-4 (2004.10964). For
     Llama 2 7B it gives 4.9e-5, a sixth of the rate of that model's own training.
     """
-    return two_digits(0.2 / width)
+    return min(two_digits(0.2 / width), _MAX_CONTINUED_LR)
 
 
 def held_out_share(tokens: float, documents: float) -> float:
