@@ -10,7 +10,7 @@ FINETUNE = ["accelerate>=1.1", "scikit-learn>=1.4", "seqeval>=1.2"]
 
 setup(
     name="megalm",
-    version="0.1.0",
+    version="0.3.0",
     description="Scale-out pretraining of language models on Megatron-Core",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -66,6 +66,7 @@ setup(
             *FINETUNE,
             *TASKS,
             "import-linter",
+            "markdown-it-py",
             "mypy",
             "pytest",
             "pytest-timeout",

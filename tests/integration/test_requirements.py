@@ -1,9 +1,10 @@
-"""The bounds in setup.py admit the supported containers' versions, and none that cannot run."""
+"""setup.py has the changelog's version, and its bounds admit only versions that can run."""
 
 import re
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.helpers import ROOT
 
@@ -19,3 +20,10 @@ from tests.helpers import ROOT
 def test_a_lower_bound_admits_only_working_versions(package, version, is_admitted):
     (line,) = re.findall(rf'"({package}>=[^"]+)"', (ROOT / "setup.py").read_text())
     assert Requirement(line).specifier.contains(version, prereleases=True) == is_admitted
+
+
+def test_the_version_is_that_of_the_latest_release_in_the_changelog():
+    (version,) = re.findall(r'version="([^"]+)"', (ROOT / "setup.py").read_text())
+    headings = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert headings[0] == version
+    assert headings == sorted(set(headings), key=Version, reverse=True)
