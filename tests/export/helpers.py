@@ -1,6 +1,9 @@
 """Helpers that export a model, load it in `transformers` and compare the two."""
 
 import json
+import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +11,12 @@ import transformers as hf
 
 from megalm.cli import main
 from tests.helpers import write_config
+
+OLDER = Path(os.environ.get("MEGALM_OLDER_TRANSFORMERS", Path(sys.prefix, "transformers-4.57")))
+needs_older = pytest.mark.skipif(
+    not (OLDER / "transformers").is_dir(),
+    reason=f"transformers 4.57 is not in {OLDER}, where `make setup` puts it",
+)
 
 LLAMA = {"positions": "rope", "norm": "rmsnorm", "activation": "swiglu", "bias": False}
 CLASSES = {

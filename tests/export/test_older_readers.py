@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -20,19 +19,13 @@ from megalm.data.tokenizers.load import load_tokenizer
 from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer
 from megalm.export.transformers4 import adapt_for_transformers4, with_transformers4_keys
 from tests.export import older_reader
-from tests.export.helpers import LLAMA, config_of, export
+from tests.export.helpers import LLAMA, OLDER, config_of, export, needs_older
 from tests.export.hf_models import GROUPED, IDS, LLAMA3, SETTINGS, SHAPE, WINDOW, YARN
 from tests.helpers import train, write_short_texts
 from tests.models.blt.helpers import META_BLT, META_ENTROPY, write_meta_model
 from tests.models.helpers import randomized
 
 pytestmark = pytest.mark.extra
-
-OLDER = Path(os.environ.get("MEGALM_OLDER_TRANSFORMERS", Path(sys.prefix, "transformers-4.57")))
-needs_older = pytest.mark.skipif(
-    not (OLDER / "transformers").is_dir(),
-    reason=f"transformers 4.57 is not in {OLDER}, where `make setup` puts it",
-)
 
 TEXTS = [
     "The value of x",

@@ -20,8 +20,7 @@ from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer
 from megalm.data.tokenizers.verify import tied_pieces
 from tests.data.readers.sample_files import jsonl, save
 from tests.export import older_reader
-from tests.export.helpers import export, refusal
-from tests.export.test_older_readers import OLDER, needs_older
+from tests.export.helpers import OLDER, export, needs_older, refusal
 from tests.helpers import SHARED, exhaustive, needs_shared, saved_tensors, train, write_config
 from tests.models.helpers import HF_SHAPE, randomized
 from tests.pretrained.hf_folders import UNSET_SHAPE
