@@ -8,7 +8,7 @@ from pathlib import Path
 from megalm.commands import arguments
 from megalm.runtime.outputs import claim_folder
 
-_PATTERNS = ("pretrain_*.py", "own_*.py", "configs/*.yaml", "slurm/*.sbatch")
+_PATTERNS = ("[!_]*.py", "configs/*.yaml", "slurm/*.sbatch")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
