@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from megalm.data.cache import Cache
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.hashes import hash_documents
 from megalm.training.data.hashed_source import split_by_content

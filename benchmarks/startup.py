@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalm.config import RunConfig, parse_config
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.runtime.libraries import import_megatron
 
 import_megatron()  # before any module that imports Megatron

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import megalm
 from megalm import UserError, doctor
 from megalm.config import Layout
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.guarded_file import GuardedFile
 from megalm.data.indexed.spans import Spans
 from megalm.data.sampling.mixture import Component, Mixture

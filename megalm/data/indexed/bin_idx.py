@@ -1,7 +1,7 @@
-"""Megatron's `.bin`/`.idx` format, written and read in order with a fixed amount of memory.
+"""Megatron's `.bin`/`.idx` format, and a reader of it that needs a fixed amount of memory.
 
 Megatron's own classes import torch and keep a new index in Python lists, so preprocessing uses
-these instead. Training needs random access, and reads through `Corpus`.
+this module and `bin_idx_writer`. Training needs random access, and reads through `Corpus`.
 
 The .bin holds all token ids end to end. They are divided into sequences, and a document is some
 number of consecutive sequences. The .idx has a header and three tables:
@@ -14,40 +14,26 @@ If some documents are conversations, a mark follows the tables. Megatron does no
 `loss_masks` says how their sequences then tell which tokens are scored.
 """
 
-import json
-import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megalm.errors import UserError
-from megalm.files import atomic_replace, fsync, write_atomically
-from megalm.runtime.locks import LockLost, check_leases
-from megalm.runtime.outputs import io_error_cause
+from megalm.files import atomic_replace
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _MAGIC = b"MMIDIDX\x00\x00"
 _INDEX_VERSION = 1
-_CONVERSATIONS_MARK = b"megalm loss masks 1"
+CONVERSATIONS_MARK = b"megalm loss masks 1"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # by Megatron's codes
-_INT32_BYTES = 4
-_INT64_BYTES = 8
-_BLOCK_VALUES = 1 << 18  # the most that is read into memory at once
+INT32_BYTES = 4
+INT64_BYTES = 8
+BLOCK_VALUES = 1 << 18  # the most that is read into memory at once
 _MAPPED_TOKENS = 1 << 24  # a longer document is memory-mapped; some tools store a corpus as one
-
-# A writer appends to these spool files in PREFIX.partial: the future .bin, the sequences' lengths,
-# the document index without its leading 0, the input records that were rejected as bad, and the
-# pairs of a document's hash and length, which do not go into the dataset.
-_SPOOL_FILES = ("values", "lengths", "ends", "rejects", "hashes")
-_OWNER_MARKER = "lock"  # an empty file, which shows that a writer made the folder's other files
-_WRITER_FILES = (*_SPOOL_FILES, "index", "progress.json*", "companion.[0-9]", _OWNER_MARKER)
-_PROGRESS_VERSION = 1
-_HASH_RECORD = np.dtype([("hash", "<u8"), ("length", "<i8")])
 
 
 class IndexHeader(NamedTuple):
@@ -60,17 +46,22 @@ class IndexHeader(NamedTuple):
     @property
     def offsets_position(self) -> int:
         """The byte of the .idx at which the table of the sequences' offsets begins."""
-        return HEADER.size + _INT32_BYTES * self.sequences
+        return HEADER.size + INT32_BYTES * self.sequences
 
     @property
     def document_index_position(self) -> int:
         """The byte of the .idx at which the document index begins."""
-        return self.offsets_position + _INT64_BYTES * self.sequences
+        return self.offsets_position + INT64_BYTES * self.sequences
 
     @property
     def end_position(self) -> int:
         """The byte of the .idx at which the tables end."""
-        return self.document_index_position + _INT64_BYTES * (self.documents + 1)
+        return self.document_index_position + INT64_BYTES * (self.documents + 1)
+
+    def to_bytes(self) -> bytes:
+        """Return the header as the .idx has it."""
+        dtype_code = next(code for code, name in _DTYPES.items() if self.dtype == name)
+        return HEADER.pack(_MAGIC, _INDEX_VERSION, dtype_code, self.sequences, self.documents + 1)
 
 
 def parse_header(first_bytes: bytes, file_size: int) -> IndexHeader:
@@ -94,10 +85,10 @@ def has_conversations_mark(index: Path, header: IndexHeader) -> bool:
     """Return whether an .idx says that it has loss masks. Raise `ValueError` if it is cut there."""
     with index.open("rb") as file:
         file.seek(header.end_position)
-        mark = file.read(len(_CONVERSATIONS_MARK))
-    if mark not in (b"", _CONVERSATIONS_MARK) and _CONVERSATIONS_MARK.startswith(mark):
+        mark = file.read(len(CONVERSATIONS_MARK))
+    if mark not in (b"", CONVERSATIONS_MARK) and CONVERSATIONS_MARK.startswith(mark):
         raise ValueError("the .idx is cut short")
-    return mark == _CONVERSATIONS_MARK
+    return mark == CONVERSATIONS_MARK
 
 
 def check_document_index(first_entry: int, last_entry: int, sequences: int) -> None:
@@ -121,213 +112,11 @@ def rejects_file(prefix: Path) -> Path:
     return Path(f"{prefix}.rejects.jsonl")
 
 
-def was_killed_in_commit(prefix: Path) -> bool:
-    """Return whether a writer was killed while it renamed its files to `prefix`."""
-    folder = Path(f"{prefix}.partial")
-    has_new_index = (folder / _OWNER_MARKER).is_file() and (folder / "index").is_file()
-    return has_new_index and not os.path.lexists(f"{prefix}.idx")
-
-
 def copy_bin_idx(source_prefix: Path, target_prefix: Path) -> None:
     """Copy a dataset's .bin and .idx, replacing each target atomically."""
     for suffix in (".bin", ".idx"):
         with atomic_replace(Path(f"{target_prefix}{suffix}")) as partial:
             shutil.copyfile(f"{source_prefix}{suffix}", partial)
-
-
-class BinIdxWriter:
-    """A context manager that writes an indexed dataset, and can continue an interrupted one.
-
-    All files lie in the folder `PREFIX.partial` until `commit`. `save` records the progress there
-    with a note, in which the caller describes its own state. If a later writer finds that record
-    and `can_resume(note)` is true, it continues from that point, and `self.note` is the note.
-
-    The caller must keep other jobs away from the prefix.
-    """
-
-    def __init__(
-        self, prefix: Path, dtype: Any, can_resume: Callable[[Any], bool] = lambda _: False
-    ) -> None:
-        self._prefix = prefix
-        self._dtype = np.dtype(dtype)
-        self._can_resume = can_resume
-        self.folder = Path(f"{prefix}.partial")
-        self.note: Any = None
-        self.keeps_progress = False  # the caller sets this to keep the folder after a failure
-        self.has_conversations = False  # the caller sets this before `commit`
-
-    def __enter__(self) -> Self:
-        """Open the partial folder, at the last `save` if that can be resumed, and else empty."""
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._check_no_foreign_files()
-            (self.folder / _OWNER_MARKER).touch()
-            self._spools = {name: (self.folder / name).open("ab") for name in _SPOOL_FILES}
-            self._truncate_to_saved_progress()
-        except OSError as error:
-            raise self._write_error(error) from None
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """Delete the partial folder unless it is still needed. Turn `OSError` into `UserError`."""
-        for file in self._spools.values():
-            with suppress(OSError):  # only after a failure is anything left to flush
-                file.close()
-        # Delete the folder, unless another job has taken it over or a later try can resume it.
-        is_taken_over = isinstance(error, LockLost)
-        can_be_resumed = error is not None and self.keeps_progress
-        if not (is_taken_over or can_be_resumed):
-            with suppress(OSError):
-                for path in self._existing_writer_files():
-                    path.unlink()
-                self.folder.rmdir()
-        if isinstance(error, OSError):
-            raise self._write_error(error) from None
-
-    def add_values(self, values: np.ndarray) -> None:
-        """Append token ids. `add_lengths` says how they divide into sequences and documents."""
-        for start in range(0, len(values), _BLOCK_VALUES):
-            block = values[start : start + _BLOCK_VALUES]
-            self._spools["values"].write(np.ascontiguousarray(block, self._dtype).data)
-
-    def add_lengths(self, lengths: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Append whole documents to the index.
-
-        `lengths` has the tokens of each sequence, and `counts` the sequences of each document.
-        Without `counts`, each sequence is a document.
-        """
-        if counts is None:
-            counts = np.ones_like(lengths)
-        earlier_sequences = self._spools["lengths"].tell() // _INT32_BYTES
-        document_ends = earlier_sequences + np.cumsum(counts, dtype="<i8")
-        self._spools["lengths"].write(lengths.astype("<i4").data)
-        self._spools["ends"].write(document_ends.data)
-
-    def add_reject(self, line: bytes) -> None:
-        """Append a line to the file of rejected records."""
-        self._spools["rejects"].write(line)
-
-    def add_hashes(self, hashes: np.ndarray, lengths: np.ndarray) -> None:
-        """Keep some documents' hashes and lengths for `read_hashes`, also after a resume."""
-        records = np.empty(len(hashes), _HASH_RECORD)
-        records["hash"] = hashes
-        records["length"] = lengths
-        self._spools["hashes"].write(records.tobytes())
-
-    def read_hashes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield all hashes and lengths that `add_hashes` was given, in blocks."""
-        spool = self._spools["hashes"]
-        spool.flush()
-        count = spool.tell() // _HASH_RECORD.itemsize
-        for block in _read_blocks(self.folder / "hashes", _HASH_RECORD, count=count):
-            yield block["hash"], block["length"]
-
-    def save(self, note: object) -> None:
-        """Record that a later writer can resume from this point. `note` is stored as JSON."""
-        check_leases()  # raises `LockLost` if another job has taken over the prefix
-        record = {"format_version": _PROGRESS_VERSION, "sizes": self._sync_spools(), "note": note}
-        write_atomically(self.folder / "progress.json", json.dumps(record))
-
-    def commit(self, companions: Mapping[Path, str] = {}) -> None:
-        """Write the .idx, and give all files their final names.
-
-        `companions` maps the paths of other files that must appear with the dataset to their text.
-        """
-        check_leases()
-        sizes = self._sync_spools()
-        final_paths: dict[Path, Path] = {}  # in the order of the renames
-        for number, (final_path, text) in enumerate(companions.items()):
-            companion = self.folder / f"companion.{number}"
-            companion.write_text(text, encoding="utf-8")
-            fsync(companion)
-            final_paths[companion] = final_path
-        if sizes["rejects"]:
-            final_paths[self.folder / "rejects"] = rejects_file(self._prefix)
-        final_paths[self.folder / "values"] = Path(f"{self._prefix}.bin")
-        new_index = self._write_index(
-            sequences=sizes["lengths"] // _INT32_BYTES, documents=sizes["ends"] // _INT64_BYTES
-        )
-        final_index = Path(f"{self._prefix}.idx")
-        final_paths[new_index] = final_index
-
-        # The old .idx is deleted first and the new one is renamed last, so that an .idx never lies
-        # beside the wrong .bin.
-        final_index.unlink(missing_ok=True)
-        rejects_file(self._prefix).unlink(missing_ok=True)
-        for path, final_path in final_paths.items():
-            path.replace(final_path)
-
-    def _check_no_foreign_files(self) -> None:
-        """Raise `UserError` if the folder has files with a writer's names that no writer made."""
-        existing = self._existing_writer_files()
-        marker = self.folder / _OWNER_MARKER
-        if existing and not (marker.is_file() and marker.stat().st_size == 0):
-            raise UserError(
-                f"{self.folder} holds {', '.join(file.name for file in existing)}, which megalm "
-                "did not write and would replace. Move that folder, or choose another prefix."
-            )
-
-    def _existing_writer_files(self) -> list[Path]:
-        return [file for pattern in _WRITER_FILES for file in self.folder.glob(pattern)]
-
-    def _sync_spools(self) -> dict[str, int]:
-        """Flush the spool files to the disk, and return their sizes in bytes."""
-        sizes = {}
-        for name, file in self._spools.items():
-            _sync(file)
-            sizes[name] = file.tell()
-        return sizes
-
-    def _truncate_to_saved_progress(self) -> None:
-        """Truncate the spool files to the last `save` if that can be resumed, or else to 0."""
-        sizes = dict.fromkeys(_SPOOL_FILES, 0)
-        progress_file = self.folder / "progress.json"
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # missing or damaged
-            saved = json.loads(progress_file.read_bytes())
-            has_saved_data = all(
-                file.tell() >= saved["sizes"][name] for name, file in self._spools.items()
-            )
-            is_this_format = saved["format_version"] == _PROGRESS_VERSION
-            if is_this_format and has_saved_data and self._can_resume(saved["note"]):
-                sizes = saved["sizes"]
-                self.note = saved["note"]
-        if self.note is None:
-            progress_file.unlink(missing_ok=True)
-        for name, file in self._spools.items():
-            file.truncate(sizes[name])
-            file.seek(sizes[name])
-
-    def _write_index(self, sequences: int, documents: int) -> Path:
-        """Assemble the .idx from the spool files, block by block, and return its temporary path."""
-        dtype_code = next(code for code, name in _DTYPES.items() if self._dtype == name)
-        path = self.folder / "index"
-        with path.open("wb") as index:
-            index.write(HEADER.pack(_MAGIC, _INDEX_VERSION, dtype_code, sequences, documents + 1))
-            for lengths in _read_blocks(self.folder / "lengths", "<i4", count=sequences):
-                index.write(lengths.data)
-
-            earlier_tokens = 0
-            for lengths in _read_blocks(self.folder / "lengths", "<i4", count=sequences):
-                end_tokens = earlier_tokens + np.cumsum(lengths, dtype="<i8")
-                byte_offsets = (end_tokens - lengths) * self._dtype.itemsize
-                index.write(byte_offsets.data)
-                earlier_tokens = end_tokens[-1]
-
-            index.write(bytes(_INT64_BYTES))  # the document index begins with 0
-            for document_ends in _read_blocks(self.folder / "ends", "<i8", count=documents):
-                index.write(document_ends.data)
-            if self.has_conversations:
-                index.write(_CONVERSATIONS_MARK)
-            _sync(index)
-        return path
-
-    def _write_error(self, error: OSError) -> UserError:
-        advice = "Make room, or choose another place"
-        if self.keeps_progress:
-            advice += f". The same command goes on from what {self.folder} holds"
-        return UserError(
-            f"Cannot write {self._prefix}.bin and .idx: {io_error_cause(error)}. {advice}."
-        )
 
 
 class BinIdxReader:
@@ -356,13 +145,13 @@ class BinIdxReader:
 
     def values(self) -> Iterator[np.ndarray]:
         """Yield all token ids, in blocks."""
-        return _read_blocks(self._bin, self.dtype, count=self.tokens)
+        return read_array_blocks(self._bin, self.dtype, count=self.tokens)
 
     def lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (tokens of each sequence, sequences of each document) for blocks of documents."""
         first_sequence = 0
-        second_entry = self._header.document_index_position + _INT64_BYTES
-        for ends in _read_blocks(self._idx, "<i8", count=self.documents, offset=second_entry):
+        second_entry = self._header.document_index_position + INT64_BYTES
+        for ends in read_array_blocks(self._idx, "<i8", count=self.documents, offset=second_entry):
             counts = np.diff(ends, prepend=first_sequence)
             end_sequence = int(ends[-1])
             if counts.min() < 0 or end_sequence > self.sequences:
@@ -395,11 +184,11 @@ class BinIdxReader:
 
     def _first_sequence(self, document: int) -> int:
         """Return a document's first sequence, or the number of sequences for one past the last."""
-        position = self._header.document_index_position + _INT64_BYTES * document
+        position = self._header.document_index_position + INT64_BYTES * document
         return int(np.fromfile(self._idx, "<i8", 1, offset=position)[0])
 
     def _sequence_lengths(self, start: int, end: int) -> np.ndarray:
-        position = HEADER.size + _INT32_BYTES * start
+        position = HEADER.size + INT32_BYTES * start
         return np.fromfile(self._idx, "<i4", end - start, offset=position)
 
     def _first_token(self, sequence: int) -> int:
@@ -411,21 +200,17 @@ class BinIdxReader:
         if sequence == 0:
             return 0
         previous = sequence - 1
-        position = self._header.offsets_position + _INT64_BYTES * previous
+        position = self._header.offsets_position + INT64_BYTES * previous
         (previous_byte_offset,) = np.fromfile(self._idx, "<i8", 1, offset=position).tolist()
         previous_length = int(self._sequence_lengths(previous, sequence)[0])
         return previous_byte_offset // self.dtype.itemsize + previous_length
 
 
-def _read_blocks(file: Path, dtype: Any, *, count: int, offset: int = 0) -> Iterator[np.ndarray]:
+def read_array_blocks(
+    file: Path, dtype: Any, *, count: int, offset: int = 0
+) -> Iterator[np.ndarray]:
     """Yield `count` values of a file from byte `offset` on, in blocks of a bounded size."""
     with file.open("rb") as content:
         content.seek(offset)
-        for start in range(0, count, _BLOCK_VALUES):
-            yield np.fromfile(content, dtype, min(_BLOCK_VALUES, count - start))
-
-
-def _sync(file: BinaryIO) -> None:
-    """Return once all that was written to the file is on the disk."""
-    file.flush()
-    os.fsync(file.fileno())
+        for start in range(0, count, BLOCK_VALUES):
+            yield np.fromfile(content, dtype, min(BLOCK_VALUES, count - start))

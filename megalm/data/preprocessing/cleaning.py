@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.duplicates import Duplicates, HashedDocuments, count_duplicates
 from megalm.data.indexed.hashes import HashSet
 from megalm.data.indexed.statistics import DatasetStatistics

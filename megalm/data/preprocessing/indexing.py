@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from megalm.data.cache import digest
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter, rejects_file
+from megalm.data.indexed.bin_idx import BinIdxReader, rejects_file
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.duplicates import HashedDocuments
 from megalm.data.indexed.hashes import framing_ids
 from megalm.data.indexed.sidecar import InputRange, RecordedTokenizer, Sidecar, join_adjacent

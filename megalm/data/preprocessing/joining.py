@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megalm.data.cache import digest
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter, rejects_file
+from megalm.data.indexed.bin_idx import BinIdxReader, rejects_file
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.blocks import DocumentBlock, read_blocks
 from megalm.data.indexed.duplicates import HashedDocuments
 from megalm.data.indexed.guarded_file import GuardedFile

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter
+from megalm.data.indexed.bin_idx import BinIdxReader
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.sidecar import Sidecar, join_adjacent
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing.cleaning import Cleaning

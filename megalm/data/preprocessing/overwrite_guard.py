@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from megalm.data.cache import digest
-from megalm.data.indexed.bin_idx import rejects_file, was_killed_in_commit
+from megalm.data.indexed.bin_idx import rejects_file
+from megalm.data.indexed.bin_idx_writer import was_killed_in_commit
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.readers.input_files import is_url
 from megalm.errors import UserError

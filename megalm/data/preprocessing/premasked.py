@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.input_files import InputFile
 from megalm.data.readers.splits import detect_splits

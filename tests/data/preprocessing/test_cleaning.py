@@ -14,7 +14,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megalm.cli import main
 from megalm.data.indexed import bin_idx, blocks
 from megalm.data.indexed import hashes as hashing
-from megalm.data.indexed.bin_idx import BinIdxWriter
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.duplicates import HashedDocuments
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing import batches, indexing, joining
@@ -50,7 +50,7 @@ def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 700)
     monkeypatch.setattr(blocks, "_BLOCK_TOKENS", 300)
-    monkeypatch.setattr(bin_idx, "_BLOCK_VALUES", 50)
+    monkeypatch.setattr(bin_idx, "BLOCK_VALUES", 50)
     write_vocabulary(tmp_path)
     write_records(Path("in.jsonl"), [{"text": text} for text in TEXTS])
 
@@ -238,7 +238,7 @@ def test_flags_that_cannot_work_are_refused(capsys, flags, message):
 
 @pytest.mark.parametrize("copies", [1, 2, 50])
 def test_a_document_takes_under_32_bytes(monkeypatch, copies):
-    monkeypatch.setattr(bin_idx, "_BLOCK_VALUES", 4096)
+    monkeypatch.setattr(bin_idx, "BLOCK_VALUES", 4096)
     documents = 200_000
     distinct = np.random.default_rng(0).integers(0, 2**64, documents // copies, np.uint64)
     hashes = np.tile(distinct, copies)

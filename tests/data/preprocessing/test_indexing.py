@@ -16,7 +16,8 @@ from megalm import UserError
 from megalm.cli import main
 from megalm.data.cache import Cache
 from megalm.data.indexed import bin_idx as pairs
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter
+from megalm.data.indexed.bin_idx import BinIdxReader
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.preprocessing import batches, document_encoder, indexing
 from megalm.data.readers import ranges
@@ -30,7 +31,7 @@ EAGER = """
 import os, sys
 from megalm.cli import main
 from megalm.data.preprocessing import batches, indexing
-from megalm.data.indexed import bin_idx
+from megalm.data.indexed import bin_idx_writer
 batches._BATCH_CHARACTERS, indexing._SECONDS_BETWEEN_SAVES = 200, 0
 {}
 main(["preprocess", "--input=in", "--output-prefix=a", "--tokenizer-model=bytes", *sys.argv[1:]])
@@ -43,7 +44,7 @@ def corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 200)
     monkeypatch.setattr(indexing, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(pairs, "_BLOCK_VALUES", 7)
+    monkeypatch.setattr(pairs, "BLOCK_VALUES", 7)
     for n, compression in enumerate(("", ".gz", "")):
         save(tmp_path / f"in/{n}.jsonl", jsonl(TEXTS[30 * n : 30 * n + 30]), compression)
     return tmp_path / "in"
@@ -233,7 +234,7 @@ def test_a_killed_job_goes_on_where_it_was(tmp_path, corpus, capsys, monkeypatch
     flags = ("--on-error=skip", "--workers=2")
     for call in (4, 9):  # the pipes close only once the workers have gone too
         assert (
-            run_job(killed_at("bin_idx.BinIdxWriter.save", call), *flags).returncode
+            run_job(killed_at("bin_idx_writer.BinIdxWriter.save", call), *flags).returncode
             == -signal.SIGKILL
         )
     assert not list(tmp_path.glob("*.idx")) + list(tmp_path.glob("*.bin"))
@@ -255,7 +256,7 @@ def test_a_killed_job_goes_on_where_it_was(tmp_path, corpus, capsys, monkeypatch
 @pytest.mark.extra
 @pytest.mark.parametrize(("file", "resumes"), [("0.jsonl", False), ("2.jsonl", True)])
 def test_only_changes_to_what_was_read_start_the_job_anew(tmp_path, corpus, file, resumes, capsys):
-    run_job(killed_at("bin_idx.BinIdxWriter.save", 4))
+    run_job(killed_at("bin_idx_writer.BinIdxWriter.save", 4))
     save(corpus / file, jsonl(["new"]))
     texts = [*TEXTS[:60], "new"] if resumes else ["new", *TEXTS[30:]]
     assert pair(preprocess("in", tmp_path / "a")) == expected(tmp_path, texts)
@@ -266,7 +267,7 @@ def test_only_changes_to_what_was_read_start_the_job_anew(tmp_path, corpus, file
 @pytest.mark.parametrize("rename", [1, 2, 3])
 def test_a_kill_never_leaves_values_beside_another_runs_index(tmp_path, corpus, rename):
     prefix = preprocess(corpus, tmp_path / "a", "--max-tokens=99")
-    dying = killed_at("bin_idx.Path.replace", rename)
+    dying = killed_at("bin_idx_writer.Path.replace", rename)
     assert run_job(f"indexing._SECONDS_BETWEEN_SAVES = 99\n{dying}").returncode == -signal.SIGKILL
     assert not (tmp_path / "a_text_document.idx").exists()
     preprocess(corpus, tmp_path / "a")

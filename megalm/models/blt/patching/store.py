@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxReader, BinIdxWriter, copy_bin_idx
+from megalm.data.indexed.bin_idx import BinIdxReader, copy_bin_idx
+from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.tokenizers.byte import ByteTokenizer
 from megalm.errors import UserError
