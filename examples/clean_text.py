@@ -21,13 +21,13 @@ import sys
 import sysconfig
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from icu4py.breakers import WordBreaker
 
+from megalm.commands import arguments, reading_flags
 from megalm.data.readers.conversations import Conversation
 from megalm.data.readers.input_files import InputFile, is_url, list_files
 from megalm.data.readers.ranges import RecordReader, split_into_ranges
@@ -57,6 +57,8 @@ MINHASH = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
 GOPHER_MIN_WORDS = 50
 # Gopher wants a mean of three characters to a word, which good text in these may not have.
 SHORT_WORD_LANGUAGES = ("ja", "ko", "vi", "wuu", "yue", "zh")
+
+type Stage = tuple[str, int, list]  # its name, its number of tasks, and its pipeline
 
 
 class Words(WhitespaceTokenizer):
@@ -154,15 +156,14 @@ def build_filters(args: argparse.Namespace) -> dict[str, BaseFilter]:
     }
 
 
-def build_stages(args: argparse.Namespace, files: list[InputFile]) -> list[tuple[str, int, list]]:
-    """Return the name, the number of tasks and the pipeline of each stage."""
+def build_stages(args: argparse.Namespace, files: list[InputFile]) -> list[Stage]:
+    """Return the stages, each of which needs all tasks of the one before it to have ended."""
     work = args.work
     signatures = str(work / "signatures")
     pairs = str(work / "pairs")
     clusters = str(work / "clusters")
 
-    options = ReadOptions((args.text_key,), args.encoding, args.text_unit)
-    reader = Reader(files, options, work / "removed/unreadable")
+    reader = Reader(files, reading_flags.read_options(args), work / "removed/unreadable")
     filters = build_filters(args)
     sign = minhash.MinhashDedupSignature(signatures, MINHASH, language=Words())
     match = minhash.MinhashDedupBuckets(signatures, pairs, config=MINHASH)
@@ -201,38 +202,26 @@ def build_stages(args: argparse.Namespace, files: list[InputFile]) -> list[tuple
 
 
 def format_report(work: Path) -> str:
-    """Return how many documents each step removed, and its most common reasons."""
-    counts: dict[str, Counter[str]] = {}
+    """Return how many documents each step removed, from the statistics of datatrove's tasks."""
+    totals: Counter[str] = Counter()
+    dropped: Counter[str] = Counter()
     for stage in ("filter", "dedup"):
-        for file in sorted(work.glob(f"logs/{stage}/stats/*.json")):
+        for file in work.glob(f"logs/{stage}/stats/*.json"):
             for step in json.loads(file.read_text(encoding="utf-8")):
                 if step["name"].isidentifier():  # it is one of the steps that this script names
-                    step_counts = counts.setdefault(step["name"], Counter())
-                    step_counts.update({k: n for k, n in step["stats"].items() if type(n) is int})
+                    totals[step["name"]] += step["stats"].get("total", 0)
+                    dropped[step["name"]] += step["stats"].get("dropped", 0)
 
-    kept = counts["unreadable"]["total"]
-    lines = [f"{kept:>11,} read"]
-    for name, step_counts in counts.items():
-        kept -= step_counts["dropped"]
-        reasons = [
-            f"{key.removeprefix('dropped_')} {count:,}"
-            for key, count in step_counts.most_common()
-            if key.startswith("dropped_")
-        ]
-        line = f"{step_counts['dropped']:>11,} removed: {name}"
-        if reasons:
-            line += f" ({', '.join(reasons[:4])}{', ...' if len(reasons) > 4 else ''})"
-        lines.append(line)
-    lines.append(f"{kept:>11,} kept")
-    lines.append(f"The removed documents are in {work / 'removed'}.")
+    read = totals["unreadable"]  # the first step sees every record
+    lines = [f"{read:>11,} read"]
+    lines += [f"{count:>11,} removed: {name}" for name, count in dropped.items()]
+    lines.append(f"{read - dropped.total():>11,} kept")
+    lines.append(f"The removed documents are in {work / 'removed'}, with the filters' reasons.")
     return "\n".join(lines) + "\n"
 
 
 def check_arguments(args: argparse.Namespace) -> None:
     """Raise `UserError` for an argument that cannot work."""
-    for name in ("min_words", "tasks", "workers", "slurm_memory"):
-        if getattr(args, name) < 1:
-            raise UserError(f"--{name.replace('_', '-')} must be at least 1.")
     languages = sorted(language_identifier().labels)
     if args.language not in languages:
         raise UserError(f"--language must be one of {', '.join(languages)}.")
@@ -245,10 +234,6 @@ def check_arguments(args: argparse.Namespace) -> None:
             raise UserError(f"--to and --work must be outside the input, {folder}.")
     if args.slurm_partition and shlex.quote(str(args.work)) != str(args.work):
         raise UserError(f"--work: datatrove's Slurm script cannot quote {args.work}. Use another.")
-    try:
-        "".encode(args.encoding)
-    except LookupError:
-        raise UserError(f"--encoding: {args.encoding} is no known text encoding.") from None
 
 
 def claim_folders(args: argparse.Namespace, files: list[InputFile]) -> None:
@@ -256,15 +241,15 @@ def claim_folders(args: argparse.Namespace, files: list[InputFile]) -> None:
 
     datatrove skips each task that has finished, whatever its input and options were.
     """
-    names = ("language", "min_words", "text_key", "encoding", "text_unit", "tasks", "to")
-    settings: dict[str, object] = {
-        f"--{name.replace('_', '-')}": str(getattr(args, name)) for name in names
+    settings = {
+        "--language": args.language,
+        "--min-words": args.min_words,
+        "--tasks": args.tasks,
+        "--to": str(args.to),
+        "--input": [file.identity for file in files],
+        "the flags for reading": str(reading_flags.read_options(args)),
+        "the script": hashlib.sha256(Path(__file__).read_bytes()).hexdigest(),
     }
-    settings["--input"] = [file.identity for file in files]
-    settings["the script"] = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-    for package in ("datatrove", "py3langid", "stopwordsiso"):
-        settings[f"the version of {package}"] = version(package)
-
     settings_file = args.work / "settings.json"
     if settings_file.exists():
         earlier = json.loads(settings_file.read_text(encoding="utf-8"))
@@ -283,7 +268,7 @@ def claim_folders(args: argparse.Namespace, files: list[InputFile]) -> None:
         settings_file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def run_locally(args: argparse.Namespace, stages: list[tuple[str, int, list]]) -> None:
+def run_locally(args: argparse.Namespace, stages: list[Stage]) -> None:
     for name, tasks, pipeline in stages:
         print(f"Running the stage {name}", flush=True)
         logs = str(args.work / "logs" / name)
@@ -296,7 +281,7 @@ def run_locally(args: argparse.Namespace, stages: list[tuple[str, int, list]]) -
             executor.run()
 
 
-def submit(args: argparse.Namespace, stages: list[tuple[str, int, list]]) -> None:
+def submit(args: argparse.Namespace, stages: list[Stage]) -> None:
     """Submit each stage as a job array that waits for the one before it."""
     executor = None
     for name, tasks, pipeline in stages:
@@ -348,20 +333,23 @@ def absolute_path(name: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
+    positive = arguments.number(int, 1)
     add("--input", nargs="+", required=True, help="files, globs or folders of raw text")
     add("--language", required=True, help="the language to keep, such as en or sv")
     add("--to", type=absolute_path, required=True, help="a new folder for the clean text")
     add("--work", type=absolute_path, required=True, help="a folder for logs and removed text")
-    add("--min-words", type=int, default=GOPHER_MIN_WORDS, help="of a document (default: 50)")
-    add("--text-key", help="the JSON key or the column that holds the text")
-    add("--encoding", default="utf-8", help="the encoding of the input (default: utf-8)")
-    units = ["auto", "line", "paragraph", "file"]
-    add("--text-unit", default="auto", choices=units, help="what a document is in plain text")
-    add("--tasks", type=int, default=16, help="the parts to divide the input into (default: 16)")
-    add("--workers", type=int, default=os.cpu_count(), help="default: one for each core")
+    add("--min-words", type=positive, default=GOPHER_MIN_WORDS, help="of a document (default: 50)")
+    add(
+        "--tasks",
+        type=positive,
+        default=16,
+        help="the parts to divide the input into (default: 16)",
+    )
+    add("--workers", type=positive, default=os.cpu_count(), help="default: one for each core")
     add("--slurm-partition", help="submit the tasks to this partition")
     add("--slurm-time", default="12:00:00", help="a task's time limit (default: 12:00:00)")
-    add("--slurm-memory", type=int, default=4, help="a task's memory in GB (default: 4)")
+    add("--slurm-memory", type=positive, default=4, help="a task's memory in GB (default: 4)")
+    reading_flags.add_arguments(parser, on_error=False)
     args = parser.parse_args()
     try:
         clean(args)

@@ -9,7 +9,11 @@ from megalm.data.readers.record import ReadOptions
 
 
 def add_arguments(
-    parser: ArgumentParser, several_keys: bool = False, text_unit: str = "auto", pairs: bool = False
+    parser: ArgumentParser,
+    several_keys: bool = False,
+    text_unit: str = "auto",
+    pairs: bool = False,
+    on_error: bool = True,
 ) -> None:
     """Add the flags to a command's parser.
 
@@ -22,6 +26,7 @@ def add_arguments(
             effect with `pairs`, where each `--json-keys` takes one key.
         text_unit: The default of `--text-unit`.
         pairs: Let `--json-keys` be given again, to name the second text of a pair.
+        on_error: Add `--on-error`. A caller that always sets bad records aside has no use for it.
     """
     group = parser.add_argument_group("reading raw text")
     keys_help = "the key or column of the text; default: text, smiles or content"
@@ -58,13 +63,14 @@ def add_arguments(
     group.add_argument(
         "--no-quoting", action="store_true", help="read the quotes in a table as ordinary text"
     )
-    group.add_argument(
-        "--on-error",
-        type=str.lower,
-        choices=("stop", "skip"),
-        default="stop",
-        help="what to do at a bad record; default: stop",
-    )
+    if on_error:
+        group.add_argument(
+            "--on-error",
+            type=str.lower,
+            choices=("stop", "skip"),
+            default="stop",
+            help="what to do at a bad record; default: stop",
+        )
 
 
 def read_options(args: Namespace) -> ReadOptions:

@@ -77,7 +77,7 @@ def read_folder(folder, key="text"):
 
 def assert_is_cleaned():
     report = Path("work/report.txt").read_text().splitlines()
-    assert [line.partition(" (")[0] for line in report[:-1]] == REPORT.splitlines()
+    assert report[:-1] == REPORT.splitlines()
     assert not Path("clean/00000.jsonl.gz").exists()
     assert read_folder("clean") == ARTICLES
     assert read_folder("work/removed/unreadable", "line") == [5, 6]
@@ -136,6 +136,7 @@ def test_slurm_jobs_wait_for_each_other_and_give_the_same_result(monkeypatch):
     ("argument", "message"),
     [
         ("--language=swedish", "--language must be one of"),
+        ("--tasks=0", "--tasks"),
         ("--work=clean/work", "neither inside the other"),
         ("--input=.", "outside the input"),
         ("--to=chat.jsonl", "chat.jsonl exists"),
