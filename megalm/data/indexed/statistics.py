@@ -41,9 +41,9 @@ class DatasetStatistics:
     removed_duplicates: int = 0
     removed_short: int = 0
     removed_tokens: int = 0
-    # These two are counted at the end: the dataset's own, and those that this job left out.
-    duplicates: Duplicates | None = None
-    removed_now: Duplicates = field(default_factory=Duplicates)
+    # These two are counted only once all documents are written.
+    duplicates: Duplicates | None = None  # those in the dataset; None if they were not counted
+    removed_now: Duplicates = field(default_factory=Duplicates)  # those that this job left out
 
     def add(self, lengths: np.ndarray, counts: np.ndarray, has_conversations: bool = False) -> None:
         """Add documents, given the tokens of each sequence and the sequences of each document."""
@@ -62,7 +62,8 @@ class DatasetStatistics:
     @property
     def lists_documents(self) -> bool:
         """Whether the summary names any repeated documents, whose texts it should then have."""
-        return bool(self.removed_now.documents or (self.duplicates and self.duplicates.documents))
+        own = self.duplicates.most_repeated if self.duplicates else ()
+        return bool(own or self.removed_now.most_repeated)
 
     def read_texts(self, reader: BinIdxReader, tokenizer: Tokenizer | None) -> None:
         """Take the first words of the most repeated documents from the finished dataset."""

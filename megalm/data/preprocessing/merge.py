@@ -59,6 +59,9 @@ def merge_datasets(prefixes: Sequence[Path], output: Path, cleaning: Cleaning) -
     with BinIdxWriter(output, dtype, joiner.can_resume) as writer:
         statistics = joiner.run(writer)
         _add_recorded_counts(statistics, list(sidecars.values()), len(prefixes))
+        if any(sidecar.counts.get("removed_duplicates") for sidecar in sidecars.values()):
+            # A document's count would lack the copies that the inputs had already lost.
+            statistics.removed_now = replace(statistics.removed_now, most_repeated=())
         writer.has_conversations = statistics.conversations > 0
         companion_files = {}
         if sidecars:
