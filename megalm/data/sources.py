@@ -8,12 +8,13 @@ config key or flag that named the source, for error messages.
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from megalm.config import RunConfig
 from megalm.config.paths import DEMO_TEXT
-from megalm.data.cache import Cache
+from megalm.data.cache import Cache, digest
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.paths import indexed_prefix
@@ -23,7 +24,7 @@ from megalm.data.preprocessing.indexing import IndexJob, warn_of_lost_text, writ
 from megalm.data.preprocessing.premasked import PremaskedShards, are_premasked, write_premasked
 from megalm.data.readers.input_files import InputFile
 from megalm.data.readers.record import ReadOptions
-from megalm.data.remote import build_in_cache, download_if_indexed
+from megalm.data.remote import TEXT_ENTRY, build_in_cache, download_if_indexed
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.urls import without_secrets
@@ -67,7 +68,9 @@ def open_source(
         hook_name = after_indexing.__name__ if after_indexing else None
 
         def index(files: list[InputFile], new_prefix: Path) -> None:
-            _index_files(replace(job, files=files), new_prefix, key, used_tokens, after_indexing)
+            origin = source_origin(files, config, tokenizer)
+            job_with_files = replace(job, files=files, origin=origin)
+            _index_files(job_with_files, new_prefix, key, used_tokens, after_indexing)
 
         # `index` is called only if the cache has no dataset for these files and settings.
         settings = [*job.settings(), job.skip_bad, hook_name]
@@ -95,6 +98,28 @@ def open_source(
             )
     check_ids(corpus, config.model.vocab_size or len(tokenizer), key)
     return corpus
+
+
+def source_origin(files: Sequence[InputFile], config: RunConfig, tokenizer: Tokenizer) -> str:
+    """Return the origin that a run records in the sidecar when it indexes these raw files.
+
+    Unlike the cache key, it is known without building the model family, which needs torch.
+    """
+    identities = [file.identity for file in files]
+    reading = asdict(ReadOptions.from_config(config.data))
+    tokenization = [tokenizer.fingerprint, tokenizer.rules_fingerprint]
+    return digest([identities, reading, tokenization, config.model.family])
+
+
+def cached_datasets(cache: Cache) -> dict[str, Path]:
+    """Return the prefix of each dataset that runs have indexed into the cache, by its origin."""
+    prefixes = {}
+    for entry in cache.entries(TEXT_ENTRY):
+        with suppress(UserError, OSError):  # a damaged entry matters only to a run that opens it
+            sidecar = Sidecar.read(entry / TEXT_ENTRY)
+            if sidecar and sidecar.origin:
+                prefixes[sidecar.origin] = entry / TEXT_ENTRY
+    return prefixes
 
 
 def conversation_obstacle(name: str, key: str, config: RunConfig) -> str | None:

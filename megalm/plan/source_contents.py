@@ -1,6 +1,5 @@
 """The duplicates and the very short documents of a source, as `check` and `plan` report them."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +13,14 @@ from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.statistics import SHORT_TOKENS, describe_contents, read_statistics
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
+from megalm.plan.text_sample import TextSample
+from megalm.plan.token_estimates import estimate_token_counts
 
 # A dataset that records no figures is read for them only up to this size, which takes a second.
 _MAX_READ_TOKENS = 1 << 26
 _MAX_READ_DOCUMENTS = 1 << 20
-# The lengths of other texts than these may be estimates, which is too rough to tell a short one.
+_TOKENIZED_CHARACTERS = 1 << 17  # of raw text, to estimate the tokens in a character
+# That estimate is too rough to tell a very short document, so texts up to this long are tokenized.
 _MAX_SHORT_CHARACTERS = 8 * SHORT_TOKENS
 _MAX_TOKENIZED_TEXTS = 20_000
 _MIN_NOTED_SHARE = 0.01
@@ -70,23 +72,29 @@ def indexed_contents(prefix: Path, tokenizer: Tokenizer | None) -> SourceContent
 
 
 def raw_contents(
-    texts: Sequence[str], lengths: np.ndarray, tokenizer: Tokenizer, added: int, is_whole: bool
+    sample: TextSample, tokenizer: Tokenizer, added: int, effort: float = 1
 ) -> SourceContents:
     """Return the figures of raw documents, among which those with the same text are identical.
 
-    `lengths` are their estimated tokens, and a run gives each `added` more, such as an end token.
+    Their tokens are estimated, and a run gives each `added` more, such as an end token. `effort`,
+    from 0 to 1, scales how much is tokenized.
     """
-    lengths = lengths.copy()
+    texts = sample.texts
+    lengths = estimate_token_counts(texts, tokenizer, int(effort * _TOKENIZED_CHARACTERS))
     brief = [number for number, text in enumerate(texts) if len(text) <= _MAX_SHORT_CHARACTERS]
-    brief = brief[:_MAX_TOKENIZED_TEXTS]
+    brief = brief[: int(effort * _MAX_TOKENIZED_TEXTS)]
     lengths[brief] = [len(ids) for ids in tokenizer.encode([texts[number] for number in brief])]
-    lengths[lengths > 0] += added
+    if tokenizer.document_bos is None:
+        lengths[lengths > 0] += added
+    else:
+        lengths += 2  # such a tokenizer puts BOS and EOS around every document, even an empty one
 
     hashes = np.fromiter(map(hash_text, texts), np.uint64, len(texts))
     duplicates = count_duplicates(lambda: [HashedDocuments(hashes, lengths)])
-    counts = {
+    counts: dict[str, Any] = {
         "documents": len(texts),
         "tokens": int(lengths.sum()),
         "short_documents": int(np.count_nonzero(lengths < SHORT_TOKENS)),
     }
-    return SourceContents(counts | duplicates.with_texts(texts.__getitem__).counts(), is_whole)
+    counts |= duplicates.with_texts(texts.__getitem__).counts()
+    return SourceContents(counts, is_whole=sample.share >= 1)

@@ -4,7 +4,7 @@ It reads only a little of each source, and only of those on this machine, so tha
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -15,33 +15,36 @@ import numpy as np
 from megalm.config import RunConfig
 from megalm.config.data import DataConfig, parse_blend, parse_split
 from megalm.config.paths import expand_name
+from megalm.data.cache import Cache
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.indexed.spans import evenly_spaced
 from megalm.data.paths import indexed_prefix
 from megalm.data.preprocessing.chat_template import ChatTemplate
 from megalm.data.preprocessing.premasked import PremaskedShards
-from megalm.data.readers.formats import format_from_name
-from megalm.data.readers.input_files import InputFile, explain_read_errors, is_url, list_files
-from megalm.data.readers.ranges import ByteRange, RecordReader, split_into_ranges
-from megalm.data.readers.record import ReadOptions, Reject
+from megalm.data.readers.input_files import is_url, list_files
+from megalm.data.readers.ranges import split_into_ranges
+from megalm.data.readers.record import ReadOptions
 from megalm.data.sampling.packing import pack_in_order
-from megalm.data.sources import conversation_obstacle
+from megalm.data.sources import cached_datasets, conversation_obstacle, source_origin
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
 from megalm.plan.renderer import Renderer
 from megalm.plan.source_contents import SourceContents, indexed_contents, raw_contents
+from megalm.plan.text_sample import read_first_texts, sample_text
+from megalm.plan.token_estimates import estimate_token_counts
 
 # How much is read of each source. Of more than `_MAX_FULLY_SURVEYED_SOURCES`, less is read.
 _SURVEYED_DOCUMENTS = 1000  # of an indexed dataset
 _SURVEYED_CHARACTERS = 1 << 21  # of raw text
 _TOKENIZED_CHARACTERS = 1 << 17  # of those that are read, as tokenizing is the slow step
+# Copies lie far apart, so more raw text is read to count them.
+_COMPARED_CHARACTERS = 1 << 24
+_COMPARED_DOCUMENTS = 200_000
 _MAX_FULLY_SURVEYED_SOURCES = 8
 _MIN_SURVEYED_DOCUMENTS = 3
 
-_WINDOW_CHARACTERS = 1 << 10  # that are tokenized in a row
 _EXCERPT_LENGTH = 1 << 12  # the tokens or characters of a document on which BLT's patching is tried
-_MAX_BUFFERED_CHARACTERS = 1 << 25  # the most that a reader is expected to have read ahead
 
 
 class _Survey(NamedTuple):
@@ -69,8 +72,11 @@ class SourceSizes:
         names = config.sources
         effort = min(_MAX_FULLY_SURVEYED_SOURCES / max(len(names), 1), 1)
         self._surveys: dict[str, _Survey] = {}  # only of the sources that can be read here
+        cached = {}
+        with suppress(UserError):  # the folder's name may use a variable that is not set here
+            cached = cached_datasets(Cache(config.cache_dir))
         for name in names:
-            survey = _survey_source(name, config, tokenizer, effort)
+            survey = _survey_source(name, config, tokenizer, effort, cached)
             if survey:
                 self._surveys[name] = survey
         self._training_share = _training_share(config.data)
@@ -210,13 +216,17 @@ def _training_share(data: DataConfig) -> float:
 
 
 def _survey_source(
-    name: str, config: RunConfig, tokenizer: Tokenizer | None, effort: float
+    name: str,
+    config: RunConfig,
+    tokenizer: Tokenizer | None,
+    effort: float,
+    cached: dict[str, Path],
 ) -> _Survey | None:
     """Measure some of a source's documents.
 
     Return None if the source is empty, unreadable or remote, or is raw text and there is no
-    `tokenizer`. `effort`, from 0 to 1, scales how much is read. Raise `UserError` for conversations
-    that the run could not train on.
+    `tokenizer`. `effort`, from 0 to 1, scales how much is read. `cached` is the result of
+    `cached_datasets`. Raise `UserError` for conversations that the run could not train on.
     """
     survey = None
     with suppress(UserError):  # `megalm check` has its own note for a source that is missing
@@ -224,7 +234,7 @@ def _survey_source(
         if prefix:
             survey = _survey_indexed_dataset(prefix, config, tokenizer, effort)
         elif tokenizer and not is_url(expand_name(name, "data.blend")):
-            survey = _survey_raw_text(name, config, tokenizer, effort)
+            survey = _survey_raw_text(name, config, tokenizer, effort, cached)
     if survey and survey.has_conversations:
         if obstacle := conversation_obstacle(name, "data.blend", config):
             raise UserError(obstacle)
@@ -253,11 +263,12 @@ def _survey_indexed_dataset(
 
 
 def _survey_raw_text(
-    name: str, config: RunConfig, tokenizer: Tokenizer, effort: float
+    name: str, config: RunConfig, tokenizer: Tokenizer, effort: float, cached: dict[str, Path]
 ) -> _Survey | None:
     """Survey the first documents of a raw source.
 
-    Return None if they have no tokens, or if their share of the source cannot be told.
+    Return None if they have no tokens, or if their share of the source cannot be told. The
+    duplicates are those of the whole source if a run has indexed it, and else those of a sample.
     """
     data = config.data
     files = list_files([name], "data.blend", quiet=True, all_splits=data.is_legacy(name))
@@ -272,68 +283,23 @@ def _survey_raw_text(
     patch_size = spec.patch_size(tokenized_excerpts(texts, tokenizer), None)
     has_conversations = renderer.has_seen_conversation
     added = 0 if has_conversations else spec.tokens_added_per_document()
+    contents = None
+    if cached:
+        with suppress(UserError):  # the family refuses the tokenizer, or the dataset is damaged
+            run_tokenizer = spec.prepare_tokenizer(tokenizer)
+            if prefix := cached.get(source_origin(files, config, run_tokenizer)):
+                contents = indexed_contents(prefix, run_tokenizer)
+    if contents is None:
+        limits = effort * _COMPARED_CHARACTERS, effort * _COMPARED_DOCUMENTS
+        sample = sample_text(ranges, options, renderer, *limits)
+        contents = raw_contents(sample, tokenizer, added, effort)
     return _Survey(
         lengths + added,
         share,
         patch_size=patch_size,
         has_conversations=has_conversations,
-        contents=raw_contents(texts, lengths, tokenizer, added, is_whole=share >= 1),
+        contents=contents,
     )
-
-
-def read_first_texts(
-    ranges: Sequence[ByteRange],
-    options: ReadOptions,
-    max_characters: float,
-    to_text: Renderer,
-) -> tuple[list[str], float]:
-    """Return the ranges' first documents, and their share of the ranges, or 0 if unknown."""
-    files = list(dict.fromkeys(byte_range.file for byte_range in ranges))
-    reader = RecordReader(ranges, options)
-    unread_texts = (
-        to_text(record[0]) for record in reader.records() if not isinstance(record, Reject)
-    )
-    texts = []
-    characters = 0
-    for text in unread_texts:
-        texts.append(text)
-        characters += len(text)
-        if characters >= max_characters:
-            if format_from_name(files[0].path) == "parquet":
-                return texts, min(len(texts) / _estimate_parquet_rows(files), 1)
-            return texts, _estimate_share_read(reader, unread_texts, characters)
-    return texts, 1.0
-
-
-def _estimate_share_read(
-    reader: RecordReader, unread_texts: Iterator[str], characters: int
-) -> float:
-    """Return what share of the source the `characters` read so far are, or 0 if it is not known.
-
-    The reader's position in the files is ahead of its records, by what it has buffered. So this
-    counts the characters that follow, until the reader next moves on in the files.
-    """
-    share_with_buffer = reader.share_done()
-    buffered = 0
-    for text in unread_texts:
-        if reader.share_done() > share_with_buffer:
-            break
-        buffered += len(text)
-        if buffered > _MAX_BUFFERED_CHARACTERS:
-            return 0
-    else:  # the rest of the source was all in the buffer
-        share_with_buffer = 1
-    return share_with_buffer * characters / (characters + buffered)
-
-
-def _estimate_parquet_rows(files: Sequence[InputFile]) -> float:
-    """Return about how many rows the files have, by the count that the largest one records."""
-    import pyarrow.parquet  # it is slow to import
-
-    largest = max(files, key=lambda file: file.size)
-    with explain_read_errors(largest.name, "data.blend"), largest.open() as stream:
-        rows = pyarrow.parquet.read_metadata(stream).num_rows
-    return max(rows * sum(file.size for file in files) / largest.size, 1)
 
 
 def tokenized_excerpts(texts: list[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -346,43 +312,3 @@ def tokenized_excerpts(texts: list[str], tokenizer: Tokenizer) -> Iterator[np.nd
         if tokenizer.document_bos is not None:
             ids = [tokenizer.document_bos, *ids, tokenizer.special["eos"]]
         yield np.array(ids)
-
-
-def estimate_token_counts(
-    texts: list[str], tokenizer: Tokenizer, max_characters: int
-) -> np.ndarray:
-    """Return each text's number of tokens, while tokenizing only about `max_characters`.
-
-    If the texts together are longer than that, each count is an estimate: the text's characters
-    times the tokens per character in evenly spaced windows.
-    """
-    sizes = np.array([len(text) for text in texts])
-    if sizes.sum() <= max_characters:
-        return np.array([len(ids) for ids in tokenizer.encode(texts)])
-    fragments = _window_fragments(texts, sizes, max(max_characters // _WINDOW_CHARACTERS, 1))
-    tokens = sum(len(ids) for ids in tokenizer.encode(fragments))
-    characters = sum(len(fragment) for fragment in fragments)
-    # Rounding the running sum keeps the total right, however short the texts are.
-    running_totals = np.rint(sizes.cumsum() * tokens / characters).astype(int)
-    return np.diff(running_totals, prepend=0)
-
-
-def _window_fragments(texts: list[str], sizes: np.ndarray, windows: int) -> list[str]:
-    """Return the text within so many evenly spaced windows over all of `texts`.
-
-    `sizes` are the texts' lengths. A window that spans several texts gives a fragment of each, so
-    that short texts stay apart as they do in the data.
-    """
-    ends = sizes.cumsum()
-    fragments = []
-    for position in np.linspace(0, ends[-1], windows, endpoint=False, dtype=int):
-        index = int(ends.searchsorted(position, side="right"))
-        offset = position - (ends[index] - sizes[index])
-        remaining = _WINDOW_CHARACTERS
-        while remaining and index < len(texts):
-            fragment = texts[index][offset : offset + remaining]
-            fragments.append(fragment)
-            remaining -= len(fragment)
-            index += 1
-            offset = 0
-    return fragments

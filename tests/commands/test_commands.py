@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.resources import files
 
 import pytest
 
@@ -125,7 +126,7 @@ def test_the_examples_are_copied_and_none_is_replaced(tmp_path):
     assert mine.read_text() == "edited"
     assert {f.name for f in tmp_path.glob("configs/*")} == {f.name for f in CONFIGS.iterdir()}
     assert (tmp_path / "slurm/train.sbatch").exists()
-    scripts = {file.name for file in CONFIGS.parent.glob("*.py")} - {"__init__.py"}
+    scripts = {file.name for file in files("megalm.examples").glob("*.py")} - {"__init__.py"}
     assert {file.name for file in tmp_path.glob("*.py")} == scripts
 
 

@@ -84,6 +84,7 @@ class Result(NamedTuple):
             "limit": plan.limit,
             "gpus": plan.cluster.gpus if plan.cluster else None,
             "hours": plan.hours,
+            "sources": {name: contents.to_json() for name, contents in self.contents.items()},
         }
 
 

@@ -84,7 +84,7 @@ class Sidecar:
     # Under `megalm preprocess --shard`: the shard's "index", the shards' "count", and digests of
     # the "input" and the "settings" that they share.
     shard: dict[str, Any] | None = None
-    origin: str | None = None  # a digest of the paths of the command's inputs
+    origin: str | None = None  # a digest of the command's input paths, or a run's `source_origin`
     inputs: tuple[InputRange, ...] = ()
     chat_template: str | None = None  # its digest, if it rendered or refused any record
     framing_ids: tuple[int, ...] = ()  # the special ids that the documents' hashes leave out

@@ -4,8 +4,8 @@ A small corpus is read whole. Of a larger one, windows are read from random plac
 """
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +15,19 @@ import xxhash
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.paths import check_source, indexed_prefix
 from megalm.data.readers.input_files import list_files
-from megalm.data.readers.ranges import ByteRange, RecordReader, can_seek, split_into_ranges
-from megalm.data.readers.record import ReadOptions, Reject
+from megalm.data.readers.ranges import ByteRange, split_into_ranges
+from megalm.data.readers.record import ReadOptions
 from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.errors import UserError
 from megalm.plan.recipe.copies import Window, distinct_size
 from megalm.plan.renderer import Renderer
 from megalm.plan.source_contents import SourceContents, hash_text, indexed_contents, raw_contents
-from megalm.plan.source_sizes import estimate_token_counts, read_first_texts
+from megalm.plan.text_sample import TextSample, sample_text
+from megalm.plan.token_estimates import estimate_token_counts
 
 _SAMPLE_CHARACTERS = 1 << 27
 _SAMPLE_DOCUMENTS = 1_000_000
-_WINDOW_BYTES = 1 << 16  # of a file that can be read from the middle
-_HEAD_CHARACTERS = _SAMPLE_CHARACTERS // 8  # that are read of any other file among many
 _TOKENIZED_CHARACTERS = 1 << 20
 _INDEXED_DOCUMENTS = 20_000  # that are sampled of each indexed dataset
 _HASHED_TOKENS = 512  # of such a document
@@ -55,7 +54,7 @@ class CorpusSample:
     copy_share: float = 0  # of the raw sources, how much is in copies of other documents
     share_read: float = 1  # of the raw sources
     has_conversations: bool = False  # among the raw documents
-    all_texts: list[str] = field(default_factory=list)  # the same with copies and empty ones
+    raw: TextSample | None = None  # all raw documents that were read, with copies and empty ones
     prefixes: dict[str, Path] = field(default_factory=dict)  # of the indexed sources, by name
 
     @property
@@ -72,16 +71,15 @@ class CorpusSample:
     def contents(self, tokenizer: Tokenizer, added: int) -> dict[str, SourceContents]:
         """Return the duplicates and short documents of each indexed source, and of all raw text.
 
-        A run gives each raw document `added` tokens more, such as an end token.
+        A run gives each raw document but a conversation `added` tokens more, such as an end token.
         """
         by_name = {}
         for name, prefix in self.prefixes.items():
             if contents := indexed_contents(prefix, tokenizer):
                 by_name[name] = contents
-        if texts := self.all_texts:
-            lengths = estimate_token_counts(texts, tokenizer, _TOKENIZED_CHARACTERS)
-            is_whole = self.share_read >= 1
-            by_name["the raw text"] = raw_contents(texts, lengths, tokenizer, added, is_whole)
+        if self.raw:
+            added = 0 if self.has_conversations else added
+            by_name["the raw text"] = raw_contents(self.raw, tokenizer, added)
         return by_name
 
     def size(self, tokenizer: Tokenizer | None) -> CorpusSize:
@@ -174,55 +172,21 @@ def _sample_raw_text(
     skips_bad_records: bool,
     renderer: Renderer,
 ) -> None:
-    """Read windows in a random order until there are enough, and put the result into `sample`."""
-    places = list(_places(ranges, options))
-    random.Random(0).shuffle(places)
-    # A file that must be read from its start may fill the sample only if there are few others.
-    max_characters = max(_HEAD_CHARACTERS, _SAMPLE_CHARACTERS // len(places))
+    """Read windows of the ranges, and put the result into `sample`."""
+    read = sample_text(
+        ranges, options, renderer, _SAMPLE_CHARACTERS, _SAMPLE_DOCUMENTS, skips_bad_records
+    )
     texts_by_hash: dict[int, str] = {}
     windows: list[Window] = []
-    bytes_read = 0.0
-    characters_read = 0
-    documents_read = 0
-    for place in places:
-        if not skips_bad_records:
-            _check_first_record(place, options)
-        texts, share = read_first_texts([place], options, max_characters, renderer)
-        characters = sum(map(len, texts))
-        # Where a reader cannot tell how far it has come, a character is taken to be a byte.
-        place_bytes = place.stop - place.start
-        bytes_read += share * place_bytes if share else min(characters, place_bytes)
-        characters_read += characters
-        documents_read += len(texts)
-        sample.all_texts += texts
-
+    for texts in read.windows.values():
         window_texts = {hash_text(text): text for text in texts if text and not text.isspace()}
         texts_by_hash |= window_texts
         windows.append({key: len(text) for key, text in window_texts.items()})
-        if characters_read >= _SAMPLE_CHARACTERS or documents_read >= _SAMPLE_DOCUMENTS:
-            break
     if not texts_by_hash:
         return
+    sample.raw = read
     sample.texts = list(texts_by_hash.values())
-    sample.share_read = bytes_read / sum(place.stop - place.start for place in places)
-    sample.characters = distinct_size(windows, sample.share_read)
-    sample.copy_share = max(1 - sample.characters * sample.share_read / characters_read, 0)
-
-
-def _places(ranges: list[ByteRange], options: ReadOptions) -> Iterator[ByteRange]:
-    """Yield where a window may be read: short ranges if a file allows it, and else whole files."""
-    for byte_range in ranges:
-        if byte_range.stop - byte_range.start <= _WINDOW_BYTES or not can_seek(byte_range, options):
-            yield byte_range
-            continue
-        for start in range(byte_range.start, byte_range.stop, _WINDOW_BYTES):
-            yield replace(byte_range, start=start, stop=min(start + _WINDOW_BYTES, byte_range.stop))
-
-
-def _check_first_record(place: ByteRange, options: ReadOptions) -> None:
-    """Raise `UserError` if a file begins with a bad record, as it does under a wrong text key."""
-    if place.start > 0:
-        return
-    record = next(RecordReader([place], options).records(), None)
-    if isinstance(record, Reject):
-        raise UserError(f"{record}. Mend it, or pass over bad records with data.on_error=skip.")
+    sample.share_read = read.share
+    sample.characters = distinct_size(windows, read.share)
+    characters_read = sum(map(len, read.texts))
+    sample.copy_share = max(1 - sample.characters * read.share / characters_read, 0)

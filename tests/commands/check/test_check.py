@@ -15,9 +15,9 @@ from megalm.config.timeline import timeline
 from megalm.data.tokenizers.load import load_tokenizer
 from megalm.family.spec import get_spec
 from megalm.parallel.shards import model_shards
-from megalm.plan import source_sizes
 from megalm.plan.memory import memory_by_rank
 from megalm.plan.parameters import parameter_count
+from megalm.plan.token_estimates import estimate_token_counts
 from megalm.training.data.loader import Loader
 from megalm.training.prepare import prepare
 from tests.helpers import ROOT, train, write_config
@@ -212,7 +212,7 @@ def test_tokens_estimated_from_windows_are_near_the_true_count(size):
     tokenizer = load_tokenizer("demo:bpe")
     text = " ".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
     texts = [text[offset : offset + size] for offset in range(0, len(text), size)]
-    estimate = source_sizes.estimate_token_counts(texts, tokenizer, len(text) // 3)
+    estimate = estimate_token_counts(texts, tokenizer, len(text) // 3)
     assert len(estimate) == len(texts)
     assert estimate.sum() == pytest.approx(sum(map(len, tokenizer.encode(texts))), rel=0.05)
 

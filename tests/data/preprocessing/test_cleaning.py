@@ -19,6 +19,7 @@ from megalm.data.indexed.duplicates import HashedDocuments
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing import batches, indexing, joining
 from megalm.data.preprocessing.cleaning import Cleaner, Cleaning
+from megalm.plan import source_sizes, text_sample
 from tests.data.chat_templates import CHATML, chat, write_chat_tokenizer, write_records
 from tests.helpers import write_config, write_documents, write_vocabulary
 
@@ -157,6 +158,61 @@ def test_check_and_plan_give_the_figures_of_data_info(tmp_path, capsys):
         ):
             main(command)
             assert "\n".join(expected) in capsys.readouterr().out, command
+
+
+def test_merged_shards_give_no_count_that_lacks_the_copies_within_them(capsys):
+    for shard in range(3):
+        preprocess("parts/a", "--dedup", f"--shard={shard}/3", "--workers=1")
+    capsys.readouterr()
+    main(["data", "merge", "parts", "--to=merged"])
+    output = capsys.readouterr().out
+    assert f"Removed: {len(TEXTS) - len(set(TEXTS))} duplicates" in output
+    assert " times: " not in output
+
+
+def checked_figures(capsys, config):
+    summary = printed_json(capsys, "check", "--config", str(config), "data.blend=in.jsonl")
+    return summary["sources"]["in.jsonl"]
+
+
+def test_check_and_plan_read_raw_text_alike_beyond_its_beginning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(source_sizes, "_SURVEYED_CHARACTERS", 500)
+    monkeypatch.setattr(text_sample, "_WINDOW_BYTES", 700)
+    info = printed_json(capsys, "data", "info", preprocess("dirty", "--workers=1"))
+    checked = checked_figures(capsys, write_config(tmp_path, "blt"))
+    plan = ["plan", "--family=gpt", "--tokenizer=bytes", "--flops=1e13", "--data=in.jsonl"]
+    assert printed_json(capsys, *plan, "--to=a.yaml")["sources"] == {"the raw text": checked}
+    assert checked.pop("is_whole")
+    assert checked == {key: info[key] for key in checked}
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("family", ["gpt", "bert", "blt"])
+def test_check_has_the_whole_figures_once_a_run_has_indexed_the_text(
+    tmp_path, monkeypatch, capsys, family
+):
+    monkeypatch.setattr(source_sizes, "_COMPARED_DOCUMENTS", 20)
+    monkeypatch.setattr(text_sample, "_WINDOW_BYTES", 700)
+    config = write_config(tmp_path, family)
+    assert not checked_figures(capsys, config)["is_whole"]
+    overrides = "data.blend=in.jsonl", "data.max_unknown=1", "train.steps=1"
+    main(["train", "--config", str(config), *overrides])
+    checked = checked_figures(capsys, config)
+    assert checked["is_whole"]
+    assert checked["duplicates"] == len(TEXTS) - len(set(TEXTS))
+    write_records(Path("in.jsonl"), [{"text": text} for text in TEXTS[1:]])
+    assert not checked_figures(capsys, config)["is_whole"]
+
+
+def test_control_characters_of_a_repeated_document_are_escaped(tmp_path, capsys):
+    write_records(Path("in.jsonl"), [{"text": "\x1b[2J\x9b\u202e\r hej"}] * 9)
+    prefix = preprocess("dirty", "--workers=1")
+    main(["data", "info", prefix])
+    main(["data", "merge", prefix, "--to=merged", "--dedup"])
+    main(["check", "--config", str(write_config(tmp_path, "blt")), "data.blend=in.jsonl"])
+    output = capsys.readouterr().out
+    assert output.count(r"9 times: '\x1b[2J\x9b\u202e\r hej'") == 4
+    assert output.replace("\n", "").isprintable()
 
 
 def test_max_tokens_counts_only_what_stays():

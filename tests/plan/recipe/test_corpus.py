@@ -11,6 +11,7 @@ import pytest
 from megalm.data.readers.record import ReadOptions
 from megalm.data.tokenizers.load import load_tokenizer
 from megalm.errors import UserError
+from megalm.plan import text_sample
 from megalm.plan.recipe import corpus
 from megalm.plan.recipe.corpus import sample_corpus
 from tests.helpers import write_documents
@@ -46,8 +47,10 @@ def distinct_bytes(texts):
 def small_samples(monkeypatch):
     """Read about 400 kB of a corpus, so that one of some megabytes counts as large."""
     monkeypatch.setattr(corpus, "_SAMPLE_CHARACTERS", 400_000)
-    monkeypatch.setattr(corpus, "_HEAD_CHARACTERS", 200_000)
-    monkeypatch.setattr(corpus, "_WINDOW_BYTES", 2_000)
+    monkeypatch.setattr(text_sample, "_HEAD_SHARE", 1 / 2)
+    monkeypatch.setattr(
+        text_sample, "_WINDOW_BYTES", 500
+    )  # with few windows, the estimate is noisy
 
 
 def test_a_corpus_that_is_read_whole_has_the_size_of_a_set_of_its_documents(tmp_path):
