@@ -17,8 +17,9 @@ import transformers as hf
 
 import megalm
 from megalm.cli import main
+from megalm.data import demo
 from tests.downstream.helpers import mean_pooled, read_records, read_table, write_table
-from tests.helpers import ROOT, SHARED, needs_shared
+from tests.helpers import ROOT, SHARED, needs_shared, series
 from tests.integration.swedish import BANNER, swedish_articles
 from tests.models.blt.helpers import texts, write_jsonl
 
@@ -192,6 +193,28 @@ def test_the_blt_walkthrough_exports_patches_and_continues():
     assert Path("data/corpus.patches.bin").exists()
     for run in ("space", "new"):
         assert Path(f"runs/{run}/checkpoints/step_00000002").is_dir()
+
+
+@pytest.mark.extra
+def test_the_adapting_walkthrough_shows_both_languages_before_and_after(capsys):
+    english = [" ".join(text.split()) for text in demo.documents()]
+    Path("english.txt").write_text("\n".join(english[5:65]))
+    Path("news-en.txt").write_text("\n".join(english[:5]))
+    Path("swedish.txt").write_text("\n".join(swedish_articles(seed=0, count=30)))
+    Path("news-sv.txt").write_text("\n".join(swedish_articles(seed=1, count=3)))
+    published = "HuggingFaceTB/SmolLM2-135M"  # a folder of that name comes before the Hub's model
+    main(["tokenizer", "--input", "english.txt", "--kind", "bpe", "--to", published])
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    size = len(hf.AutoTokenizer.from_pretrained(published))
+    config = hf.LlamaConfig(**shape, num_attention_heads=2, vocab_size=size)
+    hf.LlamaForCausalLM(config).save_pretrained(published)
+
+    follow("adapting.md", {})
+    first, *_, last = series(Path("runs/smol-sv"), "eval_bits_per_byte_by_source")
+    assert [Path(name).name for name in last] == ["swedish.txt", "english.txt"]
+    assert all(last[name] < first[name] for name in last)
+    assert "news-en.txt" in capsys.readouterr().out
+    assert len(hf.AutoTokenizer.from_pretrained("smol-sv")) > size
 
 
 @needs_shared
