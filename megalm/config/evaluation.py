@@ -25,7 +25,8 @@ class EvalConfig(Section):
     """Also scores the initial weights, as step 0, for a table of each source
     [before and after](evaluating.md#before-and-after). Default: true under `train.init_from`."""
     tasks: Annotated[tuple[str, ...], BeforeValidator(_parse_task_names)] = ()
-    """[lm-eval tasks](evaluating.md#tasks) that each evaluation scores; needs `megalm[tasks]`."""
+    """[lm-eval tasks](evaluating.md#task-scores) that each evaluation scores; needs
+    `megalm[tasks]`."""
     task_path: str | None = None
     """A folder with the YAML files of lm-eval tasks of your own, for `eval.tasks` to name."""
     abort_above: PositiveFloat | None = None

@@ -87,13 +87,13 @@ class RunSection(Section):
     """The `run` section: the run's folder and seed, and the time limits of a job."""
 
     dir: Annotated[str, EXECUTION]
-    """The [run folder](training.md#the-run-folder), which takes the checkpoints and the metrics.
+    """The [run folder](run-folder.md), which takes the checkpoints and the metrics.
     Default: `runs/` and the file's name."""
     seed: Annotated[NonNegativeInt, SAMPLE_ORDER] = 1
     """The seed of the initial weights, the sample order, masks, dropout and a random split."""
     timeout_minutes: Annotated[PositiveFloat | None, EXECUTION] = 10.0
-    """Minutes after which a [dead or stuck rank](cluster.md#faults) ends the job; `null`: never.
-    NCCL's own timeout is twice that and an hour."""
+    """Minutes after which a [dead or stuck rank](resume-reference.md#faults) ends the job; `null`:
+    never. NCCL's own timeout is twice that and an hour."""
     time_limit_minutes: Annotated[PositiveFloat | None, EXECUTION] = None
     """Minutes that the job may take. It saves and exits with status 0 in time. Default: Slurm's."""
     exit_margin_minutes: Annotated[NonNegativeFloat | None, EXECUTION] = None
@@ -150,8 +150,8 @@ class TrainConfig(Section):
     Default: all."""
     init_from: str | None = None
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
-    name](hugging-face.md#importing), a [checkpoint of Megatron-LM or
-    NeMo](megatron-checkpoints.md), or the files of Meta's code for byte models."""
+    name](initial-weights.md), a [checkpoint of Megatron-LM or
+    NeMo](megatron-lm.md#checkpoints), or the files of Meta's code for byte models."""
     only: Trained = None
     """`embeddings` trains [the word embeddings and the output layer
     alone](phases.md#the-embeddings-first), and freezes the rest. Default: all weights."""
@@ -163,10 +163,10 @@ class TrainConfig(Section):
     """For a Megatron checkpoint that records no arguments: whether it was trained with
     `--rotary-interleaved`."""
     init_harmless_args: Annotated[tuple[str, ...], EXECUTION] = ()
-    """For a Megatron checkpoint: [recorded arguments](megatron-checkpoints.md#recorded-arguments)
+    """For a Megatron checkpoint: [recorded arguments](dialects.md#recorded-arguments)
     that megalm does not know, and that you know to leave the model's function alone."""
     rewind_to: Annotated[PositiveInt | None, ONE_JOB] = None
-    """[Goes back](cluster.md#after-a-loss-spike), once, to the last checkpoint up to this step."""
+    """[Goes back](cluster.md#loss-spikes), once, to the last checkpoint up to this step."""
     skip_steps: StepRange | None = None
     """Skips the samples of these steps, given as first and last, as in `1101-1300`."""
     accept_changes: Annotated[tuple[Literal["model", "tokenizer", "data"], ...], ONE_JOB] = ()
@@ -284,7 +284,7 @@ class ParallelConfig(Section):
     balanced by cost."""
     overlap: bool = True
     """Overlaps compute with gradient reduction, weight gathering, interleaved transfers and, where
-    it can, the [tensor ranks' collectives](kernels.md#tensor-parallelism). FSDP's exchanges
+    it can, the [tensor ranks' collectives](speed-reference.md#tensor-parallelism). FSDP's exchanges
     overlap even if this is false."""
 
     @property
@@ -316,7 +316,8 @@ class LogConfig(Section):
     every: PositiveInt = 10
     """Steps between lines of the log and of `metrics.jsonl`. The first and last always have one."""
     layer_grad_norms: bool = False
-    """Also logs [each layer's gradient norm](training.md#metrics), as `grad_norm_by_layer`."""
+    """Also logs [each layer's gradient norm](run-folder.md#training-metrics), as
+    `grad_norm_by_layer`."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder; needs `megalm[tensorboard]`."""
     wandb_project: str | None = None

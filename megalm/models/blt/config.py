@@ -55,7 +55,8 @@ class PatchingConfig(Section):
     max_length: PositiveInt | None = None
     """Cuts each patch that is longer than this, in bytes."""
     entropy_model: Annotated[str | None, EXECUTION] = None
-    """The run or folder of the entropy model that [patches raw text](blt.md#raw-text). Default:
+    """The run or folder of the entropy model that
+    [patches raw text](blt-reference.md#which-entropy-model-a-run-uses). Default:
     that of a patched source, of the run's checkpoint or of `train.init_from`."""
 
     @model_validator(mode="after")
@@ -191,8 +192,8 @@ class BltConfig(BltStackConfig, ModelConfig):
     row_bytes: Annotated[PositiveInt | None, RECIPE] = None
     """The most bytes in a sample. Default: `data.seq_length` x 6, or x a static patch's size."""
     packing: Annotated[Literal["carry", "meta"], RECIPE, KEEP_ON_RESUME] = "carry"
-    """`carry` puts the bytes that do not fit [a sample](blt.md#samples) into the next; `meta` drops
-    them, as Meta's trainer does. A resumed run keeps its own choice."""
+    """`carry` puts the bytes that do not fit [a sample](blt-reference.md#samples) into the next;
+    `meta` drops them, as Meta's trainer does. A resumed run keeps its own choice."""
     isolate_documents: Annotated[bool, RECIPE] = True
     """Whether the global stack attends only within a document. The local stacks always do."""
     init_scaling: Annotated[Literal["layer", "stack", "width", "none"], RECIPE] = "layer"
