@@ -66,7 +66,7 @@ class ScheduleConfig(Section):
     """The `schedule` section: how the learning rate rises and falls during the run."""
 
     kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
-    """How the learning rate falls after the warm-up: `cosine`, `linear`, `constant`, `wsd` (stable,
+    """How the learning rate falls after the warmup: `cosine`, `linear`, `constant`, `wsd` (stable,
     then linear), `wsd_inverse` (Meta's: its inverse grows linearly, and stops short of the
     floor), or `inverse_power` (of the step)."""
     hours: PositiveFloat | None = None
@@ -76,21 +76,21 @@ class ScheduleConfig(Section):
     """Makes the schedule follow the count of samples, and span so many, whatever the run's length.
     After them the rate stays at its final value."""
     warmup_samples: NonNegativeFloat | None = None
-    """The warm-up under `schedule.samples`, in samples. Default: `schedule.warmup_share` of them,
+    """The warmup under `schedule.samples`, in samples. Default: `schedule.warmup_share` of them,
     or `schedule.warmup_steps` global batches."""
     initial_lr: NonNegativeFloat = 0.0
-    """The learning rate that the warm-up rises from."""
+    """The learning rate that the warmup rises from."""
     warmup_steps: NonNegativeInt = 100
     """Steps over which the learning rate rises linearly from `schedule.initial_lr` to its peak. A
     [short run](training.md#learning-rate-and-warmup) takes fewer."""
     warmup_share: Share | None = None
-    """The warm-up as a share of the schedule, 0 to 1, in place of `schedule.warmup_steps`."""
+    """The warmup as a share of the schedule, 0 to 1, in place of `schedule.warmup_steps`."""
     warmup_deadline: Annotated[float | None, Field(gt=0, le=1), KEEP_ON_RESUME] = None
-    """The share of `train.hours` by which the warm-up is over, however few steps were made.
+    """The share of `train.hours` by which the warmup is over, however few steps were made.
     Default: 0.5 in a new run with `train.hours`."""
     warmup_from_zero: bool = True
     """Whether the first update has a learning rate of 0. If not, update *k*, counted from 0, has
-    (*k* + 1) / (warm-up + 1) of the peak."""
+    (*k* + 1) / (warmup + 1) of the peak."""
     final_ratio: Share = 0.1
     """The learning rate at the end, as a share of the peak."""
     final_lr: NonNegativeFloat | None = None

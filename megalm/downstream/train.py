@@ -165,7 +165,7 @@ def _run_trainer(
     seed: int,
     shows_progress_bar: bool,
 ) -> None:
-    """Train with AdamW, warm-up over a tenth of the steps and linear decay, in bf16 if possible."""
+    """Train with AdamW, warmup over a tenth of the steps and linear decay, in bf16 if possible."""
     steps = hyperparameters.epochs * math.ceil(len(samples) / hyperparameters.batch_size)
     with (
         TemporaryDirectory() as unused_folder,

@@ -1,6 +1,6 @@
 """The learning-rate schedule, as a function of the config and the run's progress. It has no state.
 
-The rate rises linearly during the warm-up, decays as `schedule.kind` says, and may spend the last
+The rate rises linearly during the warmup, decays as `schedule.kind` says, and may spend the last
 steps at its *floor*, the final learning rate. A *position* on that curve is counted in updates, or
 in samples under `schedule.samples`, or in hours under `schedule.hours`.
 """
@@ -75,7 +75,7 @@ def next_step_head_lr(config: RunConfig, progress: Progress) -> float:
 def next_step_release_factor(config: RunConfig, progress: Progress) -> float:
     """Return the factor on the next step's rate for the weights that `train.only` had frozen.
 
-    They missed the run's warm-up, and AdamW has no moments for them. So they get a warm-up of their
+    They missed the run's warmup, and AdamW has no moments for them. So they get a warmup of their
     own, of as many updates. In a run that never froze them, the factor is 1.
     """
     if not progress.frozen_updates:
@@ -123,7 +123,7 @@ def expected_steps(config: RunConfig, progress: Progress) -> float:
 
 
 def warmup_length(config: RunConfig, run_steps: float | None = None) -> float:
-    """Return the length of the warm-up in updates, or in hours under `schedule.hours`.
+    """Return the length of the warmup in updates, or in hours under `schedule.hours`.
 
     `run_steps` is the length of the run, and defaults to the planned one.
     """
@@ -154,7 +154,7 @@ def floor_length(config: RunConfig, run_steps: float | None = None) -> float:
 
 
 def short_run_warnings(config: RunConfig) -> list[str]:
-    """Return a warning if the warm-up or the floor fills the run, and otherwise an empty list.
+    """Return a warning if the warmup or the floor fills the run, and otherwise an empty list.
 
     That happens to a schedule that was made for a longer run, as after an override of the length.
     """
@@ -165,7 +165,7 @@ def short_run_warnings(config: RunConfig) -> list[str]:
     floor_steps = int(floor_length(config))
     if warmup_steps >= steps:
         return [
-            f"The warm-up of {warmup_steps:,} steps fills the run of {steps:,}, so the learning "
+            f"The warmup of {warmup_steps:,} steps fills the run of {steps:,}, so the learning "
             "rate never reaches optimizer.lr. Lower schedule.warmup_steps."
         ]
     if floor_steps and warmup_steps + floor_steps >= steps:
@@ -207,11 +207,11 @@ def _warmup_lr(config: RunConfig, position: _Position) -> float:
 
 
 def _min_lr_for_deadline(config: RunConfig, hours: float) -> float:
-    """Return the lowest warm-up rate that `schedule.warmup_deadline` allows after `hours`.
+    """Return the lowest warmup rate that `schedule.warmup_deadline` allows after `hours`.
 
-    The deadline is a share of `train.hours` by which the warm-up must be over, however slow the
+    The deadline is a share of `train.hours` by which the warmup must be over, however slow the
     steps are. This minimum is 0 until half that time, and then rises linearly to the peak. So it
-    stays below a warm-up that ends in time by itself. Without a deadline, the result is 0.
+    stays below a warmup that ends in time by itself. Without a deadline, the result is 0.
     """
     deadline_share = config.schedule.warmup_deadline
     if deadline_share is None or config.train.hours is None:
@@ -231,7 +231,7 @@ def _floor_ratio(config: RunConfig) -> float:
 
 
 def _ratio_after_warmup(schedule: ScheduleConfig, position: _Position, floor_ratio: float) -> float:
-    """Return the learning rate divided by the peak, at a position past the warm-up."""
+    """Return the learning rate divided by the peak, at a position past the warmup."""
     if schedule.kind == "constant":
         return 1.0
     if schedule.kind == "inverse_power":
@@ -242,7 +242,7 @@ def _ratio_after_warmup(schedule: ScheduleConfig, position: _Position, floor_rat
     done = _share_of_decay_done(schedule, position)
     if schedule.kind == "cosine":
         height = _cosine_height(schedule, position, done)
-    else:  # `linear`, or `wsd` (warm-up, stable, decay)
+    else:  # `linear`, or `wsd` (warmup, stable, decay)
         height = _DECAY_SHAPES[schedule.decay_shape](done)
     return floor_ratio + (1 - floor_ratio) * height
 
@@ -250,7 +250,7 @@ def _ratio_after_warmup(schedule: ScheduleConfig, position: _Position, floor_rat
 def _inverse_power_ratio(
     schedule: ScheduleConfig, position: _Position, floor_ratio: float
 ) -> float:
-    """Return (the warm-up's length / the position) ** `schedule.power`, but at least the floor."""
+    """Return (the warmup's length / the position) ** `schedule.power`, but at least the floor."""
     warmup_end = position.warmup_end
     if schedule.samples:  # these two rules are those of Megatron's scheduler, which counts samples
         if position.now > position.decay_end:
@@ -263,7 +263,7 @@ def _inverse_power_ratio(
 
 
 def _wsd_inverse_ratio(schedule: ScheduleConfig, position: _Position, floor_ratio: float) -> float:
-    """Return the learning rate divided by the peak, under Meta's warm-up-stable-decay schedule.
+    """Return the learning rate divided by the peak, under Meta's warmup-stable-decay schedule.
 
     The run consists of cycles, and the result is 1 until the decay at the end of each.
 
@@ -288,7 +288,7 @@ def _share_of_decay_done(schedule: ScheduleConfig, position: _Position) -> float
 
 
 def _decay_begin(schedule: ScheduleConfig, position: _Position) -> float:
-    """Return where the decay begins: after the warm-up, or under `wsd` only near the end."""
+    """Return where the decay begins: after the warmup, or under `wsd` only near the end."""
     if schedule.kind != "wsd":
         return position.warmup_end
     decay_length = schedule.decay_share * position.decay_end
@@ -314,7 +314,7 @@ def _cosine_height(schedule: ScheduleConfig, position: _Position, done: float) -
 
 
 def _warmup_samples(config: RunConfig) -> float:
-    """Return the length of the warm-up in samples, for a schedule under `schedule.samples`."""
+    """Return the length of the warmup in samples, for a schedule under `schedule.samples`."""
     schedule = config.schedule
     assert schedule.samples
     if schedule.warmup_samples is not None:

@@ -1,4 +1,4 @@
-"""Shortening a schedule's warm-up and floor for a run that is too short for them.
+"""Shortening a schedule's warmup and floor for a run that is too short for them.
 
 The floor is the steps at the run's end that stay at the final learning rate. Only a length that was
 meant for another run is shortened: the default, one that megalm assumed for another trainer's
@@ -17,7 +17,7 @@ from megalm.optim.lr_schedule import floor_length, short_run_warnings, warmup_le
 log = logging.getLogger(__name__)
 
 _DEFAULT_WARMUP_DEADLINE = 0.5  # as a share of `train.hours`
-_RUN_LENGTH_DIVISOR = 10  # a shortened warm-up or floor takes a tenth of the run
+_RUN_LENGTH_DIVISOR = 10  # a shortened warmup or floor takes a tenth of the run
 _STOP_AFTER_ADVICE = "To try only the first steps of a longer run, use train.stop_after."
 # All the keys of `schedule` that can set each of the two lengths, by the key that is in steps.
 _KEYS_BY_LENGTH = {
@@ -27,10 +27,10 @@ _KEYS_BY_LENGTH = {
 
 
 def with_adjusted_warmup(config: RunConfig, saved: RunConfig | None = None) -> RunConfig:
-    """Return the config with a warm-up and a floor that leave the run time to learn.
+    """Return the config with a warmup and a floor that leave the run time to learn.
 
     An anneal's config is returned unchanged. Raise `UserError` if the two lengths fill the run and
-    may not be shortened. A new run with `train.hours` also gets a time by which its warm-up is
+    may not be shortened. A new run with `train.hours` also gets a time by which its warmup is
     over. `saved` is the config of the checkpoint that the job resumes, if there is one; such a run
     keeps its curve unless the user changes the schedule.
     """
@@ -58,7 +58,7 @@ def with_adjusted_warmup(config: RunConfig, saved: RunConfig | None = None) -> R
 def _with_shortened_lengths(config: RunConfig, run_steps: int) -> RunConfig:
     """Return the config with each adjustable length at a tenth of the run or less.
 
-    Raise `UserError` if the warm-up and the floor then still fill the run.
+    Raise `UserError` if the warmup and the floor then still fill the run.
     """
     max_steps = run_steps // _RUN_LENGTH_DIVISOR
     too_long = {
@@ -82,9 +82,9 @@ def _with_shortened_lengths(config: RunConfig, run_steps: int) -> RunConfig:
 
 
 def _with_warmup_inside_hours(config: RunConfig, schedule_hours: float) -> RunConfig:
-    """Return a config that has `schedule.hours`, with a warm-up that ends within `train.hours`.
+    """Return a config that has `schedule.hours`, with a warmup that ends within `train.hours`.
 
-    Raise `UserError` if the warm-up is too long and may not be shortened.
+    Raise `UserError` if the warmup is too long and may not be shortened.
     """
     warmup_hours = warmup_length(config)
     run_hours = config.train.hours
@@ -92,7 +92,7 @@ def _with_warmup_inside_hours(config: RunConfig, schedule_hours: float) -> RunCo
         return config
     if "warmup_steps" not in _adjustable_lengths(config):
         raise UserError(
-            f"The warm-up of {warmup_hours:g} hours fills the run of {run_hours:g}, so the "
+            f"The warmup of {warmup_hours:g} hours fills the run of {run_hours:g}, so the "
             "learning rate never reaches optimizer.lr. Lower schedule.warmup_share or "
             f"schedule.hours. {_STOP_AFTER_ADVICE}"
         )
@@ -126,9 +126,9 @@ def _is_stated_by_user(config: RunConfig, key: str) -> bool:
 
 
 def _warmup_origin_sentence(config: RunConfig) -> str:
-    """Return a sentence that names the key in another trainer's config that set the warm-up.
+    """Return a sentence that names the key in another trainer's config that set the warmup.
 
-    It is empty if the config is megalm's own, or if an override set the warm-up.
+    It is empty if the config is megalm's own, or if an override set the warmup.
     """
     origin = config.origin
     keys = [f"schedule.{key}" for key in _KEYS_BY_LENGTH["warmup_steps"]]
@@ -136,5 +136,5 @@ def _warmup_origin_sentence(config: RunConfig) -> str:
         return ""
     for key in keys:
         if key in origin.dialect_keys:
-            return f" The warm-up comes from {origin.dialect_keys[key]}."
+            return f" The warmup comes from {origin.dialect_keys[key]}."
     return ""

@@ -141,7 +141,7 @@ def prepare(
     if resume_point:
         config = _config_for_resume(config, resume_point, begins_anneal=begins_anneal)
     saved_config = resume_point.whole_config if resume_point else None
-    if config.train.epochs is None:  # otherwise the warm-up has to wait for the data's size
+    if config.train.epochs is None:  # otherwise the warmup has to wait for the data's size
         config = with_adjusted_warmup(config, saved_config)
 
     resolved = _resolve(config, resume_point, coordinator)

@@ -1,4 +1,4 @@
-"""A warm-up that was set for a longer run is shortened, and one that fills this run is refused."""
+"""A warmup that was set for a longer run is shortened, and one that fills this run is refused."""
 
 import json
 

@@ -180,7 +180,7 @@ def test_flops_gpu_hours_and_notes_follow_from_the_config(capsys):
     assert plan["flops"] == pytest.approx(tokens * per_token, rel=1e-3)
     assert plan["gpu_hours"] == pytest.approx(8 * tokens / plan["tokens_per_s"] / 3600)
     assert "selective cannot save" in " ".join(plan["notes"])
-    assert max(plan["lr"], key=plan["lr"].get) == "10"  # the warm-up takes a tenth of the run
+    assert max(plan["lr"], key=plan["lr"].get) == "10"  # the warmup takes a tenth of the run
     assert check_recipe(capsys, "llama3-8b", 8, "train.epochs=1")["gpu_hours"] is None
 
 

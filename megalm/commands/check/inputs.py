@@ -49,7 +49,7 @@ def with_anneal(config: RunConfig) -> RunConfig:
 
 
 def with_warmup(config: RunConfig) -> RunConfig:
-    """Return the config with the warm-up that its next job would use, shortened if need be.
+    """Return the config with the warmup that its next job would use, shortened if need be.
 
     Under `train.epochs` the number of steps is not known yet, so the config is unchanged.
     """

@@ -242,10 +242,10 @@ def _layout_on(config: RunConfig, cluster: Cluster) -> Layout:
 def _expected_schedule_config(config: RunConfig, length: RunLength) -> RunConfig:
     """Return the config from which the expected learning rates follow.
 
-    The warm-up of a run of `train.epochs` can be fitted only now that its steps are estimated.
+    The warmup of a run of `train.epochs` can be fitted only now that its steps are estimated.
     """
     if config.train.epochs:
-        # The steps are only an estimate, so a warm-up that does not fit is a note and no error.
+        # The steps are only an estimate, so a warmup that does not fit is a note and no error.
         with suppress(UserError):
             return inputs.with_warmup(length.expected)
     return length.expected

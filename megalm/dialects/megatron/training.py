@@ -194,7 +194,7 @@ def _translate_schedule(flags: TrackedFlags, unit: str, batch_sizes: list[_Batch
         warmup_flag = "lr-warmup-fraction"
     flags.translation.origins["schedule.warmup_steps"] = f"--{warmup_flag}"
     if warmup_samples >= schedule_samples:
-        flags.translation.refusals.append(f"The warm-up must be shorter than --lr-decay-{unit}")
+        flags.translation.refusals.append(f"The warmup must be shorter than --lr-decay-{unit}")
 
     kind = flags.choose("lr-decay-style", _DECAY_STYLES)
     flags.set({"schedule.kind": kind})
@@ -211,7 +211,7 @@ def _translate_schedule(flags: TrackedFlags, unit: str, batch_sizes: list[_Batch
         flags.set({"schedule.samples": schedule_samples, "schedule.warmup_samples": warmup_samples})
     if kind == "wsd":
         if not 0 < wsd_decay_samples <= schedule_samples - warmup_samples:
-            why = f"it needs --lr-wsd-decay-{unit}, no longer than what follows the warm-up"
+            why = f"it needs --lr-wsd-decay-{unit}, no longer than what follows the warmup"
             flags.refuse("lr-decay-style", why)
         flags.set({"schedule.decay_share": wsd_decay_samples / schedule_samples})
         flags.set({"schedule.decay_shape": flags.choose("lr-wsd-decay-style", _WSD_SHAPES)})

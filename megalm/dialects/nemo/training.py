@@ -247,7 +247,7 @@ def _translate_schedule(sched: TrackedConfig) -> None:
             "schedule.warmup_steps": warmup_steps or 0,
             "schedule.floor_steps": floor_steps or 0,
             "schedule.floor_share": None if floor_steps else floor_share,
-            # NeMo's warm-up begins at 0 only with such a tail, and otherwise one step higher.
+            # NeMo's warmup begins at 0 only with such a tail, and otherwise one step higher.
             "schedule.warmup_from_zero": has_floor,
         }
     )

@@ -102,7 +102,7 @@ def check_run_learnt(progress: Progress, config: RunConfig) -> None:
     """Raise `TrainingError` if the run is complete, and overflows left it without a real update."""
     if not progress.has_reached_end(config.train):
         return
-    # A warm-up from zero gives the first update a learning rate of 0.
+    # A warmup from zero gives the first update a learning rate of 0.
     warms_up_from_zero = config.optimizer.lr > 0 and planned_lr(config, 0) == 0
     idle_updates = 1 if warms_up_from_zero else 0
     has_skipped_updates = progress.updates < progress.step
