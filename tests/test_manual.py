@@ -90,6 +90,7 @@ def test_a_right_page_passes(tmp_path, text):
         (sh("torchrun -m megalm train --config a.yaml trian.steps=1"), "key trian.steps"),
         (sh("megalm check --config a.yaml 'model={depth: 2}'"), "key model.depth"),
         (sh("torchrun examples/pretrain_gpt.py --num-lairs 2"), "flag --num-lairs"),
+        (sh("sbatch examples/slurm/train.sbatch run a.yaml parallel.tp=2"), "key parallel.tp"),
         ("`--no-such-flag`", "flag --no-such-flag"),
         ("`megalm report --dedup`", "flag --dedup"),
         ("`megalm fly`", "command megalm fly"),

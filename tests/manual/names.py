@@ -72,6 +72,9 @@ def _megalm_arguments(words):
         rest = words[index + 1 :]
         if re.search(r"examples/pretrain_\w+\.py$", word):
             return ["train", *rest]
+        if word.endswith(".sbatch") and words[0] == "sbatch":
+            overrides = [word for word in rest if "=" in word]  # it passes them on to megalm train
+            return ["train", *overrides]
         if word.endswith("tools/preprocess_data.py"):
             return ["preprocess", *rest]
         if word.rpartition("/")[2] == "megalm" and rest:
