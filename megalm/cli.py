@@ -8,6 +8,7 @@ from importlib import import_module
 from megalm.commands.parser import Parser, split_megatron_flags
 from megalm.errors import TrainingError, UserError
 from megalm.runtime.libraries import without_garbage_collection
+from megalm.runtime.logs import silence_closed_stdout
 from megalm.runtime.outputs import explain_unclaimed_write_errors
 from megalm.urls import without_secrets
 
@@ -45,6 +46,7 @@ _MODULES = {
 _EXIT_FAILED_RUN = 1
 _EXIT_USER_ERROR = 2
 _EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
+_EXIT_CLOSED_PIPE = 141  # as a shell reports a command whose output went into `| head`
 
 
 def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -> None:
@@ -63,6 +65,10 @@ def main(arguments: Sequence[str] | None = None, *, family: str | None = None) -
         sys.exit(_EXIT_USER_ERROR if isinstance(error, UserError) else _EXIT_FAILED_RUN)
     except KeyboardInterrupt:
         sys.exit(_EXIT_INTERRUPTED)
+    except BrokenPipeError:
+        if not silence_closed_stdout():  # it was another pipe, or a socket
+            raise
+        sys.exit(_EXIT_CLOSED_PIPE)
 
 
 def parse_arguments(words: list[str]) -> Namespace:

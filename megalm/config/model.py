@@ -173,7 +173,7 @@ class StackConfig(ModelConfig):
     1/sqrt(inputs), cut at 3 deviations. `uniform_before_activation` is `normal`, but a matrix and
     bias that feed an activation are uniform within 1/sqrt(hidden size)."""
     init_std: Annotated[PositiveFloat, RECIPE] = 0.02
-    """The standard deviation of the initial weights. Biases start at 0, and norm gains at 1."""
+    """The standard deviation of the random weights. Biases start at 0, and norm gains at 1."""
     scale_residual_init: Annotated[bool, RECIPE] = True
     """Divides the initial deviation by sqrt(2 x layers) in the matrices that end a branch."""
 

@@ -307,8 +307,9 @@ class TrackedConfig:
         if path:
             self.translation.checkpoint_refusal = (
                 f"{self.full_key(key)} names {path}, and another trainer's checkpoint is not "
-                "loaded. Export its weights to Hugging Face's format and add "
-                "train.init_from=FOLDER, or add train.init_from=null to start afresh"
+                "loaded. Name its weights in train.init_from=FOLDER, which reads the formats of "
+                "Hugging Face, Megatron-LM, NeMo and Meta, or add train.init_from=null to start "
+                "afresh"
             )
 
     def map_checkpoints_to_keep(self, key: str, default: int) -> None:

@@ -90,7 +90,7 @@ class RunSection(Section):
     """The [run folder](run-folder.md), which takes the checkpoints and the metrics.
     Default: `runs/` and the file's name."""
     seed: Annotated[NonNegativeInt, SAMPLE_ORDER] = 1
-    """The seed of the initial weights, the sample order, masks, dropout and a random split."""
+    """The seed of the random weights, the sample order, masks, dropout and a random split."""
     timeout_minutes: Annotated[PositiveFloat | None, EXECUTION] = 10.0
     """Minutes after which a [dead or stuck rank](resume-reference.md#faults) ends the job; `null`:
     never. NCCL's own timeout is twice that and an hour."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import sys
 from typing import TextIO
 
@@ -42,6 +43,16 @@ def flush_stdout() -> None:
         _silence(sys.stdout)
     except OSError as error:
         raise _write_error(sys.stdout, error) from None
+
+
+def silence_closed_stdout() -> bool:
+    """Return whether standard output is a pipe that has lost its reader, and if so silence it."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    is_closed = bool(poll.poll(0))
+    if is_closed:
+        _silence(sys.stdout)
+    return is_closed
 
 
 def _write_error(stream: TextIO, error: OSError) -> UserError:

@@ -166,3 +166,14 @@ def test_a_wheel_holds_the_demo_and_the_examples(tmp_path):
     run([*megalm, "examples"], tmp_path, PYTHONPATH=context)
     assert len(list(tmp_path.glob("examples/configs/*"))) == len(list(CONFIGS.iterdir()))
     assert "best guesses" in run([*megalm, "demo", "train.steps=2"], tmp_path, PYTHONPATH=context)
+
+
+def test_output_into_a_closed_pipe_ends_without_a_traceback():
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [sys.executable, "-u", "-m", "megalm", "convert", "--config"]
+    done = subprocess.run(
+        [*command, CONFIGS / "gpt-tiny.yaml"], stdout=writing_end, stderr=subprocess.PIPE, text=True
+    )
+    os.close(writing_end)
+    assert (done.returncode, done.stderr) == (141, "")
