@@ -15,9 +15,9 @@ from megalm.urls import without_secrets
 # Each command has a module with `add_arguments(parser)` and `run(args)`. Only that of the chosen
 # command is imported, which keeps `--help` quick.
 COMMANDS = {
-    "plan": "Write the config of the best run for a corpus and a budget.",
+    "plan": "Choose a model and its training for your data and budget, and write the config.",
     "train": "Train a model, or resume the run in run.dir.",
-    "check": "Show a config's parameters, learning rates and memory.",
+    "check": "Show a config's parameters, learning rates and memory, and suggest layouts.",
     "convert": "Print any config as native YAML.",
     "demo": "Train a small model on built-in text, and fill some masks.",
     "examples": "Copy the example configs and job scripts into a folder.",

@@ -130,7 +130,7 @@ def add_overrides(parser: ArgumentParser, example: str) -> None:
         nargs="*",
         default=[],
         metavar="key=value",
-        help=f"settings that override the config's, such as {example}",
+        help=f"config keys to set, such as {example}",
     )
 
 

@@ -271,7 +271,8 @@ def _micro_batch_count(config: RunConfig, data: int, message_prefix: str = "") -
         raise UserError(
             f"{message_prefix}train.global_batch_size ({train.global_batch_size}) does not divide "
             f"by train.micro_batch_size ({train.micro_batch_size}) x {data} data-parallel rank(s). "
-            f"Make it a multiple of {train.micro_batch_size * data}, or change the micro-batch."
+            "Add train.micro_batch_size=auto, or make the global batch a multiple of "
+            f"{train.micro_batch_size * data}."
         )
     if parallel.interleave > 1 and count % parallel.pipeline:
         raise UserError(

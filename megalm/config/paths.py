@@ -24,6 +24,6 @@ def expand_name(text: str, key: str) -> str:
         raise UserError(f"{key} is left open in the config ({text}). Add {key}=... to the command.")
     for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text):
         if name not in os.environ:
-            raise UserError(f"{key}: {text} uses ${name}, which is not set. Export it first.")
+            raise UserError(f"{key}: {text} uses ${name}, which is not set in the environment.")
     # `Path.expanduser` would raise for an unknown user, where this leaves the text as it is.
     return os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111

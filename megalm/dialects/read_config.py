@@ -263,7 +263,7 @@ def _translation_remarks(
     if translation.defaults:
         defaults = ", ".join(f"{key}={value}" for key, value in translation.defaults.items())
         remarks.append(
-            f"Assumed, as its trainer does where the {input_kind} is silent: {defaults}."
+            f"Not set in the {input_kind}, so its trainer's defaults are used: {defaults}."
         )
     assumptions = [text for key, text in translation.assumptions.items() if key not in replaced]
     # The first word, such as "Assumed:" or "Approximated:", groups the remarks.

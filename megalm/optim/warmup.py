@@ -76,7 +76,7 @@ def _with_shortened_lengths(config: RunConfig, run_steps: int) -> RunConfig:
         origin = _warmup_origin_sentence(config) if warmup_fills_run else ""
         raise UserError(f"{warnings[0]}{origin} {_STOP_AFTER_ADVICE}")
     for key, steps in too_long.items():
-        message = "schedule.%s is %d, as %d do not suit a run of %d steps."
+        message = "schedule.%s is lowered to %d, as %d is too many for a run of %d steps."
         log.info(message, key, max_steps, steps, run_steps)
     return shortened
 

@@ -147,10 +147,13 @@ class VocabularyMapping:
         """Return a note for the user that counts the rows of each kind."""
         without_source = sum(1 for source_rows in self.sources if not source_rows)
         from_pieces = len(self.sources) - self.kept_rows - without_source
-        return (
-            f"Vocabulary: {self.kept_rows:,} rows are kept, {from_pieces:,} are made from their "
-            f"tokens' old pieces, and {without_source:,} that have none from all rows."
+        note = (
+            f"Vocabulary: {self.kept_rows:,} tokens keep their embeddings, and {from_pieces:,} new "
+            "ones get the mean of their old pieces."
         )
+        if without_source:
+            note += f" {without_source:,} more have no old pieces, and get the mean of all tokens."
+        return note
 
 
 def extend_positions(trained: Tensor, rows: int, causal: bool) -> Tensor:

@@ -42,7 +42,7 @@ def with_chosen_micro_batch(
     gib = gpu_gib or _CPU_GIB
     config = with_largest_micro_batch(config, layout, gib)
     sizes = ", then ".join(str(phase.train.micro_batch_size) for phase in config.phase_configs())
-    log.info("Micro-batch: %s, chosen for %.1f GiB", sizes, gib)
+    log.info("Micro-batch: %s, chosen to fit %.1f GiB", sizes, gib)
     if gpu_gib and not fits_in_memory(memory_of_largest_phase(config, layout), gib):
         log.warning("The run may not fit the GPUs. `megalm check --suggest` lists layouts that do.")
     return config, Layout.from_config(config.fit_micro_batch(layout.world_size), layout.world_size)

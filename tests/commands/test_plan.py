@@ -328,3 +328,8 @@ def test_an_existing_config_or_tokenizer_is_not_replaced(capsys):
 def test_a_single_document_is_refused_with_the_key_that_divides_it(capsys):
     write_texts("one.jsonl", ["one long document " * 5000])
     assert "data.text_unit=paragraph" in refusal(capsys, "--flops", 1e11, data="one.jsonl")
+
+
+def test_a_plan_for_fewer_gpus_than_were_given_also_runs_on_all_of_them(capsys):
+    assert plan(capsys, "--gpus", 8, "--hours", 24, *BYTES)["gpus"] == 1
+    assert check_json(capsys, "run.yaml", "--gpus", "8")["layout"]["data"] == 8

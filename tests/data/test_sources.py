@@ -110,7 +110,7 @@ def test_a_prepared_run_builds_nothing_and_needs_no_network(tmp_path, monkeypatc
     settings = (*SHORT, "tokenizer.name=some/name", "data.blend=memory://prepared/*.jsonl")
     for_gpus = ("train.kernels=te", "parallel.tensor=2")
     main(["data", "prepare", "--config", str(config), *settings, *for_gpus])
-    assert "epochs over" in capsys.readouterr().out
+    assert "samples each" in capsys.readouterr().out
     assert os.listdir("runs") == [".megalm-cache"]  # noqa: PTH208
     cached = set(tmp_path.glob("runs/.megalm-cache/*"))
     shutil.rmtree(hub)

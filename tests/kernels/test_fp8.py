@@ -34,8 +34,10 @@ def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+@torch.no_grad()
 def linear_products(x, weight, grad_output):
     """Return an fp8 linear layer's output, and the gradients of its input and weight."""
+    weight = torch.nn.Parameter(weight)
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     single_rank_group = SimpleNamespace(size=lambda: 1)
     config = SimpleNamespace(sequence_parallel=False)

@@ -124,7 +124,8 @@ def test_embedding_rows_follow_their_tokens_and_positions_when_resized(
     changes = ["tokenizer.name=new/vocab.txt", "data.seq_length=92", "data.blend=new.jsonl"]
     changes += ["data.split=1,0,0", *FROZEN]
     notes = check_initial_weights(megalm.load_config(file, changes)).notes
-    assert "203 rows are kept, 2 are made from their tokens' old pieces, and 1 " in notes[0]
+    assert "203 tokens keep their embeddings, and 2 new ones" in notes[0]
+    assert "1 more have no old pieces" in notes[0]
     second = train(file, *changes, f"parallel={{{layout}}}", ranks=ranks)
     if ranks == 1:
         output = capsys.readouterr().out

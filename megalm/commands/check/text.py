@@ -111,7 +111,7 @@ def _epochs_line(epochs: dict[str, float | None]) -> str:
         phrases.append(f"no more of {len(known) - len(named):,} other source(s)")
     unknown_count = len(epochs) - len(known)
     if unknown_count:
-        phrases.append(f"unknown epochs of {unknown_count:,} source(s) that cannot be sized here")
+        phrases.append(f"unknown epochs for {unknown_count:,} source(s) that cannot be read here")
     return f"Data: {'; '.join(phrases) or 'none is named'}"
 
 
@@ -209,9 +209,11 @@ def _fit_line(summary: RunSummary, gpu_gib: float) -> str:
     """Return the line that says whether the run fits GPUs of `gpu_gib`."""
     verdict = "fits" if summary.fits else "does not fit"
     usable_gib = USABLE_MEMORY_SHARE * gpu_gib
-    line = f"It {verdict} GPUs of {gpu_gib:g} GiB, of which {usable_gib:.4g} are for tensors."
+    line = f"It {verdict} GPUs of {gpu_gib:g} GiB, of which {usable_gib:.4g} GiB are usable."
+    if not summary.memory:
+        line = "Whether it fits is not known, for the reason in the notes."
     if not summary.fits and summary.suggestions is None:
-        line += " --suggest lists the layouts that do."
+        line += " --suggest lists the layouts that fit."
     return line
 
 

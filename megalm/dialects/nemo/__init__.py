@@ -166,7 +166,7 @@ def _translate_transformer(model: TrackedConfig) -> None:
     if model.get("onnx_safe"):
         model.approximate("onnx_safe", "its near-identical GELU is not used")
     model.ignore(NO_EFFECT, "pre_process post_process megatron_legacy nemo_version")
-    model.ignore("it leaves the function unchanged", "apply_query_key_layer_scaling")
+    model.ignore("it does not change the model's output", "apply_query_key_layer_scaling")
 
 
 def _translate_data(data: TrackedConfig, encoder_seq_length: int | None) -> None:

@@ -73,7 +73,7 @@ def translate_architecture(model: TrackedConfig, *, has_fused_gelu: bool) -> Non
         expert_model_parallel_size=1,
     )
     model.subsection("mcore_customization_config").allow_only(window_size=None)
-    model.ignore("it leaves the function unchanged", "mcore_bert")
+    model.ignore("it does not change the model's output", "mcore_bert")
 
 
 def translate_tokenizer(tokenizer: TrackedConfig) -> None:
@@ -136,6 +136,6 @@ def translate_samples(data: TrackedConfig) -> None:
 def note_differences(file: TrackedConfig) -> None:
     """Tell the user where megalm's BERT deliberately differs from NeMo's."""
     file.note_difference(
-        "NeMo scores the sentence-order labels against transposed logits; here that is fixed"
+        "NeMo's sentence-order loss has transposed logits, a bug that megalm does not reproduce"
     )
-    file.note_difference("the masked-token head takes the blocks' GELU, so that an export is exact")
+    file.note_difference("the MLM head has the same GELU as the layers, so that an export matches")

@@ -65,7 +65,7 @@ def translate_architecture(model: TrackedConfig, *, has_fused_gelu: bool) -> Non
         "scale_positional_embedding scale_factor low_freq_factor high_freq_factor old_context_len "
         "moe_*",
     )
-    model.ignore("it leaves the function unchanged", "mcore_gpt")
+    model.ignore("it does not change the model's output", "mcore_gpt")
     # With either key, NeMo stores a norm's weight less 1, which matters when weights are loaded.
     is_zero_centered = bool(model.get("layernorm_zero_centered_gamma"))
     is_layernorm1p = str(model.peek("normalization")).lower() == "layernorm1p"

@@ -28,7 +28,7 @@ from megalm.config.tracked import (
 )
 from megalm.dialects import sharding
 
-AS_IN_STOCK_RECIPE = "the file is silent, and NeMo's stock recipe has that"
+AS_IN_STOCK_RECIPE = "the file leaves it out, and NeMo's stock recipe has that value"
 
 _STOCK_EVAL_EVERY = 100
 _STOCK_EVAL_BATCHES = 50

@@ -91,7 +91,9 @@ class TrimmedSentences(BulkSampleSet[BertSample]):
             notes.append(f"{skipped:,} of {self._document_count:,} documents skipped: {reason}")
         if self._fitting_tokens < self._untrimmed_tokens:
             trimmed_share = 1 - self._fitting_tokens / self._untrimmed_tokens
-            notes.append(f"{trimmed_share:.1%} of the tokens are trimmed to fit the samples")
+            notes.append(
+                f"model.overflow=trim drops {trimmed_share:.1%} of the tokens; carry does not"
+            )
         return notes
 
     def check_coverage(self) -> None:

@@ -69,7 +69,7 @@ def _head_size(choices: Choices, width: int, largest: int) -> int:
 
 def _choose_gpt(choices: Choices, width: int, is_molecules: bool) -> None:
     _choose_shape(choices, width, largest_head=128)
-    choices.choose_all("model", _QWEN3_LAYER, "Qwen3's layers, with a head of its own")
+    choices.choose_all("model", _QWEN3_LAYER, "Qwen3's layers, with untied embeddings")
     if is_molecules:
         choices.choose("model.isolate_documents", True, "a molecule sees no other")
 

@@ -80,7 +80,7 @@ def _choose_optimizer(choices: Choices, size: Size, steps: float) -> None:
             ("optimizer.embedding_lr", rules.EMBEDDING_LR_FACTOR),
             ("optimizer.head_lr", rules.HEAD_LR_FACTOR),
         ):
-            choices.choose(key, two_digits(factor * lr), f"{factor:g} x lr, as in the speedrun")
+            choices.choose(key, two_digits(factor * lr), f"{factor:g} x lr, as in modded-nanogpt")
 
     tokens_per_weight = rules.SCORED_TOKENS_PER_WEIGHT * size.tokens / size.model.ideal_tokens
     epochs = size.model.scored_epochs(size.tokens)

@@ -56,7 +56,7 @@ def choose_seq_length(
     lengths = {
         "all of the model's positions": start.positions,
         "longer ones cost more than they teach": rules.MAX_CONTINUED_LENGTH,
-        "a step has room for two samples": max(step_tokens // 2, _MIN_SEQ_LENGTH),
+        "a small corpus needs small steps": max(step_tokens // 2, _MIN_SEQ_LENGTH),
         "nearly every document fits": fitting,
     }
     length, reason = min((length, reason) for reason, length in lengths.items() if length)
@@ -83,8 +83,6 @@ def choose_optimizer(choices: Choices, start: Start, width: int) -> None:
     lr = choices.choose_number("optimizer.lr", rules.continued_lr(width), reason)
     if start.has_new_tokenizer:
         factor = rules.NEW_EMBEDDING_LR_FACTOR
-        reason = f"{factor:g} x lr, as the new tokens have far to go"
+        reason = f"{factor:g} x lr, as the new embeddings are untrained"
         choices.choose("optimizer.embedding_lr", rules.two_digits(factor * lr), reason)
-    choices.choose(
-        "optimizer.decay_embeddings", False, "tokens that the data lacks keep their rows"
-    )
+    choices.choose("optimizer.decay_embeddings", False, "so that unseen tokens' rows do not shrink")

@@ -1,5 +1,6 @@
 """Fitting a planned run into its budget: its size, its GPUs, its layout and its schedule."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -37,6 +38,7 @@ _MIN_WARMUP_HOURS = 2 / 60  # under a schedule by the clock, as the first steps 
 _MAX_WARMUP_SHARE = 0.1
 _MIN_16_BIT_WIDTH = 256
 _EVALUATIONS = 10
+_MIN_STEPS_BETWEEN_SAVES = 10
 
 
 class Allocation(NamedTuple):
@@ -203,6 +205,9 @@ def _plan_on_cluster(size: Size, allocation: Allocation) -> Plan:
         for key, value in pinned_settings(parse_overrides(suggestions[0].overrides)).items():
             choices.choose(key, value, reason)
             reason = ""
+        choices.choose(
+            "train.fit_micro_batch", True, "so that it runs on other numbers of GPUs too"
+        )
 
     config = plan.config
     layout = Layout.from_config(config, cluster.gpus)
@@ -236,8 +241,12 @@ def _complete(plan: Plan, most_hours: float | None = None) -> Plan:
     steps = size.tokens / (plan.config.train.global_batch_size * size.model.sample_tokens)
     has_pinned_length = plan.has_pinned_length
     if steps < MIN_STEPS / 2 and not has_pinned_length:
-        cause = "The data is" if size.is_data_limited else "The budget is"
-        raise UserError(f"{cause} too small: it gives a run of only {steps:.0f} step(s).")
+        cause = "data" if size.is_data_limited else "budget"
+        raise UserError(
+            f"The {cause} is too small: it gives a run of {steps:.0f} step(s), and a plan needs "
+            f"{MIN_STEPS // 2}. Give about {MIN_STEPS / steps:,.0f} times as much, or pin "
+            "train.steps."
+        )
 
     warmup_share = rules.WARMUP_STEPS / steps
     if size.model.start:
@@ -262,7 +271,7 @@ def _complete(plan: Plan, most_hours: float | None = None) -> Plan:
         choices.choose("schedule.final_ratio", 0.0)
     if not choices.pins_any("schedule.warmup_s"):
         share = two_digits(min(warmup_share, _MAX_WARMUP_SHARE))
-        choices.choose("schedule.warmup_share", share, f"about {share * steps:,.0f} steps")
+        choices.choose("schedule.warmup_share", share, f"about {share * steps:,.0f} step(s)")
     if size.model.has_final_masking:
         _choose_final_masking(choices, size)
     if continued.has_embedding_stage(choices, size.model.start):
@@ -270,7 +279,7 @@ def _complete(plan: Plan, most_hours: float | None = None) -> Plan:
 
     every = max(int(two_digits(steps / _EVALUATIONS)), 1)
     choices.choose("eval.every", every, "a tenth of the run")
-    choices.choose("checkpoint.every", every)
+    choices.choose("checkpoint.every", every * math.ceil(_MIN_STEPS_BETWEEN_SAVES / every))
     choices.choose("checkpoint.every_minutes", 30)
     return plan
 

@@ -254,7 +254,7 @@ def log_training_data(mixture: Mixture[Any], config: RunConfig, progress: Progre
         if span.steps is None:
             title += f", in {_STEPS_DESCRIBED_WITHOUT_END:,} steps"
     if config.phases:
-        title += " at this phase's end"
+        title += " that will have been read by this phase's end"
     log.info("%s:", title)
     for line in mixture.describe(samples):
         log.info("  %s", line)

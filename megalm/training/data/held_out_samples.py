@@ -62,7 +62,7 @@ def _components_of_split(
             sample_sets[split.key] = samples
         else:
             log.info(
-                "%s gives no %s sample from %d document(s)",
+                "%s has no %s sample, as only %d of its documents are held out for that",
                 split.corpus.name,
                 split_name,
                 len(split.documents),

@@ -187,7 +187,7 @@ def test_the_longer_half_is_trimmed_at_both_ends_and_the_share_is_reported(tmp_p
     samples = TrimmedSentences(
         corpus, Spans(np.array([0, 1])), 63, masker(tmp_path), BertConfig(short_rows=0.0), 1
     )
-    assert samples.notes == ["90.0% of the tokens are trimmed to fit the samples"]
+    assert samples.notes == ["model.overflow=trim drops 90.0% of the tokens; carry does not"]
     for seed in range(10):
         text = sorted(set(original(samples.sample(0, 0, seed))) - {CLS, SEP})
         assert text == [10, 11, 12, *range(text[3], text[3] + 57)]
