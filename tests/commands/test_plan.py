@@ -332,4 +332,5 @@ def test_a_single_document_is_refused_with_the_key_that_divides_it(capsys):
 
 def test_a_plan_for_fewer_gpus_than_were_given_also_runs_on_all_of_them(capsys):
     assert plan(capsys, "--gpus", 8, "--hours", 24, *BYTES)["gpus"] == 1
-    assert check_json(capsys, "run.yaml", "--gpus", "8")["layout"]["data"] == 8
+    on_one, on_eight = (check_json(capsys, "run.yaml", "--gpus", n) for n in ("1", "8"))
+    assert on_one["micro_batch_size"] == 8 * on_eight["micro_batch_size"]
