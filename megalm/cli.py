@@ -25,7 +25,7 @@ COMMANDS = {
     "tokenizer": "Train a tokenizer on raw text, or add pieces to a published one.",
     "preprocess": "Tokenize raw text into an indexed dataset.",
     "data": "Look at, merge or prepare indexed datasets, or show a step's samples.",
-    "patch": "Cut a corpus into patches by its entropies.",
+    "patch": "Divide a corpus into patches for a BLT, by the entropies of its bytes.",
     "eval": "Score a model on held-out text.",
     "average": "Write the mean of the weights of some checkpoints.",
     "generate": "Continue a text, or fill its masks.",

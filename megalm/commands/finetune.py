@@ -70,7 +70,7 @@ def _add_label_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--label",
         metavar="COLUMN",
-        help="the column of the labels; default: label, tags, ner_tags or upos",
+        help="the column of the labels; default: label, labels, tags, ner_tags or upos",
     )
     na_group = parser.add_mutually_exclusive_group()
     na_group.add_argument(

@@ -26,17 +26,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens",
         type=arguments.number(int, 1, MOST_LENGTH),
-        help=f"the most tokens or bytes to generate; default: {_DEFAULT_NEW_TOKENS}",
+        help="the most tokens or bytes to generate; default: a Hugging Face model's own limit, or "
+        f"{_DEFAULT_NEW_TOKENS}",
     )
     parser.add_argument(
         "--temperature",
         type=arguments.number(float, 0),
-        help="the sampling temperature, where 0 is greedy; default: the model's own, or 0",
+        help="the sampling temperature, where 0 is greedy; default: a Hugging Face model's own, or "
+        "0",
     )
     parser.add_argument(
         "--top-k",
         type=arguments.number(int, 1),
-        help="sample from so many tokens, or list them for a mask",
+        help="sample from only the likeliest so many tokens, or list so many for each mask; "
+        f"default for a mask: {_DEFAULT_GUESSES}",
     )
     parser.add_argument(
         "--seed",

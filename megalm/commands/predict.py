@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--probabilities",
         action="store_true",
-        help="add a column with the probability of each class",
+        help="add a column for each class, with its probability",
     )
     parser.add_argument(
         "--split-at-spaces",

@@ -32,6 +32,8 @@ def add_arguments(
     keys_help = "the key or column of the text; default: text, smiles or content"
     if pairs:
         keys_help += ". finetune and predict take two, for pairs"
+    elif several_keys:
+        keys_help += ", or else a conversation's messages. Each key gives a dataset of its own"
     group.add_argument(
         "--json-keys",
         "--text-key",

@@ -57,7 +57,8 @@ class DataConfig(Section):
     split_order: Annotated[Literal["file", "random"], SAMPLE_ORDER] = "file"
     """`file` holds out each source's last documents, and `random` a seeded choice of them."""
     seq_length: Annotated[PositiveInt, SAMPLE_ORDER] = 512
-    """The sequence length: the most tokens in a sample, special ones included; for BLT, patches."""
+    """The sequence length: the most tokens in a sample, special ones included; for BLT, patches.
+    Default: 512, or fewer if [the initial weights](initial-weights.md) have fewer positions."""
     end_token: Annotated[str | None, SAMPLE_ORDER] = None
     """The special token that [ends each document](data.md#start-and-end-tokens) of a causal model.
     Default: the one that the data has, or the tokenizer's end of a text (not of a turn)."""

@@ -87,7 +87,7 @@ class LayerConfig(Section):
     (GQA). Default: `model.heads`."""
     ffn_size: PositiveInt | None = None
     """The inner width of the MLP, in channels; if it is gated, of the gate and of the value each.
-    Default: 4 x hidden size; gated 8/3 x."""
+    Default: 4 x hidden size; if gated, 8/3 x hidden size, rounded up to a multiple of 256."""
     ffn_scale: Annotated[PositiveFloat, RECIPE] = 1.0
     """A factor on the default of `model.ffn_size`."""
     ffn_multiple: Annotated[PositiveInt | None, RECIPE] = None

@@ -159,8 +159,8 @@ class StackConfig(ModelConfig):
     has_context_parallelism: ClassVar[bool] = True
 
     max_positions: PositiveInt | None = None
-    """The longest sequence that the model takes, in tokens. By default it is no shorter than that
-    of `train.init_from`. Default: `data.seq_length`."""
+    """The longest sequence that the model takes, in tokens. Default: the longest
+    `data.seq_length` of any phase, or the positions of `train.init_from` if those are more."""
     hf_class: Annotated[str | None, EXECUTION, KEEP_ON_RESUME] = None
     """The `model_type` to [export](hugging-face.md#exporting) as, such as `roberta`, where several
     classes fit the model. Default: that of `train.init_from`, or else the first that fits."""

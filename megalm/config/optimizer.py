@@ -24,8 +24,8 @@ class OptimizerConfig(Section):
     """The peak learning rate, of AdamW and Muon alike. Under `train.init_from` the default is
     [lower for a wide model](adapting.md#the-learning-rate)."""
     embedding_lr: NonNegativeFloat | None = None
-    """The peak learning rate of the word embeddings, which follow the same curve. Default:
-    `optimizer.lr`."""
+    """The peak learning rate of a BERT's or a GPT's word embeddings, which follow the same curve.
+    Default: `optimizer.lr`."""
     head_lr: NonNegativeFloat | None = None
     """The peak learning rate of an untied output layer's matrix, which follows the same curve.
     Default: `optimizer.embedding_lr`."""
@@ -67,8 +67,8 @@ class ScheduleConfig(Section):
 
     kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
     """How the learning rate falls after the warmup: `cosine`, `linear`, `constant`, `wsd` (stable,
-    then linear), `wsd_inverse` (Meta's: its inverse grows linearly, and stops short of the
-    floor), or `inverse_power` (of the step)."""
+    then by `schedule.decay_shape`), `wsd_inverse` (Meta's `wsd`, whose decay stops short of the
+    final rate), or `inverse_power` (as a negative power of the step)."""
     hours: PositiveFloat | None = None
     """Makes the schedule follow the clock, and span so many hours. If it equals `train.hours`, an
     override of that moves both."""
@@ -89,8 +89,8 @@ class ScheduleConfig(Section):
     """The share of `train.hours` by which the warmup is over, however few steps were made.
     Default: 0.5 in a new run with `train.hours`."""
     warmup_from_zero: bool = True
-    """Whether the first update has a learning rate of 0. If not, update *k*, counted from 0, has
-    (*k* + 1) / (warmup + 1) of the peak."""
+    """Whether the first update has the rate `schedule.initial_lr`. If not, update *k*, counted
+    from 0, is (*k* + 1) / (warmup + 1) of the way from that rate to the peak."""
     final_ratio: Share = 0.1
     """The learning rate at the end, as a share of the peak."""
     final_lr: NonNegativeFloat | None = None
@@ -106,7 +106,7 @@ class ScheduleConfig(Section):
     """For the `wsd` kinds, the share of the schedule's steps, samples or hours, 0 to 1, in which
     the learning rate decays."""
     decay_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
-    """For `wsd`, the curve of the decay, under Megatron's names."""
+    """For `wsd`, the curve of the decay: `linear`, `cosine`, `exponential` or `minus_sqrt`."""
     cycle_share: float = Field(default=1.0, ge=1e-9)
     """For `cosine` and `wsd_inverse`, the length of one cycle as a share of the run."""
     power: PositiveFloat | None = None

@@ -84,7 +84,8 @@ class Phase(_PhaseSection):
     """One entry of `phases`: when the phase begins, and which keys it changes."""
 
     from_step: PositiveInt | None = None
-    """The first step of a [phase](phases.md), counted from 1."""
+    """The first step of a [phase](phases.md), counted from 1. `phases` is a list, so an override
+    names a phase by its number, from 0, as in `phases.0.from_step`."""
     from_tokens: PositiveInt | None = None
     """In place of `from_step`: the phase begins once so many tokens have been trained on."""
     data: PhaseData = PhaseData()

@@ -113,7 +113,8 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = None
     """The run's length in epochs. For pre-masked data, one is `data.shards_per_epoch` shards."""
     hours: PositiveFloat | None = None
-    """The run's length in hours of training, summed over all of its jobs."""
+    """The run's length in hours of training, summed over all of its jobs. As the only length, it
+    needs `schedule.hours`, or a `constant` or `inverse_power` schedule."""
     stop_after: Annotated[PositiveInt | None, ONE_JOB] = None
     """Saves and exits with status 0 after this step. The schedule stays that of the whole run."""
     global_batch_size: PositiveInt = 256
@@ -276,7 +277,8 @@ class ParallelConfig(Section):
     number shards within groups of so many ranks, rounded up to a size that divides the ranks and is
     a multiple of `parallel.expert`; but 1 means true. `auto` shards only if memory requires it."""
     sequence: bool = False
-    """Sequence parallelism: the tensor ranks also split the tokens in norms and dropout."""
+    """Sequence parallelism: the tensor ranks also split the tokens in norms and dropout. A
+    model with experts has it even if this is false."""
     interleave: PositiveInt = 1
     """The number of stages on each pipeline rank, which Megatron calls virtual pipeline stages."""
     stage_layers: tuple[NonNegativeInt, ...] | None = None
@@ -323,8 +325,9 @@ class LogConfig(Section):
     wandb_project: str | None = None
     """Also sends the metrics to this Weights & Biases project; needs `megalm[wandb]`."""
     peak_tflops: PositiveFloat | None = None
-    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU. Default: known for the A100, RTX A6000,
-    L40S, H20, H100, H200, B200, B300, GB200 and GB300."""
+    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU and for the speed estimates of
+    `megalm check` and `megalm plan`, which otherwise assume an H100. Default: known for the A100,
+    RTX A6000, L40S, H20, H100, H200, B200, B300, GB200 and GB300."""
     profile_steps: StepRange | None = None
     """[Profiles](kernels.md#profiling) these steps, given as first and last, as in `20-22`."""
 

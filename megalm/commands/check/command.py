@@ -43,7 +43,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--gpu-bandwidth",
         type=positive_number,
         metavar="GB/S",
-        help="one GPU's memory bandwidth, for the estimate of speed; default: an H100's 3350",
+        help="one GPU's memory bandwidth, for the estimate of speed; default: an H100's 3350, "
+        "scaled in proportion to log.peak_tflops",
     )
     parser.add_argument(
         "--lr-at",

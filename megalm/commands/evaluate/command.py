@@ -19,7 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     text.add_argument(
         "--split",
         choices=("validation", "test"),
-        help="the held-out data to score; default: validation",
+        help="the held-out data to score; default: validation. Beside --family, this flag is "
+        "Megatron-LM's",
     )
     text.add_argument(
         "--data",

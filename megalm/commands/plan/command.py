@@ -56,7 +56,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--replay-share",
         type=arguments.number(float, 0.001, 0.999),
         metavar="SHARE",
-        help="the share of the samples to take from --replay, from 0 to 1; default: 0.25",
+        help="the share of the samples to take from --replay, between 0 and 1; default: 0.25, or "
+        "less if there is little text to replay",
     )
     parser.add_argument(
         "--gpus", type=gpu_count, metavar="N", help="the number of GPUs in the allocation"
