@@ -25,6 +25,7 @@ import_megatron()  # before any module that imports Megatron
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+from small_llama import small_llama_sections  # noqa: E402
 from workloads import MAX_MUON_SHARE  # noqa: E402
 
 import megalm  # noqa: E402
@@ -36,18 +37,6 @@ from megalm.parallel.shards import Shard  # noqa: E402
 from megalm.run_files import read_metrics  # noqa: E402
 
 LLAMA_1B = Path(__file__).parents[1] / "examples/configs/llama-1b.yaml"
-SMALL_LLAMA = {
-    "family": "gpt",
-    "positions": "rope",
-    "norm": "rmsnorm",
-    "activation": "swiglu",
-    "bias": False,
-    "layers": 2,
-    "hidden_size": 64,
-    "heads": 4,
-    "ffn_size": 176,
-    "tie_embeddings": False,
-}
 FIRST_LR = 8e-3  # where the search for AdamW's best begins
 MUON_STEP_SHARES = (0.75, 0.5)  # the lengths of Muon's runs, as shares of AdamW's
 TIMED_UPDATES = 7
@@ -91,23 +80,9 @@ def train_and_score(args: argparse.Namespace, optimizer: str, lr: float, steps: 
     with tempfile.TemporaryDirectory() as folder:
         sections = {
             "run": {"dir": f"{folder}/run", "seed": args.seed},
-            "model": SMALL_LLAMA,
-            "tokenizer": {"name": "bytes"},
-            "data": {
-                "blend": str(args.training.resolve()),
-                "validation": str(args.held_out.resolve()),
-                "split": "1,0,0",
-                "seq_length": 64,
-            },
-            "train": {
-                "steps": steps,
-                "global_batch_size": 32,
-                "micro_batch_size": 32,
-                "precision": "fp32",
-            },
+            **small_llama_sections(args.training, args.held_out, steps),
             "optimizer": {"name": optimizer, "lr": lr, "weight_decay": 0.1},
             "schedule": {"warmup_share": 0.1},
-            "eval": {"every": steps, "batches": 80},
         }
         run = megalm.train(parse_config(sections, __file__))
         *_, last_metrics = read_metrics(run)
