@@ -101,8 +101,8 @@ def test_sources_without_weights_are_weighted_by_their_size(tmp_path):
         write_config(tmp_path, "gpt"), f"data.blend=[{small}, {large}.idx]", "data.split=1"
     )
     assert job.datasets.train.describe(80) == [
-        f"{small}: share 25.0%, 2.00 epochs of 10 samples each",
-        f"{large}.idx: share 75.0%, 2.00 epochs of 30 samples each",
+        f"{small}: share 25.0%, 2.00 epochs over 10 samples each",
+        f"{large}.idx: share 75.0%, 2.00 epochs over 30 samples each",
     ]
     assert job.datasets.validation is None
 

@@ -110,9 +110,18 @@ def evaluate_models(
             scores[name] = _evaluate_model(
                 loaded, options, scratch, coordinator, suite, common_documents
             )
+            if models or len(scores) > 1 or len(scores[name].by_source) > 1:
+                _log_losses(name, scores[name])
             del loaded
             gc.collect()
         return scores
+
+
+def _log_losses(name: str, scores: ModelScores) -> None:
+    """Log a model's loss on each source now, since the table comes only after all models."""
+    log.info("Scored %s", name)
+    for source, figures in scores.by_source.items():
+        log.info("  %s: loss %.4f", source, figures["loss"])
 
 
 def _hold_out_different_text(models: Sequence[LoadedModel]) -> bool:

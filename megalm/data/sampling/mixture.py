@@ -250,7 +250,7 @@ class Mixture[Sample]:
             epochs = f"{draws / size:,.2f}" if 10 * draws >= size else f"{draws / size:.2g}"
             lines.append(
                 f"{component.name}: share {float(weight / total_weight):.1%}, "
-                f"{epochs} epochs of {size:,} samples each"
+                f"{epochs} epochs over {size:,} samples each"
             )
             if not draws:
                 lines.append("  its share is too small to give any of these samples")

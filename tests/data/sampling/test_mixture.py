@@ -71,8 +71,8 @@ def test_log_names_exactly_the_sources_that_are_never_drawn(seed):
 
 def test_shares_and_epochs_are_described():
     assert mixture().describe(80) == [
-        "a: share 75.0%, 3.00 epochs of 20 samples each",
-        "b: share 25.0%, 0.40 epochs of 50 samples each",
+        "a: share 75.0%, 3.00 epochs over 20 samples each",
+        "b: share 25.0%, 0.40 epochs over 50 samples each",
     ]
     assert mixture().describe(1)[-1] == "  its share is too small to give any of these samples"
 
