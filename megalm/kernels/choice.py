@@ -114,9 +114,8 @@ def _uncompiled_sets(
     if "te" in names:
         sets += _te_sets(config, layout, rows, compiles=False)
     if "torch" in names:
-        if config.train.precision == "fp8":  # the plain layer has no fp8
-            sets.append(TorchKernels(fuses_layers=True))
-        sets.append(TorchKernels())
+        # The plain layer has no fp8. It would multiply in bf16, so an fp8 run never takes it.
+        sets.append(TorchKernels(fuses_layers=config.train.precision == "fp8"))
     return sets
 
 

@@ -18,6 +18,7 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megalm.config.progress import Progress
+from megalm.config.training import TrainConfig
 from megalm.errors import TrainingError, summarize_error
 from megalm.kernels.base import KernelSet
 from megalm.kernels.choice import KernelChoice, why_no_graphs
@@ -106,10 +107,20 @@ def _choose_kernels(
         return KernelChoice(fastest.kernels, reason, graphs=fastest.uses_graphs)
 
     raise TrainingError(
-        "No kernels that this run may use pass their check on this device. Leave out "
-        "train.kernels and train.compile, so that more are tried, or take the plain path "
-        "unchecked with 'train={kernels: torch, compile: false}'."
+        "No kernels that this run may use pass their check on this device. "
+        + _suggest_other_kernels(job.config.train)
     )
+
+
+def _suggest_other_kernels(train: TrainConfig) -> str:
+    """Return the settings to try after every candidate has failed, for the error message."""
+    plain_path = "'train={kernels: torch, compile: false}'"
+    if train.precision == "fp8":
+        plain_path = "'train={kernels: torch, compile: false, precision: bf16}', as it has no fp8"
+    advice = f"You can take the plain path unchecked with {plain_path}."
+    if train.kernels != "auto" or train.compile is not None:
+        advice += " Or leave out train.kernels and train.compile, so that more kernels are tried."
+    return advice
 
 
 class _CandidateChecker:

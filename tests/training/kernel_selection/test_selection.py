@@ -133,6 +133,18 @@ def test_kernels_that_were_asked_for_are_not_replaced(tmp_path):
 
 
 @pytest.mark.extra
+def test_an_fp8_run_whose_kernels_all_fail_ends_and_offers_a_path_that_trains(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    broken = "activate", crash
+    with pytest.raises(megalm.TrainingError, match="No kernels that this run may use") as raised:
+        train_as_on_a_gpu(file, "train.precision=fp8", broken=broken)
+    [offered] = re.findall(r"'(train=.*?)'", str(raised.value))
+    run = train_as_on_a_gpu(file, "train.precision=fp8", offered, broken=broken)
+    assert megalm.load_config(run / "config.yaml").train.precision == "bf16"
+    assert len(series(run, "loss")) == 2
+
+
+@pytest.mark.extra
 def test_a_kernel_that_overwrites_the_accumulated_gradient_is_rejected(tmp_path, capsys):
     def replacing(total, left, right):
         total.copy_(left @ right)
@@ -266,7 +278,7 @@ def test_a_set_whose_triton_kernels_fail_competes_and_resumes_without_them(tmp_p
         (["train.kernels=mixed"], "mixed+triton; mixed"),
         (
             ["train={kernels: torch, precision: fp8}"],
-            "torch+triton; torch; uncompiled fp8 torch; uncompiled torch",
+            "torch+triton; torch; uncompiled fp8 torch",
         ),
     ],
 )
