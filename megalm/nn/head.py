@@ -108,7 +108,7 @@ class Head(tensor_parallel.ColumnParallelLinear):
         """Return this rank's logits for a slice of the tokens, with the padding masked out."""
         logits = F.linear(hidden, weight, bias)
         if self.real_rows < len(weight):
-            logits[:, max(self.real_rows, 0) :] = torch.finfo(logits.dtype).min
+            logits[:, max(self.real_rows, 0) :].fill_(torch.finfo(logits.dtype).min)
         return logits
 
     def logsumexp_and_target_logit(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
