@@ -102,7 +102,8 @@ def test_resuming_at_step_a_million_reads_nothing_of_the_past(tmp_path, monkeypa
     monkeypatch.setattr(sinks.json, "loads", recording_loads)
     train(file, "train={steps: 2000000, stop_after: 1000001}")
     assert drawn == list(range(12 * 10**6, 12 * 10**6 + 12))
-    assert parsed.count(b'{"step": 1}\n') == 1
+    # The last line that stays, and the first one, which says whether step 0 was scored.
+    assert parsed.count(b'{"step": 1}\n') == 2
     assert [line["step"] for line in metrics(run)][-2:] == [1, 1_000_001]
 
 
