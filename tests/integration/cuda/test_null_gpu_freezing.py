@@ -32,5 +32,5 @@ def test_ranks_agree_through_both_stages(tmp_path, kernels, precision, fsdp):
     )
     for steps in train_on_ranks(tmp_path, 2, *settings):
         assert steps[-1].waits == 1
-        assert (steps[-1].replays > 0) == (kernels == "torch" and not fsdp)
+        assert (steps[-1].replays > 0) == (not fsdp)
     assert "train.only was embeddings and is now None" in (tmp_path / "log").read_text()
