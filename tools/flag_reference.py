@@ -14,6 +14,10 @@ This is what becomes of each flag of a [Megatron-LM launch script](megatron-lm.m
 not here is refused. The defaults are Megatron-LM's, and the keys are [megalm's](config.md).
 `tools/flag_reference.py` writes this page.
 
+Some of the mapped and ignored flags are [still refused](dialects.md#megatron-lm) with certain
+values, or beside certain other flags. Among them are `--dataloader-type`, `--no-fp8-wgrad`,
+`--first-last-layers-bf16` and `--no-create-attention-mask-in-dataloader`.
+
 | Flags | What becomes of them |
 |---|---|
 """
