@@ -88,6 +88,7 @@ class Sidecar:
     inputs: tuple[InputRange, ...] = ()
     chat_template: str | None = None  # its digest, if it rendered or refused any record
     framing_ids: tuple[int, ...] = ()  # the special ids that the documents' hashes leave out
+    end_id: int | None = None  # of the end token that was appended; older sidecars do not record it
 
     @staticmethod
     def path(prefix: Path) -> Path:
@@ -115,6 +116,7 @@ class Sidecar:
                 inputs=tuple(InputRange(*fields) for fields in record.get("inputs", ())),
                 chat_template=record.get("chat_template"),
                 framing_ids=tuple(record.get("framing_ids", ())),
+                end_id=record.get("end_id"),
             )
             return None if sidecar._is_stale(prefix) else sidecar
         except (OSError, ValueError, KeyError, TypeError):

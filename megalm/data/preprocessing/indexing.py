@@ -379,4 +379,5 @@ def _make_sidecar(
         inputs=inputs,
         chat_template=template_digest(job.tokenizer) if used_template else None,
         framing_ids=tuple(framing_ids(job.tokenizer)),
+        end_id=job.tokenizer.special.get("eos") if job.options.append_eod else None,
     )

@@ -223,6 +223,15 @@ def _check_made_alike(sidecars: dict[Path, Sidecar]) -> None:
                 raise UserError(
                     f"Of {first_prefix} and {second_prefix}, only one was made with {shown}."
                 )
+    prefix_by_end_id = {
+        sidecar.end_id: prefix for prefix, sidecar in sidecars.items() if sidecar.end_id is not None
+    }
+    if len(prefix_by_end_id) > 1:
+        first_prefix, second_prefix, *_ = prefix_by_end_id.values()
+        raise UserError(
+            f"{first_prefix} and {second_prefix} end their documents with different tokens. "
+            "Preprocess them with the same --end-token."
+        )
 
 
 def _check_shards(sidecars: dict[Path, Sidecar]) -> None:

@@ -158,6 +158,15 @@ def test_preprocessing_writes_one_end(settings, flags, ending, end):
     assert stored.tolist() == [[*ids, PIECES.index(end)] for ids in DOCUMENTS]
 
 
+def test_datasets_with_different_end_tokens_are_not_merged(settings, capsys):
+    reading = ["--input", raw(), "--tokenizer-model", "instruct"]
+    for name, end in (("a", TEXT_END), ("b", TURN_END)):
+        main(["preprocess", *reading, "--output-prefix", name, "--end-token", end])
+    with pytest.raises(SystemExit, match="2"):
+        main(["data", "merge", "a_text_document", "b_text_document", "--to", "both"])
+    assert "with different tokens" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("eos", "template", "expected"),
     [("<stop>", None, "<stop>"), ("<stop>", "{{ x }}", "</s>"), ("</s>", "{{ x }}", "</s>")],
