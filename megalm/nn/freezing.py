@@ -7,16 +7,11 @@ DDP and the optimizer are built before anything is frozen, so a later phase can 
 
 from torch.nn import Module
 
-_VOCABULARY_MODULES = ("embedding.word_embeddings", "output_layer")
-
-
-def is_vocabulary_tensor(name: str) -> bool:
-    """Return whether a parameter's name, or a checkpoint's key, is of a tensor with token rows."""
-    return name.rpartition(".")[0] in _VOCABULARY_MODULES
+from megalm.nn.stack import VOCABULARY_KEYS
 
 
 def set_frozen(model: Module, is_frozen: bool) -> None:
-    """Freeze or release every parameter of a stage that is no vocabulary tensor."""
+    """Freeze or release every parameter of a stage that is not in `VOCABULARY_KEYS`."""
     for name, parameter in model.named_parameters():
-        if not is_vocabulary_tensor(name):
+        if name not in VOCABULARY_KEYS:
             parameter.requires_grad_(not is_frozen)

@@ -21,6 +21,9 @@ from megalm.nn.stage import StageContext
 from megalm.parallel.context import local_tokens
 from megalm.parallel.shards import Shard
 
+# The tensors with a row for each token. A parameter has the same name as its key in a checkpoint.
+VOCABULARY_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+
 # The linear layers that an activation follows, for `model.init=uniform_before_activation`.
 _MODULES_BEFORE_ACTIVATION = ("linear_fc1", "head_dense", "pooler")
 _FAN_IN_CUTOFF = 3.0  # standard deviations, at which `model.init=fan_in` truncates its draws

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from megalm.config.optimizer import OptimizerConfig
 from megalm.family.adapter import WORD_EMBEDDINGS
 from megalm.nn import Model
-from megalm.nn.freezing import is_vocabulary_tensor
+from megalm.nn.stack import VOCABULARY_KEYS
 from megalm.parallel.shards import Shard, model_shards
 
 _OUTPUT_LAYER = "output_layer.weight"
@@ -41,7 +41,7 @@ def settings_by_parameter(
                 lr_mult=model.learning_rate_factor(shard.key),
                 wd_mult=1.0 if _has_weight_decay(shard, config) else 0.0,
                 lr_key=_lr_key(shard, config),
-                is_vocabulary=is_vocabulary_tensor(shard.key),
+                is_vocabulary=shard.key in VOCABULARY_KEYS,
             )
     return settings
 

@@ -14,13 +14,13 @@ from megalm.config import RunConfig, StackConfig
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.vocabulary_match import match_vocabularies
 from megalm.errors import UserError
-from megalm.family.adapter import POSITION_EMBEDDINGS, WORD_EMBEDDINGS
+from megalm.family.adapter import POSITION_EMBEDDINGS
 from megalm.nn import Model
+from megalm.nn.stack import VOCABULARY_KEYS
 from megalm.parallel.shards import fill_from_whole, model_shards
 from megalm.pretrained.weights import NoTokenizer, Weights
 
 # The checkpoint keys of the tensors with a row for each token.
-VOCABULARY_KEYS = (WORD_EMBEDDINGS, "output_layer.weight", "output_layer.bias")
 
 # A function that makes a run's unsharded tensor from that of its initial weights.
 Resizer = Callable[[Tensor], Tensor]

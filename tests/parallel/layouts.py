@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.helpers import series
+from megalm.kernels.torch import TorchKernels
+from megalm.training import prepare
+from tests.helpers import series, train
 from tests.integration.cuda.variants import LLAMA
 
 # The family of each model, followed by its overrides.
@@ -58,6 +60,12 @@ LAYOUTS = {
     "dp2-tp2-sequence": (4, TENSOR, SEQUENCE),
     "tp2-pp2-sequence-recompute": (4, TENSOR, PIPELINE, SEQUENCE, "train.recompute=full"),
 }
+
+
+def train_fused(*arguments):
+    """Train on uncompiled `FusedLayer`s, whose backward pass is written by hand."""
+    prepare.candidates = lambda *_: [[TorchKernels(fuses_layers=True)]]
+    return train(*arguments)
 
 
 def assert_same_losses(run, single_rank_run):

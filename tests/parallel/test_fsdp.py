@@ -16,11 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 import megalm
 from megalm.config import Layout
-from megalm.kernels.torch import TorchKernels
 from megalm.nn import fsdp
 from megalm.nn.fused import layer as fused_layer
 from megalm.nn.fused import linear as fused_linear
-from megalm.training import prepare
 from megalm.training.train_module import TrainModule
 from tests.export.helpers import export
 from tests.helpers import (
@@ -34,7 +32,15 @@ from tests.helpers import (
     write_config,
 )
 from tests.parallel import layouts
-from tests.parallel.layouts import GATED, PIPELINE, RAGGED, SEQUENCE, TENSOR, assert_same_losses
+from tests.parallel.layouts import (
+    GATED,
+    PIPELINE,
+    RAGGED,
+    SEQUENCE,
+    TENSOR,
+    assert_same_losses,
+    train_fused,
+)
 from tests.ranks import run_ranks
 from tests.training.phased_runs import phased_run_arguments
 
@@ -140,12 +146,6 @@ def test_a_sharded_run_gives_one_ranks_numbers(one_rank, tmp_path, model, layout
     assert_same_state(run, alone)
     (*_, expected) = series(alone, "grad_norm_by_layer")
     assert series(run, "grad_norm_by_layer")[-1] == pytest.approx(expected, abs=1e-4)
-
-
-def train_fused(*arguments):
-    """Train on uncompiled `FusedLayer`s, whose backward pass is written by hand."""
-    prepare.candidates = lambda *_: [[TorchKernels(fuses_layers=True)]]
-    return train(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,14 @@ from tests.helpers import (
     write_config,
 )
 from tests.parallel import layouts
-from tests.parallel.layouts import GATED, PIPELINE, SEQUENCE, TENSOR, assert_same_losses
+from tests.parallel.layouts import (
+    GATED,
+    PIPELINE,
+    SEQUENCE,
+    TENSOR,
+    assert_same_losses,
+    train_fused,
+)
 from tests.ranks import run_ranks
 
 ONLY = "train.only=embeddings"
@@ -84,12 +91,6 @@ def test_a_two_stage_run_resumes_exactly(tmp_path, stop):
     run = train(file, *TWO_STAGES, f"train.stop_after={stop}")
     train(run / "config.yaml", "train.stop_after=null")
     assert_same_bits(run, shared_run(file, *TWO_STAGES))
-
-
-def train_fused(*arguments):
-    """Train on uncompiled `FusedLayer`s, whose backward pass is written by hand."""
-    prepare.candidates = lambda *_: [[TorchKernels(fuses_layers=True)]]
-    return train(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from megalm.config import StackConfig
 from megalm.errors import UserError
 from megalm.family.adapter import WORD_EMBEDDINGS, Shapes
 from megalm.family.spec import StackSpec, get_spec
+from megalm.nn.stack import VOCABULARY_KEYS
 from megalm.pretrained.megatron.settings import RecordedSettings
 from megalm.pretrained.megatron.stored_tensors import StoredTensor, StoredTensors
-from megalm.pretrained.resize import VOCABULARY_KEYS
 from megalm.pretrained.weights import TensorReader
 
 _OUTPUT_LAYER = "output_layer.weight"
