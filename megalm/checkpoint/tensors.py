@@ -102,12 +102,11 @@ def write_snapshot(
     if coordinator.rank == 0:  # Megatron's own loader expects this entry
         common = ShardedObject("common_state", {}, (1,), (0,))
         state = state | {common.unique_key: [common]}
+    writer = CauseRaisingWriter(folder, per_thread_copy_ahead=0)  # 0 makes no CUDA calls
     try:
         dcp.save(
             mcore_to_pyt_state_dict(state),
-            storage_writer=CauseRaisingWriter(
-                folder, per_thread_copy_ahead=0
-            ),  # 0 makes no CUDA calls
+            storage_writer=writer,
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
             no_dist=group is None,

@@ -7,7 +7,7 @@ from megalm.config.training import TrainConfig
 
 @dataclass(frozen=True)
 class Progress:
-    """A run's totals over all of its jobs. Equality ignores the last three."""
+    """A run's totals over all of its jobs. Equality compares only the first four fields."""
 
     step: int = 0  # the number of steps taken
     updates: int = 0  # the steps, less those skipped because the gradient was not finite

@@ -36,7 +36,7 @@ class WeightLoader(Protocol):
 
 
 class TextSampler[Sample](NamedTuple):
-    """What makes a causal family's sample of a text that is in no corpus, such as a prompt."""
+    """A function that turns token ids, such as a task's prompt, into a sample; with its limit."""
 
     max_length: int  # the most tokens that the model reads at once
     # Takes the ids and their targets. It returns None if they are too much for one sample.
@@ -149,7 +149,7 @@ class Family[C: ModelConfig, Sample](ABC):
         """Raise `UserError` if a new run's training samples leave out most of their source."""
 
     def text_sampler(self, loaded: Any) -> TextSampler[Sample]:
-        """Return what makes samples of new text. Raise `UserError` if the family cannot.
+        """Return a `TextSampler` for this model. Raise `UserError` if the family cannot.
 
         `loaded` is the `LoadedModel` that will score them, or None for the model of a run.
         """

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from megalm.data.indexed.bin_idx import BinIdxReader
-from megalm.data.indexed.duplicates import Duplicates, HashedDocuments, count_duplicates
+from megalm.data.indexed.duplicates import Duplicates, HashedBlock, count_duplicates
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.indexed.statistics import SHORT_TOKENS, describe_contents, read_statistics
 from megalm.data.tokenizers.base import Tokenizer
@@ -90,7 +90,7 @@ def raw_contents(
         lengths += 2  # such a tokenizer puts BOS and EOS around every document, even an empty one
 
     hashes = np.fromiter(map(hash_text, texts), np.uint64, len(texts))
-    duplicates = count_duplicates(lambda: [HashedDocuments(hashes, lengths)])
+    duplicates = count_duplicates(lambda: [HashedBlock(hashes, lengths)])
     counts: dict[str, Any] = {
         "documents": len(texts),
         "tokens": int(lengths.sum()),

@@ -207,10 +207,11 @@ def _cost_lines(summary: RunSummary) -> list[str]:
 
 def _fit_line(summary: RunSummary, gpu_gib: float) -> str:
     """Return the line that says whether the run fits GPUs of `gpu_gib`."""
-    verdict = "fits" if summary.fits else "does not fit"
-    usable_gib = USABLE_MEMORY_SHARE * gpu_gib
-    line = f"It {verdict} GPUs of {gpu_gib:g} GiB, of which {usable_gib:.4g} GiB are usable."
-    if not summary.memory:
+    if summary.memory:
+        verdict = "fits" if summary.fits else "does not fit"
+        usable_gib = USABLE_MEMORY_SHARE * gpu_gib
+        line = f"It {verdict} GPUs of {gpu_gib:g} GiB, of which {usable_gib:.4g} GiB are usable."
+    else:
         line = "Whether it fits is not known, for the reason in the notes."
     if not summary.fits and summary.suggestions is None:
         line += " --suggest lists the layouts that fit."

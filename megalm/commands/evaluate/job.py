@@ -75,7 +75,7 @@ _CHANGEABLE_KEYS = (
 
 
 class EvalOptions(NamedTuple):
-    """What the command line asks of every model."""
+    """The flags and overrides of `megalm eval`, which apply to each of its models."""
 
     split: str | None  # the run's held-out split, if `--split` names one
     data: Sequence[str]  # the sources to score in place of the run's own
@@ -104,13 +104,14 @@ def evaluate_models(
         elif _hold_out_different_text(list(models.values())):
             log.warning("Each model is scored on its own held-out text. To compare, add --data.")
 
+        has_several_models = len(models) > 1
         scores = {}
         for name in list(models):
             loaded = models.pop(name)
             scores[name] = _evaluate_model(
                 loaded, options, scratch, coordinator, suite, common_documents
             )
-            if models or len(scores) > 1 or len(scores[name].by_source) > 1:
+            if has_several_models or len(scores[name].by_source) > 1:
                 _log_losses(name, scores[name])
             del loaded
             gc.collect()

@@ -1,4 +1,4 @@
-"""What `megalm eval` prints: a line for one source, a table for more, or one JSON object."""
+"""Formats the scores of `megalm eval`: as a line for one source, a table for more, or JSON."""
 
 import json
 from collections.abc import Mapping

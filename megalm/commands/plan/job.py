@@ -181,18 +181,13 @@ def _start(
     if not request.replay:
         return continued.Start(_positions(choices), has_new_tokenizer)
 
-    def tokens_by_source(names: Sequence[str]) -> dict[str, float]:
-        is_sampled = list(names) == request.sources and len(names) == 1
-        samples = (
-            [sample]
-            if is_sampled
-            else (_sample(request, choices, [name], tokenizer) for name in names)
-        )
-        sizes = [each.size(tokenizer).tokens for each in samples]
-        return dict(zip(map(absolute_source, names), sizes, strict=True))
+    def count_tokens(name: str) -> float:
+        if [name] == request.sources:  # it has been sampled already
+            return sample.size(tokenizer).tokens
+        return _sample(request, choices, [name], tokenizer).size(tokenizer).tokens
 
-    new = tokens_by_source(request.sources)
-    replay = tokens_by_source(request.replay)
+    new = {absolute_source(name): count_tokens(name) for name in request.sources}
+    replay = {absolute_source(name): count_tokens(name) for name in request.replay}
     for name in new.keys() & replay.keys():
         raise UserError(f"{name} is in both --data and --replay. Name it in only one.")
     share = request.replay_share or continued.affordable_replay_share(

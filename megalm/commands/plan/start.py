@@ -18,7 +18,7 @@ from megalm.pretrained.inherit import inherit_settings, read_initial_settings
 
 @dataclass(frozen=True)
 class ContinuedModel:
-    """What the files of `train.init_from` say about the model."""
+    """The settings of the model in `train.init_from` that a plan needs, read from its files."""
 
     family: str
     tokenizer_name: str

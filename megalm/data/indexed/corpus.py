@@ -120,7 +120,7 @@ class Corpus:
 
     @cached_property
     def is_conversation(self) -> np.ndarray:
-        """For each document, whether it is a conversation, and so has a `loss_mask`."""
+        """A boolean for each document, which is true for a conversation. Only those have masks."""
         if not self.has_conversations:
             return np.broadcast_to(False, self.documents)  # which takes no memory
         return self._index_table(

@@ -19,7 +19,7 @@ _SHOWN_CHARACTERS = 60
 _SHOWN_IDS = 12
 
 
-class HashedDocuments(NamedTuple):
+class HashedBlock(NamedTuple):
     """The hashes of some consecutive documents, and their lengths in tokens."""
 
     hashes: np.ndarray
@@ -87,7 +87,7 @@ class Duplicates:
 
 
 def count_duplicates(
-    read_blocks: Callable[[], Iterable[HashedDocuments]], as_deduplicated: bool = False
+    read_blocks: Callable[[], Iterable[HashedBlock]], as_deduplicated: bool = False
 ) -> Duplicates:
     """Count the duplicates among the documents, which `read_blocks` gives anew at each call.
 
@@ -123,7 +123,7 @@ def count_duplicates(
 
 
 def _find_repeated(
-    read_blocks: Callable[[], Iterable[HashedDocuments]],
+    read_blocks: Callable[[], Iterable[HashedBlock]],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted hashes that occur more than once, and how often each does."""
     hashes = np.empty(sum(len(block.hashes) for block in read_blocks()), np.uint64)

@@ -10,7 +10,7 @@ import numpy as np
 
 from megalm.data.indexed.bin_idx import BinIdxReader
 from megalm.data.indexed.blocks import document_lengths, read_blocks
-from megalm.data.indexed.duplicates import Duplicates, HashedDocuments, count_duplicates
+from megalm.data.indexed.duplicates import Duplicates, HashedBlock, count_duplicates
 from megalm.data.indexed.loss_masks import are_conversations, count_scored_tokens
 from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.tokenizers.base import Tokenizer
@@ -201,7 +201,7 @@ def read_statistics(
         if reader.tokens > _LONG_SCAN_TOKENS:
             log.info("Reading all of %s to count its duplicates", reader.prefix)
         blocks = [
-            HashedDocuments(block.hash(ignored_ids=()), block.document_lengths)
+            HashedBlock(block.hash(ignored_ids=()), block.document_lengths)
             for block in read_blocks(reader)
         ]
         statistics.duplicates = count_duplicates(lambda: blocks)

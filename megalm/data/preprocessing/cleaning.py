@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalm.data.indexed.bin_idx_writer import BinIdxWriter
-from megalm.data.indexed.duplicates import Duplicates, HashedDocuments, count_duplicates
+from megalm.data.indexed.duplicates import Duplicates, HashedBlock, count_duplicates
 from megalm.data.indexed.hashes import HashSet
 from megalm.data.indexed.statistics import DatasetStatistics
 
@@ -53,7 +53,7 @@ class Cleaner:
             for block in self._recorded_blocks():
                 self._seen.add(block.hashes)
 
-    def judge(self, documents: HashedDocuments) -> Verdicts:
+    def judge(self, documents: HashedBlock) -> Verdicts:
         """Return the verdicts on the next documents, which from now on count as seen."""
         is_short = documents.lengths < self._cleaning.min_tokens
         is_duplicate = np.zeros_like(is_short)
@@ -61,7 +61,7 @@ class Cleaner:
             is_duplicate[~is_short] = ~self._seen.add(documents.hashes[~is_short])
         return Verdicts(is_short, is_duplicate)
 
-    def record(self, documents: HashedDocuments, verdicts: Verdicts, count: int) -> None:
+    def record(self, documents: HashedBlock, verdicts: Verdicts, count: int) -> None:
         """Count the first `count` of the documents that were judged. Any others go unread."""
         hashes, lengths = (values[:count] for values in documents)
         is_short, is_duplicate = (values[:count] for values in verdicts)
@@ -80,6 +80,6 @@ class Cleaner:
         else:
             self._statistics.duplicates = found
 
-    def _recorded_blocks(self) -> Iterator[HashedDocuments]:
+    def _recorded_blocks(self) -> Iterator[HashedBlock]:
         for hashes, lengths in self._writer.read_hashes():
-            yield HashedDocuments(hashes, lengths)
+            yield HashedBlock(hashes, lengths)

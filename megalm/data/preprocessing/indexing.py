@@ -18,7 +18,7 @@ import numpy as np
 from megalm.data.cache import digest
 from megalm.data.indexed.bin_idx import BinIdxReader, rejects_file
 from megalm.data.indexed.bin_idx_writer import BinIdxWriter
-from megalm.data.indexed.duplicates import HashedDocuments
+from megalm.data.indexed.duplicates import HashedBlock
 from megalm.data.indexed.hashes import framing_ids
 from megalm.data.indexed.sidecar import InputRange, RecordedTokenizer, Sidecar, join_adjacent
 from megalm.data.indexed.statistics import DatasetStatistics
@@ -243,7 +243,7 @@ class _Indexer:
         is_good = np.ones(encoded.documents, bool)
         is_good[list(encoded.refusals)] = False
         encoded = encoded.select(is_good)
-        hashed = HashedDocuments(encoded.hashes, encoded.document_lengths)
+        hashed = HashedBlock(encoded.hashes, encoded.document_lengths)
         verdicts = cleaner.judge(hashed)
         is_kept = verdicts.is_kept
 

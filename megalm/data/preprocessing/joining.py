@@ -11,7 +11,7 @@ from megalm.data.cache import digest
 from megalm.data.indexed.bin_idx import BinIdxReader, rejects_file
 from megalm.data.indexed.bin_idx_writer import BinIdxWriter
 from megalm.data.indexed.blocks import DocumentBlock, read_blocks
-from megalm.data.indexed.duplicates import HashedDocuments
+from megalm.data.indexed.duplicates import HashedBlock
 from megalm.data.indexed.guarded_file import GuardedFile
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing.cleaning import Cleaner, Cleaning
@@ -78,7 +78,7 @@ class Joiner:
     def _write_block(
         self, writer: BinIdxWriter, cleaner: Cleaner, block: DocumentBlock, has_conversations: bool
     ) -> None:
-        hashed = HashedDocuments(block.hash(self._ignored_ids), block.document_lengths)
+        hashed = HashedBlock(block.hash(self._ignored_ids), block.document_lengths)
         verdicts = cleaner.judge(hashed)
         cleaner.record(hashed, verdicts, block.documents)
         kept = block.select(verdicts.is_kept)

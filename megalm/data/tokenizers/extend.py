@@ -32,7 +32,7 @@ _COMPARED_PASSAGES = 500  # the gain is measured on this many passages of the in
 
 @dataclass(frozen=True)
 class ExtensionOptions:
-    """What is added to a tokenizer."""
+    """The settings for extending a tokenizer: how many pieces to learn, and any special tokens."""
 
     piece_count: int  # an upper limit, which a short text may not reach; with 0 no text is read
     max_characters: int = MAX_CHARACTERS  # a longer text is sampled

@@ -114,12 +114,12 @@ class GptFamily(Family[GptConfig, GptSample]):
         return WindowSamples(text, documents, length, config, training)
 
     def text_sampler(self, loaded: object) -> TextSampler[GptSample]:
-        """Return what makes a sample of one segment, of up to `model.max_positions` tokens."""
+        """Return a sampler whose samples are one segment of up to `model.max_positions` tokens."""
         max_length = self.model_config.max_positions or self.config.data.seq_length
         return TextSampler(max_length, lambda ids, targets: GptSample(ids, targets, [len(ids)]))
 
     def retokenizer_from(self, other: Self) -> SampleRetokenizer | None:
-        """Return what writes a sample of `other` in these tokens, unless a tokenizer loses text."""
+        """Return a retokenizer of `other`'s samples, or None if either tokenizer loses text."""
         if not (self._byte_counter.is_exact and other._byte_counter.is_exact):
             return None
         return SampleRetokenizer(

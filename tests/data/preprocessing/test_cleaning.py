@@ -15,7 +15,7 @@ from megalm.cli import main
 from megalm.data.indexed import bin_idx, blocks
 from megalm.data.indexed import hashes as hashing
 from megalm.data.indexed.bin_idx_writer import BinIdxWriter
-from megalm.data.indexed.duplicates import HashedDocuments
+from megalm.data.indexed.duplicates import HashedBlock
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing import batches, indexing, joining
 from megalm.data.preprocessing.cleaning import Cleaner, Cleaning
@@ -303,7 +303,7 @@ def test_a_document_takes_under_32_bytes(monkeypatch, copies):
         tracemalloc.start()
         cleaner = Cleaner(Cleaning(dedup=True), writer, statistics)
         for block in np.split(hashes, 100):
-            hashed = HashedDocuments(block, np.ones(len(block), np.int64))
+            hashed = HashedBlock(block, np.ones(len(block), np.int64))
             cleaner.record(hashed, cleaner.judge(hashed), len(block))
         cleaner.finish()
         _, peak_bytes = tracemalloc.get_traced_memory()
