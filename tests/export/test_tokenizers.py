@@ -6,7 +6,7 @@ import transformers as hf
 
 from megalm.data import demo
 from megalm.data.tokenizers import smiles
-from megalm.data.tokenizers.base import FastTokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.load import load_tokenizer, open_tokenizer
 from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer
 from megalm.family.spec import get_spec

@@ -14,8 +14,9 @@ import numpy as np
 
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.spans import evenly_spaced
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.byte import ByteTokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.errors import UserError
 
 _SAMPLED_SEQUENCES = 512

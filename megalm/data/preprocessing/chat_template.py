@@ -15,7 +15,8 @@ import numpy as np
 
 from megalm.data.cache import digest
 from megalm.data.readers.conversations import Conversation
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.errors import UserError
 
 _ASSISTANT = "assistant"

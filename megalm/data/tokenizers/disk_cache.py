@@ -16,7 +16,8 @@ from typing import Self
 import tokenizers
 
 from megalm.data.cache import user_cache_folder
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.unigram_scores import read_exactly
 from megalm.files import atomic_replace, sha256_of
 

@@ -16,9 +16,10 @@ from megalm.data.tokenizers.append_pieces import (
     append_to_backend,
     append_to_sentencepiece,
 )
-from megalm.data.tokenizers.base import MASK_TOKEN_COUNT_KEY, FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import MASK_TOKEN_COUNT_KEY, Tokenizer
 from megalm.data.tokenizers.byte import ByteTokenizer
 from megalm.data.tokenizers.convert import adapt_tokenizer_files, to_fast_backend
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.folder_settings import list_special_tokens
 from megalm.data.tokenizers.learn_pieces import PieceLearner
 from megalm.data.tokenizers.train import MAX_CHARACTERS, sample_passages

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from megalm import hub
-from megalm.data.tokenizers.base import MASK_TOKEN_COUNT_KEY, ROLES, FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import MASK_TOKEN_COUNT_KEY, ROLES, Tokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.generation_config import read_generation_config
 from megalm.data.tokenizers.sentence_piece import SentencePieceTokenizer
 

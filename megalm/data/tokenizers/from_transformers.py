@@ -21,8 +21,9 @@ from typing import Any
 from megalm import hub
 from megalm.data.cache import digest
 from megalm.data.tokenizers import disk_cache
-from megalm.data.tokenizers.base import ROLES, FastTokenizer
+from megalm.data.tokenizers.base import ROLES
 from megalm.data.tokenizers.disk_cache import CachedTokenizer, TokenizerCacheEntry
+from megalm.data.tokenizers.fast import FastTokenizer
 
 # A cached tokenizer is built again if one of these libraries or files changes.
 _LIBRARIES = "transformers", "tokenizers", "sentencepiece", "protobuf", "tiktoken", "mistral-common"

@@ -19,8 +19,8 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from megalm.data.tokenizers.append_pieces import NewPiece, append_to_backend
-from megalm.data.tokenizers.base import FastTokenizer
 from megalm.data.tokenizers.convert import METASPACE, to_fast_backend
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.piece_notation import BYTE_PIECE, piece_notation
 
 _SPACED_CHUNK = re.compile(" *[^ ]+")

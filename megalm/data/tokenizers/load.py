@@ -27,8 +27,9 @@ from megalm.config.paths import expand_name, expand_path
 from megalm.data import demo
 from megalm.data.cache import Cache
 from megalm.data.tokenizers import smiles
-from megalm.data.tokenizers.base import BertNormalization, FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import BertNormalization, Tokenizer
 from megalm.data.tokenizers.byte import ByteTokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.folder_settings import (
     PRESERVED_SETTINGS,
     SENTENCEPIECE_FILES,

@@ -7,8 +7,9 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.convert import METASPACE, byte_level_alphabet
+from megalm.data.tokenizers.fast import FastTokenizer
 
 BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback for an unknown character
 _BYTE_BY_LETTER = {letter: byte for byte, letter in enumerate(byte_level_alphabet())}

@@ -15,8 +15,9 @@ import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 from megalm.data.tokenizers import smiles
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.convert import adapt_tokenizer_files, to_fast_backend
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.folder_settings import list_special_tokens
 from megalm.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megalm.errors import UserError

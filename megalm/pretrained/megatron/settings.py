@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from megalm.config import RunConfig, StackConfig
 from megalm.config.rope import RopeScaling
-from megalm.data.tokenizers.base import FastTokenizer, Tokenizer
+from megalm.data.tokenizers.base import Tokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.dialects.megatron.checkpoint_args import is_known_to_change_outputs, unsupported_args
 from megalm.errors import UserError
 from megalm.pretrained.megatron.pickles import StandIn

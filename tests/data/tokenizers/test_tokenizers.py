@@ -101,7 +101,7 @@ def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
 def test_encode_packed_gives_the_ids_of_encode(name, monkeypatch):
     """The texts have letters that are new in Unicode 17, and some are encoded in chunks."""
     monkeypatch.setattr(quick_bpe, "_CHARACTERS_PER_ENCODER", 20_000)
-    monkeypatch.setattr("megalm.data.tokenizers.base._LONG_TEXT_CHARACTERS", 25)
+    monkeypatch.setattr("megalm.data.tokenizers.fast._LONG_TEXT_CHARACTERS", 25)
     rng = np.random.default_rng(0)
     parts = [*" \n\t\r.1aé日😀\xa0\x85\x1c\u3000\u0301\u088f\U00010940", "  ", "'s", "'LL", "The"]
     parts += ["<|endoftext|>", "[SEP]", " of the", *map(chr, rng.integers(128, 0xD000, 8))]

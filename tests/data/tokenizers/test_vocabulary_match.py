@@ -6,8 +6,8 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from megalm.data.tokenizers.base import FastTokenizer
 from megalm.data.tokenizers.byte import ByteTokenizer
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.load import load_tokenizer
 from megalm.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer

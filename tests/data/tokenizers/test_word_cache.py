@@ -12,7 +12,8 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from megalm.data import demo
 from megalm.data.tokenizers import word_cache
-from megalm.data.tokenizers.base import FastTokenizer, pack_ids
+from megalm.data.tokenizers.base import pack_ids
+from megalm.data.tokenizers.fast import FastTokenizer
 from megalm.data.tokenizers.load import load_tokenizer
 from tests.helpers import exhaustive, needs_shared
 
