@@ -11,7 +11,8 @@ _HEAD = """\
 # Megatron-LM's flags
 
 This is what becomes of each flag of a [Megatron-LM launch script](megatron-lm.md). A flag that is
-not here is refused. The defaults are Megatron-LM's, and the keys are [megalm's](config.md).
+not here is refused. The defaults are Megatron-LM's, though its newer releases have none for
+`--split` and `--eval-interval`. The keys are [megalm's](config.md).
 `tools/flag_reference.py` writes this page.
 
 Some of the mapped and ignored flags are [still refused](dialects.md#megatron-lm) with certain
