@@ -35,6 +35,7 @@ _BACKENDS_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTE
 _CHANNEL_MULTIPLE = 8  # the fused kernels need a head size that is a multiple of this
 _FLASH_MAX_CHANNELS = 192  # beyond it, FlashAttention's backward pass runs only on some GPUs
 _WINDOW_BLOCK_SIZE = 256  # the queries that `_windowed_attention` handles at a time
+DROPOUT_RATE_RESOLUTION = 1 / 256  # FlashAttention compares a random byte with the rate
 
 # Our Triton kernel is chosen if a typical query sees at most this many keys.
 _TRITON_MAX_KEYS = 160
@@ -176,7 +177,7 @@ def banded_supports(dtype: torch.dtype, channels: int) -> bool:
 
 
 def cudnn_supports_dropout(rate: float) -> bool:
-    """Return whether cuDNN drops at exactly this rate.
+    """Return whether every kernel of cuDNN drops at exactly this rate.
 
     Some of its kernels silently round it to a multiple of 1/16 (pytorch pull request 174245).
     """

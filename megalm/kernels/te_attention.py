@@ -12,14 +12,13 @@ from torch import Tensor
 from transformer_engine.pytorch import DotProductAttention
 
 from megalm.kernels.attention import Attention, cudnn_supports_dropout
+from megalm.kernels.attention_probe import AttentionProbe
 from megalm.kernels.elementwise import packed_qkv_view
-from megalm.kernels.segments import Segments
-from megalm.runtime.devices import current_device
 
 # Whether TE takes queries, keys and values as one tensor, `qkv_layer`. Releases that do not take it
 # find their layout in memory from the pointers, and give no warning about doing so.
 _TE_TAKES_PACKED_QKV = "qkv_layer" in inspect.signature(DotProductAttention.forward).parameters
-_MAX_PROBE_LENGTH = 8192  # tokens; cuDNN has the same kernels for any longer sequence
+_HAS_NO_KERNEL = "has none for these settings on this GPU"
 
 
 class TEAttentionFactory:
@@ -31,24 +30,23 @@ class TEAttentionFactory:
 
     def __init__(self, uses_triton: bool = False) -> None:
         self._uses_triton = uses_triton
-        self._would_round_dropout = False
-        # By head size, window and greatest length, over all the stacks that were built.
-        self._uses_cudnn: dict[tuple[object, ...], bool] = {}
+        # Why a layer did not get cuDNN, or None if it did. The keys are the head size, the window
+        # and the greatest length, over all the stacks that were built.
+        self._obstacles: dict[tuple[object, ...], str | None] = {}
 
     def builder(self, max_length: int) -> Callable[..., torch.nn.Module]:
         """Return the builder for one stack of layers, whose sequences have at most that length."""
         # The layers of a stack differ only in their windows, so each window is probed once.
-        has_kernel: dict[object, bool] = {}
+        obstacle_by_window: dict[object, str | None] = {}
 
         def build(config: TransformerConfig, attn_mask_type: AttnMaskType, **kwargs: Any) -> Any:
             te_attention = _CudnnAttention(config=config, attn_mask_type=attn_mask_type, **kwargs)
             window = config.window_size
-            if window not in has_kernel:
-                probe_length = min(max_length, _MAX_PROBE_LENGTH)
-                has_kernel[window] = has_cudnn_kernel(te_attention, attn_mask_type, probe_length)
-            self._uses_cudnn[config.kv_channels, window, max_length] = has_kernel[window]
-            self._would_round_dropout = not cudnn_supports_dropout(config.attention_dropout)
-            if has_kernel[window]:
+            if window not in obstacle_by_window:
+                obstacle_by_window[window] = why_not_cudnn(te_attention, attn_mask_type, max_length)
+            obstacle = obstacle_by_window[window]
+            self._obstacles[config.kv_channels, window, max_length] = obstacle
+            if obstacle is None:
                 return te_attention
             return Attention(config, attn_mask_type, uses_triton=self._uses_triton, **kwargs)
 
@@ -56,13 +54,11 @@ class TEAttentionFactory:
 
     def describe(self) -> str:
         """Return which attention the layers got and, if that is not cuDNN's, the reason."""
-        if all(self._uses_cudnn.values()):
+        obstacles = [obstacle for obstacle in self._obstacles.values() if obstacle]
+        if not obstacles:
             return "cuDNN attention"
-        where = " in some layers" if any(self._uses_cudnn.values()) else ""
-        why = "has none for these settings on this GPU"
-        if self._would_round_dropout:
-            why = "would round the dropout rate"
-        return f"torch attention{where}, as cuDNN {why}"
+        where = " in some layers" if len(obstacles) < len(self._obstacles) else ""
+        return f"torch attention{where}, as cuDNN {obstacles[0]}"
 
 
 class _ArgumentAdapter(DotProductAttention):
@@ -103,35 +99,24 @@ class _PackQkv(torch.autograd.Function):
         return grad_qkv.unbind(2)
 
 
-def has_cudnn_kernel(
-    attention: TEDotProductAttention, mask_type: AttnMaskType, length: int
-) -> bool:
-    """Return whether cuDNN has a usable kernel for this attention, by trying one sequence.
+def why_not_cudnn(
+    attention: TEDotProductAttention, mask_type: AttnMaskType, max_length: int
+) -> str | None:
+    """Return why cuDNN cannot compute this attention, or None if it can, by trying it on the GPU.
 
-    TE's other backends are switched off, so TE raises an error if cuDNN has no kernel, and this
-    function then returns False. The result is also False, without a trial, if the attention must be
-    deterministic or if cuDNN would round the dropout rate.
+    TE's other backends are switched off, so TE raises an error if cuDNN has no kernel. Only some of
+    cuDNN's kernels round the dropout rate, so a rate that they would change is measured.
     """
-    config = attention.config
     if attention.deterministic:  # cuDNN's deterministic backward pass holds the whole score matrix
-        return False
-    if not cudnn_supports_dropout(config.attention_dropout):
-        return False
+        return _HAS_NO_KERNEL
 
-    # The inputs lie in memory as Megatron's QKV projection gives them.
-    device = current_device()
-    channels = config.kv_channels
-    queries_per_group = config.num_attention_heads // config.num_query_groups
-    widths = [queries_per_group * channels, channels, channels]
-    local_groups = config.num_query_groups // config.tensor_model_parallel_size
-    shape = length, local_groups, sum(widths)
-    qkv = torch.zeros(shape, dtype=config.params_dtype, device=device, requires_grad=True)
-    q, k, v = (x.reshape(length, -1, channels) for x in qkv.split(widths, dim=-1))
-    segments = Segments.of([length], length, device)
+    probe = AttentionProbe(attention, attention.config, mask_type, max_length)
     try:
-        attention(q, k, v, None, mask_type, packed_seq_params=segments)
+        probe.attend()
     except ValueError as error:
         if "No dot product attention backend" not in str(error):
             raise
-        return False
-    return True
+        return _HAS_NO_KERNEL
+    if cudnn_supports_dropout(attention.config.attention_dropout) or probe.drops_at_its_rate():
+        return None
+    return "would round the dropout rate"

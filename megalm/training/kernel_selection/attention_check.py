@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.kernels.attention import Attention, AttentionOptions
+from megalm.kernels.attention import DROPOUT_RATE_RESOLUTION, Attention, AttentionOptions
 from megalm.kernels.segments import Segments
 from megalm.nn.rope import RopeSelfAttention
 from megalm.parallel.context import UlyssesAttention
@@ -35,7 +35,6 @@ _RESULT_NAMES = (
 # An error is measured for each block of this many tokens, so that a fault in a few is not diluted.
 _TOKENS_PER_ERROR = 16
 _MAX_SCORES_AT_ONCE = 1 << 25  # that the formula holds in memory, unless one head has more
-_DROPOUT_RATE_RESOLUTION = 1 / 256  # FlashAttention compares a random byte with the rate
 _ALLOWED_STANDARD_ERRORS = 6  # of the measured dropout rate
 
 
@@ -217,7 +216,7 @@ class _AttentionTrial:
         return Deviation(
             subject=f"the dropout rate of {self._subject}",
             error=(measured_rate - options.dropout).abs(),
-            bound=_DROPOUT_RATE_RESOLUTION + _ALLOWED_STANDARD_ERRORS * standard_error,
+            bound=DROPOUT_RATE_RESOLUTION + _ALLOWED_STANDARD_ERRORS * standard_error,
             complaint="is {:.3f} off " + str(options.dropout),
         )
 

@@ -65,7 +65,7 @@ def _building_on_cpu(family):
 
     with ExitStack() as patches:
         patches.enter_context(patch.object(type(family), "build_model", staticmethod(build_model)))
-        patches.enter_context(patch.object(te_attention, "has_cudnn_kernel", lambda *_: True))
+        patches.enter_context(patch.object(te_attention, "why_not_cudnn", lambda *_: None))
         # Each of megalm's modules holds a separate reference to `current_device`.
         for name, module in list(sys.modules.items()):
             if name.startswith("megalm.") and "current_device" in vars(module):

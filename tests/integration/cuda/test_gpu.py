@@ -260,9 +260,10 @@ def test_full_size_models_learn_real_text(
             "optimizer.lr=3e-4",
             "schedule.warmup_steps=20",
         )
-        # BERT never gets cuDNN, which would round its dropout rate.
-        should_use_cudnn = kernels == "te" and example == "gpt-125m"
-        assert (CUDNN_MESSAGE in capsys.readouterr().out) == should_use_cudnn
+        log = capsys.readouterr().out
+        # On some GPUs, cuDNN would round BERT's dropout rate.
+        should_use_cudnn = kernels == "te" and "would round the dropout rate" not in log
+        assert (CUDNN_MESSAGE in log) == should_use_cudnn
         assert series(run, "skipped_updates")[-1] < 10
         assert series(run, "eval_loss")[-1] < 0.75 * series(run, "loss")[0]
         last_losses[kernels] = series(run, "loss")[-1]

@@ -14,6 +14,7 @@ import torch
 import megalm
 from megalm.cli import main
 from megalm.inference import stages
+from megalm.kernels.attention_probe import AttentionProbe
 from megalm.models.gpt.model import Gpt
 from megalm.run_files import read_starts
 from tests.helpers import train, write_config, write_short_texts
@@ -108,6 +109,19 @@ def test_with_the_engine_every_set_is_checked_and_a_resumed_run_keeps_its_choice
     assert log.count("Checking the") == 3 + 1  # three sets in the first job, and one in the second
     assert "(as at the run's last start)" in log
     assert len({job["kernels"] for job in read_starts(tmp_path / "run")}) == 1
+
+
+@needs_te
+@pytest.mark.parametrize("kernels", [pytest.param("te", marks=exhaustive), "mixed"])
+def test_bert_trains_on_cudnn_where_that_keeps_its_dropout_rate(
+    tmp_path, capfd, monkeypatch, kernels
+):
+    monkeypatch.setattr(AttentionProbe, "drops_at_its_rate", lambda _: True)
+    steps = train_stop_and_resume(*tiny_run(tmp_path, "bert"), using(kernels))
+    log = "".join(capfd.readouterr())
+    assert_no_warnings(log)
+    assert "with cuDNN attention" in log
+    assert set(steps) == {STEP_WITH_GRAPHS}
 
 
 TP2_PP2_SETTINGS = {

@@ -91,6 +91,7 @@ def test_generating_avoids_cudnn_which_would_plan_for_every_length(tmp_path):
 @needs_te
 @pytest.mark.parametrize(("rate", "uses_cudnn"), [(0.1, False), (0.125, True)])
 def test_the_engine_avoids_cudnn_for_a_dropout_rate_that_it_would_round(tmp_path, rate, uses_cudnn):
+    """The null GPU computes nothing, so the rate that is measured on it is always wrong."""
     from megalm.kernels.te import TEKernels  # which needs Transformer Engine
 
     kernels = TEKernels(compiles=False)
