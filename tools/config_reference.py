@@ -162,8 +162,7 @@ def _model_tables() -> dict[str, list[Row]]:
         default_by_family = defaults[key, meaning]
         is_shared_by_all = len(default_by_family) == len(families)
         title = "model" if is_shared_by_all else f"model: {' and '.join(default_by_family)}"
-        default = "required" if key == "model.family" else _merge_defaults(default_by_family)
-        tables[title].append(Row(key, default, meaning))
+        tables[title].append(Row(key, _merge_defaults(default_by_family), meaning))
     return tables
 
 

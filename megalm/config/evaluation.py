@@ -18,7 +18,7 @@ class EvalConfig(Section):
     """The `eval` section: when the run scores its held-out data and its tasks."""
 
     every: PositiveInt = 500
-    """Steps between evaluations. The last step is always evaluated, on the test data too."""
+    """Steps between evaluations. The run's last step is always evaluated, on the test data too."""
     batches: PositiveInt | None = 20
     """The most global batches that an evaluation scores; `null` scores all of the data."""
     at_start: bool | None = None
@@ -30,6 +30,6 @@ class EvalConfig(Section):
     task_path: str | None = None
     """A folder with the YAML files of lm-eval tasks of your own, for `eval.tasks` to name."""
     abort_above: PositiveFloat | None = None
-    """A validation loss above this, in nats, saves the run and ends it with an error."""
+    """A validation loss above this, in nats, saves an unfinished run and ends it with an error."""
     abort_after_hours: NonNegativeFloat = 0.0
     """Hours of training before `eval.abort_above` applies."""

@@ -35,7 +35,8 @@ class ModelConfig(LayerConfig):
     legacy_defaults: ClassVar[dict[str, Any]] = {}
 
     family: str
-    """The kind of model: `bert`, `gpt` or `blt`. The scripts in `examples/` supply their own."""
+    """The kind of model: `bert`, `gpt` or `blt`. Each `examples/pretrain_*.py` supplies its own.
+    Default: required, unless `train.init_from` has one."""
     vocab_size: PositiveInt | None = None
     """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
     saved. Default: the tokenizer's, or that of `train.init_from` under the same tokenizer."""

@@ -27,8 +27,8 @@ class OptimizerConfig(Section):
     """The peak learning rate of a BERT's or a GPT's word embeddings, which follow the same curve.
     Default: `optimizer.lr`."""
     head_lr: NonNegativeFloat | None = None
-    """The peak learning rate of an untied output layer's matrix, which follows the same curve.
-    Default: `optimizer.embedding_lr`."""
+    """The peak learning rate of a BERT's or a GPT's untied output matrix, which follows the same
+    curve. Default: `optimizer.embedding_lr`."""
     momentum: BelowOne = 0.95
     """The decay rate of Muon's momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -43,7 +43,7 @@ class OptimizerConfig(Section):
     """Whether weight decay applies to the embedding tables, BLT's n-gram tables among them. An
     untied output layer always decays."""
     decay_ignores_peak: bool = False
-    """Makes each update shrink the weights by the weight decay x learning rate / peak rate."""
+    """Makes each update shrink the weights by the weight decay x learning rate / `optimizer.lr`."""
     clip: NonNegativeFloat = 1.0
     """Gradient clipping: the largest global norm that a gradient keeps; 0 for no limit."""
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
@@ -87,19 +87,21 @@ class ScheduleConfig(Section):
     """The warmup as a share of the schedule, 0 to 1, in place of `schedule.warmup_steps`."""
     warmup_deadline: Annotated[float | None, Field(gt=0, le=1), KEEP_ON_RESUME] = None
     """The share of `train.hours` by which the warmup is over, however few steps were made.
-    Default: 0.5 in a new run with `train.hours`."""
+    Default: 0.5 in a new run with `train.hours` and without `schedule.hours`."""
     warmup_from_zero: bool = True
     """Whether the first update has the rate `schedule.initial_lr`. If not, update *k*, counted
     from 0, is (*k* + 1) / (warmup + 1) of the way from that rate to the peak."""
     final_ratio: Share = 0.1
-    """The learning rate at the end, as a share of the peak."""
+    """The learning rate at the end, as a share of the peak. `inverse_power` takes it as a lower
+    limit, and `constant` ignores it."""
     final_lr: NonNegativeFloat | None = None
     """The learning rate at the end, in place of `schedule.final_ratio`."""
     final_embedding_lr: NonNegativeFloat | None = None
     """The rate at which `optimizer.embedding_lr` ends. Default: as `schedule.final_lr` or
     `schedule.final_ratio` gives it."""
     floor_steps: NonNegativeInt = 0
-    """Steps at the end of the run that stay at the final learning rate."""
+    """For `cosine`, `linear` and `wsd`, the steps at the end of the run that stay at the final
+    learning rate."""
     floor_share: Share | None = None
     """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)

@@ -316,7 +316,8 @@ class LogConfig(Section):
     """The `log` section: which metrics are written, where, and how often."""
 
     every: PositiveInt = 10
-    """Steps between lines of the log and of `metrics.jsonl`. The first and last always have one."""
+    """Steps between lines of the log and of `metrics.jsonl`. The run's first and last steps always
+    have one."""
     layer_grad_norms: bool = False
     """Also logs [each layer's gradient norm](run-folder.md#training-metrics), as
     `grad_norm_by_layer`."""

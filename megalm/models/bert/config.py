@@ -23,7 +23,7 @@ class MaskingConfig(Section):
     most: PositiveInt | None = None
     """The most tokens that are masked in one sample."""
     within_room: bool = False
-    """Caps the masked tokens at floor(rate x the trimmed text's length), as NeMo does."""
+    """Caps the masked tokens at floor(rate x the sample's room for text), as NeMo does."""
 
 
 class BertConfig(StackConfig):

@@ -38,7 +38,7 @@ class GptConfig(StackConfig):
     family: str = "gpt"
     isolate_documents: Annotated[bool, RECIPE] = False
     """Document masking: attention and positions restart with each packed document, and no token is
-    predicted across a document's end."""
+    predicted across a document's end. A source with conversations always has it."""
     rows: Annotated[SamplesConfig, RECIPE] = SamplesConfig()
 
     @property
