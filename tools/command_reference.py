@@ -15,8 +15,9 @@ This page lists every command of `megalm` with its flags, as `megalm COMMAND --h
 `tools/command_reference.py` writes it from the parsers.
 
 - A command exits with status 2 on a mistake in its input, 1 on a failed run and 130 on Ctrl-C.
-- A flag that takes a list gathers its values if you repeat it. Any other flag is refused if you
-  give it two different values.
+  Once `train` or `demo` is training, a first Ctrl-C makes it save and exit with 0.
+- A flag that takes a list gathers its values if you repeat it. Any other flag of megalm's is
+  refused if you give it two different values.
 - `key=value` overrides a key of the [config](config.md).
 - `--family` lets `train`, `check`, `convert`, `eval` and `export` take
   [Megatron-LM's flags](megatron-flags.md) in place of a config."""
@@ -63,14 +64,16 @@ def _section(parser: ArgumentParser, shared_rows: list[str]) -> list[str]:
     summary = " ".join(filter(None, [parser.description, parser.epilog]))
     blocks = [f"## {parser.prog}", summary, _table([row for row in rows if row not in shared_rows])]
     if _shared_actions(parser):
+        # A shared flag that this command describes differently is in its own table.
+        other = "" if set(shared_rows) <= set(rows) else "other "
         blocks.append(
-            "It also takes the [flags for reading raw text](#flags-for-reading-raw-text)."
+            f"It also takes the {other}[flags for reading raw text](#flags-for-reading-raw-text)."
         )
     if hidden:
         flags = ", ".join(f"`{flag}`" for action in hidden for flag in action.option_strings)
         blocks.append(
-            "It also knows these flags of Megatron-LM's script. It ignores those that do not "
-            f"change the dataset, and refuses the others with the reason: {flags}."
+            "It also knows these flags of Megatron-LM's script. It ignores some, and refuses "
+            f"the others with the reason: {flags}."
         )
     return blocks
 

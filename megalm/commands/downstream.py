@@ -36,7 +36,9 @@ def add_common_arguments(parser: ArgumentParser, default_batch_size: int) -> Non
         help="the most tokens of a text; a longer one is truncated, or tagged in windows; "
         "default: the model's",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace what --to names")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the file or the model at --to"
+    )
     reading_flags.add_arguments(parser, text_unit="line", pairs=True)
 
 

@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     check_group.add_argument(
         "--check-whole",
         action="store_true",
-        help="compare the logits of all layers, even if the model is over 5 GB",
+        help="compare the logits of all layers, even if the model is over 5 GB in fp32",
     )
     check_group.add_argument(
         "--no-check", action="store_true", help="do not load the result and compare its logits"
@@ -51,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--shard-gb",
         type=arguments.number(float, 0),
         default=5.0,
-        help="the size of one file of weights, in GB; default: 5",
+        help="for transformers: the size of one file of weights, in GB; default: 5",
     )
 
 

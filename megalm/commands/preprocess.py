@@ -63,7 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--shard",
         type=arguments.shard,
         metavar="I/N",
-        help="tokenize only part I of N, counted from 0",
+        help="tokenize only part I of N, counted from 0, and add I and N to the prefix",
     )
     subset.add_argument(
         "--max-tokens",

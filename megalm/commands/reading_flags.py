@@ -31,7 +31,10 @@ def add_arguments(
     group = parser.add_argument_group("reading raw text")
     keys_help = "the key or column of the text; default: text, smiles or content"
     if pairs:
-        keys_help += ". finetune and predict take two, for pairs"
+        keys_help += (
+            ". predict first tries the column that finetune was given. For pairs, finetune and "
+            "predict take the flag twice"
+        )
     elif several_keys:
         keys_help += ", or else a conversation's messages. Each key gives a dataset of its own"
     group.add_argument(
@@ -52,7 +55,7 @@ def add_arguments(
         "--format",
         type=str.lower,
         choices=READERS,
-        help="the file format; default: by the extension",
+        help="the file format; default: by the extension and the first lines",
     )
     group.add_argument(
         "--text-unit",

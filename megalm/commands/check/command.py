@@ -30,7 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the memory of one GPU, to tell whether the run fits",
     )
     parser.add_argument(
-        "--suggest", action="store_true", help="list the layouts that fit, fastest first"
+        "--suggest",
+        action="store_true",
+        help="with --gpu-memory: list up to ten layouts that fit, fastest first",
     )
     parser.add_argument(
         "--gpus-per-node",

@@ -75,8 +75,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
-        help="the tokenizer; default: that of train.init_from, or else a new one in a folder "
-        "beside the config",
+        help="the tokenizer; default: that of train.init_from, bytes for a BLT, or else a new one "
+        "that is trained on the raw text, in a folder beside the config",
     )
     parser.add_argument(
         "--gpu-memory",
