@@ -40,7 +40,7 @@ class ModelConfig(LayerConfig):
     vocab_size: PositiveInt | None = None
     """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
     saved. Default: the tokenizer's, or that of `train.init_from` under the same tokenizer."""
-    vocab_multiple: Annotated[PositiveInt, RECIPE] = 1
+    vocab_multiple: Annotated[PositiveInt, EXECUTION] = 1  # `vocab_size` shows its effect
     """Rounds the tokenizer's size up to a multiple of so many tokens."""
 
     @property

@@ -181,6 +181,7 @@ def _phase_settings(config: RunConfig) -> dict[str, object]:
         "blend": config.data.blend,
         "seq_length": config.data.seq_length,
         "global_batch_size": config.train.global_batch_size,
+        "only": config.train.only,
         "rope_base": config.model.rope_base,
         "local_rope_base": config.model.local_rope_base,
         "rope_scaling": config.model.rope_scaling,

@@ -35,8 +35,9 @@ def with_adjusted_warmup(config: RunConfig, saved: RunConfig | None = None) -> R
     keeps its curve unless the user changes the schedule.
     """
     schedule = config.schedule
-    resumes_same_schedule = saved is not None and saved.schedule == schedule
-    if resumes_same_schedule or config.anneal.checkpoint:
+    if config.anneal.checkpoint:
+        return config
+    if saved is not None and schedule.with_saved_values(saved.schedule) == saved.schedule:
         return config
     if schedule.hours:
         return _with_warmup_inside_hours(config, schedule.hours)

@@ -34,7 +34,7 @@ from megalm.runtime.watchdog import Watchdog
 from megalm.training.checkpointer import CheckpointCopier, Checkpointer
 from megalm.training.data.datasets import log_datasets
 from megalm.training.export_at_end import check_export, export_last_step
-from megalm.training.faults.divergence import check_run_learnt
+from megalm.training.faults.divergence import RunAborted, check_run_learnt
 from megalm.training.faults.stopper import TIME_LIMIT, Stopper
 from megalm.training.kernel_selection.selection import with_checked_kernels
 from megalm.training.metrics.profiler import Profiler
@@ -85,7 +85,7 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
         watchdog.watching(),
         _explaining_out_of_memory(config, layout),
         run_folder.claim_run_folder(config.run_dir, coordinator),
-        closing(CheckpointCopier(copies)) as copier,
+        _copying_checkpoints(copies, watchdog) as copier,
     ):
         with watchdog.paused():
             resume_point = choose_resume_point(config, copies, coordinator)
@@ -121,13 +121,30 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
             take_over_run_folder()
             _conclude_without_steps(job.resume_from.progress, job.config)
             yield iter(())
-        with watchdog.paused():
-            copier.finish()
 
     if config.export.at_end and launch.rank() == 0 and read_status(config.run_dir) == "finished":
         export_last_step(config)
     if stop_reason not in (None, TIME_LIMIT, STOPPED_BY_SCRIPT):
         raise SystemExit(0)  # it was a signal, which is meant for the whole program
+
+
+@contextmanager
+def _copying_checkpoints(
+    copies: RemoteCopies | None, watchdog: Watchdog
+) -> Iterator[CheckpointCopier]:
+    """Yield the job's copier, and wait for its uploads if all ranks leave the block together.
+
+    After any other error, the wait could hang on a rank that is stuck or gone.
+    """
+    with closing(CheckpointCopier(copies)) as copier:
+        try:
+            yield copier
+        except RunAborted:
+            with watchdog.paused():
+                copier.finish()
+            raise
+        with watchdog.paused():
+            copier.finish()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 
 import fsspec
 import pytest
@@ -106,6 +107,29 @@ def test_slow_copy_does_not_delay_saves(tmp_path, monkeypatch, capsys):
     train(write_config(tmp_path, "gpt"), *SAVE_EVERY_2, settings)
     assert copied_steps(tmp_path / "bucket") == [2, 6]
     assert "step_00000004 is not copied" in capsys.readouterr().out
+
+
+@pytest.mark.extra
+def test_a_job_that_its_validation_loss_ends_waits_for_its_copy(tmp_path, monkeypatch):
+    put = LocalFileSystem.put_file
+    close = running.CheckpointCopier.close
+    is_ending = threading.Event()
+
+    def put_late(*arguments, **options):
+        assert is_ending.wait(60)
+        time.sleep(0.02)
+        put(*arguments, **options)
+
+    def note_close(copier):
+        is_ending.set()
+        close(copier)
+
+    monkeypatch.setattr(LocalFileSystem, "put_file", put_late)
+    monkeypatch.setattr(running.CheckpointCopier, "close", note_close)
+    settings = "eval={every: 2, abort_above: 0.1}", f"checkpoint.copy_to={tmp_path}/bucket"
+    with pytest.raises(TrainingError, match=r"above eval\.abort_above"):
+        train(write_config(tmp_path, "gpt"), *settings)
+    assert copied_steps(tmp_path / "bucket") == [2]
 
 
 @pytest.mark.extra

@@ -76,6 +76,16 @@ def test_every_checkpoint_is_annealed_with_the_settings_of_its_last_step(tmp_pat
 
 
 @pytest.mark.extra
+def test_an_anneal_of_the_last_frozen_step_stays_frozen(tmp_path):
+    settings = "train.only=embeddings", "phases=[{from_tokens: 1, train: {only: null}}]"
+    run = train(write_config(tmp_path, "gpt"), *CONSTANT, *settings, "train.steps=2")
+    for step, only in ((1, "embeddings"), (2, None)):
+        config = resolved_anneal(run, step, *anneal_arguments(run, step, tmp_path))
+        saved = Manifest.read(step_folder(run, step))
+        assert config.for_next_step(saved.progress).train.only == only
+
+
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("override", "key"),
     [("optimizer.lr=1e-5", "lr"), ("train.steps=50", "steps"), ("train.tokens=9000", "steps")],

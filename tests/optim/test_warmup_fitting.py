@@ -126,6 +126,14 @@ def test_train_and_check_both_shorten_the_warm_up(file, capsys):
     assert rates[:2] == pytest.approx([0, 3e-3])
 
 
+@pytest.mark.parametrize("hours", [None, 5])
+def test_a_resumed_run_that_is_cut_short_keeps_its_warm_up(file, hours):
+    edit_config(file, train={"steps": 100, "hours": hours}, schedule={"warmup_steps": 10})
+    train(file, "train.stop_after=1")
+    rates = series(train(file, "train.steps=3"), "lr")
+    assert rates == pytest.approx([0, 3e-4, 6e-4])
+
+
 def test_a_run_under_way_keeps_its_warm_up_and_its_files(file, tmp_path, monkeypatch):
     write_texts(tmp_path / "folder/a.jsonl", [f"w{8 + 4 * n} w8 w12 " * 9 for n in range(40)])
     (tmp_path / "folder/b.jsonl.1").write_text("{}")

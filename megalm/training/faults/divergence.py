@@ -24,6 +24,10 @@ _WINDOW_STEPS = 20  # the mean loss of so many steps shows what the run has reac
 _USUAL_OVERFLOWS = 2  # in a row, as a loss scale finds its level
 
 
+class RunAborted(TrainingError):
+    """The end that `eval.abort_above` asks for. All ranks raise it, once the last step is saved."""
+
+
 class DivergenceMonitor:
     """Watches the steps' losses and gradients, and raises `TrainingError` if the run diverges.
 
@@ -114,7 +118,7 @@ def check_run_learnt(progress: Progress, config: RunConfig) -> None:
         )
 
 
-def abort_error(settings: EvalConfig, progress: Progress, loss: float) -> TrainingError | None:
+def abort_error(settings: EvalConfig, progress: Progress, loss: float) -> RunAborted | None:
     """Return the error that ends a run whose validation `loss` is above `eval.abort_above`.
 
     Return None if that key is unset, if the loss is not above it, or if the run has not yet trained
@@ -124,7 +128,7 @@ def abort_error(settings: EvalConfig, progress: Progress, loss: float) -> Traini
         return None
     if progress.hours < settings.abort_after_hours:
         return None
-    return TrainingError(
+    return RunAborted(
         f"The validation loss is {loss:.4g} at step {progress.step}, above eval.abort_above "
         f"({settings.abort_above:g}). The run is saved; to go on, add eval.abort_above=null."
     )

@@ -56,6 +56,17 @@ def test_other_data_or_model_settings_need_accept_changes(tmp_path):
 
 
 @pytest.mark.extra
+def test_the_vocabularys_multiple_may_change_if_its_size_does_not(tmp_path):
+    """Megatron-LM's multiple follows the tensor-parallel size."""
+    file = write_config(tmp_path, "gpt")
+    train(file, "model.vocab_multiple=512", "train.stop_after=1")
+    with pytest.raises(UserError, match=r"model\.vocab_size was 512 and is now 1024"):
+        train(file, "model.vocab_multiple=1024")
+    run = train(file, "model={vocab_multiple: 1024, vocab_size: 512}", "train.stop_after=2")
+    assert saved_steps(run) == [1, 2]
+
+
+@pytest.mark.extra
 @pytest.mark.parametrize("family", families(quick="gpt"))
 def test_a_run_rewinds_only_once_and_skips_the_named_steps_data(tmp_path, family):
     """The weights are frozen, so a loss shows which samples a step read."""
