@@ -53,7 +53,7 @@ def check_unknown_tokens(
     """Raise `UserError` if the tokenizer has lost more than the share `max_unknown` of the text.
 
     Both unknown tokens and dropped characters count as lost. Preprocessing has counted both in the
-    dataset's sidecar file. Without those counts, the unknown tokens are estimated from excerpts.
+    dataset's sidecar file. Without their count, the unknown tokens are estimated from excerpts.
 
     If `max_unknown` is None, the limit is `_DEFAULT_MAX_UNKNOWN`, and a tokenizer of molecules
     (SMILES) may drop no character at all. `key` is the config key or flag that named the source.
@@ -69,9 +69,10 @@ def check_unknown_tokens(
         )
     unknown_tokens = counts.get("unknown_tokens")
     if unknown_tokens is None:
-        lost_share = _estimate_unknown_share(corpus, tokenizer)
-    else:
-        lost_share = (unknown_tokens + dropped_characters) / (corpus.tokens + dropped_characters)
+        # The estimate includes the unknown tokens that the text spells out, and the bound does not.
+        estimate = _estimate_unknown_share(corpus, tokenizer) * corpus.tokens
+        unknown_tokens = min(estimate, counts.get("unknown_tokens_at_most", estimate))
+    lost_share = (unknown_tokens + dropped_characters) / (corpus.tokens + dropped_characters)
     limit = _DEFAULT_MAX_UNKNOWN if max_unknown is None else max_unknown
     if lost_share > limit:
         raise UserError(

@@ -1,12 +1,16 @@
 """A source is refused if some of its text would be skipped, dropped or unknown to the tokenizer."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import tokenizers
 
 import megalm
 from megalm.cli import main
+from megalm.data.cache import Cache
+from megalm.data.indexed.corpus import Corpus
+from megalm.data.lost_text import check_unknown_tokens
 from megalm.data.readers.input_files import list_files
 from megalm.data.tokenizers import smiles
 from megalm.data.tokenizers.load import load_tokenizer
@@ -59,6 +63,43 @@ def test_text_with_many_unknown_tokens_is_refused(file, tmp_path, key):
     assert (
         prepare_job(file, f"{key}=a.jsonl", "data.max_unknown=0.1").config.data.max_unknown == 0.1
     )
+
+
+def check_after_dedup(folder, texts, tokenizer):
+    """Preprocess the texts, remove their duplicates in a merge, merge again, and check that."""
+    text = write_texts(folder / "a.jsonl", texts)
+    flags = f"--input={text}", f"--tokenizer={tokenizer}", "--workers=1"
+    main(["preprocess", *flags, f"--output-prefix={folder}/a"])
+    main(["data", "merge", f"{folder}/a_text_document", f"--to={folder}/b", "--dedup"])
+    main(["data", "merge", f"{folder}/b", f"--to={folder}/c"])
+    for name in "bc":
+        corpus = Corpus(name, folder / name, Cache(folder / "cache"))
+        check_unknown_tokens(corpus, load_tokenizer(tokenizer), None, "data.blend")
+
+
+@pytest.mark.parametrize(
+    ("texts", "lost"),
+    [
+        (["the [UNK] [UNK] [UNK] [UNK]"] * 2 + ["the " * 30 + "日"], None),
+        (["the " * 30] + ["日"] * 20, None),
+        (["the " * 30] * 20 + ["日 日 日 日"], r"1\d\.\d%"),
+    ],
+    ids=["spelt-out", "in-the-copies", "in-the-rest"],
+)
+def test_only_the_unknown_tokens_that_a_merge_keeps_count(tmp_path, texts, lost):
+    with pytest.raises(megalm.UserError, match=lost) if lost else nullcontext():
+        check_after_dedup(tmp_path, texts, "demo:wordpiece")
+
+
+def test_dropped_characters_count_where_unknown_tokens_are_estimated(tmp_path):
+    tokenizer = load_tokenizer("demo:wordpiece")
+    check_after_dedup(tmp_path, ["the " * 99 + "日"] * 2, tokenizer.name)
+    record = json.loads((tmp_path / "b.megalm.json").read_text())
+    record["counts"]["unplaced_characters"] = 100
+    (tmp_path / "b.megalm.json").write_text(json.dumps(record))
+    corpus = Corpus("b", tmp_path / "b", Cache(tmp_path / "cache"))
+    with pytest.raises(megalm.UserError, match=r"50\.\d% of the tokens"):
+        check_unknown_tokens(corpus, tokenizer, None, "data.blend")
 
 
 def test_text_with_many_unknown_tokens_gets_no_score(file, tmp_path, capsys):

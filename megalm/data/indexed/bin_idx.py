@@ -143,10 +143,6 @@ class BinIdxReader:
         except (OSError, ValueError) as error:
             raise unreadable_dataset_error(prefix, error) from None
 
-    def values(self) -> Iterator[np.ndarray]:
-        """Yield all token ids, in blocks."""
-        return read_array_blocks(self._bin, self.dtype, count=self.tokens)
-
     def lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (tokens of each sequence, sequences of each document) for blocks of documents."""
         first_sequence = 0

@@ -32,6 +32,8 @@ class DatasetStatistics:
 
     sequences: int = 0
     unknown_tokens: int | None = None  # None if they were not counted
+    # In place of that count, after a merge has removed documents that may have held some.
+    unknown_tokens_at_most: int | None = None
     unplaced_characters: int = 0  # characters that the tokenizer dropped, as no token fits them
     rejected: int = 0  # records that were left out
     by_length: Counter[int] = field(default_factory=Counter)  # documents, by their token count
@@ -106,6 +108,8 @@ class DatasetStatistics:
             "unplaced_characters": self.unplaced_characters,
             "rejected": self.rejected,
         }
+        if self.unknown_tokens_at_most is not None:
+            counts["unknown_tokens_at_most"] = self.unknown_tokens_at_most
         if self.conversations:
             counts |= {"conversations": self.conversations, "scored_tokens": self.scored_tokens}
         if self.duplicates is not None:

@@ -23,6 +23,14 @@ class Cleaning:
     def is_on(self) -> bool:
         return self != Cleaning()
 
+    def judge(self, documents: HashedBlock, seen: HashSet) -> "Verdicts":
+        """Return the verdicts on some documents. With `dedup`, add their hashes to `seen`."""
+        is_short = documents.lengths < self.min_tokens
+        is_duplicate = np.zeros_like(is_short)
+        if self.dedup:
+            is_duplicate[~is_short] = ~seen.add(documents.hashes[~is_short])
+        return Verdicts(is_short, is_duplicate)
+
 
 class Verdicts(NamedTuple):
     """Why each of some documents is to be left out. At most one of the two is true of each."""
@@ -55,11 +63,7 @@ class Cleaner:
 
     def judge(self, documents: HashedBlock) -> Verdicts:
         """Return the verdicts on the next documents, which from now on count as seen."""
-        is_short = documents.lengths < self._cleaning.min_tokens
-        is_duplicate = np.zeros_like(is_short)
-        if self._cleaning.dedup:
-            is_duplicate[~is_short] = ~self._seen.add(documents.hashes[~is_short])
-        return Verdicts(is_short, is_duplicate)
+        return self._cleaning.judge(documents, self._seen)
 
     def record(self, documents: HashedBlock, verdicts: Verdicts, count: int) -> None:
         """Count the first `count` of the documents that were judged. Any others go unread."""

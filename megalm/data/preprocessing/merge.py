@@ -7,7 +7,7 @@ datasets that the jobs of one `megalm preprocess --shard I/N` array make of one 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from megalm.data.indexed.bin_idx import BinIdxReader
+from megalm.data.indexed.bin_idx import BLOCK_VALUES, BinIdxReader
 from megalm.data.indexed.bin_idx_writer import BinIdxWriter
+from megalm.data.indexed.blocks import DocumentBlock, read_blocks
+from megalm.data.indexed.duplicates import HashedBlock
+from megalm.data.indexed.hashes import HashSet
 from megalm.data.indexed.sidecar import Sidecar, join_adjacent
 from megalm.data.indexed.statistics import DatasetStatistics
 from megalm.data.preprocessing.cleaning import Cleaning
@@ -45,17 +48,20 @@ def merge_datasets(prefixes: Sequence[Path], output: Path, cleaning: Cleaning) -
     readers = [BinIdxReader(prefix) for prefix in prefixes]
     _check_all_or_none_have_sidecars(prefixes, sidecars)
     chat_template = _shared_chat_template(readers, sidecars)
+    cleaning = _with_cleaning_of_shards(cleaning, sidecars)
+    ignored_ids = sorted({token for sidecar in sidecars.values() for token in sidecar.framing_ids})
 
     origin = _merged_origin(prefixes, sidecars)
     # An output without a sidecar records no origin, so a repeated merge is known by its content.
-    is_repeat = not is_replaceable(output, origin) and _is_already_merged(readers, output)
+    is_repeat = False
+    if not is_replaceable(output, origin):
+        is_repeat = _is_already_merged(readers, output, cleaning, ignored_ids)
     if not is_repeat:
         check_replaceable(output, origin)
 
     dtypes = {reader.dtype for reader in readers}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.int32
-    ignored_ids = sorted({token for sidecar in sidecars.values() for token in sidecar.framing_ids})
-    joiner = Joiner(readers, _with_cleaning_of_shards(cleaning, sidecars), ignored_ids)
+    joiner = Joiner(readers, cleaning, ignored_ids)
     with BinIdxWriter(output, dtype, joiner.can_resume) as writer:
         statistics = joiner.run(writer)
         _add_recorded_counts(statistics, list(sidecars.values()), len(prefixes))
@@ -108,16 +114,23 @@ def _add_recorded_counts(
 ) -> None:
     """Add the counts that only sidecars hold.
 
-    Unknown tokens need a count from every input. If there are any, they are also left uncounted
-    once the merge has removed documents, which may have held them.
+    Unknown tokens need a count or an upper bound from every input. Once a merge has removed
+    documents, which may have held some of them, their sum is only an upper bound.
     """
     has_removed_tokens = statistics.removed_tokens > 0
     for sidecar in sidecars:
         statistics.add_recorded(sidecar.counts)
-    unknown_tokens = [sidecar.counts["unknown_tokens"] for sidecar in sidecars]
-    is_counted = len(unknown_tokens) == input_count and None not in unknown_tokens
-    if is_counted and not (has_removed_tokens and any(unknown_tokens)):
-        statistics.unknown_tokens = sum(unknown_tokens)
+    counts = [sidecar.counts["unknown_tokens"] for sidecar in sidecars]
+    bounds = [
+        sidecar.counts.get("unknown_tokens_at_most", sidecar.counts["unknown_tokens"])
+        for sidecar in sidecars
+    ]
+    if len(bounds) < input_count or None in bounds:
+        return
+    if None in counts or (has_removed_tokens and any(counts)):
+        statistics.unknown_tokens_at_most = sum(bounds)
+    else:
+        statistics.unknown_tokens = sum(counts)
 
 
 def _merged_origin(prefixes: Sequence[Path], sidecars: dict[Path, Sidecar]) -> str:
@@ -135,31 +148,45 @@ def _merged_origin(prefixes: Sequence[Path], sidecars: dict[Path, Sidecar]) -> s
     return shard_origins.pop() if len(shard_origins) == 1 else origin_digest(prefixes)
 
 
-def _is_already_merged(readers: Sequence[BinIdxReader], output: Path) -> bool:
-    """Return whether `output` already holds exactly what merging would write."""
+def _is_already_merged(
+    readers: Sequence[BinIdxReader], output: Path, cleaning: Cleaning, ignored_ids: list[int]
+) -> bool:
+    """Return whether `output` holds all the readers' documents, or those that `cleaning` keeps."""
     try:
         existing = BinIdxReader(output)
     except UserError:
         return False
-    has_same_size = (
-        existing.tokens == sum(reader.tokens for reader in readers)
-        and existing.sequences == sum(reader.sequences for reader in readers)
-        and existing.documents == sum(reader.documents for reader in readers)
-    )
-    return has_same_size and _content_digests(readers) == _content_digests([existing])
+    tokens = sum(reader.tokens for reader in readers)
+    documents = sum(reader.documents for reader in readers)
+    blocks: Iterator[DocumentBlock] = chain.from_iterable(map(read_blocks, readers))
+    if cleaning.is_on and existing.documents < documents and existing.tokens <= tokens:
+        blocks = _kept_documents(blocks, cleaning, ignored_ids)
+    elif existing.documents != documents or existing.tokens != tokens:
+        return False
+    return _content_digests(blocks) == _content_digests(read_blocks(existing))
 
 
-def _content_digests(readers: Sequence[BinIdxReader]) -> list[bytes]:
-    """Return digests of the ids, sequences and documents of the datasets, taken end to end."""
+def _kept_documents(
+    blocks: Iterable[DocumentBlock], cleaning: Cleaning, ignored_ids: list[int]
+) -> Iterator[DocumentBlock]:
+    """Yield each block without the documents that `cleaning` removes."""
+    seen = HashSet()
+    for block in blocks:
+        hashed = HashedBlock(block.hash(ignored_ids), block.document_lengths)
+        yield block.select(cleaning.judge(hashed, seen).is_kept)
+
+
+def _content_digests(blocks: Iterable[DocumentBlock]) -> list[bytes]:
+    """Return digests of the ids, sequences and documents of the blocks, taken end to end."""
     values_hash = hashlib.sha256()
     lengths_hash = hashlib.sha256()
     counts_hash = hashlib.sha256()
-    for reader in readers:
-        for values in reader.values():
+    for block in blocks:
+        for start in range(0, len(block.values), BLOCK_VALUES):  # a document may have any length
+            values = block.values[start : start + BLOCK_VALUES]
             values_hash.update(values.astype(np.int64).data)  # the datasets' dtypes may differ
-        for sequence_lengths, sequence_counts in reader.lengths():
-            lengths_hash.update(sequence_lengths.data)
-            counts_hash.update(sequence_counts.data)
+        lengths_hash.update(block.sequence_lengths.data)
+        counts_hash.update(block.sequence_counts.data)
     return [values_hash.digest(), lengths_hash.digest(), counts_hash.digest()]
 
 

@@ -228,6 +228,21 @@ def test_megatrons_datasets_are_deduplicated_across_types_and_sentence_ends():
     assert documents_of("merged") == [((5, 6), (7,)), ((8,),), ((70_000,),)]
 
 
+@pytest.mark.parametrize("flag", ["--dedup", "--min-tokens=2"])
+def test_a_merge_without_sidecars_that_removes_documents_can_be_repeated(capsys, flag):
+    write_documents("a", [[[5, 6], [7]], [[8]]])
+    write_documents("b", [[[8]], [[9, 9]]])
+    write_documents("c", [[[8]], [[9, 4]]])
+    main(["data", "merge", "a", "b", "--to=merged"])
+    for _ in range(2):
+        main(["data", "merge", "a", "b", "--to=merged", flag])
+    with pytest.raises(SystemExit):
+        main(["data", "merge", "a", "c", "--to=merged", flag])
+    assert "not overwritten" in capsys.readouterr().err
+    short = [((8,),)] if flag == "--dedup" else []
+    assert documents_of("merged") == [((5, 6), (7,)), *short, ((9, 9),)]
+
+
 def test_a_long_document_is_hashed_in_parts_as_it_is_whole(monkeypatch):
     dirty = preprocess("dirty", "--workers=1")
     expected = files_of(preprocess("clean", "--dedup", "--workers=1"))[:2]
