@@ -20,7 +20,8 @@ import subprocess
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -156,8 +157,27 @@ def build_filters(args: argparse.Namespace) -> dict[str, BaseFilter]:
     }
 
 
+def require_completion(logs: Path, tasks: int) -> Callable[[None, int, int], None]:
+    """Return a step that raises `UserError` unless all tasks of an earlier stage have finished.
+
+    datatrove submits a stage of over 1,001 tasks as several job arrays, and the next stage waits
+    for the success of only the last one.
+    """
+
+    def check(data: None, rank: int, world_size: int) -> None:
+        finished = {file.name for file in (logs / "completions").glob("*")}
+        unfinished = sorted({f"{task:05d}" for task in range(tasks)} - finished)
+        if unfinished:
+            raise UserError(
+                f"{len(unfinished)} task(s) of the stage {logs.name} have not finished, such as "
+                f"{unfinished[0]}. Read their logs in {logs}, and run the command again."
+            )
+
+    return check
+
+
 def build_stages(args: argparse.Namespace, files: list[InputFile]) -> list[Stage]:
-    """Return the stages, each of which needs all tasks of the one before it to have ended."""
+    """Return the stages, each of which needs all tasks of the one before it to have finished."""
     work = args.work
     signatures = str(work / "signatures")
     pairs = str(work / "pairs")
@@ -192,13 +212,16 @@ def build_stages(args: argparse.Namespace, files: list[InputFile]) -> list[Stage
         for folder in ("filtered", "signatures", "kept"):
             shutil.rmtree(work / folder, ignore_errors=True)
 
-    return [
+    stages: list[Stage] = [
         ("filter", args.tasks, [reader, *filters.values(), writer(work / "filtered"), sign]),
         ("match", MINHASH.num_buckets, [match]),
         ("cluster", 1, [cluster]),
         ("dedup", args.tasks, [read_filtered, dedup, writer(work / "kept")]),
         ("finish", 1, [finish]),
     ]
+    for (name, tasks, _), (_, _, next_pipeline) in pairwise(stages):
+        next_pipeline.insert(0, require_completion(work / "logs" / name, tasks))
+    return stages
 
 
 def format_report(work: Path) -> str:

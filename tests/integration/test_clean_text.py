@@ -5,13 +5,16 @@ import json
 import runpy
 import subprocess
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from megalm import UserError
 from megalm.cli import main
+from megalm.commands import reading_flags
+from megalm.data.readers.input_files import list_files
 from tests.helpers import ROOT, SHARED, needs_shared
 from tests.integration.swedish import BANNER, swedish_articles
 
@@ -152,6 +155,29 @@ def test_a_mistake_is_named_and_leaves_no_output(argument, message):
     assert message in result.stderr
     assert "Traceback" not in result.stderr
     assert not Path("clean").exists()
+
+
+@pytest.mark.parametrize("failed_stage", ["filter", "dedup"])
+def test_no_output_lacks_the_share_of_a_failed_task(failed_stage):
+    """Slurm starts a stage once the last array of the one before has succeeded."""
+    script = runpy.run_path(SCRIPT)
+    parser = ArgumentParser()
+    reading_flags.add_arguments(parser, on_error=False)
+    work = Path("work").resolve()
+    work.mkdir()
+    settings = Namespace(
+        work=work, to=Path("clean"), language="sv", min_words=50, tasks=3, workers=1
+    )
+    arguments = parser.parse_args([], settings)
+    stages = script["build_stages"](arguments, list_files(["scraped/*"], "--input"))
+    done = [name for name, _, _ in stages].index(failed_stage) + 1
+    script["run_locally"](arguments, stages[:done])
+    (work / f"logs/{failed_stage}/completions/00001").unlink()
+    with pytest.raises(UserError, match=f"1 task.* of the stage {failed_stage} .* such as 00001"):
+        script["run_locally"](arguments, stages[done:])
+    assert not Path("clean").exists()
+    script["run_locally"](arguments, stages)
+    assert_is_cleaned()
 
 
 def run_filters(texts, min_words):
