@@ -11,6 +11,7 @@ from typing import Any
 
 from sklearn.model_selection import ShuffleSplit
 
+from megalm.data.tokenizers import smiles
 from megalm.downstream.examples import FlawCounter
 from megalm.downstream.labels import LabelledExample
 from megalm.downstream.task import REGRESS, TAG, Task
@@ -139,13 +140,13 @@ def _group_by_class(keys: list[str], classes: Sequence[int] | None) -> list[list
 def _duplicate_key(record: LabelledExample) -> str:
     """Return a key that is equal for records that must stay on one side of the split.
 
-    The key ignores case and spacing, because many tokenizers do. A text of a single word keeps its
-    case, which in a SMILES string tells molecules apart. A pair is the same in either order.
+    The key ignores case and spacing, because many tokenizers do. A text of only SMILES tokens keeps
+    its case, which tells molecules apart. A pair is the same in either order.
     """
     word_lists = [record.example.words]
     word_lists += [text.split() for text in record.example.texts[1:]]
     text_keys = []
     for words in word_lists:
         joined = "".join(words)
-        text_keys.append(joined.casefold() if len(words) > 1 else joined)
+        text_keys.append(joined if smiles.could_be_molecule(joined) else joined.casefold())
     return "\n".join(sorted(text_keys))

@@ -141,6 +141,15 @@ def test_a_held_out_sentence_is_known_in_any_form(tmp_path):
     assert indices_not_in_validation(rings, rings[:1]) == [1]
 
 
+@pytest.mark.parametrize(
+    "copies",
+    [("我爱 NLP", "我爱NLP"), ("Great", "great"), ("New York", "NEWYORK"), ("C C O", "CCO")],
+)
+def test_copies_may_differ_in_case_and_spacing(tmp_path, copies):
+    records = records_of(write_table(tmp_path / "a.csv", text=[*copies, "other"], label="aab"))
+    assert indices_not_in_validation(records, records[:1]) == [2]
+
+
 def test_a_count_of_words_is_not_the_text(tmp_path):
     with pytest.raises(UserError, match="no evident text"):
         records_of(write_table(tmp_path / "a.csv", note=["a b", "c"], words=[2, 1], label="xy"))

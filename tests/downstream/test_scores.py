@@ -29,6 +29,8 @@ def tagging_scores(tmp_path, truth, guess):
         ("B-P M-P E-P S-P O S-L", "S-P O O S-P O S-L"),
         ("B_P I_P B_P O B_L", "B_P O B_P O B_L"),
         ("P-B P-I P-B O L-B", "P-B O P-B O L-B"),
+        ("P-B P-M P-E P-S O L-S", "P-S O O P-S O L-S"),
+        ("P-B P-M P-E P-W O L-W", "P-W O O P-W O L-W"),
         ("b-p i-p b-p o b-l", "b-p o b-p o b-l"),
         ("B I B O B", "B O B O B"),
         ("PER PER O PER O O LOC", "PER O O PER O O LOC"),

@@ -27,7 +27,7 @@ _COLUMNS_DECLARATION = "# global.columns ="  # CoNLL-U Plus begins with this
 
 # O, or a word's position in an entity, with the entity's type after it, before it or not at all.
 SPAN_TAG = re.compile(
-    r"O|(?P<position>[BIESLUMW])(?:[-_](?P<type>.+))?|(?P<type_first>.+)[-_](?P<suffix>[BIESLU])",
+    r"O|(?P<position>[BIESLUMW])(?:[-_](?P<type>.+))?|(?P<type_first>.+)[-_](?P<suffix>[BIESLUMW])",
     re.IGNORECASE,
 )
 _WORD_NUMBER = re.compile(r"[\d.-]+")

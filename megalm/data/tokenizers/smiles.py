@@ -46,6 +46,11 @@ def is_smiles(backend: tokenizers.Tokenizer) -> bool:
     return backend.pre_tokenizer.__getstate__() == _pre_tokenizer().__getstate__()
 
 
+def could_be_molecule(text: str) -> bool:
+    """Return whether the text has nothing but SMILES tokens and white space."""
+    return bool(_RECOGNIZED_TEXT.fullmatch(text))
+
+
 def count_dropped_characters(text: str) -> int:
     """Return how many characters are in no token and so are dropped, not counting white space."""
     return len(_RECOGNIZED_TEXT.sub("", text))
