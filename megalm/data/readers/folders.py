@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
@@ -23,6 +24,11 @@ _COMPANION_FILE = re.compile(
     r"|.*\.(megalm\.json|rejects\.jsonl|source\.json|complete)",
     re.IGNORECASE,
 )
+# Names that probably are those of descriptions too, such as README_zh.md and LICENSE-DATA.txt.
+# Letter case tells them from a corpus's own files, such as license_plates.txt.
+_DESCRIPTION = re.compile(
+    r"(.*[-_. ])?((?i:readme)|LICEN[CS]ES?|COPYING|NOTICE|CHANGELOG|CITATION|AUTHORS)([-_. ].*)?"
+)
 # Files that never hold text to train on.
 _NEVER_DATA = re.compile(
     r"(md5|sha\d*|b2|check)_?sums|thumbs\.db"
@@ -36,6 +42,7 @@ _NEVER_DATA = re.compile(
 _PROJECT_FILE = r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|makefile)\b.*"
 _SELDOM_DATA = {
     re.compile(_PROJECT_FILE, re.IGNORECASE): 0.05,
+    _DESCRIPTION: 0.05,
     re.compile(r".*\.(py|ipynb|sh|sbatch|log|out|err|ya?ml|toml|ini|cfg)", re.IGNORECASE): 0.05,
     re.compile(r".*\.(bin|npy)", re.IGNORECASE): 10.0,
 }
@@ -45,6 +52,16 @@ _NEGLIGIBLE_BYTES = 1 << 16  # up to this total, a pattern's files are always ta
 def is_local(filesystem: Any) -> bool:
     """Return whether an fsspec file system is the local disk."""
     return isinstance(filesystem, LocalFileSystem)
+
+
+def find_descriptions(paths: Sequence[str]) -> list[str]:
+    """Return the text files whose names suggest that they describe the other paths, if any."""
+    descriptions = [
+        path
+        for path in paths
+        if format_from_name(path) == "text" and _DESCRIPTION.fullmatch(posixpath.basename(path))
+    ]
+    return descriptions if len(descriptions) < len(paths) else []
 
 
 class DataFileFinder:
@@ -113,6 +130,7 @@ class DataFileFinder:
         if premasked_paths:
             # These are BERT's pre-masked samples, whose writer leaves logs and text among them.
             data_paths = premasked_paths
+        data_paths = self._without_descriptions(filesystem, data_paths)
         self._check_one_format(folder, data_paths)
 
         other_paths = sorted(set(paths) - set(data_paths))
@@ -125,6 +143,25 @@ class DataFileFinder:
                     "out. Unpack, rename or move them, or name the files to read with a glob."
                 )
         self.skipped += [path for path in other_paths if not path.endswith((".bin", ".idx"))]
+        return data_paths
+
+    def _without_descriptions(self, filesystem: Any, data_paths: list[str]) -> list[str]:
+        """Return a folder's data files without the small descriptions beside another format.
+
+        Among other text files, only a name suggests that a file is no data. So it stays, or with
+        `check_folders` is a `UserError`.
+        """
+        descriptions = find_descriptions(data_paths)
+        if not descriptions:
+            return data_paths
+        others = sorted(set(data_paths) - set(descriptions))
+        if "text" not in map(format_from_name, others):
+            return data_paths if _possible_data(filesystem, descriptions, others) else others
+        if self.check_folders:
+            raise UserError(
+                f"{self.key}: {descriptions[0]} may describe the data beside it, or be part of it. "
+                "Move or rename it, or name the files to read with a glob."
+            )
         return data_paths
 
     def _check_one_dataset(self, folder: str, paths: list[str]) -> None:

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import json
 import lzma
 import re
 import sys
@@ -16,7 +15,6 @@ from typing import Any, BinaryIO, NamedTuple
 from megalm.data.readers.columnar import read_arrow, read_parquet
 from megalm.data.readers.columns import find_column, normalize_name
 from megalm.data.readers.conll import read_conll
-from megalm.data.readers.conversations import MESSAGES
 from megalm.data.readers.json_files import read_json_array, read_jsonl
 from megalm.data.readers.mds import read_mds
 from megalm.data.readers.plain_text import read_text
@@ -72,7 +70,8 @@ _DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
 # What the decompressors raise for a damaged file, besides `OSError`.
 DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
-_JSON_KEY = re.compile(r'"([\w ]+)"\s*:')
+# A brace, or a string, which may be cut off. A string that a colon follows is a key.
+_JSON_BRACE_OR_STRING = re.compile(r'[{}]|"(?P<string>(?:[^"\\\n]++|\\.)*+)"?(?P<colon>\s*:)?')
 _OPENS_JSON_OBJECT = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MAX_SMILES_HEADER_WORDS = 3  # a longer line that begins with "SMILES" is prose
 
@@ -131,7 +130,10 @@ def resolve_options(options: ReadOptions, name: str, read_head: Callable[[], str
         if file_format == "jsonl" and _is_json_array(head):
             file_format = "json"
     if file_format in ("jsonl", "json") and options.keys == (None,):
-        options = replace(options, keys=(_detect_json_key(head, name),))
+        # In JSONL, a line that is cut off must not hide the keys of those after it.
+        parts = head.split("\n") if file_format == "jsonl" else [head]
+        keys = {key.strip().lower() for part in parts for key in _outermost_keys(part)}
+        options = replace(options, keys=(_choose_json_key(keys, name),))
     return replace(options, format=file_format)
 
 
@@ -157,13 +159,24 @@ def _is_json_array(head: str) -> bool:
     return not is_one_of_many_lines
 
 
-def _detect_json_key(head: str, name: str) -> str | None:
-    """Return the first of the keys `text`, `smiles` and `content` that `head` has, or None.
+def _outermost_keys(text: str) -> Iterator[str]:
+    """Yield the keys of the JSON objects that are in no other object. The text may be cut off."""
+    depth = 0
+    for match in _JSON_BRACE_OR_STRING.finditer(text):
+        if match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
+        elif match["colon"] and depth == 1:
+            yield match["string"]
 
-    `head` is the beginning of the file `name`. The key `smiles` holds molecules. Without `text`,
-    raise `UserError` if `smiles` stands beside a key that could hold prose.
+
+def _choose_json_key(keys: set[str], name: str) -> str | None:
+    """Return the first of `text`, `smiles` and `content` that is among `keys`, or None.
+
+    `keys` are those of the first records of the file `name`. The key `smiles` holds molecules.
+    Without `text`, raise `UserError` if `smiles` stands beside a key that could hold prose.
     """
-    keys = {key.strip().lower() for key in _JSON_KEY.findall(head)}
     if "text" in keys:
         return "text"
     if "smiles" in keys:
@@ -172,17 +185,4 @@ def _detect_json_key(head: str, name: str) -> str | None:
         except ValueError as error:
             raise UserError(f"{name}: {error}.") from None
         return "smiles"
-    if "content" in keys and not _begins_with_conversation(head):
-        return "content"
-    return None
-
-
-def _begins_with_conversation(head: str) -> bool:
-    """Return whether the first record has messages, and no key `content` outside them."""
-    try:
-        first, _ = json.JSONDecoder().raw_decode(head.removeprefix("[").lstrip())
-    except (ValueError, RecursionError):
-        return False
-    if not isinstance(first, dict):
-        return False
-    return MESSAGES in first and "content" not in map(normalize_name, first)
+    return "content" if "content" in keys else None

@@ -14,7 +14,7 @@ import fsspec
 
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data import demo
-from megalm.data.readers.folders import DataFileFinder, is_local
+from megalm.data.readers.folders import DataFileFinder, find_descriptions, is_local
 from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.splits import select_split
 from megalm.errors import UserError
@@ -170,6 +170,13 @@ def _list_one_name(
                 key,
                 len(left_out),
                 without_secrets(left_out[0]),
+            )
+        descriptions = find_descriptions(selected)
+        if descriptions and not quiet:
+            log.warning(
+                "%s: %s is read as data, but may only describe it.",
+                key,
+                without_secrets(descriptions[0]),
             )
         return [_stat_file(filesystem, path, key) for path in selected]
 

@@ -95,6 +95,17 @@ def test_molecules_are_found_in_jsonl_and_txt_files(tmp_path):
     assert read(save(tmp_path / "a.txt", "\n".join(["smiles", *MOLECULES]))) == MOLECULES
 
 
+@pytest.mark.parametrize("nested", [{"text": "x"}, [{"smiles": "C"}], '{"text": "}'])
+def test_only_a_records_own_keys_can_hold_its_text(tmp_path, nested):
+    records = [{"meta": nested, "content": text} for text in ("a {", "long " * 20_000)]
+    texts = [record["content"] for record in records]
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    assert read(save(tmp_path / "a.jsonl", lines)) == texts
+    assert read(save(tmp_path / "a.json", json.dumps(records, indent=1))) == texts
+    reject, *rest = read(save(tmp_path / "cut.jsonl", '{"id": {"n": "\n' + lines))
+    assert isinstance(reject, Reject) and rest == texts
+
+
 def test_plain_text_is_read_by_line_paragraph_or_file(tmp_path):
     lines = random_texts(2, lines=False)
     for change in HABITS.values():

@@ -11,6 +11,7 @@ import fsspec
 import pytest
 
 from megalm import UserError
+from megalm.data.readers.input_files import list_files
 from tests.data.readers.sample_files import (
     FORMS,
     jsonl,
@@ -108,6 +109,36 @@ def test_an_mds_folder_follows_its_index(tmp_path):
     last.unlink()
     with pytest.raises(UserError, match=r"a\.mds\.zst, which is missing"):
         read(index.parent)
+
+
+@pytest.mark.parametrize(
+    "name", ["README_zh.md", "readme.sv.txt", "LICENSE-DATA.txt", "DATA_LICENSE.md", "NOTICE.txt"]
+)
+def test_a_description_is_neither_read_nor_left_out_in_silence(tmp_path, caplog, name):
+    for folder in ("alone", "records", "texts"):
+        save(tmp_path / folder / name, "About")
+    save(tmp_path / "records/a.jsonl", jsonl(["a"]))
+    save(tmp_path / "texts/z.txt", "z")
+    assert read(tmp_path / "alone") == ["About"]
+    assert not caplog.text
+    assert read(tmp_path / "records") == ["a"]
+    assert f"not read as data, such as {tmp_path}/records/{name}" in caplog.text
+    with pytest.raises(UserError, match=f"{name} may describe the data"):
+        read(tmp_path / "texts")
+    assert read(f"{tmp_path}/texts/*") == ["About", "z"]
+    assert f"{tmp_path}/texts/{name} is read as data" in caplog.text
+    # A run under way goes on with the files that it had.
+    assert len(list_files([f"{tmp_path}/texts"], "data.blend")) == 2
+
+
+def test_a_corpus_file_is_not_taken_for_a_description(tmp_path):
+    save(tmp_path / "texts/a.txt", "a")
+    assert read(save(tmp_path / "texts/license_plates.txt", "b").parent) == ["a", "b"]
+    save(tmp_path / "records/a.jsonl", jsonl(["a"]))
+    save(tmp_path / "records/LICENSE_DATA", "About")
+    assert read(save(tmp_path / "records/README_1.jsonl", jsonl(["b"])).parent) == ["b", "a"]
+    with pytest.raises(UserError, match="several kinds"):
+        read(save(tmp_path / "records/LICENSE_PLATES.txt", "ABC 123\n" * 10_000).parent)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.1", "part-00001", "b.jsonl.lz4"])
