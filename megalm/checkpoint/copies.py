@@ -6,7 +6,6 @@ complete if it has that file.
 
 import hashlib
 import logging
-import os
 import posixpath
 import re
 import threading
@@ -23,6 +22,7 @@ from megalm.checkpoint.checksums import MANIFEST, SUMS_FILE
 from megalm.checkpoint.folder import Checkpoint, new_partial_folder, publish
 from megalm.checkpoint.manifest import Manifest, RunIdentity, step_folder, step_number
 from megalm.checkpoint.retention import set_aside, set_aside_folder
+from megalm.config.paths import expand_name
 from megalm.errors import UserError
 from megalm.runtime.coordinator import Coordinator
 from megalm.urls import is_redacted, without_secrets
@@ -48,8 +48,9 @@ class RemoteCopies:
         self.url = without_secrets(url)  # for messages
         self._timeout_seconds = None if timeout_minutes is None else 60 * timeout_minutes
         self._transfer_progress = fsspec.Callback()
+        expanded_url = expand_name(url, "checkpoint.copy_to")
         try:
-            self._filesystem, self._root = fsspec.url_to_fs(os.path.expandvars(url))
+            self._filesystem, self._root = fsspec.url_to_fs(expanded_url)
         except (ImportError, ValueError) as error:
             raise UserError(f"checkpoint.copy_to: cannot open {url}: {error}") from None
 

@@ -55,9 +55,10 @@ def replaced_keys(overrides: Tree, translation: Translation) -> set[str]:
     """Return the dotted keys of a translation that the overrides set or supersede."""
     superseded = _superseded_by_key(translation)
     keys = set()
-    for key, _ in flatten_settings(overrides):
+    for key, value in flatten_settings(overrides):
         keys.add(key)
-        keys.update(superseded.get(key, []))
+        if value is not None:
+            keys.update(superseded.get(key, []))
     return keys
 
 
@@ -86,6 +87,8 @@ def _drop_superseded(
     """Remove from `tree` the settings that `superseded` lists for the overridden keys."""
     settings = dict(flatten_settings(tree))
     for key, value in overridden.items():
+        if value is None:  # it only unsets its own key
+            continue
         if key in _ONLY_IF_CHANGED and value == settings.get(key):
             continue
         for stale_key in superseded.get(key, []):

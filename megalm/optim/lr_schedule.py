@@ -252,6 +252,9 @@ def _inverse_power_ratio(
 ) -> float:
     """Return (the warmup's length / the position) ** `schedule.power`, but at least the floor."""
     warmup_end = position.warmup_end
+    has_floor_steps = schedule.floor_steps or schedule.floor_share
+    if has_floor_steps and position.now >= position.decay_end:
+        return floor_ratio
     if schedule.samples:  # these two rules are those of Megatron's scheduler, which counts samples
         if position.now > position.decay_end:
             return floor_ratio
@@ -270,6 +273,8 @@ def _wsd_inverse_ratio(schedule: ScheduleConfig, position: _Position, floor_rati
     During the decay, the inverse of the rate grows linearly. As in Meta's code, the time in it is
     divided by the cycle's end and not by the decay's length, so the rate stops short of the floor.
     """
+    if position.now >= position.decay_end:  # no further cycle begins
+        return floor_ratio
     cycle_length = max(int(position.decay_end * schedule.cycle_share), 1)
     cycle_end = cycle_length * (position.now // cycle_length + 1)
     decay_length = int(cycle_end * schedule.decay_share)

@@ -62,6 +62,8 @@ def test_a_job_fails_after_its_last_save_if_that_is_not_copied(tmp_path, capsys)
     assert copied_steps(tmp_path / "bucket") == [5]
     with pytest.raises(UserError, match=r"checkpoint\.copy_to: cannot open"):
         train(file, "checkpoint.copy_to=nothing://a")
+    with pytest.raises(UserError, match=r"checkpoint\.copy_to: .*NO_SUCH_VARIABLE, which is not"):
+        train(file, "checkpoint.copy_to=$NO_SUCH_VARIABLE/bucket")
 
 
 @pytest.mark.extra

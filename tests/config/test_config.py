@@ -47,6 +47,11 @@ def test_overrides_take_numbers_lists_and_text():
     assert config.run.dir == "7"
 
 
+def test_a_null_override_unsets_only_its_own_key():
+    assert tiny_config("train.tokens=5000").train.steps is None
+    assert tiny_config("train.tokens=null").train.steps == tiny_config().train.steps == 100
+
+
 @pytest.mark.parametrize("text", ["1e-4", "007", "1.10", "no", "True", "1_0", "2026-01-01", "1:30"])
 def test_text_stays_as_it_was_typed_in_overrides_and_files(tmp_path, text):
     file = tmp_path / "a.yaml"

@@ -46,6 +46,13 @@ def test_the_schedule_matches_megatrons_scheduler(kind):
         megatron_scheduler.step(1)
 
 
+@pytest.mark.parametrize("kind", ["cosine", "linear", "wsd", "wsd_inverse", "inverse_power"])
+def test_the_floor_steps_have_the_final_rate(kind):
+    ours = curve(f"schedule={{kind: {kind}, final_ratio: 0.05, floor_steps: 20}}")
+    assert ours(79) > 1e-4
+    assert [ours(update) for update in range(80, 100)] == pytest.approx([1e-4] * 20)
+
+
 def test_a_warm_up_may_outlast_the_run():
     assert curve("train.steps=5", "schedule.warmup_steps=1000")(4) == pytest.approx(2e-3 * 4 / 1000)
 
