@@ -1,6 +1,7 @@
 """Generation settings, chat templates and SentencePiece models reach the export."""
 
 import json
+import logging
 import random
 from itertools import batched
 
@@ -12,6 +13,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import megalm
 from megalm.data.tokenizers.framing import Framing
+from megalm.data.tokenizers.generation_config import inherit_generation_settings
 from megalm.data.tokenizers.load import load_tokenizer, open_tokenizer
 from megalm.data.tokenizers.train import TokenizerOptions, train_tokenizer
 from tests.export.helpers import LLAMA, config_of, export
@@ -68,6 +70,15 @@ def test_the_initial_weights_generation_settings_and_template_reach_the_export(
         ends = tokenizer.convert_ids_to_tokens(generation.eos_token_id)
         assert ends == [tokenizer.eos_token, "<turn>"]
         assert [*map(tokenizer.decode, generation.bad_words_ids)] == ["qq"]
+
+
+def test_a_stop_token_that_the_new_tokenizer_lacks_is_named(start, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("megalm"), "handlers", [caplog.handler])
+    initial = load_tokenizer(str(start))
+    inherit_generation_settings(load_tokenizer(str(start)), initial)
+    assert not caplog.text
+    inherit_generation_settings(load_tokenizer("demo:bpe"), initial)
+    assert "no longer stops at </s>, <turn>" in caplog.text
 
 
 @pytest.mark.extra

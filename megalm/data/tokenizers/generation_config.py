@@ -71,8 +71,8 @@ def inherit_generation_settings(tokenizer: Tokenizer, initial_tokenizer: Tokeniz
     """Copy the generation config, stop tokens and chat template to a run's tokenizer.
 
     They come from `initial_tokenizer`, which is that of the run's initial weights. It may have
-    another vocabulary, so ids are renumbered, and a stop token or a setting is left out if
-    `tokenizer` lacks its tokens. If `tokenizer` has a chat template, that one stays.
+    another vocabulary, so ids are renumbered, and a stop token or a setting is left out with a
+    warning if `tokenizer` lacks its tokens. If `tokenizer` has a chat template, that one stays.
     """
     ids = {piece: token for token, piece in enumerate(tokenizer.pieces)}
     new_id_by_old_id = {
@@ -87,6 +87,17 @@ def inherit_generation_settings(tokenizer: Tokenizer, initial_tokenizer: Tokeniz
         if old_id in new_id_by_old_id
     ]
     tokenizer.generation_eos_ids = [*tokenizer.generation_eos_ids, *inherited_eos_ids]
+    lost_stop_tokens = [
+        piece
+        for old_id, piece in enumerate(initial_tokenizer.pieces)
+        if old_id in initial_tokenizer.generation_eos_ids and piece not in ids
+    ]
+    if lost_stop_tokens:
+        log.warning(
+            "Generation no longer stops at %s of the initial weights, which %s lacks.",
+            ", ".join(lost_stop_tokens),
+            tokenizer.name,
+        )
 
     template = initial_tokenizer.settings.get("chat_template")
     if not template or tokenizer.settings.get("chat_template"):
