@@ -107,9 +107,13 @@ class LoadedBlt(LoadedModel):
         """Return a cached copy of the corpus, with the entropies that this BLT patches by.
 
         Return the corpus itself if it already has those entropies, or if the rule needs none.
+        Entropies of an unknown model are used only by a BLT whose entropy model is unknown too.
         """
+        fingerprint = self.patcher.model_fingerprint
+        if fingerprint is None and self.patcher.model_folder and self.entropy_model:
+            fingerprint = self.entropy_model.fingerprint  # an export records none
         corpus_patcher = store.stored_patcher(corpus)
-        if corpus_patcher and corpus_patcher.model_fingerprint == self.patcher.model_fingerprint:
+        if corpus_patcher and corpus_patcher.model_fingerprint == fingerprint:
             return corpus
         entropy_model = self.entropy_model
         if entropy_model is None:

@@ -89,8 +89,15 @@ def patch_sources(
         rules_of_model = [
             patcher.rule
             for patcher in known_patchers
-            if patcher is chosen or patcher.model_fingerprint == model.fingerprint
+            if patcher is chosen or _model_fingerprint(patcher) == model.fingerprint
         ]
+        inherits_threshold = inherited is not None and inherited.rule.threshold is not None
+        if inherits_threshold and not rules_of_model:
+            log.warning(
+                "The run finds a new threshold, as that of its initial weights is not known to be "
+                "for the model in %s.",
+                _MODEL_KEY,
+            )
         rule = _default_entropy_rule(rule, rules_of_model, copies[unscored[0]])
     for corpus, copy in copies.items():
         patches[corpus] = store.open_patches(copy, rule)
@@ -154,6 +161,16 @@ def _load_entropy_model(patcher: Patcher) -> EntropyModel:
             f"{patcher.model_name} ({patcher.model_fingerprint}). Name that one in {_MODEL_KEY}."
         )
     return model
+
+
+def _model_fingerprint(patcher: Patcher) -> str | None:
+    """Return the fingerprint of the patcher's entropy model, or None if it cannot be known.
+
+    An export holds its entropy model, but records no fingerprint.
+    """
+    if patcher.model_fingerprint is None and patcher.model_folder:
+        return _load_entropy_model(patcher).fingerprint
+    return patcher.model_fingerprint
 
 
 def _no_model_error(corpus: Corpus, has_scored_sources: bool) -> UserError:

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import megalm
@@ -11,8 +12,16 @@ from megalm.cli import main
 from megalm.config.model import ENTROPY_CONTEXT
 from megalm.models.blt.patching import entropy
 from megalm.models.blt.patching.entropy import EntropyModel
+from tests.evaluation.helpers import eval_figures
 from tests.helpers import ROOT, extra, series, train
-from tests.models.blt.helpers import META_ENTROPY, byte_ids, texts, write_jsonl, write_meta_model
+from tests.models.blt.helpers import (
+    META_ENTROPY,
+    byte_ids,
+    texts,
+    write_arrow,
+    write_jsonl,
+    write_meta_model,
+)
 from tests.models.blt.patching.helpers import SHORT, TEXTS, TINY, patch, record, refused
 
 NAMED = "model.patching.entropy_model=judge"
@@ -94,6 +103,33 @@ def test_exported_initial_weights_bring_their_entropy_model(form, scored):
     expected = losses("native", "train.init_from=start", "data.blend=more.jsonl")
     assert losses("run", "train.init_from=out", "data.blend=more.jsonl") == expected
     main(["generate", "run", "--max-tokens", "2"])
+
+
+@pytest.mark.parametrize("form", [extra("transformers"), extra("meta")])
+def test_an_export_is_known_by_its_entropy_model(form, capsys):
+    patch("a", "--threshold", "3")
+    run_of("start", "data.blend=a")
+    main(["export", "start", "--format", form, "--to", "out"])
+    capsys.readouterr()
+    settings = "train.init_from=out", "data.blend=text.jsonl"
+    assert record(run_of("same", *settings, NAMED) / "patcher")["rule"]["threshold"] == 3
+    assert "finds a new threshold" not in "".join(capsys.readouterr())
+    write_meta_model(Path("other"), META_ENTROPY, seed=1)
+    run_of("changed", *settings, "model.patching.entropy_model=other")
+    assert "finds a new threshold" in "".join(capsys.readouterr())
+
+
+@pytest.mark.extra
+def test_an_export_is_scored_by_its_own_entropy_model_and_not_by_a_files_entropies():
+    patch("a", "--threshold", "3")
+    run_of("start", "data.blend=a")
+    main(["export", "start", "--format", "meta", "--to", "out"])
+    write_arrow("flat.arrow", TEXTS, [np.zeros(len(byte_ids(text)), np.float16) for text in TEXTS])
+    arrow, raw = (
+        eval_figures("out", "--data", name, "data.seq_length=28")["loss"]
+        for name in ("flat.arrow", "text.jsonl")
+    )
+    assert arrow == raw
 
 
 @pytest.mark.slow
