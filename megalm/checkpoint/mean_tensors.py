@@ -67,19 +67,30 @@ class _MeanPlanner(dcp.DefaultSavePlanner):
         return weight.copy_(total.div_(len(self._readers)))
 
 
+def weight_similarity(first: Path, second: Path) -> float:
+    """Return the cosine between the first attention matrices in two `tensors` folders.
+
+    It is near 0 for models that were trained apart. Raise `UserError` as `write_mean_weights` does.
+    """
+    readers = [_WeightsReader(first), _WeightsReader(second)]
+    shapes = _common_shapes(readers)
+    key = min(key for key in shapes if key.endswith("linear_qkv.weight"))
+    matrices = []
+    for reader in readers:
+        matrix = torch.empty(shapes[key])
+        with catch_warnings(action="ignore"):  # torch remarks that there is no process group
+            reader.read_into(key, matrix)
+        matrices.append(matrix.flatten())
+    return torch.cosine_similarity(matrices[0], matrices[1], dim=0).item()
+
+
 def write_mean_weights(sources: Sequence[Path], folder: Path) -> None:
     """Write into `folder` the mean of the weights in these `tensors` folders, and no other state.
 
     Raise `UserError` if their shapes differ or one cannot be read, and `OSError` if writing fails.
     """
     readers = [_WeightsReader(source) for source in sources]
-    shapes = readers[-1].shapes()
-    for reader in readers:
-        if reader.shapes() != shapes:
-            raise UserError(
-                f"{reader.folder.parent} and {sources[-1].parent} have tensors of other shapes, so "
-                "they have no mean."
-            )
+    shapes = _common_shapes(readers)
     placeholders = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
     # The writer holds all tensors of a file until that file is complete.
     writer = CauseRaisingWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
@@ -92,3 +103,16 @@ def write_mean_weights(sources: Sequence[Path], folder: Path) -> None:
         cause, _ = next(iter(error.failures.values()))
         raise cause from None
     write_format_file(folder)
+
+
+def _common_shapes(readers: Sequence[_WeightsReader]) -> dict[str, torch.Size]:
+    """Return each weight's shape. Raise `UserError` unless all checkpoints have the same."""
+    *others, last = readers
+    shapes = last.shapes()
+    for reader in others:
+        if reader.shapes() != shapes:
+            raise UserError(
+                f"{reader.folder.parent} and {last.folder.parent} have tensors of other shapes, so "
+                "they have no mean."
+            )
+    return shapes

@@ -10,7 +10,7 @@ from megalm.checkpoint import checksums
 from megalm.checkpoint.duplicates import DuplicateRecord
 from megalm.checkpoint.folder import Checkpoint
 from megalm.checkpoint.lineage import merge_by_split
-from megalm.checkpoint.mean_tensors import write_mean_weights
+from megalm.checkpoint.mean_tensors import weight_similarity, write_mean_weights
 from megalm.data.indexed.hashes import difference
 from megalm.data.tokenizers.load import TOKENIZER_FOLDER
 from megalm.errors import UserError
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # The entries of a checkpoint that are written anew. The others, such as BLT's patcher, are copied.
 _REWRITTEN = ("tensors", TOKENIZER_FOLDER, checksums.MANIFEST, checksums.SUMS_FILE)
+# The `weight_similarity` below which two runs count as unrelated.
+_MIN_SIMILARITY = 0.1
 
 
 def write_average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
@@ -34,6 +36,8 @@ def write_average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
         _check_same_model(other, last)
         _warn_of_other_named_text(other, last)
     _check_common_origin(checkpoints)
+    for other in others:
+        _check_related_weights(other, last)
 
     trained_by_others = [
         sources for other in others if other.run_id != last.run_id for sources in other.lineage()
@@ -102,4 +106,21 @@ def _check_common_origin(checkpoints: Sequence[Checkpoint]) -> None:
         raise UserError(
             f"{first} and {second} are of two runs that each began from random weights, and the "
             "mean of those predicts nothing. Average one run, or runs that began from one model."
+        )
+
+
+def _check_related_weights(first: Checkpoint, second: Checkpoint) -> None:
+    """Raise `UserError` if the checkpoints are of two runs whose weights have nothing in common.
+
+    The runs' `train.init_from` cannot tell that. One model may have several paths, and two models
+    may both come from a third.
+    """
+    if first.run_id == second.run_id:
+        return
+    similarity = weight_similarity(first.tensors, second.tensors)
+    if similarity < _MIN_SIMILARITY:
+        raise UserError(
+            f"{first.folder} and {second.folder} have unrelated weights (a cosine similarity of "
+            f"{similarity:.2f}), and the mean of those predicts nothing. Average one run, or runs "
+            "that began from one model."
         )

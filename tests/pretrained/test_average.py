@@ -1,6 +1,7 @@
 """`megalm average` writes the mean of checkpoints, as a model that the other commands take."""
 
 import json
+import shutil
 import weakref
 
 import pytest
@@ -158,6 +159,24 @@ def test_checkpoints_of_different_models_are_refused(tmp_path, capsys, run, over
     other = train(write_config(tmp_path, "gpt"), override, "train.steps=1")
     assert message in refusal(capsys, "average", run, other, "--to", tmp_path / "mean")
     assert not (tmp_path / "mean").exists()
+
+
+@pytest.mark.parametrize("family", ["gpt", extra("bert"), extra("blt")])
+def test_runs_that_began_from_different_models_are_refused(tmp_path, capsys, family):
+    file = write_config(tmp_path, family)
+    run = shared_run(file, *KEEP_ALL)
+
+    def one_step(name, *overrides):
+        return train(file, "train.steps=1", f"run.dir={tmp_path / name}", *overrides)
+
+    copy = shutil.copytree(run, tmp_path / "copy")
+    related = one_step("related", f"train.init_from={copy}")
+    shutil.rmtree(copy)
+    average(run, related, "--to", tmp_path / "mean")
+    unrelated = one_step("unrelated", f"train.init_from={one_step('other', 'run.seed=2')}")
+    for first in (run, related):
+        message = refusal(capsys, "average", first, unrelated, "--to", tmp_path / "second")
+        assert "unrelated weights" in message
 
 
 def test_mistakes_are_named(tmp_path, capsys, run):
