@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from megalm import hub, run_files
 from megalm.checkpoint.manifest import (
@@ -51,6 +52,7 @@ _PATCHING = "model.patching."
 _ROPE_SCALING = "model.rope_scaling."
 _MAX_POSITIONS = "model.max_positions"
 _VOCAB_SIZE = "model.vocab_size"
+_WIDTH = "model.hidden_size"
 
 
 class _NotThereYet(UserError):
@@ -83,17 +85,16 @@ def inherit_settings(tree: Tree) -> Inheritance:
         if isinstance(error, _NotThereYet) and _names_family_and_tokenizer(stated):
             return Inheritance([f"train.init_from: {error}"])
         raise UserError(f"train.init_from: {error}") from None
-    if not offered:
-        remark = f"{name} is no run or Hugging Face model, so no settings are taken from it."
-        return Inheritance([remark])
-
-    offered = _settings_for_family(offered, name, stated)
+    remarks = []
+    if "model.family" in offered:
+        offered = _settings_for_family(offered, name, stated)
+    else:
+        remarks.append(f"{name} is no run or Hugging Face model, so no settings are taken from it.")
     taken = _settings_left_out(offered, tree, stated)
     if _MAX_POSITIONS in taken:  # a run with longer sequences gets more positions
         taken[_MAX_POSITIONS] = max([taken[_MAX_POSITIONS], *_stated_seq_lengths(stated)])
     merge_into(nest_dotted_keys(taken), tree)
 
-    remarks = []
     if _LR in taken:
         remarks.append(f"{_LR} is {taken.pop(_LR):g}, the default for continuing this model.")
     if taken:
@@ -151,7 +152,7 @@ def _offered_settings(
     try:
         settings = read_initial_settings(name, stated)
         initial_model_settings = model_settings_only(settings)
-        settings |= _lower_default_lr(settings)
+        settings |= _lower_default_lr(settings or _described_width(stated))
     except UserError:
         settings = _settings_of_begun_run(run_dir, name, needs_checkpoint=False)
         initial_model_settings = None
@@ -165,10 +166,26 @@ def _offered_settings(
 
 def _lower_default_lr(settings: DottedSettings) -> DottedSettings:
     """Return the rate for continuing the model of these settings, if below the usual default."""
-    width = settings.get("model.hidden_size")
+    width = settings.get(_WIDTH)
     if not width or continued_lr(width) >= OptimizerConfig().lr:
         return {}
     return {_LR: continued_lr(width)}
+
+
+def _described_width(stated: DottedSettings) -> DottedSettings:
+    """Return the config's own `model.hidden_size`, for initial weights that offer no settings.
+
+    The result is empty if the family or the width is invalid, which the config's parser reports.
+    """
+    spec = spec_classes().get(_stated_family(stated))
+    if spec is None:
+        return {}
+    field = spec.config_class.model_fields["hidden_size"]
+    try:
+        width = TypeAdapter(PositiveInt).validate_python(stated.get(_WIDTH, field.default))
+    except ValidationError:
+        return {}
+    return {_WIDTH: width}
 
 
 def _names_family_and_tokenizer(stated: DottedSettings) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megalm.checkpoint.folder import Checkpoint
-from megalm.config import RunConfig
+from megalm.config import ModelConfig, RunConfig
 from megalm.config.paths import expand_path
 from megalm.data.tokenizers.base import Tokenizer
 from megalm.data.tokenizers.load import prefer_explicit_casing
@@ -17,6 +17,7 @@ from megalm.errors import UserError
 from megalm.family.base import WeightLoader, family_class
 from megalm.family.spec import get_spec
 from megalm.pretrained import resize, validate
+from megalm.pretrained.detect import is_megatron_or_nemo
 from megalm.pretrained.inherit import model_settings_only, weights_settings
 from megalm.pretrained.load import open_weights
 from megalm.pretrained.weights import NoTokenizer, Weights
@@ -44,6 +45,16 @@ class InitialModel:
         if self.tokenizer is not None:
             tokenizer = prefer_explicit_casing(tokenizer, self.tokenizer)
         return config, tokenizer
+
+    def model_config_for_samples(self) -> ModelConfig | None:
+        """Return the `model` section that says how this model's samples were made.
+
+        Return None for a checkpoint of Megatron-LM or NeMo. Those trainers read documents as they
+        were stored, so only the data can say how they began.
+        """
+        if is_megatron_or_nemo(self.weights.folder):
+            return None
+        return self.weights.config.model
 
     def resolve_config(self, config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
         """Return the run's resolved config. Raise `UserError` if the weights do not fit it."""

@@ -55,7 +55,7 @@ def resolve_new_run(config: RunConfig, coordinator: Coordinator) -> ResolvedRun:
     tokenizer = sources.match_tokenizer(tokenizer, None)
     _set_generation_settings(tokenizer, initial)
 
-    initial_model_config = initial.weights.config.model if initial else None
+    initial_model_config = initial.model_config_for_samples() if initial else None
     family = family_class(config.model)
     model = family.config_for_new_run(config.model, tokenizer, sources, initial_model_config)
     config = _choose_end_token(config.with_changes(model=model), tokenizer, sources, initial)

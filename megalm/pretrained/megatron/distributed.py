@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from megalm import hub
+from megalm.errors import UserError
 from megalm.pretrained.megatron.pickles import StandIn, load_index, load_torch_file
 from megalm.pretrained.megatron.stored_tensors import (
     LAYER_KEY,
@@ -30,6 +31,8 @@ from megalm.pretrained.megatron.stored_tensors import (
 _INDEX_FILE = ".metadata"
 _LAYERS_PREFIX = "decoder.layers."
 _COMMON_STATE = "common_state/shard_0_1"
+# The formats `torch_dcp` and `fsdp_dtensor` list these in the index, and `torch_dist` does not.
+_PLAIN_DCP_ENTRIES = ("args", "checkpoint_version")
 _ZARR_DTYPES = {"<f4": torch.float32, "<f2": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -113,9 +116,15 @@ def _list_torch_dist(folder: Path) -> tuple[list[_BlockedTensor], Any]:
     """Return the weights in a `torch_dist` folder, and the state that all ranks had in common.
 
     That state is {} if the folder's index does not list it. The index is torch's `Metadata`, whose
-    `storage_data` gives each block's file and byte range.
+    `storage_data` gives each block's file and byte range. Raise `UserError` for Megatron-LM's other
+    formats that have such an index.
     """
     index = load_index(folder / _INDEX_FILE)
+    if any(name in index.state_dict_metadata for name in _PLAIN_DCP_ENTRIES):
+        raise UserError(
+            f"{folder} is in the format torch_dcp or fsdp_dtensor, which megalm does not read. "
+            "Name a checkpoint that was saved with --ckpt-format torch_dist or torch."
+        )
     byte_ranges = {}
     for block_id, byte_range in index.storage_data.items():
         offset = getattr(block_id, "offset", None) or ()  # an object that is no tensor has none

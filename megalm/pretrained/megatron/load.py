@@ -21,6 +21,7 @@ from megalm.pretrained.megatron.distributed import read_distributed
 from megalm.pretrained.megatron.rank_files import find_rank_files, read_rank_files
 from megalm.pretrained.megatron.save_folder import iteration_folder
 from megalm.pretrained.megatron.settings import RecordedSettings, comparable_settings
+from megalm.pretrained.megatron.start_token import with_start_token
 from megalm.pretrained.megatron.stored_tensors import StoredTensors
 from megalm.pretrained.megatron.yaml_settings import arguments_from_yaml
 from megalm.pretrained.nemo import NemoArchive
@@ -52,6 +53,8 @@ def open_megatron_checkpoint(
     arguments = state.get("args") or arguments_from_yaml(folder)
     recorded = RecordedSettings.from_arguments(arguments, folder, description)
     recorded.check_model(model, folder, is_new_run=is_new_run)
+    if not is_new_run:
+        description = with_start_token(description, tokenizer, path)
     return _as_tensor_files(path, folder, description, tokenizer, tensors, recorded)
 
 
@@ -82,6 +85,8 @@ def open_nemo_archive(
         interleaved=archived.train.init_rope_interleaved,
     )
     recorded.check_model(model, path, is_new_run=is_new_run)
+    if not is_new_run:
+        description = with_start_token(description, tokenizer, path)
     return _as_tensor_files(path, path, description, tokenizer, tensors, recorded)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import pickle
 import shutil
@@ -10,7 +11,9 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from megatron.core import dist_checkpointing
 from megatron.core.transformer import TransformerConfig
@@ -22,7 +25,9 @@ from megalm.inference.model import open_model
 from megalm.kernels.segments import Segments
 from megalm.parallel.groups import single_rank
 from megalm.pretrained.load import open_weights
-from tests.helpers import PIECES, train, write_config
+from megalm.runtime.coordinator import SINGLE_RANK
+from megalm.training.resolve import resolve_new_run
+from tests.helpers import PIECES, train, uneven_documents, write_config, write_documents
 from tests.pretrained.megatron.reference_models import IDS, LENGTH, LLAMA_ARGS, TYPES, save_all
 from tests.ranks import run_ranks
 
@@ -271,6 +276,80 @@ def test_settings_beside_the_weights_count_as_arguments(
             open_weights(folder, description=config)
     (tmp_path / file).write_text(yaml.safe_dump({section: settings}))
     assert_same_logits(open_weights(folder, description=config), saved, "llama")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_torch_dcp_checkpoint_is_refused(saved, tmp_path):
+    with single_rank():
+        stored = dist_checkpointing.load_plain_tensors(str(saved / "gpt-stacked/iter_0000010"))
+    weights = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
+    state = {"args": Namespace(num_attention_heads=8, squared_relu=True), "model": weights}
+    dcp.save(state, checkpoint_id=tmp_path / "saves/iter_0000010", no_dist=True)
+    with pytest.raises(UserError, match="format torch_dcp or fsdp_dtensor"):
+        open_weights(tmp_path / "saves", description=config_for(tmp_path, "gpt"))
+
+
+def write_tokenizer_with_start(folder):
+    """Write a tokenizer of `PIECES` that puts `<s>`, the id 1, before a text, as Llama's does."""
+    pieces = ["<unk>", "<s>", "</s>", *PIECES[3:]]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.add_special_tokens(pieces[:3])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    folder.mkdir()
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize(("stored", "start"), [([], "none"), ([1], "tokenizer")])
+def test_the_start_token_is_that_of_a_run_from_scratch(saved, tmp_path, stored, start):
+    documents = [[stored + first, *rest] for first, *rest in uneven_documents(0)]
+    settings = [
+        f"data.blend={write_documents(tmp_path / 'data', documents)}",
+        f"tokenizer.name={write_tokenizer_with_start(tmp_path / 'tokenizer')}",
+    ]
+    config = config_for(tmp_path, "gpt", *settings)
+    continued = config_for(tmp_path, "gpt", *settings, f"train.init_from={saved / 'gpt-stacked'}")
+    assert resolve_new_run(config, SINGLE_RANK).config.model.rows.start == start
+    assert resolve_new_run(continued, SINGLE_RANK).config.model.rows.start == start
+    weights = open_weights(saved / "gpt-stacked", description=config)
+    assert open_model(weights).framing.bos_ids == stored
+
+
+@pytest.mark.parametrize("blend", ["null", "moved/data"])
+def test_without_its_data_a_start_token_must_be_asked_for(
+    saved, tmp_path, monkeypatch, caplog, blend
+):
+    monkeypatch.setattr(logging.getLogger("megalm"), "handlers", [caplog.handler])
+    tokenizer = write_tokenizer_with_start(tmp_path / "tokenizer")
+    for stated, start, warns in (("null", "none", True), ("tokenizer", "tokenizer", False)):
+        caplog.clear()
+        settings = (
+            f"data.blend={blend}",
+            f"tokenizer.name={tokenizer}",
+            f"model.rows.start={stated}",
+        )
+        config = config_for(tmp_path, "gpt", *settings)
+        weights = open_weights(saved / "gpt-stacked", description=config)
+        assert weights.config.model.rows.start == start
+        assert ("began with <s>" in caplog.text) == warns
+
+
+def test_a_continued_wide_model_gets_the_lower_rate(saved, tmp_path):
+    file = write_config(tmp_path, "gpt")
+    archive = write_archive(tmp_path / "wide.nemo", NEMO | {"hidden_size": 4000}, {})
+    settings = json.loads(file.read_text()) | {"optimizer": {}, "model": {"family": "gpt"}}
+    file.write_text(json.dumps(settings))
+    megatron = f"train.init_from={saved / 'gpt-stacked'}"
+    for overrides, lr in (
+        ([f"train.init_from={archive}"], 5e-5),
+        ([megatron, "model={hidden_size: 4000, heads: 4}"], 5e-5),
+        ([megatron], 2.6e-4),
+        ([megatron, "model={hidden_size: 32, heads: 4}"], 6e-4),
+        ([megatron, "optimizer.lr=1e-3"], 1e-3),
+    ):
+        assert megalm.load_config(file, overrides).optimizer.lr == lr
 
 
 def test_an_unfinished_checkpoint_is_refused(saved, tmp_path):
