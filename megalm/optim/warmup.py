@@ -49,7 +49,8 @@ def with_adjusted_warmup(config: RunConfig, saved: RunConfig | None = None) -> R
     if run_steps is None:
         return config
 
-    is_default_warmup = "warmup_steps" not in schedule.model_fields_set
+    is_in_steps = schedule.warmup_share is None and schedule.warmup_samples is None
+    is_default_warmup = is_in_steps and "warmup_steps" not in schedule.model_fields_set
     default_takes_over_half = is_default_warmup and 2 * schedule.warmup_steps > run_steps
     if short_run_warnings(config) or default_takes_over_half:
         return _with_shortened_lengths(config, run_steps)

@@ -138,6 +138,15 @@ def test_a_blt_is_scored_as_its_logits_say(tmp_path, mode):
     assert np.log(scores["last_word"]["perplexity"]) == pytest.approx(-np.mean(log_probs), rel=1e-4)
 
 
+@pytest.mark.extra
+@pytest.mark.parametrize(("patches", "is_cut"), [(160, False), (16, True)])
+def test_a_blt_warns_of_prompts_with_more_patches_than_a_sample(tmp_path, capsys, patches, is_cut):
+    settings = "model.patching={mode: static, size: 1}", f"data.seq_length={patches}"
+    limits = "model.row_bytes=400", "model.layers=2", "train.steps=1"
+    train(write_config(tmp_path, "blt"), *settings, *limits, *write_tasks(tmp_path))
+    assert ("prompts lose their beginning" in capsys.readouterr().out) == is_cut
+
+
 def test_a_text_that_fits_no_sample_has_each_token_scored_once():
     sampler = TextSampler(8, lambda ids, targets: (ids, targets) if len(ids) <= 5 else None)
     samples = _samples(sampler, np.arange(30), scored=17)

@@ -134,6 +134,12 @@ def test_a_resumed_run_that_is_cut_short_keeps_its_warm_up(file, hours):
     assert rates == pytest.approx([0, 3e-4, 6e-4])
 
 
+def test_a_warm_up_that_is_a_share_is_not_taken_for_the_default(file):
+    edit_config(file, schedule={"warmup_steps": None, "warmup_share": 0.3})
+    config = with_adjusted_warmup(megalm.load_config(file, ["train.steps=150"]))
+    assert planned_lr(config, 15) == pytest.approx(1e-3)
+
+
 def test_a_run_under_way_keeps_its_warm_up_and_its_files(file, tmp_path, monkeypatch):
     write_texts(tmp_path / "folder/a.jsonl", [f"w{8 + 4 * n} w8 w12 " * 9 for n in range(40)])
     (tmp_path / "folder/b.jsonl.1").write_text("{}")

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,14 +82,15 @@ class TaskScorer:
         requests = coordinator.run_on_rank0(tokenize)
         self._request_count = len(requests)
         windows = [(number, *window) for number, part in enumerate(requests) for window in part]
-        _warn_of_cut_windows([len(tokens) - 1 for _, tokens, _ in windows], sampler.max_length)
 
         def make_pieces(window: tuple[int, np.ndarray, int]) -> list[_Piece]:
             request, tokens, scored = window
             return [_Piece(request, sample) for sample in _samples(sampler, tokens, scored)]
 
         # The ranks share this work, as BLT may need its entropy model for each sample.
-        self._pieces = [piece for part in coordinator.map(make_pieces, windows) for piece in part]
+        pieces_by_window = coordinator.map(make_pieces, windows)
+        self._pieces = [piece for pieces in pieces_by_window for piece in pieces]
+        _warn_of_cut_windows([tokens for _, tokens, _ in windows], pieces_by_window)
 
     def short_samples(self) -> list[Any]:
         """Return the samples that fit the family's own length, for a trial of kernels."""
@@ -176,11 +177,18 @@ def _samples(sampler: TextSampler[Any], tokens: np.ndarray, scored: int) -> list
     return _samples(sampler, tokens[:-later], scored - later) + _samples(sampler, tokens, later)
 
 
-def _warn_of_cut_windows(lengths: list[int], max_length: int) -> None:
-    cut_count = sum(length > max_length for length in lengths)
-    if cut_count:
+def _warn_of_cut_windows(
+    windows: Sequence[np.ndarray], pieces_by_window: Sequence[Sequence[_Piece]]
+) -> None:
+    """Warn if a window's last sample does not reach back to the window's first token."""
+    lengths_after_cut = []
+    for tokens, pieces in zip(windows, pieces_by_window, strict=True):
+        if pieces and len(pieces[-1].sample.ids) < len(tokens) - 1:
+            lengths_after_cut.append(len(pieces[-1].sample.ids))
+    if lengths_after_cut:
         log.warning(
-            "%s of the tasks' prompts lose their beginning, as the model reads %s tokens at once.",
-            f"{cut_count:,}",
-            f"{max_length:,}",
+            "%s of the tasks' prompts lose their beginning. The model reads up to %s of their "
+            "tokens at once.",
+            f"{len(lengths_after_cut):,}",
+            f"{max(lengths_after_cut):,}",
         )
