@@ -34,7 +34,7 @@ from megalm.runtime.watchdog import Watchdog
 from megalm.training.checkpointer import CheckpointCopier, Checkpointer
 from megalm.training.data.datasets import log_datasets
 from megalm.training.export_at_end import check_export, export_last_step
-from megalm.training.faults.divergence import RunAborted, check_run_learnt
+from megalm.training.faults.divergence import RunAborted, abort_error, check_run_learnt
 from megalm.training.faults.stopper import TIME_LIMIT, Stopper
 from megalm.training.kernel_selection.selection import with_checked_kernels
 from megalm.training.metrics.profiler import Profiler
@@ -108,6 +108,7 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
 
         stop_reason = None
         if job.resume_from is None or _has_steps_left(job.resume_from.progress, job.config):
+            _check_not_aborted(job)
             services = _JobServices(coordinator, stopper, watchdog, copier, suite)
             with (
                 _open_trainer(job, services, take_over_run_folder, yields_steps) as trainer,
@@ -226,6 +227,19 @@ def _check_ranks_agree(job: Job, coordinator: Coordinator) -> None:
     require_agreement(coordinator, job.datasets.held_out_identity, "the held-out data")
     kernel_labels = [[kernels.label for kernels in tier] for tier in job.kernel_candidates]
     require_agreement(coordinator, kernel_labels, "their kernels")
+
+
+def _check_not_aborted(job: Job) -> None:
+    """Raise `RunAborted` if the job resumes a checkpoint at which `eval.abort_above` ends the run.
+
+    A requeued job would otherwise train on to the next evaluation, again and again.
+    """
+    checkpoint = job.checkpoint_of_this_run
+    if checkpoint is None or checkpoint.validation_loss is None:
+        return
+    error = abort_error(job.config.eval, checkpoint.progress, checkpoint.validation_loss)
+    if error:
+        raise error
 
 
 def _has_steps_left(progress: Progress, config: RunConfig) -> bool:

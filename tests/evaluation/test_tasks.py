@@ -139,7 +139,7 @@ def test_a_blt_is_scored_as_its_logits_say(tmp_path, mode):
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize(("patches", "is_cut"), [(160, False), (16, True)])
+@pytest.mark.parametrize(("patches", "is_cut"), [(401, False), (16, True)])
 def test_a_blt_warns_of_prompts_with_more_patches_than_a_sample(tmp_path, capsys, patches, is_cut):
     settings = "model.patching={mode: static, size: 1}", f"data.seq_length={patches}"
     limits = "model.row_bytes=400", "model.layers=2", "train.steps=1"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megalm import UserError
+from megalm import TrainingError, UserError
 from megalm.checkpoint import checksums
 from megalm.data.sampling.mixture import Mixture
 from megalm.training.metrics import sinks
@@ -53,6 +53,16 @@ def test_other_data_or_model_settings_need_accept_changes(tmp_path):
     train(file, *changes, "train.accept_changes=model,data", "train.stop_after=3")
     assert series(train(file, *changes), "samples") == [12, 24, 36, 48, 60]
     assert saved_steps(run) == [2, 3, 5]
+
+
+@pytest.mark.extra
+def test_an_aborted_run_goes_on_only_without_its_limit(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    for _ in range(2):
+        with pytest.raises(TrainingError, match=r"at step 2, above eval\.abort_above"):
+            train(file, "eval={every: 2, abort_above: 0.1}")
+    run = train(file, "eval={every: 2, abort_above: null}")
+    assert saved_steps(run) == [2, 5]
 
 
 @pytest.mark.extra
