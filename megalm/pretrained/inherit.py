@@ -82,9 +82,11 @@ def inherit_settings(tree: Tree) -> Inheritance:
     try:
         offered, initial_model_settings = _offered_settings(name, stated)
     except UserError as error:
+        names_key = str(error).startswith("train.init_from")
+        message = str(error) if names_key else f"train.init_from: {error}"
         if isinstance(error, _NotThereYet) and _names_family_and_tokenizer(stated):
-            return Inheritance([f"train.init_from: {error}"])
-        raise UserError(f"train.init_from: {error}") from None
+            return Inheritance([message])
+        raise UserError(message) from None
     remarks = []
     if "model.family" in offered:
         offered = _settings_for_family(offered, name, stated)

@@ -90,3 +90,9 @@ def test_rope_window_and_document_masking_are_translated(tmp_path):
 def test_another_model_is_refused_by_its_key(tmp_path, key, value):
     with pytest.raises(UserError, match=f"{key} is"):
         read_recipe(tmp_path, LLAMA | {key: value})
+
+
+def test_document_masking_needs_eod_mask_loss_which_is_off_by_default(tmp_path):
+    resets = {f"model.data.reset_{key}": True for key in ("position_ids", "attention_mask")}
+    with pytest.raises(UserError, match="eod_mask_loss is not set, which means false"):
+        read_recipe(tmp_path, LLAMA | resets | {"model.data.eod_mask_loss": None})

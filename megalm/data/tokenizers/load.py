@@ -67,7 +67,7 @@ def load_tokenizer(name: str, *, download: bool = True) -> Tokenizer:
     if match := _PREFIXED_NAME.fullmatch(name):
         with explain_tokenizer_errors(name):
             return _load_prefixed(name, kind=match[1], arguments=match[2])
-    name = expand_name(name, "the tokenizer")
+    name = expand_name(name, "tokenizer.name")
     path = Path(name)
     if not path.exists():
         path = _from_hub(name, download)
@@ -80,10 +80,14 @@ def fetch_tokenizer(name: str, cache: Cache) -> Tokenizer:
     Other ranks and later runs then need no network.
     """
     is_built_in = name in (BYTE_TOKENIZER, *demo.TOKENIZERS)
-    if is_built_in or _PREFIXED_NAME.fullmatch(name) or expand_path(name, "the tokenizer").exists():
+    if (
+        is_built_in
+        or _PREFIXED_NAME.fullmatch(name)
+        or expand_path(name, "tokenizer.name").exists()
+    ):
         return load_tokenizer(name)
     # The two lists say what a saved copy holds, so a change to either makes a new copy.
-    key = [expand_name(name, "the tokenizer"), PRESERVED_SETTINGS, SENTENCEPIECE_FILES]
+    key = [expand_name(name, "tokenizer.name"), PRESERVED_SETTINGS, SENTENCEPIECE_FILES]
     folder = cache.entry("tokenizer", key, lambda target: load_tokenizer(name).save(target))
     return open_tokenizer(folder, name)
 
@@ -170,7 +174,7 @@ def _load_prefixed(name: str, kind: str, arguments: str) -> Tokenizer:
         # The arguments are `SIZE` or `SIZE,EOS`.
         return _id_tokenizer(name, *map(int, arguments.split(",", 1)))
     file_names = arguments.split(",") if kind == "bpe" else [arguments]
-    files = [expand_path(file_name, "the tokenizer") for file_name in file_names]
+    files = [expand_path(file_name, "tokenizer.name") for file_name in file_names]
     for file in files:
         if not file.is_file():
             raise UserError(f"The tokenizer's file {file} does not exist.")

@@ -161,11 +161,11 @@ def translate_samples(data: TrackedConfig) -> None:
     `model.isolate_documents` does all three.
     """
     isolates_documents = data.get("reset_attention_mask", False)
-    if data.get("reset_position_ids", False) != isolates_documents:
-        data.refuse("reset_position_ids", "it must agree with reset_attention_mask")
+    for key in ("reset_position_ids", "eod_mask_loss"):
+        if data.get(key, False) != isolates_documents:
+            data.refuse(key, "it must agree with reset_attention_mask", default=False)
     data.set({"model.isolate_documents": isolates_documents})
     data.allow_only(
-        eod_mask_loss=isolates_documents,
         no_seqlen_plus_one_input_tokens=False,
         add_fim=False,
         mock_dataset=False,
