@@ -61,7 +61,8 @@ class DataConfig(Section):
     Default: 512, or fewer if [the initial weights](initial-weights.md) have fewer positions."""
     end_token: Annotated[str | None, SAMPLE_ORDER] = None
     """The special token that [ends each document](data.md#start-and-end-tokens) of a GPT.
-    Default: the one that the data has, or the tokenizer's end of a text (not of a turn)."""
+    Default: the one that the data has, or that of the run in `train.init_from`, or the tokenizer's
+    end of a text (not of a turn)."""
     text_key: str | None = None
     """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default:
     `text`, `smiles` or `content`, whichever the file has, or else a conversation's `messages`."""

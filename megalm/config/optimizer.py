@@ -21,8 +21,8 @@ class OptimizerConfig(Section):
     """`adamw`, or [`muon`](training.md#muon) for the matrices of attention and MLPs and AdamW for
     the rest."""
     lr: NonNegativeFloat = 6e-4
-    """The peak learning rate, of AdamW and Muon alike. Under `train.init_from` the default is
-    [lower for a wide model](adapting.md#the-learning-rate)."""
+    """The peak learning rate, of AdamW and Muon alike. A run that continues a model of its own
+    family has a [lower default for a wide model](adapting.md#the-learning-rate)."""
     embedding_lr: NonNegativeFloat | None = None
     """The peak learning rate of a BERT's or a GPT's word embeddings, which follow the same curve.
     Default: `optimizer.lr`."""

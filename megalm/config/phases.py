@@ -114,17 +114,18 @@ class AnnealConfig(Section):
     steps: PositiveInt | None = None
     """The anneal's length in steps. Default: a tenth of the steps before the checkpoint."""
     final_ratio: Share = 0.0
-    """The learning rate at the anneal's end, as a share of that at the checkpoint."""
+    """The learning rate at the anneal's end, as a share of `anneal.lr`."""
     blend: Annotated[CheckedBlend | None, EXECUTION] = None
     """The anneal's training data, as in `data.blend`. Default: that of the checkpoint's phase."""
     lr: NonNegativeFloat | None = None
     """The learning rate that the anneal starts from. Default: that at the checkpoint."""
     after_phases: NonNegativeInt | None = None
-    """How many of `phases` had begun at the checkpoint. Default: megalm always sets it."""
+    """How many of `phases` had begun at the checkpoint. Default: set by megalm."""
     after_step: NonNegativeInt | None = None
-    """The checkpoint's step. Default: megalm always sets it."""
+    """The checkpoint's step. Default: set by megalm."""
     ramp_size: PositiveInt | None = None
-    """The batch size at which a ramp stood at the checkpoint. Default: megalm always sets it."""
+    """The batch size at which an unfinished ramp stood at the checkpoint. Default: set by
+    megalm."""
 
     @model_validator(mode="after")
     def _check_checkpoint_is_set(self) -> Self:

@@ -141,7 +141,7 @@ class TrainConfig(Section):
     """Whether the layers use `torch.compile`. Default: true on a GPU."""
     cuda_graphs: Annotated[bool | None, EXECUTION] = None
     """Whether each micro-batch is replayed as a [CUDA graph](kernels.md#cuda-graphs). Default: true
-    where the run can have them."""
+    where the run can have them, unless `train.compile` is false."""
     recompute: Annotated[Literal["none", "selective", "full"], EXECUTION] = "none"
     """Activation checkpointing, which trades time for memory. The backward pass computes again each
     whole layer (`full`), nothing (`none`), or the attention core (`selective`), which [cannot save
