@@ -32,6 +32,14 @@ from megalm.data.preprocessing.overwrite_guard import (
 from megalm.errors import UserError
 
 _MAX_SHARDS_SHOWN = 20
+# The options that must be on in all inputs or in none, with their names in messages. The merged
+# sidecar records them for all documents, and they change the tokens by which duplicates are found.
+_SHARED_OPTIONS = {
+    "append_eod": "--append-eod",
+    "add_special": "special tokens",
+    "sentence_language": "--split-sentences",
+    "keep_newlines": "--keep-newlines",
+}
 
 
 def merge_datasets(prefixes: Sequence[Path], output: Path, cleaning: Cleaning) -> DatasetStatistics:
@@ -235,7 +243,7 @@ def _shared_chat_template(
 
 
 def _check_made_alike(sidecars: dict[Path, Sidecar]) -> None:
-    """Raise `UserError` if the datasets differ in their tokenizer or their special tokens."""
+    """Raise `UserError` if the datasets differ in their tokenizer, special tokens or splitting."""
     for first_prefix, second_prefix in pairwise(sidecars):
         first = sidecars[first_prefix]
         second = sidecars[second_prefix]
@@ -245,10 +253,11 @@ def _check_made_alike(sidecars: dict[Path, Sidecar]) -> None:
                 f"{second_prefix} cannot be merged with {first_prefix}: it was made with "
                 f"{difference}."
             )
-        for option, shown in (("append_eod", "--append-eod"), ("add_special", "special tokens")):
-            if first.options[option] != second.options[option]:
+        for option, shown in _SHARED_OPTIONS.items():
+            if bool(first.options.get(option)) != bool(second.options.get(option)):
                 raise UserError(
-                    f"Of {first_prefix} and {second_prefix}, only one was made with {shown}."
+                    f"Of {first_prefix} and {second_prefix}, only one was made with {shown}. "
+                    "Preprocess them with the same flags."
                 )
     prefix_by_end_id = {
         sidecar.end_id: prefix for prefix, sidecar in sidecars.items() if sidecar.end_id is not None

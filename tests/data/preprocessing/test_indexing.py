@@ -151,6 +151,29 @@ def test_merging_refuses_mixed_shards_and_a_missing_sidecar(tmp_path, corpus, ca
     assert not list(tmp_path.glob("c.*"))
 
 
+@pytest.mark.parametrize(
+    ("shared_flags", "flag"),
+    [([], "--split-sentences"), (["--split-sentences"], "--keep-newlines")],
+)
+def test_merging_refuses_datasets_that_treat_sentences_differently(
+    tmp_path, capsys, shared_flags, flag
+):
+    preprocess("in/0.jsonl", tmp_path / "parts/a", *shared_flags)
+    preprocess("in/0.jsonl", tmp_path / "parts/b", *shared_flags, flag)
+    error = refused(capsys, main, ["data", "merge", "parts", "--to=c"])
+    assert f"only one was made with {flag}" in error
+    assert not list(tmp_path.glob("c.*"))
+
+
+def test_the_sentences_of_two_languages_are_merged(tmp_path):
+    for language in ("en", "sv"):
+        flags = "--split-sentences", f"--lang={language}"
+        preprocess("in/0.jsonl", tmp_path / "parts" / language, *flags)
+    main(["data", "merge", "parts", "--to=c"])
+    parts = [BinIdxReader(tmp_path / f"parts/{name}_text_sentence") for name in ("en", "sv")]
+    assert BinIdxReader(tmp_path / "c").sequences == sum(part.sequences for part in parts)
+
+
 def snapshot(folder):
     """Return the content of every file below the folder."""
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
