@@ -18,6 +18,8 @@ _NAMED_HOST = r"(?:localhost|[\w.-]+\.[a-z]{2,}|[\d.]{7,}|\[[^/]*\])(?::\d+)?"
 _AT_HOST = re.compile(rf"@{_NAMED_HOST}/", re.IGNORECASE)
 # In these schemes, `container@account` is an address and no user name.
 _CONTAINER_AT_ACCOUNT = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")
+# In these, a path follows `://`, and no server.
+_PATH_ONLY = ("file", "local", "zip", "tar")
 _IN_LINE = r"(?:(?!://)[^\n?])*"  # the rest of one URL, which may go on after a space
 # Group 2 is a URL's query. Outside http, `?` may be a glob's, so it counts only before `key=`.
 # The query ends at the first space after its last `&key=`, less any closing punctuation.
@@ -104,7 +106,7 @@ def _holds_credentials(scheme: str, match: re.Match[str]) -> bool:
     `abfs://container@account`. A password may itself hold `/` or `@`, so this is a guess.
     """
     authority, slash, _ = match[1].partition("/")
-    if scheme in _CONTAINER_AT_ACCOUNT:
+    if scheme in _CONTAINER_AT_ACCOUNT or scheme in _PATH_ONLY:
         return ":" in authority
     looks_like_host_and_path = slash and _SERVER.fullmatch(authority)
     if not looks_like_host_and_path:
