@@ -24,7 +24,6 @@ import numpy as np
 
 from megalm.checkpoint.lineage import SplitSettings, TrainedSources, location_digest
 from megalm.config import RunConfig
-from megalm.config.data import parse_split
 from megalm.data.indexed.corpus import Corpus
 from megalm.data.indexed.sidecar import InputRange
 from megalm.data.indexed.spans import Spans
@@ -82,7 +81,7 @@ def check_sources(config: RunConfig) -> None:
     """
     if config.data.blend is None:
         raise UserError(NO_DATA)
-    _, *held_out_shares = parse_split(config.data.split)
+    _, *held_out_shares = SplitSettings.from_config(config).shares
     split_holds_out = any(held_out_shares)
     # For each file that is trained on: the name of its source, and all files of that source.
     training_sources: dict[str, tuple[str, list[str]]] = {}

@@ -10,6 +10,7 @@ from megalm import UserError, load_config
 from megalm.cli import main
 from megalm.commands.initial_weights_check import check_initial_weights
 from megalm.data.indexed import corpus
+from megalm.training.data.held_out import check_sources
 from megalm.training.prepare import prepare_data
 from tests.data.readers.sample_files import jsonl, preprocess, save
 from tests.helpers import series, train, uneven_documents, write_config, write_documents
@@ -120,6 +121,17 @@ def test_the_best_checkpoint_is_chosen_among_those_scored_on_the_same_text(file,
 
 def prepare_with_bytes(file, *settings):
     prepare_data(load_config(file, ["tokenizer.name=bytes", *settings]))
+
+
+def test_blended_sources_may_overlap_if_both_held_out_splits_are_named(file):
+    blend = "data.blend=['corpus/[ab].jsonl', corpus/b.jsonl]"
+    save(file.with_name("unseen.jsonl"), jsonl(["Text that no other file has."]))
+    settings = [blend, "data.validation=corpus/c.jsonl"]
+    with pytest.raises(UserError, match="is part of both"):
+        check_sources(load_config(file, settings))
+    settings.append("data.test=unseen.jsonl")
+    check_sources(load_config(file, settings))
+    prepare_with_bytes(file, *settings)
 
 
 def test_a_url_glob_is_compared_by_its_files(file, tmp_path):
