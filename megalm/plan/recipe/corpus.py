@@ -118,7 +118,7 @@ def sample_corpus(
     sample = CorpusSample()
     ranges = []
     for name in names:
-        check_source(name, "--data")
+        check_source(name, "--data", all_splits=True)
         prefix = indexed_prefix(name, "--data")
         if prefix:
             sample.indexed.append(_sample_indexed(prefix))

@@ -53,6 +53,14 @@ def small_samples(monkeypatch):
     )  # with few windows, the estimate is noisy
 
 
+def test_a_folder_of_several_splits_gives_its_training_files(tmp_path):
+    texts = random_texts(20)
+    write_jsonl(tmp_path / "train.jsonl", texts)
+    write_jsonl(tmp_path / "test.jsonl", random_texts(20, seed=1))
+    _, sample = sampled_bytes(str(tmp_path))
+    assert sorted(sample.texts) == sorted(texts)
+
+
 def test_a_corpus_that_is_read_whole_has_the_size_of_a_set_of_its_documents(tmp_path):
     first = random_texts(900) * 2 + [BANNER] * 300
     second = first[:100] + random_texts(100, seed=1)
