@@ -34,6 +34,7 @@ from megalm.data.readers.input_files import InputFile, is_url, list_files
 from megalm.data.readers.ranges import RecordReader, split_into_ranges
 from megalm.data.readers.record import ReadOptions, Reject
 from megalm.errors import UserError
+from megalm.runtime.logs import setup_logging
 
 try:
     import dill
@@ -374,6 +375,7 @@ def main() -> None:
     add("--slurm-memory", type=positive, default=4, help="a task's memory in GB (default: 4)")
     reading_flags.add_arguments(parser, on_error=False)
     args = parser.parse_args()
+    setup_logging(to_stderr=True)
     try:
         clean(args)
     except Timeout:

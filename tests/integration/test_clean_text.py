@@ -157,6 +157,16 @@ def test_a_mistake_is_named_and_leaves_no_output(argument, message):
     assert not Path("clean").exists()
 
 
+def test_a_folders_held_out_file_is_named_as_left_out():
+    Path("splits").mkdir()
+    Path("splits/train.jsonl").write_text(jsonl(ARTICLES[:2]))
+    Path("splits/test.jsonl").write_text(jsonl(ARTICLES[2:4]))
+    result = clean("--input=splits", "--tasks=1")
+    assert read_folder("clean") == ARTICLES[:2]
+    assert "leaving out 1 file(s) of other splits" in result.stderr
+    assert "test.jsonl" in result.stderr
+
+
 @pytest.mark.parametrize("failed_stage", ["filter", "dedup"])
 def test_no_output_lacks_the_share_of_a_failed_task(failed_stage):
     """Slurm starts a stage once the last array of the one before has succeeded."""
