@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -174,13 +175,39 @@ class InferenceJob:
     precision: Precision
 
 
-def _input_column_array(chunk: Sequence[Example], name: str) -> pa.Array:
-    """Return a column of the input as an Arrow array. One read from Arrow keeps its type."""
+def _input_column_array(chunk: Sequence[Example], name: str) -> pa.ChunkedArray:
+    """Return a column of the input as an Arrow array, or raise `ArrowException` if no type fits.
+
+    One read from Arrow keeps its type. A chunk may span files whose types differ, so each file's
+    cells are converted on their own: forced into another file's integers, 1.5 would become 1.
+    """
     cells = [example.row.fields.get(name) for example in chunk]
-    arrow_type = next((cell.type for cell in cells if isinstance(cell, pa.Scalar)), None)
-    # An Arrow scalar that is null has `is_valid` false, and Python values lack the attribute.
-    values = [cell if getattr(cell, "is_valid", True) else None for cell in cells]
-    return pa.array(values, arrow_type)
+    tables = []
+    for arrow_type, cells_of_type in groupby(cells, _arrow_type):
+        # An Arrow scalar that is null has `is_valid` false, and Python values lack the attribute.
+        values = [cell if getattr(cell, "is_valid", True) else None for cell in cells_of_type]
+        array = pa.array(values, arrow_type)
+        if any(_is_boolean_as_float(value, array.type) for value in values):
+            raise pa.ArrowTypeError("it has both numbers and booleans")
+        tables.append(pa.table({name: array}))
+    return pa.concat_tables(tables, promote_options="permissive").column(0)
+
+
+def _arrow_type(cell: Any) -> pa.DataType | None:
+    """Return the type of a cell that was read from Arrow, and None for a Python value."""
+    return cell.type if isinstance(cell, pa.Scalar) else None
+
+
+def _is_boolean_as_float(value: Any, arrow_type: pa.DataType) -> bool:
+    """Return whether `value` is or holds a boolean that `arrow_type` stores as a float.
+
+    Arrow refuses other mixtures of types, but takes a `True` that follows a float for 1.0.
+    """
+    if isinstance(value, list):
+        return any(_is_boolean_as_float(item, arrow_type.value_type) for item in value)
+    if isinstance(value, dict):
+        return any(_is_boolean_as_float(value.get(field.name), field.type) for field in arrow_type)
+    return isinstance(value, bool) and pa.types.is_floating(arrow_type)
 
 
 def _new_column_array(values: list[Any], arrow_type: pa.DataType) -> pa.Array:

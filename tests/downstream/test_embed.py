@@ -167,6 +167,31 @@ def test_parquet_keeps_the_columns_and_their_types(tmp_path, capsys, monkeypatch
     assert 'The column "n"' in error and len(pq.read_table(to)) == 5
 
 
+@pytest.mark.parametrize(
+    "values", [[1.5, True], [True, 1.5], [[1.5], [False]], [{"a": [1, 1.5]}, {"a": [True]}]]
+)
+def test_parquet_does_not_make_a_boolean_a_number(tmp_path, capsys, bert, values):
+    file = write_records(tmp_path / "in.jsonl", text=TEXTS[:2], n=values)
+    error = refusal(capsys, "embed", bert, "--input", file, "--to", tmp_path / "out.parquet")
+    assert 'The column "n"' in error
+
+
+def test_parquet_keeps_the_values_of_files_whose_types_differ(tmp_path, capsys, bert):
+    first = {"text": "boat", "n": 1, "meta": {"a": 1}, "kind": "x"}
+    table = pa.Table.from_pylist([first])
+    table = table.set_column(3, "kind", table["kind"].dictionary_encode())
+    pq.write_table(table, tmp_path / "a.parquet")
+    second = write_records(tmp_path / "b.jsonl", text=["river"], n=[1.5], meta=[{"a": 2, "b": 3}])
+    to = tmp_path / "out.parquet"
+    run(capsys, "embed", bert, "--input", tmp_path / "a.parquet", second, "--to", to)
+    assert pq.read_table(to).drop_columns("embedding").to_pydict() == {
+        "text": ["boat", "river"],
+        "n": [1, 1.5],
+        "meta": [{"a": 1, "b": None}, {"a": 2, "b": 3}],
+        "kind": ["x", None],
+    }
+
+
 @pytest.mark.extra
 @pytest.mark.parametrize("ending", ["npy", extra("parquet")])
 def test_pythons_memory_is_flat_at_ten_times_the_input(tmp_path, capsys, monkeypatch, bert, ending):
