@@ -6,11 +6,12 @@ A type is a function for argparse's `type=`. argparse reports its error under th
 import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megalm.errors import UserError
 from megalm.limits import MOST_COUNT
 from megalm.runtime import launch
 
@@ -100,6 +101,16 @@ def with_error_message(convert: Callable[[str], str]) -> Callable[[str], str]:
             raise ArgumentTypeError(str(error)) from None
 
     return parse
+
+
+def refuse_unused(args: Namespace, mode: str, names: Iterable[str]) -> None:
+    """Raise `UserError` if a flag was given that `mode`, such as `--show`, would ignore.
+
+    `names` are the attributes of those flags in `args`.
+    """
+    for name in names:
+        if name in args.parser.seen_destinations or getattr(args, name) is True:
+            raise UserError(f"{mode} does not use --{name.replace('_', '-')}.")
 
 
 def add_config(parser: ArgumentParser) -> None:

@@ -59,6 +59,8 @@ def run(args: Namespace) -> None:
     """Lock `--to` against other jobs, and export the model into it on the CPU."""
     if launch.world_size() > 1:
         raise UserError("megalm export runs in one process. Start it without a launcher.")
+    if args.format == "meta":
+        arguments.refuse_unused(args, "--format meta", ["shard_gb"])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before torch is imported
     setup_logging()
     with claim_folder(args.to, "--to") as output:

@@ -7,6 +7,9 @@ abbreviations of megalm's.
 from argparse import ONE_OR_MORE, ZERO_OR_MORE, Action, ArgumentError, ArgumentParser, Namespace
 from typing import Any
 
+# The sections whose overrides say what a command does with a saved model, and do not describe it.
+_COMMAND_SECTIONS = ("eval", "parallel")
+
 
 class Parser(ArgumentParser):
     """A parser whose flags may be given twice only if no value is lost.
@@ -75,9 +78,8 @@ def split_megatron_flags(parser: ArgumentParser, words: list[str]) -> tuple[list
     command_words = []
     megatron_flags = []
     for word, name in zip(words, names, strict=True):
-        # A command on a saved model keeps `parallel.*`, which says how it divides that model.
-        is_layout_override = takes_saved_model and name.startswith("parallel.")
-        if is_command_value or name in actions or is_layout_override:
+        is_section_override = "=" in word and name.partition(".")[0] in _COMMAND_SECTIONS
+        if is_command_value or name in actions or (takes_saved_model and is_section_override):
             command_words.append(word)
         else:
             megatron_flags.append(word)

@@ -7,6 +7,9 @@ from megalm.config.data import encoding_name
 from megalm.data.readers.formats import READERS
 from megalm.data.readers.record import ReadOptions
 
+# The flags' attributes in the parsed arguments.
+NAMES = ("json_keys", "encoding", "format", "text_unit", "no_quoting", "on_error")
+
 
 def add_arguments(
     parser: ArgumentParser,

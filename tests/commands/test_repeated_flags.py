@@ -1,10 +1,11 @@
-"""A flag that is given twice loses no value."""
+"""A command line loses no value, also of a flag that is given twice."""
 
 import json
 
 import pytest
 
-from megalm.cli import main
+from megalm.cli import main, parse_arguments
+from megalm.commands.evaluate.job import overrides_among
 from megalm.commands.parser import Parser
 from megalm.dialects.read_config import read_flags
 from megalm.errors import UserError
@@ -72,3 +73,29 @@ def test_megatrons_flags_drop_no_list_of_sources():
     flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --data-path a --data-path b"
     with pytest.raises(UserError, match="--data-path is given twice"):
         read_flags(flags.split(), "gpt")
+
+
+def test_the_overrides_of_eval_are_kept_beside_megatrons_flags():
+    own = ["eval.tasks=hellaswag", "parallel={tensor: 2}"]
+    flags = ["--num-layers", "2", "tokenizer.name=bytes", "data.end_token=x"]
+    args = parse_arguments(["eval", "checkpoint", "--family", "gpt", *flags, *own])
+    assert (args.overrides, args.flags) == (own, flags)
+    assert overrides_among(args.flags) == ["data.end_token=x"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "patch --show text --precision=bf16",
+        "patch --show text --batch-bytes=100",
+        "patch --show text --encoding=utf-8",
+        "patch --show text --no-quoting",
+        "patch --show text --shard=0/2",
+        "export run --to hub --format meta --shard-gb=5",
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    flag = command.split()[-1].partition("=")[0]
+    assert f"does not use {flag}." in capsys.readouterr().err

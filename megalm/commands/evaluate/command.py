@@ -53,9 +53,10 @@ def run(args: Namespace) -> None:
     models, overrides = _models_and_overrides(args)
     paths = {name: model_flags.model_path(flags) for name, flags in models.items()}
     # These import torch, which is slow.
-    from megalm.commands.evaluate.job import EvalOptions, evaluate_models
+    from megalm.commands.evaluate.job import EvalOptions, evaluate_models, overrides_among
     from megalm.runtime.coordinator import Coordinator
 
+    overrides += overrides_among(args.flags)
     options = EvalOptions(args.split, args.data, overrides, args.keep_trained)
     with closing(Coordinator.for_all_ranks()) as coordinator:
         opened = {

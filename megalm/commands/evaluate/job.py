@@ -31,6 +31,7 @@ from megalm.config.values import without_phase_number
 from megalm.data.indexed.spans import Spans
 from megalm.data.paths import named_sources
 from megalm.data.tokenizer_match import TokenizedSources
+from megalm.dialects.megatron.flags import TrackedFlags
 from megalm.errors import UserError
 from megalm.evaluation.evaluator import Samples
 from megalm.evaluation.results import Evaluation
@@ -84,6 +85,19 @@ class EvalOptions(NamedTuple):
 
     def overrides_key(self, key: str) -> bool:
         return key in dict(flatten_settings(parse_overrides(self.overrides)))
+
+
+def overrides_among(megatron_flags: Sequence[str]) -> list[str]:
+    """Return those overrides among Megatron-LM's flags that change how a model is scored.
+
+    The flags describe the model, and scoring replaces some keys of that description, such as
+    `data.end_token`. So these overrides must be applied again afterwards.
+    """
+    return [
+        word
+        for word in TrackedFlags(megatron_flags).overrides
+        if any(key in _CHANGEABLE_KEYS for key, _ in flatten_settings(parse_overrides([word])))
+    ]
 
 
 def evaluate_models(

@@ -192,6 +192,15 @@ def test_eval_takes_megatrons_flags(saved, tmp_path, capsys):
         losses.append(json.loads(capsys.readouterr().out)["loss"])
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
+    # The command's own overrides reach it, as they do beside --config.
+    command = ["eval", checkpoint, "--data", str(tmp_path / "source0"), *flags.split()]
+    cli.main([*command, f"data.cache_dir={tmp_path}/cache", "data.end_token=null"])
+    assert (tmp_path / "cache").is_dir()
+    for override in ("eval.every=3", "eval={every: 3}"):
+        with pytest.raises(SystemExit, match="2"):
+            cli.main([*command, override])
+        assert "megalm eval cannot change eval.every" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize(
     ("name", "override", "message"),

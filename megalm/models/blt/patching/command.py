@@ -173,10 +173,9 @@ def _show_patches(args: Namespace) -> None:
 
 
 def _check_show_flags(args: Namespace) -> None:
-    """Raise `UserError` if `--show` comes with a flag for writing data, or with half a rule."""
-    for name in ("output_prefix", "patch_size", "shard"):
-        if getattr(args, name):
-            raise UserError(f"--show does not use --{name.replace('_', '-')}.")
+    """Raise `UserError` if `--show` comes with a flag for patching files, or with half a rule."""
+    job_flags = ("output_prefix", "patch_size", "shard", "precision", "batch_bytes")
+    arguments.refuse_unused(args, "--show", [*job_flags, *reading_flags.NAMES])
     changes_rule = args.monotonic or args.min_rise is not None or args.max_length
     if changes_rule and args.threshold is None:
         raise UserError("With --show, another form of the rule needs its --threshold.")
