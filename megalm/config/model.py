@@ -17,6 +17,7 @@ _VOCAB_MULTIPLE = 64  # each tensor rank's rows of the embeddings are padded to 
 LOGITS_AT_ONCE = 2**28  # the most logits that the head holds; it scores more than that in slices
 # On Hopper, megalm's Triton attention is used if a typical query sees at most so many keys.
 MAX_TRITON_KEYS_ON_HOPPER = 640
+MAX_FLASH_CHANNELS = 192  # of a head. Beyond it, FlashAttention's backward pass needs certain GPUs.
 
 
 class ModelConfig(LayerConfig):

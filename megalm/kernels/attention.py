@@ -25,7 +25,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megalm.config.model import MAX_TRITON_KEYS_ON_HOPPER
+from megalm.config.model import MAX_FLASH_CHANNELS, MAX_TRITON_KEYS_ON_HOPPER
 from megalm.kernels.band import max_visible_keys
 from megalm.kernels.segments import Segments
 from megalm.kernels.triton import attention as banded
@@ -33,7 +33,6 @@ from megalm.kernels.triton import attention as banded
 # MATH is left out, because on CUDA it would hold the whole score matrix.
 _BACKENDS_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _CHANNEL_MULTIPLE = 8  # the fused kernels need a head size that is a multiple of this
-_FLASH_MAX_CHANNELS = 192  # beyond it, FlashAttention's backward pass runs only on some GPUs
 _WINDOW_BLOCK_SIZE = 256  # the queries that `_windowed_attention` handles at a time
 DROPOUT_RATE_RESOLUTION = 1 / 256  # FlashAttention compares a random byte with the rate
 
@@ -189,7 +188,7 @@ def flash_supports(dtype: torch.dtype, channels: int) -> bool:
     return (
         torch.cuda.is_available()
         and dtype in (torch.float16, torch.bfloat16)
-        and channels <= _FLASH_MAX_CHANNELS
+        and channels <= MAX_FLASH_CHANNELS
         and torch.cuda.get_device_capability() >= (8, 0)
     )
 

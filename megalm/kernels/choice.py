@@ -20,6 +20,7 @@ from megalm.errors import UserError
 from megalm.kernels.attention import flash_supports
 from megalm.kernels.base import KernelSet
 from megalm.kernels.compiling import why_not_compile
+from megalm.kernels.graph_rule import graphs_obstacle
 from megalm.kernels.torch import TorchKernels
 from megalm.runtime import libraries
 from megalm.runtime.devices import DTYPES
@@ -168,26 +169,9 @@ def _why_no_te() -> str:
 
 def why_no_graphs(config: RunConfig, layout: Layout, kernels: KernelSet) -> str | None:
     """Return why the run cannot use CUDA graphs with this kernel set, or None if it can."""
-    train = config.train
-    if train.cuda_graphs is False:
-        return "train.cuda_graphs is false"
-    if train.cuda_graphs is None and train.compile is False:
-        return "train.compile is false"
-    # Without FlashAttention, the attention's launches depend on the segments' lengths.
-    dtype = DTYPES[train.precision]
-    if not all(flash_supports(dtype, head_size) for head_size in config.model.head_sizes):
-        return "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels"
-    if config.model.experts is not None:
-        return "model.experts gives tensors whose sizes vary"
-    if config.parallel.replica_ranks > 1:
-        return "the model is split over ranks"
-    if layout.fsdp > 1:
-        return "FSDP gathers the weights to another address each time"
-    if train.recompute != "none":
-        return "activation checkpointing reads the random generator on the host"
-    if kernels.name == "te" and train.precision == "fp8":
-        return "Transformer Engine keeps its fp8 weights' state on the host"
-    return None
+    dtype = DTYPES[config.train.precision]
+    has_flash = all(flash_supports(dtype, head_size) for head_size in config.model.head_sizes)
+    return graphs_obstacle(config, layout, kernels.name, has_flash)
 
 
 def can_compile(setting: bool | None) -> bool:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from megalm.config import Layout, RunConfig
+from megalm.config.model import MAX_FLASH_CHANNELS
 from megalm.config.timeline import Span, planned_progress, timeline
 from megalm.family.activations import bytes_per_value, checkpointed_layer_count
+from megalm.kernels.graph_rule import graphs_obstacle
 from megalm.plan.activations import representative_pipeline_ranks
 from megalm.plan.fsdp import rank_units
 from megalm.plan.micro_batch import fit_phase_to_layout
@@ -203,8 +205,8 @@ def _slowest_rank_seconds(
 
     compute = unit_times.seconds(work.layers) / model.layers
     collectives = _layer_collective_seconds(phase, layout, cluster, hidden_bytes)
-    is_only_data_parallel = layout.data == layout.world_size and layout.fsdp == 1
-    has_cuda_graphs = is_only_data_parallel and train.recompute == "none" and not model.experts
+    has_flash = train.precision != "fp32" and max(model.head_sizes) <= MAX_FLASH_CHANNELS
+    has_cuda_graphs = not graphs_obstacle(phase, layout, train.kernels, has_flash)
     launch = 0 if has_cuda_graphs else _LAYER_LAUNCH_SECONDS
     # A layer takes as long as the GPU's two passes, or as the host needs to launch them.
     layer_seconds = max(compute + 2 * collectives, launch)

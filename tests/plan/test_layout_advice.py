@@ -225,3 +225,23 @@ def test_auto_trains_as_a_given_size_does_in_each_phase(tmp_path, monkeypatch):
     assert [phase.train.micro_batch_size for phase in stored.phase_configs()] == [6, 3]
     explicit = train(file, *phases, "train.micro_batch_size=2", f"run.dir={tmp_path}/given")
     assert series(run, "loss") == pytest.approx(series(explicit, "loss"), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_graphs"),
+    [
+        ([], True),
+        (["train.compile=false", "train.cuda_graphs=true"], True),
+        (["train.cuda_graphs=false"], False),
+        (["train.compile=false"], False),
+        (["train.precision=fp32"], False),
+        (["model.head_dim=256"], False),
+        (["train.precision=fp8", "train.kernels=te"], False),
+    ],
+)
+def test_a_tiny_model_waits_for_the_host_without_cuda_graphs(capsys, settings, has_graphs):
+    shape = "train={precision: bf16, global_batch_size: 4, micro_batch_size: 4}"
+    plan = check_recipe(capsys, "gpt-tiny", 1, shape, *settings)
+    step_seconds = 3600 * plan["gpu_hours"] / plan["steps"]
+    launch_seconds = 1.5e-3 * megalm.load_config(CONFIGS / "gpt-tiny.yaml").model.layers
+    assert (step_seconds < launch_seconds) == has_graphs
