@@ -87,7 +87,8 @@ def estimate_run_length(
         estimates.append(estimate)
 
     train = config.train
-    depends_on_sample_lengths = train.tokens and not config.model.has_full_sequences
+    has_uneven_samples = sizes.has_conversations or not config.model.has_full_sequences
+    depends_on_sample_lengths = train.tokens and has_uneven_samples
     has_exact_steps = not (train.epochs or train.hours or depends_on_sample_lengths)
     return RunLength(expected, estimates, has_exact_steps)
 

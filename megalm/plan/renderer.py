@@ -16,7 +16,7 @@ class Renderer:
     """
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self.has_seen_conversation = False
+        self._conversation_hashes: set[int] = set()  # of the texts that were made from one
         self._template = None
         if tokenizer:
             with suppress(UserError):
@@ -25,9 +25,18 @@ class Renderer:
     def __call__(self, document: Document) -> str:
         if isinstance(document, str):
             return document
+        text = " ".join(document)
         if isinstance(document, Conversation):
-            self.has_seen_conversation = True
             if self._template:
                 with suppress(RefusedConversation, UserError):
-                    return self._template.render(document)
-        return " ".join(document)
+                    text = self._template.render(document)
+            self._conversation_hashes.add(hash(text))
+        return text
+
+    @property
+    def has_seen_conversation(self) -> bool:
+        return bool(self._conversation_hashes)
+
+    def is_conversation(self, text: str) -> bool:
+        """Return whether this renderer made the text from a conversation."""
+        return hash(text) in self._conversation_hashes

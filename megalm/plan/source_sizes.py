@@ -58,7 +58,7 @@ class _Survey(NamedTuple):
     contents: SourceContents | None = None
 
 
-class _SampleEstimate(NamedTuple):
+class SampleEstimate(NamedTuple):
     """The number and the mean length of a source's training samples, at one sequence length."""
 
     samples: float
@@ -80,12 +80,17 @@ class SourceSizes:
             if survey:
                 self._surveys[name] = survey
         self._training_share = _training_share(config.data)
-        self._estimates_by_length: dict[int, dict[str, _SampleEstimate]] = {}
+        self._estimates_by_length: dict[int, dict[str, SampleEstimate]] = {}
 
     @property
     def contents(self) -> dict[str, SourceContents]:
         """The duplicates and short documents of each source, where they are known."""
         return {name: survey.contents for name, survey in self._surveys.items() if survey.contents}
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether a source that can be read here has conversations."""
+        return any(survey.has_conversations for survey in self._surveys.values())
 
     def epochs(self, phase: RunConfig, steps: int | None) -> dict[str, float | None]:
         """Return the epochs that so many steps make over each source; None where not known."""
@@ -157,7 +162,7 @@ class SourceSizes:
         total = sum(weights.values())
         return {name: weight / total for name, weight in weights.items()}
 
-    def _estimates(self, phase: RunConfig) -> dict[str, _SampleEstimate]:
+    def _estimates(self, phase: RunConfig) -> dict[str, SampleEstimate]:
         """Return the samples of each source that could be read, at the phase's sequence length."""
         length = phase.data.seq_length
         if length not in self._estimates_by_length:
@@ -167,7 +172,7 @@ class SourceSizes:
             }
         return self._estimates_by_length[length]
 
-    def _estimate_samples(self, survey: _Survey, phase: RunConfig) -> _SampleEstimate:
+    def _estimate_samples(self, survey: _Survey, phase: RunConfig) -> SampleEstimate:
         """Scale the samples of the surveyed documents up to the source's training split."""
         if survey.shards:
             rows = len(survey.lengths) / survey.share
@@ -175,30 +180,30 @@ class SourceSizes:
             # If the shards' names hold none of them out, `data.split` applies.
             if survey.shards.training_rows >= round(rows):
                 samples = self._training_share * rows
-            return _SampleEstimate(samples, float(survey.lengths.mean()))
+            return SampleEstimate(samples, float(survey.lengths.mean()))
 
         model = phase.model
         if survey.has_conversations and model.has_full_sequences:
-            packed = _pack_conversations(survey.lengths, phase.data.seq_length)
+            packed = pack_conversations(survey.lengths, phase.data.seq_length)
             return packed._replace(samples=self._training_share * packed.samples / survey.share)
         if survey.patch_size:
             model = model.with_patch_size(survey.patch_size)
         spec = get_spec(model)
         seq_length = phase.data.seq_length
         surveyed_samples = spec.estimate_sample_count(survey.lengths, seq_length)
-        return _SampleEstimate(
+        return SampleEstimate(
             samples=self._training_share * surveyed_samples / survey.share,
             mean_length=spec.mean_sample_length(survey.lengths, seq_length),
         )
 
 
-def _pack_conversations(lengths: np.ndarray, seq_length: int) -> _SampleEstimate:
+def pack_conversations(lengths: np.ndarray, seq_length: int) -> SampleEstimate:
     """Return about what samples GPT makes of whole conversations of these lengths."""
     # Each further segment of a longer conversation begins half a sample later.
     segment_counts = 1 + np.ceil(2 * (lengths - seq_length).clip(min=0) / seq_length).astype(int)
     segments = lengths.clip(max=seq_length).repeat(segment_counts)
     samples = len(pack_in_order(segments, seq_length)) - 1
-    return _SampleEstimate(samples, float(segments.sum()) / samples)
+    return SampleEstimate(samples, float(segments.sum()) / samples)
 
 
 def _training_share(data: DataConfig) -> float:

@@ -152,7 +152,7 @@ def _sample(
     request: Request, choices: Choices, sources: Sequence[str], tokenizer: Tokenizer | None = None
 ) -> CorpusSample:
     """Sample sources as the run will read them. This also finds mistakes in the pinned keys."""
-    placeholder = CorpusSample(texts=["text"], characters=1e9)
+    placeholder = CorpusSample(texts=["text"], is_conversation=[False], characters=1e9)
     problem = Problem(request.family, choices, placeholder.size(None), False, tokenizer_size=None)
     if request.initial:
         start = continued.Start(_positions(choices), has_new_tokenizer=False)

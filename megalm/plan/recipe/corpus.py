@@ -41,6 +41,7 @@ class CorpusSize(NamedTuple):
     tokens: float
     documents: float
     lengths: np.ndarray  # of the sampled documents, in tokens
+    is_conversation: np.ndarray  # for each of those documents
     copy_factor: float = 1  # the size with all copies, over that without them
 
 
@@ -53,9 +54,14 @@ class CorpusSample:
     indexed: list[CorpusSize] = field(default_factory=list)
     copy_share: float = 0  # of the raw sources, how much is in copies of other documents
     share_read: float = 1  # of the raw sources
-    has_conversations: bool = False  # among the raw documents
+    is_conversation: list[bool] = field(default_factory=list)  # for each of `texts`
     raw: TextSample | None = None  # all raw documents that were read, with copies and empty ones
     prefixes: dict[str, Path] = field(default_factory=dict)  # of the indexed sources, by name
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether any raw document is a conversation."""
+        return any(self.is_conversation)
 
     @property
     def is_molecules(self) -> bool:
@@ -92,15 +98,20 @@ class CorpusSample:
             else:
                 lengths = estimate_token_counts(self.texts, tokenizer, _TOKENIZED_CHARACTERS)
             scale = self.characters / characters.sum()
-            copy_factor = 1 / (1 - self.copy_share)
-            sizes.append(
-                CorpusSize(scale * lengths.sum(), scale * len(lengths), lengths, copy_factor)
+            raw_size = CorpusSize(
+                tokens=scale * lengths.sum(),
+                documents=scale * len(lengths),
+                lengths=lengths,
+                is_conversation=np.array(self.is_conversation, dtype=bool),
+                copy_factor=1 / (1 - self.copy_share),
             )
+            sizes.append(raw_size)
         tokens = float(sum(size.tokens for size in sizes))
         return CorpusSize(
             tokens=tokens,
             documents=float(sum(size.documents for size in sizes)),
             lengths=np.concatenate([size.lengths for size in sizes]),
+            is_conversation=np.concatenate([size.is_conversation for size in sizes]),
             copy_factor=float(sum(size.copy_factor * size.tokens for size in sizes)) / tokens,
         )
 
@@ -126,9 +137,7 @@ def sample_corpus(
         else:  # the key tells which split of a folder the run will read
             ranges += split_into_ranges(list_files([name], "data.blend"), options)
     if ranges:
-        renderer = Renderer(tokenizer)
-        _sample_raw_text(sample, ranges, options, skips_bad_records, renderer)
-        sample.has_conversations = renderer.has_seen_conversation
+        _sample_raw_text(sample, ranges, options, skips_bad_records, Renderer(tokenizer))
     if not sample.texts and not any(size.tokens for size in sample.indexed):
         raise UserError(f"--data: there is no text in {', '.join(names)}.")
     return sample
@@ -149,7 +158,7 @@ def _sample_indexed(prefix: Path) -> CorpusSize:
         windows.append({xxhash.xxh3_64_intdigest(first_ids.tobytes(), seed=length): length})
         lengths.append(length)
     if not any(lengths):
-        return CorpusSize(0, 0, np.zeros(0, dtype=int))
+        return CorpusSize(0, 0, np.zeros(0, dtype=int), np.zeros(0, dtype=bool))
     share_read = count / reader.documents
     if contents := indexed_contents(prefix, tokenizer=None):
         distinct_share = 1 - contents.counts["duplicate_tokens"] / reader.tokens
@@ -161,6 +170,7 @@ def _sample_indexed(prefix: Path) -> CorpusSize:
         tokens=distinct_share * reader.tokens,
         documents=distinct_documents,
         lengths=np.array(lengths),
+        is_conversation=np.full(count, reader.has_conversations),
         copy_factor=1 / distinct_share,
     )
 
@@ -186,6 +196,7 @@ def _sample_raw_text(
         return
     sample.raw = read
     sample.texts = list(texts_by_hash.values())
+    sample.is_conversation = [renderer.is_conversation(text) for text in sample.texts]
     sample.share_read = read.share
     sample.characters = distinct_size(windows, read.share)
     characters_read = sum(map(len, read.texts))

@@ -16,6 +16,7 @@ from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.architectures import ARCHITECTURES, ENTROPY_MODEL
 from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSize
+from megalm.plan.source_sizes import SampleEstimate, pack_conversations
 from megalm.plan.work import SampleWork
 
 _SPECIAL_TOKENS_IN_A_SAMPLE = 2
@@ -163,9 +164,8 @@ def _candidate(problem: Problem, width: int) -> Candidate:
 
     spec = get_spec(config.model)
     lengths = problem.corpus.lengths + spec.tokens_added_per_document()
-    seq_length = config.data.seq_length
-    sample_length = round(spec.mean_sample_length(lengths, seq_length))
-    samples = spec.estimate_sample_count(lengths, seq_length)
+    samples, mean_length = _estimate_samples(config, problem.corpus)
+    sample_length = round(mean_length)
     samples *= problem.corpus.tokens / problem.corpus.lengths.sum()
     training_share = float(parse_split(config.data.split)[0])
     sample_tokens = config.model.typical_sample_tokens(sample_length)
@@ -194,6 +194,24 @@ def _candidate(problem: Problem, width: int) -> Candidate:
         pinned_tokens=pinned_tokens,
         start=start,
     )
+
+
+def _estimate_samples(config: RunConfig, corpus: CorpusSize) -> SampleEstimate:
+    """Return the training samples that the corpus's sampled documents give."""
+    spec = get_spec(config.model)
+    seq_length = config.data.seq_length
+    # A conversation is not cut to fill a sample, so such samples are shorter, and there are more.
+    stays_whole = corpus.is_conversation & config.model.has_full_sequences
+    parts = []
+    if stays_whole.any():
+        parts.append(pack_conversations(corpus.lengths[stays_whole], seq_length))
+    if not stays_whole.all():
+        lengths = corpus.lengths[~stays_whole] + spec.tokens_added_per_document()
+        count = spec.estimate_sample_count(lengths, seq_length)
+        parts.append(SampleEstimate(count, spec.mean_sample_length(lengths, seq_length)))
+    samples = sum(part.samples for part in parts)
+    positions = sum(part.samples * part.mean_length for part in parts)
+    return SampleEstimate(samples, positions / samples)
 
 
 def _check_pinned_layout(config: RunConfig) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from tests.data.chat_templates import (
 )
 from tests.helpers import extra, series, train, write_config
 from tests.parallel.layouts import assert_same_losses
+from tests.plan.helpers import check_json
 
 CHATS = random_chats(30)
 
@@ -147,6 +149,24 @@ def test_check_counts_the_samples_of_whole_conversations(settings, capsys):
     (epochs,) = json.loads(capsys.readouterr().out)["epochs"].values()
     (source,) = datasets_of(*settings).train.components
     assert epochs == pytest.approx(5 * 12 / len(source.samples))
+
+
+@pytest.mark.parametrize("has_text_too", [False, True])
+def test_plan_counts_the_steps_of_whole_conversations(settings, capsys, has_text_too):
+    sources = [str(write_records(Path("many.jsonl"), random_chats(400)))]
+    if has_text_too:
+        texts = (json.dumps({"text": f"{n} " + "one two " * 200}) for n in range(40))
+        Path("text.jsonl").write_text("\n".join(texts))
+        sources.append("text.jsonl")
+    pins = "data.seq_length=96", "train.global_batch_size=4", "data.split=1,0,0"
+    main(["plan", "--family=gpt", "--tokenizer=chat", "--flops=1e15", "--to=run.yaml",
+          "--data", *sources, *pins])  # fmt: skip
+    epochs, steps = re.search(
+        r"(\d+) epochs, and about ([\d,]+)", Path("run.yaml").read_text()
+    ).groups()
+    samples = sum(len(source.samples) for source in datasets_of("run.yaml").train.components)
+    assert int(steps.replace(",", "")) == pytest.approx(int(epochs) * samples / 4, rel=0.03)
+    assert not check_json(capsys, "run.yaml")["steps_are_exact"]
 
 
 def test_plan_counts_the_templates_tokens_and_needs_one(settings, capsys):
