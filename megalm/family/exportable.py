@@ -1,9 +1,31 @@
-"""Tells from a run's config, before it trains, whether `export.at_end` will succeed."""
+"""Tells from a run's config, before it trains, whether its export will succeed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from megalm.checkpoint.manifest import checkpoint_folders
 from megalm.config import RunConfig
 from megalm.errors import UserError
 from megalm.family.spec import get_spec
+
+
+@dataclass(frozen=True)
+class ExpectedExport:
+    """What `megalm export` will make of a finished run, as far as its config tells."""
+
+    architecture: str | None  # the class of `transformers`, or None if none expresses the model
+    obstacle: str | None  # why the export will be refused, or None if it will not
+
+
+def expected_export(config: RunConfig, special: Mapping[str, int] | None = None) -> ExpectedExport:
+    """Return the export of the run's last phase. `special` is the tokenizer's, if that is known."""
+    model = config.phase_configs()[-1].model
+    try:
+        hf_class = get_spec(model).choose_hf_class(config.longest_sequence, special)
+    except UserError as error:
+        return ExpectedExport(architecture=None, obstacle=str(error))
+    obstacle = " ".join(hf_class.misreadings(model)) or None
+    return ExpectedExport(hf_class.architecture(model), obstacle)
 
 
 def export_misreadings(config: RunConfig) -> list[str]:

@@ -79,10 +79,21 @@ def check_same_layers(weights: Weights, config: RunConfig) -> None:
 
 
 def rope_changes(old: ModelConfig, new: ModelConfig) -> list[str]:
-    """Return a description of each RoPE setting in which the two models differ."""
+    """Return a description of each RoPE setting in which the two models differ.
+
+    All of `rope_scaling` is one setting.
+    """
     if new.positions != "rope":
         return []
-    return [text for key, text in _architecture_changes(old, new) if key in _ROPE_KEYS]
+
+    def describe(model: ModelConfig, key: str) -> str:
+        return _as_override(model.model_dump(mode="json", exclude_none=True).get(key))
+
+    changed_keys = {key for key, _ in _architecture_changes(old, new)} & _ROPE_KEYS
+    return [
+        f"model.{key} was {describe(old, key)} and is now {describe(new, key)}"
+        for key in sorted(changed_keys)
+    ]
 
 
 def _architecture_changes(old: ModelConfig, new: ModelConfig) -> list[tuple[str, str]]:

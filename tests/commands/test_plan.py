@@ -17,6 +17,7 @@ from tests.helpers import exhaustive, extra, series
 from tests.plan.helpers import check_json
 
 BYTES = "--tokenizer", "bytes"
+SPACE = "model.patching.mode=space"
 
 
 @pytest.fixture(autouse=True)
@@ -334,3 +335,29 @@ def test_a_plan_for_fewer_gpus_than_were_given_also_runs_on_all_of_them(capsys):
     assert plan(capsys, "--gpus", 8, "--hours", 24, *BYTES)["gpus"] == 1
     on_one, on_eight = (check_json(capsys, "run.yaml", "--gpus", n) for n in ("1", "8"))
     assert on_one["micro_batch_size"] == 8 * on_eight["micro_batch_size"]
+
+
+def test_only_patching_by_entropy_is_left_to_the_job(capsys):
+    flags = "--gpus", 1, "--hours", 1
+    commands = printed_commands(capsys, *flags, family="blt")
+    assert ["megalm", "data", "prepare", "--config", "run.yaml"] not in commands
+    assert "--format" not in commands[-1]
+
+    commands = printed_commands(capsys, *flags, SPACE, family="blt", to="space.yaml")
+    assert commands[0] == ["megalm", "data", "prepare", "--config", "space.yaml"]
+    assert "--format meta" in shlex.join(commands[-1])
+
+
+@pytest.mark.extra
+def test_the_printed_export_keeps_patching_by_spaces(capsys):
+    for _, *words in printed_commands(capsys, "--flops", 6e10, SPACE, "train.steps=2",
+                                      "train.global_batch_size=2", family="blt"):  # fmt: skip
+        main(words)
+    assert '"space"' in Path("runs/run-meta/config.json").read_text()
+
+
+def test_no_export_is_printed_for_a_model_that_no_class_expresses(capsys):
+    flags = "--flops", 1e11, "--tokenizer", "demo:wordpiece", "model.qk_norm=true"
+    main(plan_words(*flags, family="bert"))
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line.startswith("  # megalm export would refuse") and "qk_norm" in last_line

@@ -10,7 +10,7 @@ from megalm.config.timeline import planned_steps, unreached_phase_warnings
 from megalm.dialects.read_config import ConfigReport
 from megalm.errors import UserError
 from megalm.evaluation.tasks.catalog import check_tasks
-from megalm.family.exportable import check_exportable
+from megalm.family.exportable import ExpectedExport, check_exportable, expected_export
 from megalm.optim.lr_schedule import planned_lr, short_run_warnings, warmup_length
 from megalm.plan.auto_fsdp import choose_fsdp
 from megalm.plan.length import SECONDS_PER_HOUR, RunLength, SpanEstimate, estimate_run_length
@@ -63,6 +63,7 @@ class RunSummary:
     gpu_gib: float | None  # the value of --gpu-memory
     layout: Layout | None  # None if the config's layout cannot run, which --suggest allows
     parameters: int | None
+    export: ExpectedExport
     length: RunLength
     lr_by_update: dict[int, float | None]
     memory: list[RankMemory]  # in the phase that needs most; empty if it is not known
@@ -106,6 +107,7 @@ class RunSummary:
             "family": self.config.model.family,
             "dialect": self.dialect,
             "parameters": self.parameters,
+            "export": asdict(self.export),
             "steps": self.length.steps,
             "steps_are_exact": self.length.has_exact_steps,
             "tokens": self.length.tokens,
@@ -206,6 +208,7 @@ def summarize_run(
         gpu_gib=gpu_gib,
         layout=layout,
         parameters=parameter_count(config.model) if is_resolved else None,
+        export=expected_export(config, tokenizer.special if tokenizer else None),
         length=length,
         lr_by_update=lr_by_update,
         memory=memory,

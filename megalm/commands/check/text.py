@@ -2,6 +2,7 @@
 
 from megalm.commands.check.summary import PhaseSummary, RunSummary
 from megalm.config.training import RUN_LENGTHS
+from megalm.family.exportable import ExpectedExport
 from megalm.optim.lr_schedule import decay_begin, planned_lr, warmup_length
 from megalm.plan.memory import BYTES_PER_GIB
 from megalm.plan.micro_batch import USABLE_MEMORY_SHARE
@@ -20,6 +21,7 @@ def summary_lines(summary: RunSummary) -> list[str]:
     lines = [
         f"Config: {summary.dialect}",
         _model_line(summary),
+        _export_line(summary.export),
         _step_line(summary),
         _run_limits_line(summary),
         *_length_lines(summary),
@@ -53,6 +55,12 @@ def _model_line(summary: RunSummary) -> str:
     if model.experts and summary.parameters:
         line += f", {active_parameter_count(model):,} of them active for a token"
     return line
+
+
+def _export_line(export: ExpectedExport) -> str:
+    if export.obstacle:
+        return f"Export: it would be refused. {export.obstacle}"
+    return f"Export: as {export.architecture}"
 
 
 def _step_line(summary: RunSummary) -> str:

@@ -6,7 +6,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from megalm.commands.plan.job import Request, Result
+from megalm.config import RunConfig
 from megalm.config.layer import divisors
+from megalm.family.exportable import expected_export
 from megalm.plan.recipe.planner import Plan
 
 _MIN_NOTED_COPY_SHARE = 0.01
@@ -47,8 +49,7 @@ def plan_lines(request: Request, result: Result) -> list[str]:
         lines += _training_commands(request, result.entropy_plan, request.entropy_file)
         lines.append("  # Once that has finished, the BLT.")
     lines += _training_commands(request, plan, request.file)
-    run = plan.config.run.dir
-    lines.append(_command("megalm", "export", run, "--to", f"{run}-hf"))
+    lines += _export_commands(plan.config)
     return lines
 
 
@@ -119,9 +120,11 @@ def _limit_lines(request: Request, plan: Plan) -> list[str]:
 def _training_commands(request: Request, plan: Plan, file: Path) -> list[str]:
     """Return the commands that index a run's data and train it, here or through Slurm."""
     train = ("train", "--config", str(file))
-    # A BLT's data is patched by a model, which is best done on the job's GPUs.
-    patches_data = plan.config.model.family == "blt"
-    commands = [] if patches_data else [_command("megalm", "data", "prepare", *train[1:])]
+    commands = []
+    # Where an entropy model patches the data, that is best done on the job's GPUs.
+    patching = getattr(plan.config.model, "patching", None)
+    if patching is None or patching.mode != "entropy":
+        commands.append(_command("megalm", "data", "prepare", *train[1:]))
     if not (plan.cluster and plan.hours and request.hours):
         return [*commands, _command("megalm", *train)]
 
@@ -140,6 +143,20 @@ def _training_commands(request: Request, plan: Plan, file: Path) -> list[str]:
         torchrun = _command("torchrun", "--nproc-per-node", str(gpus), "-m", "megalm", *train)
         commands.append(f"  # Or without Slurm: {torchrun.strip()}")
     return commands
+
+
+def _export_commands(config: RunConfig) -> list[str]:
+    """Return the command that exports the finished run, or a comment on why there is none."""
+    run = config.run.dir
+    export = expected_export(config)
+    if export.obstacle is None:
+        return [_command("megalm", "export", run, "--to", f"{run}-hf")]
+    if export.architecture and config.model.family == "blt":  # the obstacle is its patch rule
+        return [
+            "  # transformers cannot patch by this rule, so the export is for Meta's code.",
+            _command("megalm", "export", run, "--format", "meta", "--to", f"{run}-meta"),
+        ]
+    return [f"  # megalm export would refuse this model. {export.obstacle}"]
 
 
 def _command(*words: str) -> str:

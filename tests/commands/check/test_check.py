@@ -1,6 +1,7 @@
 """Compares the output of `megalm check` with built models and with `megalm train`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -23,6 +24,7 @@ from megalm.training.prepare import prepare
 from tests.helpers import ROOT, train, write_config
 from tests.integration.cuda.variants import VARIANTS
 from tests.models.helpers import single_rank_model
+from tests.pretrained.hf_folders import UNSET_SHAPE, save_hf_model
 
 CONFIGS = ROOT / "examples/configs"
 MORE_VARIANTS = {
@@ -125,6 +127,27 @@ def test_each_ranks_memory_is_printed(capsys):
         assert rank["tables"] == pytest.approx(16 * 3_840_015_360 / 256, rel=1e-3)
         line = next(line for line in text.splitlines() if f" {rank['ranks'][0]}-" in line)
         assert line.endswith(f" {rank['total'] / 2**30:.2f}")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("bert-tiny", [], "Export: as MegatronBertForPreTraining"),
+        ("bert-tiny", ["model={qk_norm: true}"], "Export: it would be refused.*model.qk_norm"),
+        ("blt-tiny", [], "Export: it would be refused.*--format meta"),
+    ],
+)
+def test_the_class_of_the_export_or_its_obstacle_is_named(capsys, name, settings, expected):
+    assert re.search(expected, check(capsys, name, *settings))
+
+
+def test_a_new_rope_scaling_gives_one_note(tmp_path):
+    save_hf_model(tmp_path / "hub", "llama")
+    yarn = "model.rope_scaling={rope_type: yarn, factor: 4, original_max_position_embeddings: 16}"
+    settings = UNSET_SHAPE, f"train.init_from={tmp_path}/hub", yarn
+    notes = check_initial_weights(megalm.load_config(write_config(tmp_path, "gpt"), settings)).notes
+    (note,) = [note for note in notes if "RoPE" in note]
+    assert re.match(r'RoPE: model.rope_scaling was null and is now .*"factor":4', note)
 
 
 def test_a_tensor_size_must_divide_blts_local_heads(capsys):
