@@ -25,6 +25,10 @@ _SUPERSEDED = {
     "train.init_from": [f"anneal.{key}" for key in AnnealConfig.model_fields],
     "schedule.final_ratio": ["schedule.final_lr"],
     "schedule.kind": ["schedule.power", "schedule.cycle_share", "schedule.decay_shape"],
+    "model.ffn_size": ["model.experts.ffn_size"],
+    "model.ffn_scale": ["model.ffn_size", "model.experts.ffn_size"],
+    "model.ffn_multiple": ["model.ffn_size", "model.experts.ffn_size"],
+    "model.vocab_multiple": ["model.vocab_size"],
     "model.patching.mode": [
         f"model.patching.{key}"
         for key in ("threshold", "monotonic", "min_rise", "size", "entropy_model")
@@ -39,7 +43,16 @@ _SUPERSEDED_IN_A_DIALECT = _SUPERSEDED | {
     "model.dropout": ["model.embedding_dropout"],
 }
 # An override of one of these supersedes nothing if it only repeats the file's value.
-_ONLY_IF_CHANGED = ("schedule.kind", "model.patching.mode", "train.recompute", "train.init_from")
+_ONLY_IF_CHANGED = (
+    "schedule.kind",
+    "model.ffn_size",
+    "model.ffn_scale",
+    "model.ffn_multiple",
+    "model.vocab_multiple",
+    "model.patching.mode",
+    "train.recompute",
+    "train.init_from",
+)
 
 
 def apply_overrides(tree: Tree, overrides: Tree, translation: Translation | None) -> None:

@@ -76,6 +76,12 @@ def _new_anneal(saved: _SavedStep, config: RunConfig) -> AnnealConfig:
             "Name the step's own folder in anneal.checkpoint, or add anneal.after_step=null and "
             "anneal.lr=null."
         )
+    if config.train.init_from not in (None, saved.config.train.init_from):
+        raise UserError(
+            f"An anneal starts from anneal.checkpoint, and would ignore train.init_from="
+            f"{config.train.init_from}. Add anneal=null to start from those weights, or "
+            "train.init_from=null to anneal."
+        )
     _refuse_ignored_overrides(config, original=saved.whole_config)
     phase_count = _inherited_phase_count(saved, config)
 

@@ -47,6 +47,23 @@ def test_overrides_take_numbers_lists_and_text():
     assert config.run.dir == "7"
 
 
+@pytest.mark.parametrize(
+    ("override", "width", "vocabulary"),
+    [
+        ("model.ffn_size=96", 96, 300),
+        ("model.ffn_scale=2", 512, 300),
+        ("model.vocab_multiple=128", 32, 384),
+    ],
+)
+def test_an_override_changes_a_size_that_a_resolved_config_states(
+    tmp_path, override, width, vocabulary
+):
+    config = tiny_config("model={hidden_size: 64, experts: {count: 4, ffn_size: 32}}")
+    (tmp_path / "resolved.yaml").write_text(dump_config(config.resolve_defaults(300)))
+    model = megalm.load_config(tmp_path / "resolved.yaml", [override]).resolve_defaults(300).model
+    assert (model.ffn_width, model.vocab_size) == (width, vocabulary)
+
+
 def test_a_null_override_unsets_only_its_own_key():
     assert tiny_config("train.tokens=5000").train.steps is None
     assert tiny_config("train.tokens=null").train.steps == tiny_config().train.steps == 100

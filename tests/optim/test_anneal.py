@@ -14,6 +14,7 @@ from megalm.cli import main
 from megalm.config.progress import Progress
 from megalm.optim.anneal import resolve_anneal
 from tests.helpers import series, shared_run, train, write_config
+from tests.training.config_edits import edit_config
 
 EVERY_STEP = "checkpoint={every: 1, keep: null}"
 CONSTANT = "schedule.kind=constant", EVERY_STEP
@@ -106,6 +107,17 @@ def test_the_batch_ramp_stays_frozen_in_an_anneal_and_after_its_resume(tmp_path,
     annealed = train(file, *settings[:-1])  # it keeps its length
     samples = [series(run, "samples")[1], *series(annealed, "samples")]
     assert [after - before for before, after in pairwise(samples)] == [6, 6, 6]
+
+
+@pytest.mark.extra
+def test_initial_weights_that_an_anneal_would_ignore_are_refused(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    run = shared_run(file, *CONSTANT, RAMP)
+    _, *settings = anneal_arguments(run, 2, tmp_path, *CONSTANT, RAMP)
+    edit_config(file, train={"init_from": str(run)})
+    with pytest.raises(UserError, match=r"would ignore train\.init_from"):
+        resolved_anneal(run, 2, file, *settings)
+    assert resolved_anneal(run, 2, file, *settings, "train.init_from=null").anneal.after_step == 2
 
 
 @pytest.mark.extra
