@@ -17,7 +17,7 @@ This page lists every command of `megalm` with its flags, as `megalm COMMAND --h
 - A command exits with status 2 on a mistake in its input, 1 on a failed run and 130 on Ctrl-C.
   Once `train` or `demo` is training, a first Ctrl-C makes it save and exit with 0.
 - A flag that takes a list gathers its values if you repeat it. Any other flag of megalm's is
-  refused if you give it two different values.
+  refused if you give it two different values, unless its row says that you may repeat it.
 - `key=value` overrides a key of the [config](config.md).
 - `--family` lets `train`, `check`, `convert`, `eval` and `export` take
   [Megatron-LM's flags](megatron-flags.md) in place of a config."""

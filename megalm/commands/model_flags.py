@@ -65,7 +65,8 @@ def add_precision(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16"),
-        help="the precision; default: the run's on a GPU (bf16 for fp8), and fp32 on a CPU",
+        help="the precision; default: the run's on a GPU (bf16 for fp8), and fp32 on a CPU or in "
+        "place of a bf16 that the GPU lacks",
     )
 
 

@@ -29,7 +29,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--input", required=True, nargs="+", action="extend", help="files, globs, folders or URLs"
     )
     parser.add_argument(
-        "--output-prefix", required=True, help="write PREFIX_KEY_document.bin and .idx"
+        "--output-prefix",
+        required=True,
+        help="write PREFIX_KEY_document.bin and .idx, where KEY is text unless you give "
+        "--json-keys",
     )
     parser.add_argument(
         "--append-eod", action="store_true", help="end each document with the end token"

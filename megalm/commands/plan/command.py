@@ -83,14 +83,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=arguments.number(float, 1e-6),
         default=80.0,
         metavar="GIB",
-        help="the memory of one GPU; default: 80",
+        help="with --gpus: the memory of one GPU; default: 80",
     )
     parser.add_argument(
         "--gpus-per-node",
         type=gpu_count,
         default=8,
         metavar="N",
-        help="the number of GPUs in a node; default: 8",
+        help="with --gpus: the number of GPUs in a node; default: 8",
     )
     parser.add_argument(
         "--to", required=True, type=arguments.path, metavar="FILE", help="the config to write"
