@@ -170,8 +170,10 @@ class Checkpointer:
         `phase` is the `Job` of the current training phase, which may have another blend, batch size
         or sequence length than the run began with. Any earlier save is waited for first, and
         `TrainingError` is raised if the last `_MAX_FAILED_SAVES` saves have all failed.
+        `LockLost` is raised if another job has taken over the run folder.
         """
         self._wait_for_save(max_failures=_MAX_FAILED_SAVES)
+        self._coordinator.run_on_rank0(check_leases)
         job = self._job
         progress = train_module.progress
         folder = self._coordinator.run_on_rank0(lambda: new_partial_folder(job.config.run_dir))

@@ -120,6 +120,15 @@ def test_init_from_takes_the_weights_and_starts_the_count_again(file, tmp_path):
 
 
 @pytest.mark.extra
+def test_a_job_that_has_lost_its_run_folder_ends_at_its_next_save(file, tmp_path):
+    config = megalm.load_config(file, ["checkpoint.every=2"])
+    with pytest.raises(UserError, match="no longer holds"), megalm.open_run(config) as steps:
+        for _ in steps:
+            (tmp_path / "run/.megalm-partial/lease").unlink(missing_ok=True)
+    assert series(tmp_path / "run", "step") == [1, 2]
+
+
+@pytest.mark.extra
 def test_tensorboard_and_wandb_get_the_same_losses(file, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
