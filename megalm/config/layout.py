@@ -268,10 +268,13 @@ def _micro_batch_count(config: RunConfig, data: int, message_prefix: str = "") -
     parallel = config.parallel
     count, leftover_samples = divmod(train.global_batch_size, train.micro_batch_size * data)
     if leftover_samples:
+        remedy = "Add train.micro_batch_size=auto"
+        if train.global_batch_size % data:  # then no micro-batch divides it
+            remedy = "Use another number of ranks"
         raise UserError(
             f"{message_prefix}train.global_batch_size ({train.global_batch_size}) does not divide "
             f"by train.micro_batch_size ({train.micro_batch_size}) x {data} data-parallel rank(s). "
-            "Add train.micro_batch_size=auto, or make the global batch a multiple of "
+            f"{remedy}, or make the global batch a multiple of "
             f"{train.micro_batch_size * data}."
         )
     if parallel.interleave > 1 and count % parallel.pipeline:

@@ -30,6 +30,7 @@ _PUBLISHED_KEYS: dict[str, Any] = {
     "schedule": True,
     "anneal": {"after_step", "steps", "lr"},
 }
+_PATH_KEYS = {"model": {"patching": {"entropy_model"}}}  # among those, and so left out
 _PUBLISHED_METRICS = "(loss|bits_per_byte|(masked_lm|sentence_order)_loss)"
 _SPLIT_BY_METRIC_PREFIX = {"": "Training", "eval_": "Validation", "test_": "Test"}
 
@@ -155,7 +156,9 @@ def _metrics_at_step(checkpoint: Checkpoint) -> dict[str, Any]:
 def _published_settings(weights: Weights) -> str:
     """Return the published config keys as YAML. Weights from elsewhere have only `model`."""
     keys = _PUBLISHED_KEYS if isinstance(weights, Checkpoint) else {"model"}
-    sections = weights.config.model_dump(mode="json", include=keys, exclude_none=True)
+    sections = weights.config.model_dump(
+        mode="json", include=keys, exclude=_PATH_KEYS, exclude_none=True
+    )
     sections = {name: section for name, section in sections.items() if section}
     return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True).rstrip()
 

@@ -8,6 +8,9 @@ import torch
 
 import megalm
 from megalm.checkpoint import checksums
+from megalm.checkpoint.folder import find_checkpoint
+from megalm.export.bundle import Bundle
+from megalm.export.card import model_card
 from megalm.models.blt.patching.patcher import Patcher
 from tests.export.helpers import export
 from tests.helpers import ROOT
@@ -50,6 +53,18 @@ def test_an_export_names_no_path_and_its_entropy_model_no_run(released, tmp_path
     ours, back = megalm.load(released), megalm.load(folder)
     assert back.online.entropy_model.fingerprint == "010455a09d5ba380"
     assert torch.equal(back.logits(ids), ours.logits(ids))
+
+
+def test_the_card_names_no_entropy_model_after_the_launch_folder_has_gone(released, tmp_path):
+    manifest = json.loads((released / "manifest.json").read_text())
+    manifest["started_in"] = str(tmp_path / "gone")
+    manifest["config"]["model"]["patching"]["entropy_model"] = "/home/alice/entropy"
+    (released / "manifest.json").write_text(json.dumps(manifest))
+    checksums.seal(released)
+    checkpoint = find_checkpoint(released)
+    card = model_card(checkpoint, "blt", None, Bundle({}, []), "fp32")
+    assert "patching" in card
+    assert "alice" not in card
 
 
 def test_a_run_does_not_copy_the_secrets_of_an_older_entropy_model(released, tmp_path):

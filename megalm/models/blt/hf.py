@@ -335,7 +335,7 @@ def unpatched_message(obstacle: str) -> str:
     """Return the warning for an export that cannot patch by itself, for this reason."""
     return (
         f"`transformers`' Blt would make each byte a patch, and so be another model: {obstacle}. "
-        "`megalm export --format meta` keeps any patch rule."
+        "`megalm export --format meta` keeps any patch rule, if the entropy model is like a Llama."
     )
 
 
