@@ -47,25 +47,27 @@ class DataConfig(Section):
     """The training data: a [source](data.md#sources), a list of sources, or weight and source in
     turn. Default: required to train."""
     validation: Annotated[CheckedBlend | None, EXECUTION] = None
-    """The validation data, in the forms of `data.blend`. The documents that `data.split` would hold
-    out for validation are then trained on."""
+    """The validation data, in the forms of `data.blend`. The validation share of `data.split` then
+    goes to training."""
     test: Annotated[CheckedBlend | None, EXECUTION] = None
-    """The test data, in the forms of `data.blend`. The documents that `data.split` would hold out
-    for testing are then trained on."""
+    """The test data, in the forms of `data.blend`. The test share of `data.split` then goes to
+    training."""
     split: Annotated[str, SAMPLE_ORDER] = "980,10,10"
-    """The relative weights by which each source's documents go to training, validation and test."""
+    """The relative weights by which a source of text is divided into training, validation and test
+    documents."""
     split_order: Annotated[Literal["file", "random"], SAMPLE_ORDER] = "file"
-    """`file` holds out each source's last documents, and `random` a seeded choice of them."""
+    """Where `data.split` takes the held-out documents: from a source's end (`file`), or at
+    `random`."""
     seq_length: Annotated[PositiveInt, SAMPLE_ORDER] = 512
     """The sequence length: the most tokens in a sample, special ones included; for BLT, patches.
-    Default: 512, or fewer if [the initial weights](initial-weights.md) have fewer positions."""
+    Default: 512, unless [the initial weights](initial-weights.md) supply a lower one."""
     end_token: Annotated[str | None, SAMPLE_ORDER] = None
-    """The special token that [ends each document](data.md#start-and-end-tokens) of a GPT.
-    Default: the one that the data has, or that of the run in `train.init_from`, or the tokenizer's
-    end of a text (not of a turn)."""
+    """The special token that [ends a GPT's documents](data.md#start-and-end-tokens), except
+    conversations. Default: the one that the data has, or that of the run in `train.init_from`, or
+    the tokenizer's end of a text (not of a turn)."""
     text_key: str | None = None
     """The [key or column](formats.md#the-texts-column) that holds a raw source's text. Default:
-    `text`, `smiles` or `content`, whichever the file has, or else a conversation's `messages`."""
+    detected, such as `text`, `smiles`, `content` or a conversation's `messages`."""
     text_unit: Annotated[Literal["auto", "line", "paragraph", "file"], KEEP_ON_RESUME] = "auto"
     """What one document is in plain text: a `line`, a `paragraph` or a `file`. `auto` decides by
     [the text's layout](formats.md#plain-text)."""

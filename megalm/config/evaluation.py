@@ -18,12 +18,13 @@ class EvalConfig(Section):
     """The `eval` section: when the run scores its held-out data and its tasks."""
 
     every: PositiveInt = 500
-    """Steps between evaluations. The run's last step is always evaluated, on the test data too."""
+    """Steps between evaluations. The run's last step has one too, which adds any test data."""
     batches: PositiveInt | None = 20
-    """The most global batches that an evaluation scores; `null` scores all of the data."""
+    """The most global batches that are scored of the validation data, and of the test data; `null`
+    for no limit."""
     at_start: bool | None = None
-    """Also scores the initial weights, as step 0, for a table of each source
-    [before and after](evaluating.md#before-and-after). Default: true under `train.init_from`."""
+    """Also scores the weights that the run starts from, for a table of each source [before and
+    after](evaluating.md#before-and-after). Default: true under `train.init_from`."""
     tasks: Annotated[tuple[str, ...], BeforeValidator(_parse_task_names)] = ()
     """[lm-eval tasks](evaluating.md#task-scores) that each evaluation scores; needs
     `megalm[tasks]`."""

@@ -79,7 +79,7 @@ class LayerConfig(Section):
     hidden_size: PositiveInt = 768
     """The width of the residual stream, in channels."""
     heads: PositiveInt = 12
-    """The number of attention heads. Without `model.head_dim`, it must divide the hidden size."""
+    """The number of attention heads."""
     head_dim: PositiveInt | None = None
     """The channels of each attention head. Default: hidden size / heads."""
     kv_heads: PositiveInt | None = None

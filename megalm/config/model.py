@@ -42,7 +42,8 @@ class ModelConfig(LayerConfig):
     """The number of tokens in the softmax. Padding that a layout adds to it is neither scored nor
     saved. Default: the tokenizer's, or that of `train.init_from` under the same tokenizer."""
     vocab_multiple: Annotated[PositiveInt, EXECUTION] = 1  # `vocab_size` shows its effect
-    """Rounds the tokenizer's size up to a multiple of so many tokens."""
+    """Rounds the tokenizer's size up to a multiple of this, where that size is the default of
+    `model.vocab_size`."""
 
     @property
     def head_sizes(self) -> set[int]:
@@ -175,7 +176,8 @@ class StackConfig(ModelConfig):
     1/sqrt(inputs), cut at 3 deviations. `uniform_before_activation` is `normal`, but a matrix and
     bias that feed an activation are uniform within 1/sqrt(hidden size)."""
     init_std: Annotated[PositiveFloat, RECIPE] = 0.02
-    """The standard deviation of the random weights. Biases start at 0, and norm gains at 1."""
+    """The standard deviation under `model.init=normal`. There, biases start at 0 and norm gains at
+    1."""
     scale_residual_init: Annotated[bool, RECIPE] = True
     """Divides the initial deviation by sqrt(2 x layers) in the matrices that end a branch."""
 

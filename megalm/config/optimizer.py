@@ -24,11 +24,10 @@ class OptimizerConfig(Section):
     """The peak learning rate, of AdamW and Muon alike. A run that continues a model of its own
     family has a [lower default for a wide model](adapting.md#the-learning-rate)."""
     embedding_lr: NonNegativeFloat | None = None
-    """The peak learning rate of a BERT's or a GPT's word embeddings, which follow the same curve.
-    Default: `optimizer.lr`."""
+    """The peak learning rate of a BERT's or a GPT's word embeddings. Default: `optimizer.lr`."""
     head_lr: NonNegativeFloat | None = None
-    """The peak learning rate of a BERT's or a GPT's untied output matrix, which follows the same
-    curve. Default: `optimizer.embedding_lr`."""
+    """The peak learning rate of a BERT's or a GPT's untied output matrix. Default:
+    `optimizer.embedding_lr`."""
     momentum: BelowOne = 0.95
     """The decay rate of Muon's momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -36,7 +35,7 @@ class OptimizerConfig(Section):
     eps: PositiveFloat = 1e-8
     """The epsilon that AdamW adds to the root of its second moment."""
     weight_decay: NonNegativeFloat = 0.01
-    """Each update shrinks the weights by this x the learning rate."""
+    """Decoupled weight decay: an update shrinks a decaying weight by this x its learning rate."""
     decay_all: bool | None = None
     """Whether weight decay also applies to biases and norms. Default: false; BLT: true."""
     decay_embeddings: bool = True
@@ -47,7 +46,7 @@ class OptimizerConfig(Section):
     clip: NonNegativeFloat = 1.0
     """Gradient clipping: the largest global norm that a gradient keeps; 0 for no limit."""
     initial_loss_scale: float = Field(default=2.0**16, ge=1)
-    """The factor on the loss at the start of an fp16 run. It halves at each overflow."""
+    """The factor on the loss at the start of an fp16 run. It halves at each overflow, down to 1."""
     loss_scale_window: PositiveInt = 1000
     """Steps without an overflow after which the loss scale doubles."""
 
@@ -67,7 +66,7 @@ class ScheduleConfig(Section):
 
     kind: Literal["cosine", "linear", "constant", "wsd", "wsd_inverse", "inverse_power"] = "cosine"
     """How the learning rate falls after the warmup: `cosine`, `linear`, `constant`, `wsd` (stable,
-    then by `schedule.decay_shape`), `wsd_inverse` (Meta's `wsd`, whose decay stops short of the
+    then by `schedule.decay_shape`), `wsd_inverse` (Meta's `wsd`, whose decay can stop far above the
     final rate), or `inverse_power` (as a negative power of the step)."""
     hours: PositiveFloat | None = None
     """Makes the schedule follow the clock, and span so many hours. If it equals `train.hours`, an
@@ -82,7 +81,7 @@ class ScheduleConfig(Section):
     """The learning rate that the warmup rises from."""
     warmup_steps: NonNegativeInt = 100
     """Steps over which the learning rate rises linearly from `schedule.initial_lr` to its peak. A
-    [short run](training.md#learning-rate-and-warmup) takes fewer."""
+    [short run](training.md#learning-rate-and-warmup) may take fewer."""
     warmup_share: Share | None = None
     """The warmup as a share of the schedule, 0 to 1, in place of `schedule.warmup_steps`."""
     warmup_deadline: Annotated[float | None, Field(gt=0, le=1), KEEP_ON_RESUME] = None
@@ -92,20 +91,18 @@ class ScheduleConfig(Section):
     """Whether the first update has the rate `schedule.initial_lr`. If not, update *k*, counted
     from 0, is (*k* + 1) / (warmup + 1) of the way from that rate to the peak."""
     final_ratio: Share = 0.1
-    """The learning rate at the end, as a share of the peak. `inverse_power` takes it as a lower
-    limit, and `constant` ignores it."""
+    """The final learning rate, which the schedule decays towards, as a share of the peak."""
     final_lr: NonNegativeFloat | None = None
-    """The learning rate at the end, in place of `schedule.final_ratio`."""
+    """The final learning rate itself, in place of `schedule.final_ratio`."""
     final_embedding_lr: NonNegativeFloat | None = None
-    """The rate at which `optimizer.embedding_lr` ends. Default: as `schedule.final_lr` or
+    """The final learning rate for `optimizer.embedding_lr`. Default: as `schedule.final_lr` or
     `schedule.final_ratio` gives it."""
     floor_steps: NonNegativeInt = 0
     """The steps at the end of the run that stay at the final learning rate."""
     floor_share: Share | None = None
     """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
-    """For the `wsd` kinds, the share of the schedule's steps, samples or hours, 0 to 1, in which
-    the learning rate decays."""
+    """For the `wsd` kinds, the share of the schedule, 0 to 1, in which the learning rate decays."""
     decay_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
     """For `wsd`, the curve of the decay: `linear`, `cosine`, `exponential` or `minus_sqrt`."""
     cycle_share: float = Field(default=1.0, ge=1e-9)

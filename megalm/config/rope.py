@@ -26,7 +26,7 @@ class RopeScaling(Section):
     factor: float = Field(ge=1)
     """By how much the slowest rotations are slowed. Default: required with a type."""
     original_max_position_embeddings: PositiveInt | None = None
-    """The context before the stretch, in tokens. `llama3` and `yarn` need it."""
+    """For `llama3` and `yarn`: the context before the stretch, in positions."""
     low_freq_factor: PositiveFloat = 1.0
     """For `llama3`: channels with fewer turns than this in the original context get the factor."""
     high_freq_factor: PositiveFloat = 4.0

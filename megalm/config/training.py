@@ -92,12 +92,13 @@ class RunSection(Section):
     seed: Annotated[NonNegativeInt, SAMPLE_ORDER] = 1
     """The seed of the random weights, the sample order, masks, dropout and a random split."""
     timeout_minutes: Annotated[PositiveFloat | None, EXECUTION] = 10.0
-    """Minutes after which a [dead or stuck rank](resume-reference.md#faults) ends the job; `null`:
-    never. NCCL's own timeout is twice that and an hour."""
+    """Minutes after which a [dead or stuck rank](resume-reference.md#faults) ends the job; `null`
+    turns this check off."""
     time_limit_minutes: Annotated[PositiveFloat | None, EXECUTION] = None
-    """Minutes that the job may take. It saves and exits with status 0 in time. Default: Slurm's."""
+    """Minutes that the job may take, if Slurm leaves it no fewer. When they run out during
+    training, it saves and exits with status 0. Default: Slurm's."""
     exit_margin_minutes: Annotated[NonNegativeFloat | None, EXECUTION] = None
-    """Minutes before the time limit at which the job saves and exits. Default: a tenth of the
+    """Minutes that the job aims to leave unused before its time limit. Default: a tenth of the
     job's time, at most 5."""
 
 
@@ -105,16 +106,16 @@ class TrainConfig(Section):
     """The `train` section: the run's length, batch, precision, kernels and initial weights."""
 
     steps: PositiveInt | None = None
-    """The run's length in optimizer steps, which the learning-rate schedule spans. Of steps,
-    tokens, epochs and hours, the first that is reached ends the run. An override of one of the
-    first three replaces the file's other two. Default: 1000, unless another length is set."""
+    """The run's length in optimizer steps. Of steps, tokens, epochs and hours, the first that is
+    reached ends the run. An override of one of the first three replaces the file's other two.
+    Default: 1000, unless another length is set."""
     tokens: PositiveInt | None = None
     """The run's length in the tokens that it trains on, without padding; for BLT, bytes."""
     epochs: PositiveFloat | None = None
     """The run's length in epochs. For pre-masked data, one is `data.shards_per_epoch` shards."""
     hours: PositiveFloat | None = None
-    """The run's length in hours of training, summed over all of its jobs. As the only length, it
-    needs `schedule.hours`, or a `constant` or `inverse_power` schedule."""
+    """The run's length in hours of training, summed over all of its jobs. `schedule.hours` makes
+    the learning rate follow them."""
     stop_after: Annotated[PositiveInt | None, ONE_JOB] = None
     """Saves and exits with status 0 after this step. The schedule stays that of the whole run."""
     global_batch_size: PositiveInt = 256
@@ -124,8 +125,8 @@ class TrainConfig(Section):
     the samples over which it rises to `train.global_batch_size`."""
     micro_batch_size: Annotated[MicroBatch, EXECUTION] = 16
     """The number of samples in one forward pass on one replica. Gradient accumulation makes up the
-    global batch, so this changes memory and speed, and not the gradient. `auto` takes [the largest
-    that fits](layouts.md#the-micro-batch)."""
+    global batch, so this trades memory for speed. `auto` takes [the largest that is estimated to
+    fit](layouts.md#the-micro-batch)."""
     fit_micro_batch: Annotated[bool, EXECUTION] = False
     """Lowers the micro-batch size until it divides each replica's share of the global batch."""
     precision: Precision = "bf16"
@@ -136,16 +137,17 @@ class TrainConfig(Section):
     logits small. It enters the gradient, and not the reported loss."""
     kernels: Annotated[Literal["auto", "te", "torch", "mixed"], EXECUTION] = "auto"
     """The [kernel set](kernels.md): Transformer Engine (`te`), `torch`, `torch`'s compiled layers
-    around Transformer Engine's attention (`mixed`), or the fastest (`auto`)."""
+    around Transformer Engine's attention (`mixed`), or megalm's choice among those that work
+    (`auto`)."""
     compile: Annotated[bool | None, EXECUTION] = None
-    """Whether the layers use `torch.compile`. Default: true on a GPU."""
+    """Whether the layers use `torch.compile`. Default: true on a GPU, if compiling works."""
     cuda_graphs: Annotated[bool | None, EXECUTION] = None
-    """Whether each micro-batch is replayed as a [CUDA graph](kernels.md#cuda-graphs). Default: true
-    where the run can have them, unless `train.compile` is false."""
+    """Replays micro-batches as [CUDA graphs](kernels.md#cuda-graphs), where the run can have them.
+    Default: true, unless `train.compile` is false."""
     recompute: Annotated[Literal["none", "selective", "full"], EXECUTION] = "none"
-    """Activation checkpointing, which trades time for memory. The backward pass computes again each
-    whole layer (`full`), nothing (`none`), or the attention core (`selective`), which [cannot save
-    the scores' memory](layouts.md#activation-checkpointing), as fused attention keeps none."""
+    """[Activation checkpointing](layouts.md#activation-checkpointing), which trades time for
+    memory. The backward pass computes again whole layers (`full`), the attention core (`selective`)
+    or nothing (`none`)."""
     recompute_layers: Annotated[PositiveInt | None, EXECUTION] = None
     """Under `train.recompute=full`, how many of each stage's first layers are computed again.
     Default: all."""
@@ -262,20 +264,18 @@ class ParallelConfig(Section):
     """The `parallel` section. Data parallelism has no key, as it takes all remaining ranks."""
 
     tensor: PositiveInt = 1
-    """Tensor parallelism: the number of ranks that split each layer's matrices. It must divide the
-    heads, the key-value heads and the FFN size."""
+    """Tensor parallelism: the number of ranks that split each layer's matrices."""
     pipeline: PositiveInt = 1
     """Pipeline parallelism: the number of ranks that the layers are divided over."""
     context: PositiveInt = 1
-    """Context parallelism: the number of ranks that split each micro-batch's tokens. Times
-    `parallel.tensor`, it must divide the heads."""
+    """Context parallelism: the number of ranks that split each micro-batch's tokens."""
     expert: PositiveInt = 1
     """Expert parallelism: the number of ranks that each layer's experts are divided over. They are
-    among the data- and context-parallel ones, and need no further ranks."""
+    taken from the data- and context-parallel ranks."""
     fsdp: Annotated[bool | int | Literal["auto"], BeforeValidator(_parse_fsdp)] = False
     """Full sharding: the data- and context-parallel ranks divide the weights and gradients too. A
-    number shards within groups of so many ranks, rounded up to a size that divides the ranks and is
-    a multiple of `parallel.expert`; but 1 means true. `auto` shards only if memory requires it."""
+    number above 1 shards within groups of that size, adjusted to fit the ranks. `auto` decides by
+    the estimate of GPU memory."""
     sequence: bool = False
     """Sequence parallelism: the tensor ranks also split the tokens in norms and dropout. A
     model with experts has it even if this is false."""
@@ -303,7 +303,7 @@ class CheckpointConfig(Section):
     every_minutes: PositiveFloat | None = None
     """Also saves once so many minutes have passed since the last save, or the job's start."""
     keep: PositiveInt | None = 3
-    """The number of the latest checkpoints that are kept; `null` keeps all."""
+    """Keeps so many of the latest checkpoints; `null` keeps all."""
     keep_every: PositiveInt | None = None
     """Also keeps the first checkpoint at or after each multiple of so many steps."""
     keep_best: bool = True
@@ -316,8 +316,8 @@ class LogConfig(Section):
     """The `log` section: which metrics are written, where, and how often."""
 
     every: PositiveInt = 10
-    """Steps between lines of the log and of `metrics.jsonl`. The run's first and last steps always
-    have one."""
+    """Steps between training metrics in the log and in `metrics.jsonl`. Step 1 and the run's last
+    step have them too."""
     layer_grad_norms: bool = False
     """Also logs [each layer's gradient norm](run-folder.md#training-metrics), as
     `grad_norm_by_layer`."""
@@ -326,9 +326,9 @@ class LogConfig(Section):
     wandb_project: str | None = None
     """Also sends the metrics to this Weights & Biases project; needs `megalm[wandb]`."""
     peak_tflops: PositiveFloat | None = None
-    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU and for the speed estimates of
-    `megalm check` and `megalm plan`, which otherwise assume an H100. Default: known for the A100,
-    RTX A6000, L40S, H20, H100, H200, B200, B300, GB200 and GB300."""
+    """One GPU's dense 16-bit peak in TFLOP/s, for the MFU. The speed estimates of `megalm check`
+    and `megalm plan` assume an H100 unless you set it. Default: known for the A100, RTX A6000,
+    L40S, H20, H100, H200, B200, B300, GB200 and GB300."""
     profile_steps: StepRange | None = None
     """[Profiles](kernels.md#profiling) these steps, given as first and last, as in `20-22`."""
 

@@ -17,13 +17,15 @@ class MaskingConfig(Section):
     """What masked language modelling (MLM) hides at a time: a `token`, a whole `word`, or an
     `ngram` of words."""
     rate: float = Field(default=0.15, gt=0, le=1)
-    """The share of a sample's tokens that are masked and predicted."""
+    """The share of a sample's tokens that are masked and predicted. Pre-masked data keeps its own
+    masks."""
     max_words: PositiveInt = 3
     """The longest span under `ngram`, in words."""
     most: PositiveInt | None = None
-    """The most tokens that are masked in one sample."""
+    """The most tokens that megalm masks in one sample."""
     within_room: bool = False
-    """Caps the masked tokens at floor(rate x the sample's room for text), as NeMo does."""
+    """Caps the tokens that megalm masks at floor(rate x the sample's room for text), as NeMo
+    does."""
 
 
 class BertConfig(StackConfig):

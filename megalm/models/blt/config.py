@@ -44,8 +44,8 @@ class PatchingConfig(Section):
     """[The rule](blt.md#patch-rules) that ends a patch: high `entropy`, a `space`, or a `static`
     number of bytes."""
     threshold: float | None = None
-    """The entropy above which a new patch starts, in nats. Default: that of the patched data or of
-    `train.init_from`; else the one that gives patches of 4.5 bytes."""
+    """The entropy above which a new patch starts, in nats. Default: that of the patched data, or of
+    `train.init_from` under the same entropy model; else the one that gives patches of 4.5 bytes."""
     monotonic: bool = False
     """Compares the threshold with the entropy's rise since the last byte, not with the entropy."""
     min_rise: float | None = None
@@ -201,10 +201,11 @@ class BltConfig(BltStackConfig, ModelConfig):
     divided by sqrt(2 x the layer's number) (`layer`), sqrt(2 x (layers + 1)) (`stack`), width /
     4096 (`width`) or 1 (`none`)."""
     global_init_std: Annotated[PositiveFloat | None, RECIPE] = None
-    """One standard deviation for all initial matrices of the global stack, without scaling."""
+    """One standard deviation for the initial matrices of the global stack's layers, without
+    scaling."""
     global_lr_factor: Annotated[PositiveFloat | None, RESULT] = None
-    """A factor on the global stack's learning rate. A resumed run keeps its own. Default: 0.1 if
-    the stack [starts from a decoder](blt.md#starting-from-a-llama); else 1."""
+    """A factor on the global stack's learning rate. Default: 0.1 if the stack [starts from a
+    decoder](blt.md#starting-from-a-llama); else 1. A resumed run keeps its own."""
     _measured_patch_size: float | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")

@@ -18,10 +18,11 @@ class SamplesConfig(Section):
     held_out: SampleKind = "windows"
     """How the validation and test text is cut, with the same choices."""
     start: Literal["tokenizer", "bos", "none"] | None = None
-    """What [each document begins with](data.md#start-and-end-tokens): what the `tokenizer` puts
-    before a text, its `bos` token, or `none`. Default: as the data and the tokenizer have it."""
+    """What [documents begin with](data.md#start-and-end-tokens), except conversations: what the
+    `tokenizer` puts before a text, its `bos` token, or `none`. Default: as the data,
+    `train.init_from` or the tokenizer has it."""
     append_end: bool = True
-    """Ends each document with the end-of-text (EOS) token, unless it already does."""
+    """Adds `data.end_token`, the end-of-text (EOS) token, to documents of text that lack it."""
     score_end: bool = True
     """Whether the loss includes the prediction of the end-of-text token."""
     score_after_end: bool = True
