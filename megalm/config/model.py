@@ -197,6 +197,11 @@ class StackConfig(ModelConfig):
         values = super().derived_defaults(seq_length, initial_model_config)
         return values | {"max_positions": max_positions}
 
+    @property
+    def padding_takes_positions(self) -> bool:
+        """Whether the padding in a caller's batch counts when its tokens are numbered."""
+        return True
+
     def padded_vocab_size(self, tensor: int) -> int:
         """Return the vocabulary, padded to a multiple of 64 rows on each of `tensor` ranks."""
         return round_up(self.vocabulary, _VOCAB_MULTIPLE * tensor)

@@ -196,8 +196,12 @@ class Stack(Model):
         if types.min() < 0 or types.max() >= max(self.token_types, 1):
             raise UserError(f"token_type_ids go beyond the model's {self.token_types} token types.")
 
+        if self.model_config.padding_takes_positions:
+            positions = torch.arange(length, device=ids.device).expand_as(ids)
+        else:
+            positions = is_real.cumsum(dim=1) - 1
+
         # Pack the real tokens, with one segment for each sequence that has any.
-        positions = torch.arange(length, device=ids.device).expand_as(ids)
         embedded = self._embed(
             ids[is_real], positions[is_real], types if self.token_types else None
         )

@@ -27,6 +27,18 @@ def test_sharded_bf16_folder_gives_the_logits_of_transformers(tmp_path, name):
     assert largest_difference(megalm.load(tmp_path), theirs) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["Bert", "Roberta", "XLMRoberta"])
+def test_an_encoders_batch_may_be_padded_on_the_left(tmp_path, name):
+    config = getattr(hf, f"{name}Config")(**SHAPE, pad_token_id=1)
+    theirs = randomized(getattr(hf, f"{name}ForMaskedLM")(config)).eval()
+    theirs.save_pretrained(tmp_path)
+    ids = torch.tensor([[1, 1, 1, 0, 7, 8, 9, 2]])
+    is_real = ids != 1
+    expected = theirs(ids, attention_mask=is_real).logits[is_real]
+    actual = megalm.load(tmp_path).logits(ids, is_real)[is_real]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
 def save_other_weights(folder, **settings):
     """Save a Llama with other weights in a subfolder, and return its tensor files."""
     randomized(MODELS["llama"]()).save_pretrained(folder / "other", **settings)

@@ -89,6 +89,11 @@ class BertConfig(StackConfig):
         return self.embedding_norm
 
     @property
+    def padding_takes_positions(self) -> bool:
+        """Whether padding counts when tokens are numbered. In `transformers`, RoBERTa skips it."""
+        return str(self.hf_class).lower() not in ("roberta", "xlm-roberta")
+
+    @property
     def masking_rate(self) -> float:
         """The share of the tokens that are masked."""
         return self.masking.rate
