@@ -365,7 +365,7 @@ def _detect_conll(file: InputFile, options: ReadOptions) -> ReadOptions:
     if conll.has_conll_header_or_tags(head):
         log.info("Reading %s as CoNLL", file.name)
         return replace(options, format="conll")
-    if resolve_options(options, file.name, lambda: head).format == "text":
+    if resolve_options(options, file.name, lambda characters: head[:characters]).format == "text":
         raise UserError(
             f"{file.name} could have a word on each line, as in CoNLL, or a text. Say which with "
             "--format conll or --format text."

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
+from megalm.data.readers import record
 from megalm.data.readers.columnar import read_arrow, read_parquet
 from megalm.data.readers.columns import find_column, normalize_name
 from megalm.data.readers.conll import read_conll
@@ -73,6 +74,7 @@ DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 # A brace, or a string, which may be cut off. A string that a colon follows is a key.
 _JSON_BRACE_OR_STRING = re.compile(r'[{}]|"(?P<string>(?:[^"\\\n]++|\\.)*+)"?(?P<colon>\s*:)?')
 _OPENS_JSON_OBJECT = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_HEAD_CHARACTERS = 1 << 16  # how much of a file is looked at, unless a JSON record is longer
 _MAX_SMILES_HEADER_WORDS = 3  # a longer line that begins with "SMILES" is prose
 
 
@@ -101,11 +103,13 @@ def decompressed(stream: BinaryIO, name: str) -> BinaryIO:
     return decompressor(stream) if decompressor else stream
 
 
-def resolve_options(options: ReadOptions, name: str, read_head: Callable[[], str]) -> ReadOptions:
+def resolve_options(
+    options: ReadOptions, name: str, read_head: Callable[[int], str]
+) -> ReadOptions:
     """Return the options with the file's format filled in, and for JSON also the text's key.
 
-    `read_head` returns the beginning of the file. The name alone does not decide, since Megatron-LM
-    reads JSONL under any name, and a .txt or .json file may be one of several formats.
+    `read_head` returns so many of the file's first characters. The name alone does not decide,
+    since Megatron-LM reads JSONL under any name, and a .txt or .json file has one of many formats.
 
     Raise `UserError` for an archive or HDF5 shards, and if several JSON keys could hold the text.
     A key is chosen only if `options.keys` names none, and stays None if the file has no usual one.
@@ -123,16 +127,15 @@ def resolve_options(options: ReadOptions, name: str, read_head: Callable[[], str
     if file_format not in ("jsonl", "json", "text"):
         return replace(options, format=file_format)
 
-    head = read_head().lstrip("\ufeff \t\n")
+    head = read_head(_HEAD_CHARACTERS)
     if options.format is None:
+        stripped_head = head.lstrip("\ufeff \t\n")
         if file_format == "text":
-            file_format = _detect_text_format(head)
-        if file_format == "jsonl" and _is_json_array(head):
+            file_format = _detect_text_format(stripped_head)
+        if file_format == "jsonl" and _is_json_array(stripped_head):
             file_format = "json"
     if file_format in ("jsonl", "json") and options.keys == (None,):
-        # In JSONL, a line that is cut off must not hide the keys of those after it.
-        parts = head.split("\n") if file_format == "jsonl" else [head]
-        keys = {key.strip().lower() for part in parts for key in _outermost_keys(part)}
+        keys = _first_json_keys(head, read_head, is_jsonl=file_format == "jsonl")
         options = replace(options, keys=(_choose_json_key(keys, name),))
     return replace(options, format=file_format)
 
@@ -157,6 +160,36 @@ def _is_json_array(head: str) -> bool:
         return False
     is_one_of_many_lines = first_line.rstrip().endswith("]") and bool(rest.strip())
     return not is_one_of_many_lines
+
+
+def _first_json_keys(head: str, read_head: Callable[[int], str], *, is_jsonl: bool) -> set[str]:
+    """Return the keys of a file's first records, in lower case.
+
+    More than `head` is read if most of it is one unfinished record, whose other keys are to come.
+    """
+    characters = _HEAD_CHARACTERS
+    while True:
+        # In JSONL, a line that is cut off must not hide the keys of those after it.
+        parts = head.split("\n") if is_jsonl else [head]
+        can_read_more = len(head) == characters and characters < record.RECORD_LIMIT
+        is_in_long_record = len(parts[-1]) > characters // 2 and _ends_in_first_object(parts[-1])
+        if not (can_read_more and is_in_long_record):
+            return {key.strip().lower() for part in parts for key in _outermost_keys(part)}
+        characters *= 4
+        head = read_head(characters)
+
+
+def _ends_in_first_object(text: str) -> bool:
+    """Return whether the text opens a JSON object, and is cut off before that object's end."""
+    depth = 0
+    for match in _JSON_BRACE_OR_STRING.finditer(text):
+        if match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
+            if depth == 0:
+                return False
+    return depth > 0
 
 
 def _outermost_keys(text: str) -> Iterator[str]:

@@ -21,7 +21,6 @@ from megalm.errors import UserError
 
 _RANGE_BYTES = 1 << 28  # a longer range is divided, if its file can be read from the middle
 _BLOCK_BYTES = 1 << 20
-_FORMAT_HEAD_CHARACTERS = 1 << 16  # how much of a file is looked at to detect its format
 _KNOWN_EXTENSIONS = ".jsonl, .json, .txt, .csv, .tsv, .smi, .parquet, .arrow, .mds or .conll"
 
 
@@ -237,9 +236,7 @@ def _declared_format(file: InputFile, options: ReadOptions) -> str | None:
 def _resolve_options(file: InputFile, options: ReadOptions) -> ReadOptions:
     """Return the options with the file's format filled in."""
     return formats.resolve_options(
-        options,
-        _path_without_query(file),
-        lambda: read_head(file, options, _FORMAT_HEAD_CHARACTERS),
+        options, _path_without_query(file), partial(read_head, file, options)
     )
 
 

@@ -106,6 +106,17 @@ def test_only_a_records_own_keys_can_hold_its_text(tmp_path, nested):
     assert isinstance(reject, Reject) and rest == texts
 
 
+@pytest.mark.parametrize(("other", "key"), [("content", "text"), ("html", "content")])
+def test_the_texts_key_may_follow_a_long_value(tmp_path, other, key):
+    records = [{other: "long }" * 50_000, key: "real"}] * 2
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    assert read(save(tmp_path / "a.jsonl", lines)) == ["real", "real"]
+    for indent in (None, 1):
+        assert read(save(tmp_path / "a.json", json.dumps(records, indent=indent))) == ["real"] * 2
+    _, *rest = read(save(tmp_path / "cut.jsonl", '{"id": {"n": "\n' + lines))
+    assert rest == ["real", "real"]
+
+
 def test_plain_text_is_read_by_line_paragraph_or_file(tmp_path):
     lines = random_texts(2, lines=False)
     for change in HABITS.values():
