@@ -94,14 +94,20 @@ class _Tuning(NamedTuple):
 
 
 def suggest_layouts(
-    config: RunConfig, cluster: Cluster, gpu_gib: float, max_count: int = 10
+    config: RunConfig,
+    cluster: Cluster,
+    gpu_gib: float,
+    max_count: int = 10,
+    *,
+    keeps_recompute: bool = False,
 ) -> list[Suggestion]:
     """Return the fastest layouts that fit GPUs of `gpu_gib`, with the fastest first.
 
     Each set of tensor, pipeline, context and expert sizes comes at most once with FSDP and once
-    without, with its best shard groups, interleaving, checkpointing and micro-batch sizes.
+    without, with its best shard groups, interleaving, checkpointing and micro-batch sizes. With
+    `keeps_recompute`, every layout has the config's own checkpointing.
     """
-    search = _LayoutSearch(config, cluster, gpu_gib)
+    search = _LayoutSearch(config, cluster, gpu_gib, keeps_recompute)
     # Each candidate comes with a lower bound on its time, and the most promising is tuned first.
     bounded = [(search.min_seconds(option.layout), option) for option in search.candidates()]
     bounded.sort(key=lambda pair: pair[0])
@@ -135,8 +141,11 @@ def suggest_layouts(
 class _LayoutSearch:
     """The steps of the search for one run on one cluster."""
 
-    def __init__(self, config: RunConfig, cluster: Cluster, gpu_gib: float) -> None:
+    def __init__(
+        self, config: RunConfig, cluster: Cluster, gpu_gib: float, keeps_recompute: bool
+    ) -> None:
         self._config = config
+        self._keeps_recompute = keeps_recompute
         self._cluster = cluster
         self._memory_limit = usable_bytes(gpu_gib)
         self._groups = _group_phases(config)
@@ -267,7 +276,7 @@ class _LayoutSearch:
         for size in _useful_micro_batch_sizes(group, layout):
 
             def fits(layers: int, size: int = size) -> bool:
-                config, phase_layout = _apply_tuning(group, size, layers, layout)
+                config, phase_layout = self._apply_tuning(group, size, layers, layout)
                 return peak_memory(config, phase_layout, states) <= self._memory_limit
 
             if not fits(layer_counts[-1]):
@@ -296,9 +305,28 @@ class _LayoutSearch:
         if layout not in self._state_seconds:
             self._state_seconds[layout] = state_seconds(self._config, layout, self._cluster)
         state = self._state_seconds[layout]
-        config, phase_layout = _apply_tuning(group, size, layers, layout)
+        config, phase_layout = self._apply_tuning(group, size, layers, layout)
         seconds = step_seconds(config, phase_layout, self._cluster, group.work, state)
         return group.steps * seconds
+
+    def _apply_tuning(
+        self, group: _PhaseGroup, size: int, layers: int, layout: Layout
+    ) -> tuple[RunConfig, Layout]:
+        """Return a group's config and layout at this micro-batch size and `layers` checkpointed."""
+        recompute_keys = self._recompute_keys(layers, layout)
+        config = group.config.with_train(micro_batch_size=size, **recompute_keys)
+        return fit_phase_to_layout(config, layout)
+
+    def _recompute_keys(self, layers: int, layout: Layout) -> dict[str, Any]:
+        """Return the `train` keys that checkpoint so many layers in each stage, or those kept."""
+        if self._keeps_recompute:
+            train = self._config.train
+            return {"recompute": train.recompute, "recompute_layers": train.recompute_layers}
+        if layers == 0:
+            return {"recompute": "none", "recompute_layers": None}
+        if layers < max(layout.stage_layers):
+            return {"recompute": "full", "recompute_layers": layers}
+        return {"recompute": "full", "recompute_layers": None}
 
     def build_suggestion(self, candidate: _Candidate, tuning: _Tuning) -> Suggestion:
         """Return the suggestion, with the figures that `megalm check` would give its overrides.
@@ -311,7 +339,9 @@ class _LayoutSearch:
                 size_by_phase[number] = size
         config = self._config.with_changes(parallel=candidate.parallel)
         config = config.with_micro_batches(size_by_phase)
-        config = config.with_train(**_recompute_keys(tuning.checkpointed_layers, candidate.layout))
+        config = config.with_train(
+            **self._recompute_keys(tuning.checkpointed_layers, candidate.layout)
+        )
         if config.train.rampup_batch_size:
             config = config.with_train(fit_micro_batch=True)
 
@@ -352,23 +382,6 @@ def _useful_micro_batch_sizes(group: _PhaseGroup, layout: Layout) -> list[int]:
     """Return the micro-batch sizes that are worth trying, from the smallest."""
     largest = max(_MAX_USEFUL_RANK_TOKENS * layout.context / group.config.data.seq_length, 1)
     return [size for size in micro_batch_sizes(group.config, layout) if size <= largest]
-
-
-def _apply_tuning(
-    group: _PhaseGroup, size: int, layers: int, layout: Layout
-) -> tuple[RunConfig, Layout]:
-    """Return a group's config and layout, for micro-batches of `size` and `layers` checkpointed."""
-    config = group.config.with_train(micro_batch_size=size, **_recompute_keys(layers, layout))
-    return fit_phase_to_layout(config, layout)
-
-
-def _recompute_keys(layers: int, layout: Layout) -> dict[str, Any]:
-    """Return the `train` keys that checkpoint so many layers in each stage."""
-    if layers == 0:
-        return {"recompute": "none", "recompute_layers": None}
-    if layers < max(layout.stage_layers):
-        return {"recompute": "full", "recompute_layers": layers}
-    return {"recompute": "full", "recompute_layers": None}
 
 
 def _overrides(original: RunConfig, suggested: RunConfig) -> list[str]:

@@ -79,7 +79,7 @@ class SourceSizes:
             survey = _survey_source(name, config, tokenizer, effort, cached)
             if survey:
                 self._surveys[name] = survey
-        self._training_share = _training_share(config.data)
+        self._training_share = training_share(config.data)
         self._estimates_by_length: dict[int, dict[str, SampleEstimate]] = {}
 
     @property
@@ -206,7 +206,7 @@ def pack_conversations(lengths: np.ndarray, seq_length: int) -> SampleEstimate:
     return SampleEstimate(samples, float(segments.sum()) / samples)
 
 
-def _training_share(data: DataConfig) -> float:
+def training_share(data: DataConfig) -> float:
     """Return the share of each source that is trained on.
 
     Where `data.validation` or `data.test` names other sources, nothing is held out for it.

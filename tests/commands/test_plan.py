@@ -13,6 +13,7 @@ from megalm.cli import main
 from megalm.data import demo
 from megalm.family.spec import get_spec
 from megalm.plan.recipe import corpus
+from tests.data.readers.sample_files import preprocess
 from tests.helpers import exhaustive, extra, series
 from tests.plan.helpers import check_json
 
@@ -232,6 +233,45 @@ def test_a_model_that_does_not_fit_gives_way_to_a_smaller_one(capsys, vast_corpu
     assert check_json(capsys, "run.yaml", "--gpus=1", "--gpu-memory=16")["fits"]
 
 
+def test_the_search_for_a_layout_keeps_to_pinned_checkpointing(capsys):
+    flags = "--gpus", 1, "--hours", 24, "--gpu-memory", 4, *BYTES
+    pins = "model.hidden_size=768", "data.seq_length=8192", "train.tokens=1e8"
+    plan(capsys, *flags, *pins, to="free.yaml")
+    assert megalm.load_config("free.yaml").train.recompute_layers
+    assert "No layout fits" in refusal(capsys, *flags, *pins, "train.recompute=none")
+
+    plan(capsys, *flags, *pins, "train.recompute=full")
+    train = megalm.load_config("run.yaml").train
+    assert (train.recompute, train.recompute_layers) == ("full", None)
+    assert check_json(capsys, "run.yaml", "--gpus=1", "--gpu-memory=4")["fits"]
+
+
+@pytest.mark.parametrize("family", ["gpt", extra("bert")])
+def test_indexed_molecules_are_planned_as_molecules(capsys, vast_corpus, family):
+    write_molecules("molecules.csv")
+    plan(capsys, "--flops", 1e20, family=family, data="molecules.csv", to="raw.yaml")
+    indexed = preprocess("molecules.csv", Path("molecules"), tokenizer="raw-tokenizer")
+    plan(capsys, "--flops", 1e20, "--tokenizer", "raw-tokenizer", family=family, data=str(indexed))
+    raw, config = megalm.load_config("raw.yaml"), megalm.load_config("run.yaml")
+    assert config.model == raw.model
+    assert config.data.seq_length == raw.data.seq_length
+
+
+def test_a_dataset_of_another_tokenizer_is_refused(capsys):
+    indexed = str(preprocess("corpus.jsonl", Path("corpus"), tokenizer="demo:wordpiece"))
+    assert "was made with" in refusal(capsys, "--flops", 1e12, family="blt", data=indexed)
+    assert "was made with" in refusal(capsys, "--flops", 1e12, *BYTES, data=indexed)
+    plan(capsys, "--flops", 1e12, "--tokenizer", "demo:wordpiece", data=indexed)
+
+
+def test_an_epoch_has_the_share_that_a_named_source_frees(capsys):
+    write_texts("unseen.jsonl", ["some other text"])
+    flags = "--flops", 1e13, *BYTES, "train.epochs=1", "data.split=2,1,1"
+    held_out = plan(capsys, *flags)
+    named = plan(capsys, *flags, "data.validation=unseen.jsonl", to="named.yaml")
+    assert named["tokens"] == pytest.approx(1.5 * held_out["tokens"], rel=0.02)
+
+
 def test_an_encoder_is_no_longer_than_its_documents(capsys, vast_corpus):
     plan(capsys, "--flops", 1e20, "--tokenizer", "demo:wordpiece", family="bert")
     assert megalm.load_config("run.yaml").data.seq_length <= 256
@@ -297,6 +337,8 @@ def test_overrides_may_follow_the_sources(capsys):
     [
         ([], "either as --gpus and --hours, or as --flops"),
         (["--gpus", 8], "either as --gpus and --hours, or as --flops"),
+        (["--flops", 1e11, "--gpu-memory", 80], "are for --gpus"),
+        (["--flops", 1e11, "--gpus-per-node", 8], "are for --gpus"),
         (["--flops", 1e6], "The budget is too small"),
         (["--flops", 1e11, "train.tokens=1e12"], "Pin a shorter run"),
         (["--flops", 1e11, "train.steps=1000000"], "Pin fewer steps"),

@@ -81,14 +81,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory",
         type=arguments.number(float, 1e-6),
-        default=80.0,
         metavar="GIB",
         help="with --gpus: the memory of one GPU; default: 80",
     )
     parser.add_argument(
         "--gpus-per-node",
         type=gpu_count,
-        default=8,
         metavar="N",
         help="with --gpus: the number of GPUs in a node; default: 8",
     )
@@ -105,6 +103,8 @@ def run(args: Namespace) -> None:
     has_allocation = bool(args.gpus or args.hours)
     if has_allocation == bool(args.flops) or bool(args.gpus) != bool(args.hours):
         raise UserError("Give the budget either as --gpus and --hours, or as --flops.")
+    if args.flops and (args.gpu_memory or args.gpus_per_node):
+        raise UserError("--gpu-memory and --gpus-per-node are for --gpus, and not for --flops.")
     # `--data` and `--replay` take all the words after them, so overrides may be among those.
     sources = [word for word in args.data if not _is_override(word)]
     replay = [word for word in args.replay if not _is_override(word)]
@@ -140,8 +140,8 @@ def run(args: Namespace) -> None:
         flops=args.flops,
         gpus=args.gpus,
         hours=args.hours,
-        gpu_gib=args.gpu_memory,
-        gpus_per_node=args.gpus_per_node,
+        gpu_gib=args.gpu_memory or Request.gpu_gib,
+        gpus_per_node=args.gpus_per_node or Request.gpus_per_node,
     )
     result = write_plan(request)
     if args.json:

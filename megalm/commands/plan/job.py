@@ -100,6 +100,8 @@ def write_plan(request: Request) -> Result:
         if sample.has_conversations:
             ChatTemplate(tokenizer)  # which raises if there is none
             sample = _sample(request, choices, request.sources, tokenizer)
+        else:
+            sample.decode_indexed(tokenizer)
         start = _start(request, choices, sample, tokenizer)
         problem = _problem(request.family, choices, sample, tokenizer, start)
 

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from megalm.data.indexed.bin_idx import BinIdxReader
+from megalm.data.indexed.sidecar import Sidecar
 from megalm.data.paths import check_source, indexed_prefix
 from megalm.data.readers.input_files import list_files
 from megalm.data.readers.ranges import ByteRange, split_into_ranges
@@ -32,6 +33,7 @@ _TOKENIZED_CHARACTERS = 1 << 20
 _INDEXED_DOCUMENTS = 20_000  # that are sampled of each indexed dataset
 _HASHED_TOKENS = 512  # of such a document
 _CHARACTERS_PER_TOKEN = 3.0  # assumed before there is a tokenizer
+_INSPECTED_DOCUMENTS = 1000  # that tell whether a source holds molecules
 _MOLECULE_SHARE = 0.9  # of the documents, for a corpus to count as molecules
 
 
@@ -57,6 +59,7 @@ class CorpusSample:
     is_conversation: list[bool] = field(default_factory=list)  # for each of `texts`
     raw: TextSample | None = None  # all raw documents that were read, with copies and empty ones
     prefixes: dict[str, Path] = field(default_factory=dict)  # of the indexed sources, by name
+    decoded: list[list[str]] = field(default_factory=list)  # some documents of each of those
 
     @property
     def has_conversations(self) -> bool:
@@ -65,14 +68,19 @@ class CorpusSample:
 
     @property
     def is_molecules(self) -> bool:
-        """Whether nearly all documents are SMILES strings."""
-        texts = [text.strip() for text in self.texts[:1000]]
-        molecules = [
-            text
-            for text in texts
-            if len(text.split()) == 1 and not smiles.count_dropped_characters(text)
-        ]
-        return bool(texts) and len(molecules) >= _MOLECULE_SHARE * len(texts)
+        """Whether the raw text and each decoded source consist of SMILES strings."""
+        sources = [texts for texts in (self.texts[:_INSPECTED_DOCUMENTS], *self.decoded) if texts]
+        return bool(sources) and all(map(_are_molecules, sources))
+
+    def decode_indexed(self, tokenizer: Tokenizer) -> None:
+        """Fill in `decoded`. Raise `UserError` for a dataset that another tokenizer made."""
+        for name, prefix in self.prefixes.items():
+            if sidecar := Sidecar.read(prefix):
+                sidecar.check_tokenizer(tokenizer, name, "--tokenizer")
+            reader = BinIdxReader(prefix)
+            numbers = _random_documents(reader, _INSPECTED_DOCUMENTS)
+            texts = [tokenizer.decode(reader.document(n, _HASHED_TOKENS).tolist()) for n in numbers]
+            self.decoded.append([text for text in texts if text])
 
     def contents(self, tokenizer: Tokenizer, added: int) -> dict[str, SourceContents]:
         """Return the duplicates and short documents of each indexed source, and of all raw text.
@@ -116,6 +124,16 @@ class CorpusSample:
         )
 
 
+def _are_molecules(texts: list[str]) -> bool:
+    """Return whether nearly all the texts are SMILES strings."""
+    molecules = [
+        text
+        for text in map(str.strip, texts)
+        if len(text.split()) == 1 and not smiles.count_dropped_characters(text)
+    ]
+    return len(molecules) >= _MOLECULE_SHARE * len(texts)
+
+
 def sample_corpus(
     names: Sequence[str],
     options: ReadOptions,
@@ -124,7 +142,8 @@ def sample_corpus(
 ) -> CorpusSample:
     """Sample the sources. Raise `UserError` if one cannot be read, or if they hold no text.
 
-    Any conversations are rendered by the chat template of `tokenizer`.
+    Any conversations are rendered by the chat template of `tokenizer`, which also decodes the
+    indexed sources.
     """
     sample = CorpusSample()
     ranges = []
@@ -140,7 +159,14 @@ def sample_corpus(
         _sample_raw_text(sample, ranges, options, skips_bad_records, Renderer(tokenizer))
     if not sample.texts and not any(size.tokens for size in sample.indexed):
         raise UserError(f"--data: there is no text in {', '.join(names)}.")
+    if tokenizer:
+        sample.decode_indexed(tokenizer)
     return sample
+
+
+def _random_documents(reader: BinIdxReader, most: int) -> list[int]:
+    """Return the numbers of up to `most` random documents, in order."""
+    return sorted(random.Random(0).sample(range(reader.documents), min(reader.documents, most)))
 
 
 def _sample_indexed(prefix: Path) -> CorpusSize:
@@ -149,10 +175,11 @@ def _sample_indexed(prefix: Path) -> CorpusSize:
     They tell its share of copies too, unless that has been counted.
     """
     reader = BinIdxReader(prefix)
-    count = min(reader.documents, _INDEXED_DOCUMENTS)
+    numbers = _random_documents(reader, _INDEXED_DOCUMENTS)
+    count = len(numbers)
     windows = []
     lengths = []
-    for number in sorted(random.Random(0).sample(range(reader.documents), count)):
+    for number in numbers:
         length = reader.document_length(number)
         first_ids = reader.document(number, _HASHED_TOKENS)
         windows.append({xxhash.xxh3_64_intdigest(first_ids.tobytes(), seed=length): length})

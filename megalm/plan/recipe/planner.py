@@ -198,7 +198,10 @@ def _plan_on_cluster(size: Size, allocation: Allocation) -> Plan:
         choices.choose("train.micro_batch_size", "auto", "the largest that fits")
         choices.choose("parallel.fsdp", "auto", "shards the weights if they do not fit")
     else:
-        suggestions = suggest_layouts(plan.config, cluster, allocation.gpu_gib, max_count=1)
+        pins_recompute = choices.pins_any("train.recompute")
+        suggestions = suggest_layouts(
+            plan.config, cluster, allocation.gpu_gib, max_count=1, keeps_recompute=pins_recompute
+        )
         if not suggestions:
             raise _does_not_fit(plan, allocation)
         reason = f"the fastest layout that fits {cluster.gpus} x {allocation.gpu_gib:g} GiB"
@@ -228,7 +231,7 @@ def _does_not_fit(plan: Plan, allocation: Allocation) -> _DoesNotFitError:
         f"No layout fits a model of {plan.parameters:,} parameters, with a batch of "
         f"{config.train.global_batch_size} x {config.data.seq_length}, on "
         f"{allocation.cluster.gpus} GPU(s) of {allocation.gpu_gib:g} GiB. Check --gpu-memory and "
-        "your pins of the model, the batch and the layout."
+        "your pins of the model, the batch, the layout and train.recompute."
     )
     return _DoesNotFitError(message, config.model.hidden_size)
 

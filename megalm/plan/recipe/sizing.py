@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from megalm.config import Layout, RunConfig
-from megalm.config.data import parse_split
 from megalm.errors import UserError
 from megalm.family.flops import matrix_flops
 from megalm.family.spec import get_spec
@@ -16,7 +15,7 @@ from megalm.plan.recipe import continued, rules
 from megalm.plan.recipe.architectures import ARCHITECTURES, ENTROPY_MODEL
 from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSize
-from megalm.plan.source_sizes import SampleEstimate, pack_conversations
+from megalm.plan.source_sizes import SampleEstimate, pack_conversations, training_share
 from megalm.plan.work import SampleWork
 
 _SPECIAL_TOKENS_IN_A_SAMPLE = 2
@@ -167,9 +166,8 @@ def _candidate(problem: Problem, width: int) -> Candidate:
     samples, mean_length = _estimate_samples(config, problem.corpus)
     sample_length = round(mean_length)
     samples *= problem.corpus.tokens / problem.corpus.lengths.sum()
-    training_share = float(parse_split(config.data.split)[0])
     sample_tokens = config.model.typical_sample_tokens(sample_length)
-    epoch_tokens = training_share * samples * sample_tokens
+    epoch_tokens = training_share(config.data) * samples * sample_tokens
     if start:
         epoch_tokens /= 1 - start.replay_share
     # An epoch of `train.epochs` reads every copy.
