@@ -43,7 +43,7 @@ class _LabelledFiles(NamedTuple):
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    model_flags.add_model(parser)
+    model_flags.add_model(parser, may_be_blt=False)
     parser.add_argument(
         "--train",
         required=True,
@@ -199,7 +199,7 @@ def _read_labelled_files(args: Namespace) -> _LabelledFiles:
 
 def _finetune(args: Namespace, labelled: _LabelledFiles, folder: Path) -> dict[str, Any]:
     """Fine-tune the model, save it in `folder`, and return the report of its scores."""
-    choice = RunChoice(args.step, args.entropy_model)
+    choice = RunChoice(args.step)
     with prepare_model_folder(args.model, choice, folder) as wait_for_folder:
         with without_garbage_collection():  # these import torch, while a run is being exported
             from megalm.downstream.finetune import FinetuneOptions, finetune

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from megalm.runtime.coordinator import Coordinator
 
 
-def add_model(parser: ArgumentParser) -> None:
-    """Add the model's path, `--step` and `--entropy-model`."""
+def add_model(parser: ArgumentParser, *, may_be_blt: bool = True) -> None:
+    """Add the model's path, `--step` and, if the command takes a BLT, `--entropy-model`."""
     parser.add_argument(
         "model",
         type=arguments.path,
@@ -32,6 +32,8 @@ def add_model(parser: ArgumentParser) -> None:
         metavar="N|best",
         help="the step of the run's checkpoint to use; default: the latest",
     )
+    if not may_be_blt:
+        return
     parser.add_argument(
         "--entropy-model",
         type=arguments.path,

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from megalm.commands import arguments, downstream
 from megalm.downstream.examples import ReadRules
 from megalm.downstream.model_folder import find_transformers_folder
+from megalm.errors import UserError
 from megalm.runtime.libraries import without_garbage_collection
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -43,6 +44,8 @@ def run(args: Namespace) -> None:
             raise no_head_error(name)
         loader = ModelLoader(folder, name)
         head = TaskHead(loader.config, name, gives_probabilities=args.probabilities)
+        if args.split_at_spaces and not head.is_tagger:
+            raise UserError(f"--split-at-spaces is for a tagger, and {name} is not one.")
         rules = ReadRules(
             may_be_conll=head.is_tagger, default_keys=head.text_keys, text_count=head.text_count
         )

@@ -1,5 +1,6 @@
 """`megalm preprocess`, which turns raw text into indexed datasets and takes Megatron-LM's flags."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from megalm.errors import UserError
 from megalm.limits import MOST_WORKERS
 from megalm.runtime.logs import setup_logging
 from megalm.runtime.outputs import claim_name
+
+log = logging.getLogger(__name__)
 
 _MAX_INPUTS_NAMED = 3  # with more, messages say "The input" in place of their names
 
@@ -85,6 +88,8 @@ def run(args: Namespace) -> None:
     megatron_tokenizer.check_flags(args)
     if is_url(args.output_prefix):
         raise UserError(f"--output-prefix must be on a disk; got {args.output_prefix}.")
+    if not args.split_sentences and (args.lang != "auto" or args.keep_newlines):
+        log.info("--lang and --keep-newlines have no effect without --split-sentences.")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes, not threads
     prefixes = _output_prefixes(args)
     if len(prefixes) > 1 and cleaning_flags.read_cleaning(args).is_on:

@@ -78,6 +78,14 @@ def test_sentences_are_split_in_one_run_unless_they_are_already(tmp_path):
     assert list(map(decode, read_ids(tmp_path / "b_text_sentence"))) == ["One.\n\n", "Two."]
 
 
+@pytest.mark.parametrize("flag", ["--lang=english", "--keep-newlines"])
+def test_a_flag_for_sentences_is_noted_if_none_are_split(tmp_path, capsys, flag):
+    run(tmp_path, CLEAN, flag)
+    assert "no effect without --split-sentences" in capsys.readouterr().out
+    run(tmp_path, CLEAN, flag, "--split-sentences")
+    assert "no effect" not in capsys.readouterr().out
+
+
 def test_several_keys_stay_in_step(tmp_path):
     rows = [{"a": "w5", "b": "w6"}, {"a": "w8", "b": None}, {"a": "w9", "b": "w10"}]
     content = "\n".join(map(json.dumps, rows))

@@ -207,3 +207,8 @@ def test_mistakes_are_named_and_leave_nothing(tmp_path, capsys, monkeypatch, ber
     monkeypatch.setitem(sys.modules, "seqeval", None)
     assert "pip install seqeval" in refusal(capsys, *command)
     assert sorted(tmp_path.iterdir()) == [file, other, copy]
+
+
+def test_no_entropy_model_is_taken(tmp_path, capsys):
+    command = "finetune", tmp_path, "--train", "a.csv", "--to", tmp_path / "to"
+    assert "--entropy-model" in refusal(capsys, *command, "--entropy-model", tmp_path)

@@ -4,6 +4,8 @@ import csv
 import itertools
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers as hf
@@ -75,3 +77,18 @@ def test_no_separator_of_a_spreadsheet_finds_a_formula(tmp_path, capsys, bert, e
 def test_harmless_cells_are_written_as_they_are(separator):
     values = ["a; b", "-1,5", "x = 1, -2", [-1, 2.5], ["-", "+"]]
     assert _escaped_cells(values, separator) == [*values[:3], "[-1, 2.5]", '["-", "+"]']
+
+
+def test_nan_in_a_map_is_written_as_null(tmp_path, capsys, bert):
+    model = with_random_head(bert, tmp_path / "model", AUTO)
+    scores = pa.array([[("a", float("nan")), ("b", 1.0)]], pa.map_(pa.string(), pa.float64()))
+    pq.write_table(pa.table({"text": TEXTS[:1], "scores": scores}), tmp_path / "a.parquet")
+    (record,) = answers(capsys, model, tmp_path / "a.parquet")
+    assert record["scores"] == [["a", None], ["b", 1.0]]
+
+
+def test_only_a_tagger_splits_at_spaces(tmp_path, capsys, bert):
+    model = with_random_head(bert, tmp_path / "model", AUTO)
+    file = write_table(tmp_path / "a.csv", text=TEXTS)
+    command = "predict", model, "--input", file, "--to", tmp_path / "b.csv", "--split-at-spaces"
+    assert "--split-at-spaces is for a tagger" in refusal(capsys, *command)

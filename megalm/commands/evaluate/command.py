@@ -7,6 +7,7 @@ from contextlib import closing
 from megalm.commands import arguments, model_flags
 from megalm.commands.evaluate.output import as_json, as_text
 from megalm.data.paths import check_source
+from megalm.errors import UserError
 from megalm.runtime import launch
 from megalm.runtime.logs import setup_logging
 
@@ -47,6 +48,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     """Score each model on every rank, and print the figures on rank 0."""
+    if args.keep_trained and not args.data:
+        raise UserError("--keep-trained needs --data, which names the documents to score.")
     for name in args.data:
         check_source(name, "--data")
     setup_logging(to_stderr=True)
