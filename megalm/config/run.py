@@ -244,7 +244,8 @@ class RunConfig(Section):
         is_endless = schedule.kind in ("constant", "inverse_power") and not schedule.warmup_share
         if not has_length and not is_endless:
             raise ValueError(
-                "a run of train.hours alone needs schedule.hours, or a constant schedule"
+                "a run of train.hours alone needs schedule.hours, or a constant schedule "
+                "whose warmup is in steps"
             )
         return self
 

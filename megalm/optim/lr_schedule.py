@@ -234,6 +234,9 @@ def _ratio_after_warmup(schedule: ScheduleConfig, position: _Position, floor_rat
     """Return the learning rate divided by the peak, at a position past the warmup."""
     if schedule.kind == "constant":
         return 1.0
+    has_floor_steps = schedule.floor_steps or schedule.floor_share
+    if has_floor_steps and position.now >= position.decay_end:
+        return floor_ratio
     if schedule.kind == "inverse_power":
         return _inverse_power_ratio(schedule, position, floor_ratio)
     if schedule.kind == "wsd_inverse":
@@ -252,12 +255,9 @@ def _inverse_power_ratio(
 ) -> float:
     """Return (the warmup's length / the position) ** `schedule.power`, but at least the floor."""
     warmup_end = position.warmup_end
-    has_floor_steps = schedule.floor_steps or schedule.floor_share
-    if has_floor_steps and position.now >= position.decay_end:
+    if schedule.samples and position.now > position.decay_end:  # as in Megatron's scheduler
         return floor_ratio
-    if schedule.samples:  # these two rules are those of Megatron's scheduler, which counts samples
-        if position.now > position.decay_end:
-            return floor_ratio
+    if not schedule.hours:  # without a warmup, the rate falls from the first step or sample
         warmup_end = max(warmup_end, 1)
     if position.now == 0:
         return 1.0

@@ -170,6 +170,27 @@ def test_flags_have_megatrons_meaning(flags, expected):
     assert {key: settings[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("source", "is_raw"),
+    [
+        ("texts/a.jsonl", True),
+        ("texts", True),
+        ("texts/*.jsonl", True),
+        ("$TEXTS/a.jsonl", True),
+        ("https://example.org/a.jsonl.gz?sig=1", True),
+        ("indexed", False),
+        ("absent_text_document", False),
+        ("s3://bucket/pile_text_document", False),
+    ],
+)
+def test_only_raw_text_gets_an_end_token(tmp_path, monkeypatch, source, is_raw):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.jsonl").write_text('{"text": "a"}\n')
+    write_documents(tmp_path / "indexed", [[[1, 2]]])
+    monkeypatch.setenv("TEXTS", "texts")
+    assert config_of_flags(f"{TINY} --data-path {source}").model.rows.append_end == is_raw
+
+
 def test_flag_that_megatron_lm_would_not_apply_is_refused():
     for flags, family, refused in (
         ("--openai-gelu --disable-bias-linear", "gpt", "--openai-gelu"),

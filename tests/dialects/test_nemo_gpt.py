@@ -92,6 +92,12 @@ def test_another_model_is_refused_by_its_key(tmp_path, key, value):
         read_recipe(tmp_path, LLAMA | {key: value})
 
 
+def test_the_decay_of_a_zero_centered_norm_is_noted(tmp_path):
+    changes = {"model.normalization": "layernorm1p", "model.do_layer_norm_weight_decay": True}
+    _, report = read_recipe(tmp_path, LLAMA | changes)
+    assert any("decays it toward 1" in note for note in report.notes())
+
+
 def test_document_masking_needs_eod_mask_loss_which_is_off_by_default(tmp_path):
     resets = {f"model.data.reset_{key}": True for key in ("position_ids", "attention_mask")}
     with pytest.raises(UserError, match="eod_mask_loss is not set, which means false"):

@@ -46,7 +46,14 @@ def test_the_schedule_matches_megatrons_scheduler(kind):
         megatron_scheduler.step(1)
 
 
-@pytest.mark.parametrize("kind", ["cosine", "linear", "wsd", "wsd_inverse", "inverse_power"])
+def test_an_inverse_power_without_a_warm_up_falls_from_the_first_step():
+    ours = curve("schedule={kind: inverse_power, warmup_steps: 0, final_ratio: 0}")
+    assert [ours(update) for update in (0, 1, 4)] == pytest.approx([2e-3, 2e-3, 1e-3])
+
+
+@pytest.mark.parametrize(
+    "kind", ["cosine", "cosine, cycle_share: 0.5", "linear", "wsd", "wsd_inverse", "inverse_power"]
+)
 def test_the_floor_steps_have_the_final_rate(kind):
     ours = curve(f"schedule={{kind: {kind}, final_ratio: 0.05, floor_steps: 20}}")
     assert ours(79) > 1e-4

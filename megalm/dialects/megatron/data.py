@@ -8,13 +8,18 @@ raise: the refusals are reported together at the end.
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from megalm.config.layer import round_up
 from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER
-from megalm.config.paths import DEMO_TEXT
+from megalm.config.paths import DEMO_TEXT, expand_name
+from megalm.data.paths import indexed_prefix
+from megalm.data.readers.formats import format_from_name
+from megalm.data.readers.input_files import is_url
 from megalm.dialects.megatron.flags import TrackedFlags
 from megalm.dialects.megatron_tokenizer import PUBLISHED_VOCABULARIES, SENTENCEPIECE_TYPES
+from megalm.errors import UserError
 
 _GPT2 = "GPT2BPETokenizer"
 _NULL = "NullTokenizer"
@@ -42,10 +47,17 @@ def translate(flags: TrackedFlags, family: str) -> None:
 
 
 def _is_raw_text(source: str) -> bool:
-    """Return whether a source is text. An indexed dataset is named by a prefix, not a file."""
+    """Return whether a source is text, and not an indexed dataset.
+
+    A URL, and a path that is not on this machine, count as text if their extension says so.
+    """
     if source == DEMO_TEXT:
         return True
-    return Path(source).is_file() and not source.endswith((".bin", ".idx"))
+    with suppress(UserError):
+        if not is_url(expand_name(source, "data.blend")):
+            return indexed_prefix(source, "data.blend") is None
+    path = source.partition("?")[0]
+    return format_from_name(path) is not None
 
 
 def _translate_tokenizer(flags: TrackedFlags, family: str) -> None:

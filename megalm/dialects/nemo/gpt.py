@@ -70,6 +70,11 @@ def translate_architecture(model: TrackedConfig, *, has_fused_gelu: bool) -> Non
     is_zero_centered = bool(model.get("layernorm_zero_centered_gamma"))
     is_layernorm1p = str(model.peek("normalization")).lower() == "layernorm1p"
     model.set({"train.init_zero_centered": is_zero_centered or is_layernorm1p})
+    if (is_zero_centered or is_layernorm1p) and model.peek("do_layer_norm_weight_decay"):
+        model.note(
+            "Approximated: NeMo stores this norm's gain less 1, and so decays it toward 1. "
+            "megalm decays it toward 0"
+        )
 
 
 def _read_activation(model: TrackedConfig, *, has_fused_gelu: bool, has_bias: bool) -> str:
