@@ -199,3 +199,34 @@ def test_other_spellings_of_the_outside_tag_are_recognised(tmp_path, outside, en
     file = write_records(tmp_path / "a.jsonl", tokens=[["Anna", "bor", "kvar"]], tags=tags)
     task = build_task(records_of(file), None, LabelOptions())
     assert (task.classes, task.iobes) == ([outside, entity], expected)
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "label"),
+    [
+        ("word\tupos\tlemma", "{word}\t{tag}\tx", "upos"),
+        ("word lemma", "{word} {tag}", None),
+        ("doc n word pos coref", "bc/cctv {n} {word} {tag} -", "pos"),
+        ("doc n word sense", "bc/cctv {n} {word} {tag}", "sense"),
+        ("n word sense", "{n} {word} {tag}", "sense"),
+        ("ID FORM LEMMA UPOS a b c d e f", "{n} {word} _ {tag}" + " _" * 6, None),
+        ("n part word pos a b c d e f", "{n} 0 {word} {tag}" + " _" * 6, "pos"),
+    ],
+)
+def test_a_header_is_recognised_without_entity_tags(tmp_path, header, form, label):
+    dogs = form.format(n=1, word="Dogs", tag="NOUN")
+    bark = form.format(n=2, word="bark", tag="VERB")
+    file = tmp_path / "a.conll"
+    file.write_text(f"{header}\n" + f"{dogs}\n{bark}\n\n" * 10)
+    records = records_of(file, label)
+    assert [record.example.words for record in records] == [["Dogs", "bark"]] * 10
+    assert records[0].label == ["NOUN", "VERB"]
+
+
+@pytest.mark.parametrize(
+    "first_line", ["Words word _ NOUN", "Token token Degree=Pos ADJ", "Form B-ENTITY _ NOUN"]
+)
+def test_a_first_word_that_could_name_a_column_is_no_header(tmp_path, first_line):
+    file = tmp_path / "a.conll"
+    file.write_text(f"{first_line}\nfail fail _ VERB\n")
+    assert records_of(file)[0].example.words == [first_line.split()[0], "fail"]

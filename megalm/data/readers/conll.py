@@ -20,9 +20,12 @@ WORDS = "tokens"
 TAGS = "tags"
 _CONLL_U_NAMES = ["id", WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 
-# What a header may call the column of words, and a column of tags.
+# What a header may call the column of words, and the other columns.
 _WORD_HEADINGS = ("token", "tokens", "word", "words", "form")
-TAG_HEADING = re.compile("tag|label|class|ner|entity|pos|chunk|bio|iob", re.IGNORECASE)
+_OTHER_HEADING = re.compile(  # but not a value such as B-ENTITY or Degree=Pos
+    "(?![BI]-)[^=]*(tag|label|class|ner|entity|pos|chunk|bio|iob|lemma|feats|deprel|coref)[^=]*",
+    re.IGNORECASE,
+)
 _COLUMNS_DECLARATION = "# global.columns ="  # CoNLL-U Plus begins with this
 
 # O, or a word's position in an entity, with the entity's type after it, before it or not at all.
@@ -254,16 +257,19 @@ def _detect_layout(head: list[str]) -> _ConllLayout:
 
     rows_below_header = rows[1:] if len(rows) > 1 else rows  # the first row may be a header
     is_numbered = width > 1 and all(_WORD_NUMBER.fullmatch(row[0]) for row in rows_below_header)
-    if is_numbered and width == len(_CONLL_U_NAMES):
-        return _ConllLayout(separator, _CONLL_U_NAMES, rows, has_header_or_tags=True)
+    may_be_conll_u = is_numbered and width == len(_CONLL_U_NAMES)
 
     first_row = rows[0]
     word_columns = [index for index, cell in enumerate(first_row) if cell.lower() in _WORD_HEADINGS]
-    if word_columns and _names_a_tag_column(first_row, rows[1:]):
+    if word_columns and _names_other_columns(first_row, rows[1:]):
         names = list(first_row)
         names[word_columns[0]] = WORDS
+        if may_be_conll_u and [name.lower() for name in names[1:4]] == _CONLL_U_NAMES[1:4]:
+            names = _CONLL_U_NAMES
         return _ConllLayout(separator, names, rows[1:], has_header_or_tags=True, header=first_row)
 
+    if may_be_conll_u:
+        return _ConllLayout(separator, _CONLL_U_NAMES, rows, has_header_or_tags=True)
     return _guess_unnamed_columns(rows, separator, is_numbered=is_numbered)
 
 
@@ -322,12 +328,14 @@ def _are_ids(cells: list[str]) -> bool:
     return repeats > _MIN_NAME_REPEAT_SHARE * len(cells) or all(map(_WORD_NUMBER.fullmatch, cells))
 
 
-def _names_a_tag_column(first_row: list[str], other_rows: list[list[str]]) -> bool:
-    """Return whether the first row has a column's name where a word's row would have a tag."""
-    last_cell = first_row[-1]
-    is_also_a_tag = any(row[-1] == last_cell for row in other_rows)
-    if TAG_HEADING.search(last_cell) and not is_also_a_tag:
-        return True
+def _names_other_columns(first_row: list[str], other_rows: list[list[str]]) -> bool:
+    """Return whether the first row has a column's name where a word's row has a tag or an id."""
+    for index, cell in enumerate(first_row):
+        cells_below = [row[index] for row in other_rows]
+        if cell in cells_below or _WORD_NUMBER.fullmatch(cell):
+            continue
+        if _OTHER_HEADING.fullmatch(cell) or (index == 0 and _are_ids(cells_below)):
+            return True
     span_tag_columns = _find_span_tag_columns(other_rows)
     return any(not SPAN_TAG.fullmatch(first_row[column]) for column in span_tag_columns)
 
