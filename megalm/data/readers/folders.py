@@ -69,7 +69,8 @@ class DataFileFinder:
 
     Attributes:
         key: The flag or config key, for messages.
-        check_folders: Whether to refuse a folder in which a file of no known format may hold text.
+        check_folders: Whether to refuse a folder in which a file of no known format may hold text,
+            and two compressed copies of one file.
         skipped: The files in folders that were passed over so far, for a warning.
     """
 
@@ -88,19 +89,25 @@ class DataFileFinder:
         all_paths = []
         for match in _expand_glob(filesystem, pattern):
             all_paths += self._expand_path(filesystem, match)
-        paths = dict.fromkeys(all_paths)
+        paths = list(dict.fromkeys(all_paths))
+        self._check_no_copies(paths)
+        return paths
 
-        # A file beside its compressed copy would be read twice.
+    def _check_no_copies(self, paths: list[str]) -> None:
+        """Raise `UserError` if two paths differ only in compression, and so hold the same text.
+
+        Two compressed copies are refused only with `check_folders`, as a run under way may have
+        read both.
+        """
+        first_copies: dict[str, str] = {}  # by the path of the uncompressed file
         for path in paths:
             compression = split_extensions(path).compression
-            if not compression:
-                continue
-            uncompressed = path[: -len(compression)]
-            if uncompressed in paths:
+            uncompressed = path[: len(path) - len(compression)]
+            first = first_copies.setdefault(uncompressed, path)
+            if first != path and (self.check_folders or uncompressed in (first, path)):
                 raise UserError(
-                    f"{self.key}: {uncompressed} lies beside {path}. Name only one of the two."
+                    f"{self.key}: {first} lies beside {path}. Name only one of the two."
                 )
-        return list(paths)
 
     def _expand_path(self, filesystem: Any, path: str) -> list[str]:
         """Return the file itself, the shards of an MDS dataset, or a folder's data files."""

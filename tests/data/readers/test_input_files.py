@@ -150,3 +150,16 @@ def test_a_folder_passes_over_nothing_that_could_be_data(tmp_path, name):
     save(tmp_path / name, "?")
     with pytest.raises(UserError, match=f"no known format, such as .*{name}"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["", "*"])
+def test_two_compressed_copies_are_refused_unless_a_run_is_under_way(tmp_path, name):
+    for compression in (".gz", ".xz"):
+        save(tmp_path / "a.jsonl", jsonl(["1"]), compression)
+    names = [str(tmp_path / name)]
+    message = r"a\.jsonl\.gz lies beside .*a\.jsonl\.xz"
+    with pytest.raises(UserError, match=message):
+        list_files(names, "--input")
+    with pytest.raises(UserError, match=message):
+        list_files(names, "data.blend", check_folders=True)
+    assert len(list_files(names, "data.blend")) == 2
