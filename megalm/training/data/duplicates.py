@@ -80,8 +80,8 @@ def separate_duplicates(
     `resumed_record` is the record of the run that the job continues, and None for a new run.
 
     An older run, which split its sources by position, keeps its splits as they are. Raise
-    `UserError` if a new run's sources were tokenized in different ways, or if the rules empty a
-    blended source or the validation data.
+    `UserError` if the job has a new source and its sources were tokenized in different ways, or if
+    the rules empty a blended source or the validation data.
     """
     hasher = splits.hasher
     held_out = splits.validation + splits.test
@@ -90,16 +90,18 @@ def separate_duplicates(
     if resumed_record is None:
         if not held_out:
             return splits, DuplicateRecord()
-        if splits.train:
-            corpora = [split.corpus for split in splits.train + held_out]
-            check_tokenized_alike(corpora, hasher.tokenizer)
     elif not resumed_record.by_content or not (held_out or len(resumed_record.reserved)):
         return splits, resumed_record
+
+    has_new_source = resumed_record is None or (checkpoint and _adds_source(splits, checkpoint))
+    if has_new_source and splits.train and held_out:
+        corpora = [split.corpus for split in splits.train + held_out]
+        check_tokenized_alike(corpora, hasher.tokenizer)
 
     # Held-out text that is new to the weights is compared with all that they were trained on.
     held_out_set = _DocumentSet(held_out, hasher)
     seen = no_hashes()
-    if checkpoint and (resumed_record is None or _has_new_source(held_out, checkpoint)):
+    if checkpoint and (resumed_record is None or _has_new_held_out(held_out, checkpoint)):
         reindex_missing_sources(checkpoint, config.cache_dir)
         seen = _seen_in_any_run(checkpoint, splits, held_out_set, config, options)
     elif checkpoint:
@@ -143,7 +145,15 @@ def without_trained_documents(
     return _remove_hashes(held_out, seen, hasher, _NOT_SCORED)
 
 
-def _has_new_source(held_out: Sequence[SourceSplit], resume_point: Checkpoint) -> bool:
+def _adds_source(splits: RunSplits, resume_point: Checkpoint) -> bool:
+    """Return whether a resumed run has a training or held-out source that it did not have."""
+    fingerprints = {identity["fingerprint"] for identity in resume_point.data}
+    if any(split.corpus.fingerprint() not in fingerprints for split in splits.train):
+        return True
+    return _has_new_held_out(splits.validation + splits.test, resume_point)
+
+
+def _has_new_held_out(held_out: Sequence[SourceSplit], resume_point: Checkpoint) -> bool:
     """Return whether a resumed run holds out text of a source that it had not held out."""
     recorded = resume_point.held_out or {}
     fingerprints = {identity["fingerprint"] for split in recorded.values() for identity in split}

@@ -209,3 +209,29 @@ def test_sources_whose_copies_would_have_other_tokens_are_refused(file, flags):
     prepare_both("bpe", flags, "data.split=100,0,0")
     prepare_both("bpe", ["--split-sentences"])
     prepare_both("words", flags)
+
+
+@pytest.mark.extra
+def test_a_source_that_is_added_on_resuming_must_be_tokenized_alike(file, monkeypatch):
+    texts = [f"Text {number} begins.\nIt ends here." for number in range(80)]
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(texts, vocab_size=300, special_tokens=["<|endoftext|>"])
+    bpe.save("bpe.json")
+    for name, part, flags in (("a", texts[:50], []), ("b", texts[30:], ["--split-sentences"])):
+        Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in part))
+        arguments = ["--input", f"{name}.jsonl", "--output-prefix", name, *flags]
+        main(["preprocess", *arguments, "--tokenizer", "bpe.json"])
+    settings = "tokenizer.name=bpe.json", "data.blend=a_text_document", "data.split=80,20,0"
+    train(file, *settings, "train.steps=1")
+
+    resumed = *settings, "train.steps=3", "train.accept_changes=data"
+    both = "data.blend=[a_text_document,b_text_sentence]"
+    for addition in (both, "data.validation=b_text_sentence"):
+        with pytest.raises(UserError, match="by whole documents, and b_text_sentence"):
+            prepare(file, *resumed, addition)
+
+    # A run that already has both sources goes on.
+    with monkeypatch.context() as patch:
+        patch.setattr("megalm.training.data.duplicates.check_tokenized_alike", lambda *_: None)
+        train(file, *resumed, both, "train.steps=2")
+    assert find_checkpoint(train(file, *resumed, both)).progress.step == 3
