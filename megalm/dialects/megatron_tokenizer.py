@@ -94,7 +94,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--tokenizer-hf-no-include-special-tokens",
         action="store_true",
-        help="leave out what the tokenizer puts around each text, such as [CLS] and [SEP]",
+        help="leave out what the tokenizer puts around each text, such as [CLS] and [SEP]; "
+        "`bytes` keeps its start and end tokens",
     )
     group.add_argument("--dataset-impl", choices=("mmap",), help=SUPPRESS)
     hidden_flags = _WITHOUT_EFFECT | {flag: nargs for flag, (nargs, _) in _REFUSED.items()}

@@ -51,7 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--batch-bytes",
         type=arguments.number(int, 1, MOST_LENGTH),
-        help="the bytes in one forward pass; default: 16,384, and about 70,000 on a GPU",
+        help="the most bytes in one forward pass, or the entropy model's context if that is more; "
+        "default: 16,384, and about 70,000 on a GPU",
     )
     parser.add_argument(
         "--show",
