@@ -53,8 +53,9 @@ def candidates(config: RunConfig, layout: Layout, rows: int | None) -> list[list
     names = _allowed_names(config)
     compiles = can_compile(train.compile)
     if train.kernels == "mixed" and not compiles:
+        obstacle = "train.compile turns off" if train.compile is False else "fails here"
         raise UserError(
-            "train.kernels is mixed, but its layers need torch.compile, which fails here. "
+            f"train.kernels is mixed, but its layers need torch.compile, which {obstacle}. "
             "train.kernels=auto does without it."
         )
     tiers: list[list[KernelSet]] = []

@@ -11,6 +11,7 @@ import yaml
 import megalm
 from megalm.cli import main
 from megalm.data import demo
+from megalm.data.readers.record import ReadOptions
 from megalm.family.spec import get_spec
 from megalm.plan.recipe import corpus
 from tests.data.readers.sample_files import preprocess
@@ -153,6 +154,15 @@ def test_a_model_of_molecules_stays_small_on_a_large_budget(capsys, vast_corpus)
     write_molecules("molecules.csv")
     plan(capsys, "--flops", 1e20, family="bert", data="molecules.csv")
     assert megalm.load_config("run.yaml").model.hidden_size == 768
+
+
+def test_many_molecules_beside_fewer_and_longer_texts_are_planned_as_text():
+    write_molecules("molecules.csv")
+    prose = Path("corpus.jsonl").read_text().splitlines(keepends=True)[:100]
+    Path("prose.jsonl").write_text("".join(prose))
+    options = ReadOptions()
+    assert corpus.sample_corpus(["molecules.csv"], options, False).is_molecules
+    assert not corpus.sample_corpus(["molecules.csv", "prose.jsonl"], options, False).is_molecules
 
 
 def test_slower_gpus_get_a_smaller_model(capsys, vast_corpus):

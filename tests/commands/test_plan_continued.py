@@ -88,6 +88,17 @@ def test_the_replay_share(tmp_path, capsys, words, shares):
     assert [weight / sum(weights) for weight in weights] == pytest.approx(shares, abs=0.02)
 
 
+@pytest.mark.extra
+def test_an_encoders_few_long_replayed_texts_are_read_twice_an_epoch(tmp_path, capsys):
+    start = model(tmp_path, "bert")
+    texts = [json.dumps({"text": f"new {n}"}) + "\n" for n in range(3000)]
+    Path("new.jsonl").write_text("".join(texts))
+    plan(capsys, "--replay", "little.jsonl", "--flops", 1e11, start)
+    main(["check", "--config", "run.yaml", "--json"])
+    new, replayed = json.loads(capsys.readouterr().out)["epochs"].values()
+    assert replayed / new == pytest.approx(2, rel=0.3)
+
+
 def test_a_wide_model_gets_a_lower_rate_with_and_without_a_plan(tmp_path, capsys):
     config = hf.LlamaConfig(hidden_size=4096, vocab_size=1000, architectures=["LlamaForCausalLM"])
     config.save_pretrained("wide")

@@ -23,7 +23,7 @@ from megalm.plan.recipe.architectures import ENTROPY_MODEL
 from megalm.plan.recipe.choices import Choices
 from megalm.plan.recipe.corpus import CorpusSample, CorpusSize, sample_corpus
 from megalm.plan.recipe.planner import Allocation, Plan, plan_for_allocation, plan_for_flops
-from megalm.plan.recipe.sizing import Problem, iter_candidates
+from megalm.plan.recipe.sizing import Problem, estimate_samples, iter_candidates
 from megalm.plan.source_contents import SourceContents
 from megalm.plan.source_sizes import tokenized_excerpts
 from megalm.plan.speed import H100_TFLOPS, Cluster
@@ -180,23 +180,29 @@ def _start(
     has_new_tokenizer = tokenizer.fingerprint != own_tokenizer.fingerprint
     if not has_new_tokenizer and len(tokenizer) <= (initial.vocabulary or 0):
         choices.inherited["model.vocab_size"] = initial.vocabulary
+    start = continued.Start(_positions(choices), has_new_tokenizer)
     if not request.replay:
-        return continued.Start(_positions(choices), has_new_tokenizer)
+        return start
 
-    def count_tokens(name: str) -> float:
+    # A blend's weights count samples, whose number depends on the run's sequence length.
+    problem = _problem(request.family, choices, sample, tokenizer, start)
+    config = next(iter_candidates(problem)).config
+
+    def count_samples(name: str) -> float:
         if [name] == request.sources:  # it has been sampled already
-            return sample.size(tokenizer).tokens
-        return _sample(request, choices, [name], tokenizer).size(tokenizer).tokens
+            return estimate_samples(config, problem.corpus).samples
+        corpus = _sample(request, choices, [name], tokenizer).size(tokenizer)
+        return estimate_samples(config, corpus).samples
 
-    new = {absolute_source(name): count_tokens(name) for name in request.sources}
-    replay = {absolute_source(name): count_tokens(name) for name in request.replay}
+    new = {absolute_source(name): count_samples(name) for name in request.sources}
+    replay = {absolute_source(name): count_samples(name) for name in request.replay}
     for name in new.keys() & replay.keys():
         raise UserError(f"{name} is in both --data and --replay. Name it in only one.")
     share = request.replay_share or continued.affordable_replay_share(
         sum(new.values()), sum(replay.values())
     )
     continued.choose_blend(choices, new, replay, share)
-    return continued.Start(_positions(choices), has_new_tokenizer, share)
+    return replace(start, replay_share=share)
 
 
 def _problem(

@@ -22,23 +22,23 @@ class Start:
     replay_share: float = 0.0  # of the run's samples, how many are like its own training data
 
 
-def affordable_replay_share(new_tokens: float, replay_tokens: float) -> float:
+def affordable_replay_share(new_samples: float, replay_samples: float) -> float:
     """Return the rule's replay share, or a lower one if there is little text to replay.
 
     That text is then read at most twice for each epoch of the new data.
     """
-    most_tokens = _MAX_REPLAY_EPOCHS * replay_tokens
-    return min(rules.REPLAY_SHARE, most_tokens / (most_tokens + new_tokens))
+    most_samples = _MAX_REPLAY_EPOCHS * replay_samples
+    return min(rules.REPLAY_SHARE, most_samples / (most_samples + new_samples))
 
 
 def choose_blend(
     choices: Choices, new: Mapping[str, float], replay: Mapping[str, float], replay_share: float
 ) -> None:
-    """Blend the new sources and the replayed ones, each given with its number of tokens."""
+    """Blend the new sources and the replayed ones, each given with its number of samples."""
     blend: list[Any] = []
     for sources, share in ((new, 1 - replay_share), (replay, replay_share)):
-        for name, tokens in sources.items():
-            weight = _BLEND_PARTS * share * tokens / sum(sources.values())
+        for name, samples in sources.items():
+            weight = _BLEND_PARTS * share * samples / sum(sources.values())
             blend += [float(f"{weight:.3g}"), name]
     choices.choose(
         "data.blend", blend, f"{replay_share:.0%} replay, so that the model forgets less"

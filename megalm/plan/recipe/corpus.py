@@ -34,7 +34,7 @@ _INDEXED_DOCUMENTS = 20_000  # that are sampled of each indexed dataset
 _HASHED_TOKENS = 512  # of such a document
 _CHARACTERS_PER_TOKEN = 3.0  # assumed before there is a tokenizer
 _INSPECTED_DOCUMENTS = 1000  # that tell whether a source holds molecules
-_MOLECULE_SHARE = 0.9  # of the documents, for a corpus to count as molecules
+_MOLECULE_SHARE = 0.9  # of the characters, for a corpus to count as molecules
 
 
 class CorpusSize(NamedTuple):
@@ -69,7 +69,7 @@ class CorpusSample:
     @property
     def is_molecules(self) -> bool:
         """Whether the raw text and each decoded source consist of SMILES strings."""
-        sources = [texts for texts in (self.texts[:_INSPECTED_DOCUMENTS], *self.decoded) if texts]
+        sources = [texts for texts in (self.texts, *self.decoded) if texts]
         return bool(sources) and all(map(_are_molecules, sources))
 
     def decode_indexed(self, tokenizer: Tokenizer) -> None:
@@ -125,13 +125,15 @@ class CorpusSample:
 
 
 def _are_molecules(texts: list[str]) -> bool:
-    """Return whether nearly all the texts are SMILES strings."""
+    """Return whether nearly all characters of the texts are in SMILES strings."""
+    lengths = [len(text) for text in texts]
+    inspected = random.Random(0).choices(texts, weights=lengths, k=_INSPECTED_DOCUMENTS)
     molecules = [
         text
-        for text in map(str.strip, texts)
-        if len(text.split()) == 1 and not smiles.count_dropped_characters(text)
+        for text in map(str.strip, inspected)
+        if len(text.split(maxsplit=1)) == 1 and not smiles.count_dropped_characters(text)
     ]
-    return len(molecules) >= _MOLECULE_SHARE * len(texts)
+    return len(molecules) >= _MOLECULE_SHARE * len(inspected)
 
 
 def sample_corpus(

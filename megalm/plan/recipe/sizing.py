@@ -163,9 +163,8 @@ def _candidate(problem: Problem, width: int) -> Candidate:
 
     spec = get_spec(config.model)
     lengths = problem.corpus.lengths + spec.tokens_added_per_document()
-    samples, mean_length = _estimate_samples(config, problem.corpus)
+    samples, mean_length = estimate_samples(config, problem.corpus)
     sample_length = round(mean_length)
-    samples *= problem.corpus.tokens / problem.corpus.lengths.sum()
     sample_tokens = config.model.typical_sample_tokens(sample_length)
     epoch_tokens = training_share(config.data) * samples * sample_tokens
     if start:
@@ -194,8 +193,8 @@ def _candidate(problem: Problem, width: int) -> Candidate:
     )
 
 
-def _estimate_samples(config: RunConfig, corpus: CorpusSize) -> SampleEstimate:
-    """Return the training samples that the corpus's sampled documents give."""
+def estimate_samples(config: RunConfig, corpus: CorpusSize) -> SampleEstimate:
+    """Return the number and the mean length of the whole corpus's training samples."""
     spec = get_spec(config.model)
     seq_length = config.data.seq_length
     # A conversation is not cut to fill a sample, so such samples are shorter, and there are more.
@@ -209,7 +208,8 @@ def _estimate_samples(config: RunConfig, corpus: CorpusSize) -> SampleEstimate:
         parts.append(SampleEstimate(count, spec.mean_sample_length(lengths, seq_length)))
     samples = sum(part.samples for part in parts)
     positions = sum(part.samples * part.mean_length for part in parts)
-    return SampleEstimate(samples, positions / samples)
+    share_sampled = corpus.lengths.sum() / corpus.tokens
+    return SampleEstimate(samples / share_sampled, positions / samples)
 
 
 def _check_pinned_layout(config: RunConfig) -> None:
