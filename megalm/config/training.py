@@ -175,6 +175,13 @@ class TrainConfig(Section):
     accept_changes: Annotated[tuple[Literal["model", "tokenizer", "data"], ...], ONE_JOB] = ()
     """Lets a run [resume](cluster.md#resuming) despite changes, as in `model,tokenizer,data`."""
 
+    @field_validator("init_harmless_args", mode="before")
+    @classmethod
+    def _split_argument_names(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.replace(",", " ").split()
+        return value or ()
+
     @field_validator("accept_changes", mode="before")
     @classmethod
     def _split_accepted_changes(cls, value: Any) -> Any:

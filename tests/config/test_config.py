@@ -64,6 +64,11 @@ def test_an_override_changes_a_size_that_a_resolved_config_states(
     assert (model.ffn_width, model.vocab_size) == (width, vocabulary)
 
 
+@pytest.mark.parametrize("names", ["a_b,c", "[a_b, c]"])
+def test_harmless_arguments_need_no_brackets(names):
+    assert tiny_config(f"train.init_harmless_args={names}").train.init_harmless_args == ("a_b", "c")
+
+
 def test_a_null_override_unsets_only_its_own_key():
     assert tiny_config("train.tokens=5000").train.steps is None
     assert tiny_config("train.tokens=null").train.steps == tiny_config().train.steps == 100
