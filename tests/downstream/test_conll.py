@@ -98,6 +98,14 @@ def test_a_hash_among_parts_of_speech_is_a_word_or_is_refused(tmp_path):
         records_of(file)
 
 
+@pytest.mark.parametrize("tag", ["PER-B", "B", "PER"])
+def test_tags_in_the_first_column_are_known_in_any_spelling(tmp_path, tag):
+    file = tmp_path / "a.conll"
+    file.write_text(f"{tag} Anna\nO sees\nO him\n")
+    (record,) = records_of(file)
+    assert (record.example.words, record.label) == (["Anna", "sees", "him"], [tag, "O", "O"])
+
+
 @pytest.mark.parametrize("content", ["Anna B-PER\nsees O\n# end\n", "# sees\nB-PER Anna\nO sees\n"])
 def test_a_comment_of_two_words_among_entities_is_no_word(tmp_path, content):
     file = tmp_path / "a.conll"

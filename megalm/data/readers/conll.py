@@ -341,10 +341,16 @@ def _names_other_columns(first_row: list[str], other_rows: list[list[str]]) -> b
 
 
 def _has_tags_first(rows: list[list[str]]) -> bool:
-    """Return whether the first column has span tags, as in MIT's movie and restaurant corpora."""
-    first_cells = {row[0] for row in rows}
+    """Return whether the first of two columns has the tags, as in MIT's movie corpus.
+
+    That shows in tags such as `B-PER`, or, under any spelling, in `O` for half of the words.
+    """
+    first_cells = Counter(row[0] for row in rows)
     has_entities = any(cell.startswith(("B-", "I-")) for cell in first_cells)
-    return has_entities and all(map(SPAN_TAG.fullmatch, first_cells))
+    if has_entities and all(map(SPAN_TAG.fullmatch, first_cells)):
+        return True
+    second_cells = {row[1] for row in rows}
+    return 2 * first_cells["O"] >= len(rows) and len(first_cells) < len(second_cells)
 
 
 def _find_span_tag_columns(rows: list[list[str]]) -> list[int]:

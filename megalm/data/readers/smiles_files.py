@@ -125,6 +125,9 @@ def _detect_layout(lines: list[str], options: ReadOptions) -> _SmilesLayout:
         candidate = _SmilesLayout(
             header_lines=index + 1, separator=separator, column=column, names=names
         )
+        rows_below = [row for row in lines[index + 1 :] if not row.startswith("#")]
+        if line.startswith("#") and rows_below and not any(map(candidate.has_molecule, rows_below)):
+            continue  # it is a comment that mentions SMILES
         is_first = layout.header_lines == 0
         repeats_header = names == layout.names
         if is_first or (not repeats_header and candidate.has_molecule(next_line)):

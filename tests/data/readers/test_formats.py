@@ -70,6 +70,11 @@ def test_a_smiles_file_gives_its_molecules_under_any_header(tmp_path, head, line
         assert read(save(tmp_path / "a.SMI", change(content))) == MOLECULES
 
 
+@pytest.mark.parametrize("comment", ["# list of smiles", "# ZINC smiles", "# smiles name"])
+def test_a_comment_that_mentions_smiles_hides_no_molecule(tmp_path, comment):
+    assert read(save(tmp_path / "a.smi", f"{comment}\nCCO a\nCCC ethane\n")) == ["CCO", "CCC"]
+
+
 @pytest.mark.parametrize("above", ["CCO\n", "CCO ethanol\nCCN amine\n", "smiles\nCCO\n"])
 def test_molecules_above_a_header_are_not_taken_for_titles(tmp_path, above):
     *rejects, molecule = read(save(tmp_path / "a.smi", f"{above}id smiles\n1 CCC\n"))
