@@ -105,7 +105,7 @@ class LayerConfig(Section):
     norm_bias: bool = True
     """Whether a `layernorm` has a bias."""
     skip_first_norm: bool = False
-    """Leaves out the first layer's first norm, where the embeddings' norm comes just before it."""
+    """Leaves out the first layer's first norm. It is meant for use with `model.embedding_norm`."""
     qk_norm: bool = False
     """QK-norm: each head's queries and keys get a norm of the model's kind, before RoPE."""
     bias: bool = True

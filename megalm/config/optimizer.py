@@ -40,7 +40,7 @@ class OptimizerConfig(Section):
     """Whether weight decay also applies to biases and norms. Default: false; BLT: true."""
     decay_embeddings: bool = True
     """Whether weight decay applies to the embedding tables, BLT's n-gram tables among them. An
-    untied output layer always decays."""
+    untied output matrix always decays."""
     decay_ignores_peak: bool = False
     """Makes each update shrink the weights by the weight decay x learning rate / `optimizer.lr`."""
     clip: NonNegativeFloat = 1.0
@@ -102,7 +102,8 @@ class ScheduleConfig(Section):
     floor_share: Share | None = None
     """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
-    """For the `wsd` kinds, the share of the schedule, 0 to 1, in which the learning rate decays."""
+    """For the `wsd` kinds, the share of the schedule in which the learning rate decays: above 0,
+    and at most 1."""
     decay_shape: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
     """For `wsd`, the curve of the decay: `linear`, `cosine`, `exponential` or `minus_sqrt`."""
     cycle_share: float = Field(default=1.0, ge=1e-9)
