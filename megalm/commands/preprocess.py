@@ -38,10 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--json-keys",
     )
     parser.add_argument(
-        "--append-eod", action="store_true", help="end each document with the end token"
+        "--append-eod",
+        action="store_true",
+        help="end each document, except a conversation, with the end token",
     )
     parser.add_argument(
-        "--end-token", metavar="TOKEN", help="end each document with this special token"
+        "--end-token", metavar="TOKEN", help="as --append-eod, but with this special token"
     )
     parser.add_argument(
         "--split-sentences",

@@ -80,7 +80,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a hub name, folder, tokenizer.json, .model or vocab.txt; or `bytes`",
     )
     group.add_argument(
-        "--tokenizer-type", metavar="TYPE", help=f"not needed; one of {', '.join(_TYPES)}"
+        "--tokenizer-type",
+        metavar="TYPE",
+        help=f"one of {', '.join(_TYPES)}; default: by the tokenizer's files. With --vocab-file, "
+        "a WordPiece type says whether to lower-case, which is otherwise guessed",
     )
     group.add_argument(
         "--vocab-file",
