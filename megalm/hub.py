@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +42,7 @@ PROMPTING_FILES = (
     GENERATION_CONFIG,
 )
 TOKENIZER_FILES = ["*tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json"]
+_TOKENIZER_CODE = "tokenization_*.py"  # copied into an export, and never run
 
 
 def is_hub_name(path: Path) -> bool:
@@ -66,7 +68,23 @@ def model_folder(path: Path) -> Path:
 
 def download_without_weights(name: str) -> Path:
     """Download a model's settings and tokenizer, and return their folder in the Hub's cache."""
-    return download(name, [*_SETTINGS, *_SUBFOLDERS, *TOKENIZER_FILES, *PROMPTING_FILES])
+    tokenizer_files = [*TOKENIZER_FILES, *PROMPTING_FILES, _TOKENIZER_CODE]
+    return download(name, [*_SETTINGS, *_SUBFOLDERS, *tokenizer_files])
+
+
+def copy_tokenizer_code(source: Path, folder: Path) -> None:
+    """Copy the Python files that the tokenizer's `auto_map` names, as `module.Class`."""
+    config_file = source / "tokenizer_config.json"
+    auto_map = read_json(config_file).get("auto_map") if config_file.is_file() else None
+    # An older file has only the list of the tokenizer's classes.
+    class_references = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    for class_reference in class_references or ():
+        if not class_reference:  # the slow or the fast class may be absent
+            continue
+        module_name = Path(class_reference).name.partition(".")[0]
+        module_file = source / f"{module_name}.py"
+        if module_file.is_file():
+            shutil.copyfile(module_file, folder / module_file.name)
 
 
 def containing_folder(path: Path) -> Path:

@@ -198,16 +198,4 @@ def _save_model(model: Any, loader: ModelLoader, max_length: int, folder: Path) 
     loader.tokenizer.model_max_length = max_length
     loader.tokenizer.save_pretrained(folder)
     adapt_for_transformers4(folder, source=loader.folder)
-    _copy_tokenizer_code(loader, folder)
-
-
-def _copy_tokenizer_code(loader: ModelLoader, folder: Path) -> None:
-    """Copy the Python files that the tokenizer's `auto_map` names, as `module.Class`."""
-    auto_map = loader.tokenizer.init_kwargs.get("auto_map", {})
-    for class_reference in auto_map.get("AutoTokenizer", ()):
-        if not class_reference:  # the slow or the fast class may be absent
-            continue
-        module_name = Path(class_reference).name.partition(".")[0]
-        module_file = loader.folder / f"{module_name}.py"
-        if module_file.is_file():
-            shutil.copyfile(module_file, folder / module_file.name)
+    hub.copy_tokenizer_code(loader.folder, folder)

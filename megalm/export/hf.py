@@ -161,11 +161,12 @@ def _save_generation_config(loaded: LoadedModel, folder: Path, *, is_imported: b
 
 def _copy_tokenizer_files(source: Path, folder: Path) -> None:
     """Copy an imported model's tokenizer, chat template and generation config."""
-    names = {*hub.PROMPTING_FILES, f"{_TOKENIZER_MODULE}.py"}
+    names = set(hub.PROMPTING_FILES)
     names.update(file.name for file in source.glob("*.model"))  # SentencePiece's
     for name in names:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
+    hub.copy_tokenizer_code(source, folder)
 
 
 def _remove_saved_paths(folder: Path) -> None:

@@ -350,3 +350,14 @@ def test_hub_model_gives_its_logits_and_exports_unchanged(tmp_path, name):
     assert (
         len({str(hf.AutoTokenizer.from_pretrained(f)(text).input_ids) for f in (name, folder)}) == 1
     )
+
+
+@pytest.mark.extra
+def test_an_export_keeps_the_code_of_an_imported_tokenizer(tmp_path):
+    source = tmp_path / "source"
+    save_hf_model(source, "llama")
+    load_tokenizer(str(write_vocabulary(tmp_path))).save(source)
+    (source / "tokenization_own.py").write_text("raise SystemExit  # it must not be run\n")
+    settings = {"auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "Own"}))
+    assert (export(source, tmp_path / "hub") / "tokenization_own.py").is_file()
