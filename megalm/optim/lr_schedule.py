@@ -235,7 +235,8 @@ def _ratio_after_warmup(schedule: ScheduleConfig, position: _Position, floor_rat
     if schedule.kind == "constant":
         return 1.0
     has_floor_steps = schedule.floor_steps or schedule.floor_share
-    if has_floor_steps and position.now >= position.decay_end:
+    is_at_peak = position.now == position.warmup_end  # reached even if the floor has begun
+    if has_floor_steps and position.now >= position.decay_end and not is_at_peak:
         return floor_ratio
     if schedule.kind == "inverse_power":
         return _inverse_power_ratio(schedule, position, floor_ratio)
