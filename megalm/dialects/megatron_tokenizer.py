@@ -138,12 +138,22 @@ def tokenizer_from_flags(args: Namespace) -> Tokenizer:
         with explain_tokenizer_errors(str(args.vocab_file)):
             return load_vocabulary_file(args.vocab_file, lowercase)
     name = args.tokenizer_model or PUBLISHED_VOCABULARIES[tokenizer_type]
+    if is_misplaced_vocabulary(tokenizer_type, name):
+        raise UserError(f"{tokenizer_type} takes its vocabulary in --vocab-file: {name}.")
     if tokenizer_type in SENTENCEPIECE_TYPES:
         file = expand_path(name, "--tokenizer-model")
         if file.is_file():  # it is a SentencePiece model, whatever its extension
             with explain_tokenizer_errors(name):
                 return SentencePieceTokenizer(name, file, {})
     return load_tokenizer(name)
+
+
+def is_misplaced_vocabulary(tokenizer_type: str, tokenizer_model: str) -> bool:
+    """Return whether `--tokenizer-model` names a WordPiece type's vocabulary file.
+
+    The file would be read without the type, which says whether to lower-case.
+    """
+    return tokenizer_type.startswith("BertWordPiece") and tokenizer_model.lower().endswith(".txt")
 
 
 def _tokenizer_type(args: Namespace) -> str:

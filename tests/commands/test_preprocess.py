@@ -146,6 +146,13 @@ def test_a_local_vocabulary_file_is_the_one_used(tmp_path):
         ]
 
 
+def test_a_wordpiece_types_vocabulary_is_refused_as_a_tokenizer_model(tmp_path, capsys):
+    flags = ["--tokenizer-type=BertWordPieceCase", "--tokenizer-model", tmp_path / "vocab.txt"]
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, jsonl(["W5 w6"]), *flags, tokenizer=None)
+    assert "takes its vocabulary in --vocab-file" in capsys.readouterr().err
+
+
 def test_megatrons_gpt2_and_sentencepiece_types_give_the_librarys_ids(tmp_path):
     texts = demo.documents()[:40]
     backend = tokenizers.Tokenizer.from_str(load_tokenizer("demo:bpe").serialize().decode())

@@ -191,6 +191,11 @@ def test_only_raw_text_gets_an_end_token(tmp_path, monkeypatch, source, is_raw):
     assert config_of_flags(f"{TINY} --data-path {source}").model.rows.append_end == is_raw
 
 
+def test_a_wordpiece_types_vocabulary_is_refused_as_a_tokenizer_model():
+    with pytest.raises(UserError, match="takes its vocabulary in --vocab-file"):
+        config_of_flags(f"{TINY} --tokenizer-type BertWordPieceCase --tokenizer-model vocab.txt")
+
+
 def test_flag_that_megatron_lm_would_not_apply_is_refused():
     for flags, family, refused in (
         ("--openai-gelu --disable-bias-linear", "gpt", "--openai-gelu"),

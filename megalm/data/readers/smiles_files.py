@@ -6,6 +6,7 @@ that has all of its columns.
 """
 
 import re
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
@@ -113,6 +114,7 @@ def _detect_layout(lines: list[str], options: ReadOptions) -> _SmilesLayout:
     molecules and has a molecule below it, or else the first line that names that column.
     """
     layout = _SmilesLayout()
+    molecules_without_header = _count_molecules(layout, lines)
     # "C" is a molecule, so that the last line too counts as having one below it.
     for index, (line, next_line) in enumerate(pairwise([*lines, "C"])):
         separator, names = split_header(line)
@@ -121,18 +123,32 @@ def _detect_layout(lines: list[str], options: ReadOptions) -> _SmilesLayout:
             key = None  # look for the usual names instead
         if not candidate_columns(names, key) or layout.has_molecule(line):
             continue
+        is_comment = line.startswith("#")
+        if is_comment and len(candidate_columns(names, key)) > 1:
+            continue
         (column,) = find_columns(names, [key])
         candidate = _SmilesLayout(
             header_lines=index + 1, separator=separator, column=column, names=names
         )
-        rows_below = [row for row in lines[index + 1 :] if not row.startswith("#")]
-        if line.startswith("#") and rows_below and not any(map(candidate.has_molecule, rows_below)):
-            continue  # it is a comment that mentions SMILES
+        if is_comment and _count_molecules(candidate, lines) < molecules_without_header:
+            continue  # it only mentions SMILES
         is_first = layout.header_lines == 0
         repeats_header = names == layout.names
         if is_first or (not repeats_header and candidate.has_molecule(next_line)):
             layout = candidate
     return layout
+
+
+def _count_molecules(layout: _SmilesLayout, lines: list[str]) -> int:
+    """Return how many lines have a molecule whose rings all close, unlike an id such as NSC1."""
+    count = 0
+    for line in lines:
+        if line.startswith("#") or not layout.has_molecule(line):
+            continue
+        without_atoms = re.sub(_ATOM, "", layout.molecule_in(line))
+        if all(without_atoms.count(digit) % 2 == 0 for digit in string.digits):
+            count += 1
+    return count
 
 
 def _reject_molecules_in_titles(titles: list[tuple[int, str]]) -> Iterator[Reject]:

@@ -18,7 +18,11 @@ from megalm.data.paths import indexed_prefix
 from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.input_files import is_url
 from megalm.dialects.megatron.flags import TrackedFlags
-from megalm.dialects.megatron_tokenizer import PUBLISHED_VOCABULARIES, SENTENCEPIECE_TYPES
+from megalm.dialects.megatron_tokenizer import (
+    PUBLISHED_VOCABULARIES,
+    SENTENCEPIECE_TYPES,
+    is_misplaced_vocabulary,
+)
 from megalm.errors import UserError
 
 _GPT2 = "GPT2BPETokenizer"
@@ -101,7 +105,10 @@ def _tokenizer_name(flags: TrackedFlags, tokenizer_type: str) -> str | None:
             flags.translation.refusals.append(f"{_GPT2} needs both --vocab-file and --merge-file")
         if vocab_file or merge_file:
             return f"bpe:{vocab_file},{merge_file}"
-    return flags["tokenizer-model"] or PUBLISHED_VOCABULARIES[tokenizer_type]
+    name = flags["tokenizer-model"] or PUBLISHED_VOCABULARIES[tokenizer_type]
+    if "tokenizer-type" in flags and is_misplaced_vocabulary(tokenizer_type, name):
+        flags.refuse("tokenizer-model", f"{tokenizer_type} takes its vocabulary in --vocab-file")
+    return name
 
 
 def _translate_null_tokenizer(flags: TrackedFlags, vocab_multiple: int) -> None:

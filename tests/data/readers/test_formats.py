@@ -70,9 +70,18 @@ def test_a_smiles_file_gives_its_molecules_under_any_header(tmp_path, head, line
         assert read(save(tmp_path / "a.SMI", change(content))) == MOLECULES
 
 
-@pytest.mark.parametrize("comment", ["# list of smiles", "# ZINC smiles", "# smiles name"])
-def test_a_comment_that_mentions_smiles_hides_no_molecule(tmp_path, comment):
-    assert read(save(tmp_path / "a.smi", f"{comment}\nCCO a\nCCC ethane\n")) == ["CCO", "CCC"]
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# list of smiles\nCCO a\nC1CC1 b\n",
+        "# smiles name\nCCO a\nC1CC1 b\n",
+        "# NCI SMILES\nCCO NSC1\nC1CC1 NSC2\n",
+        "#id smiles\nNSC1 CCO\nNSC2 C1CC1\n",
+        "# SMILES taken from the text of a patent\nCCO\nC1CC1\n",
+    ],
+)
+def test_a_comment_that_mentions_smiles_hides_no_molecule(tmp_path, content):
+    assert read(save(tmp_path / "a.smi", content)) == ["CCO", "C1CC1"]
 
 
 @pytest.mark.parametrize("above", ["CCO\n", "CCO ethanol\nCCN amine\n", "smiles\nCCO\n"])
