@@ -98,7 +98,8 @@ class ScheduleConfig(Section):
     """The final learning rate for `optimizer.embedding_lr`. Default: as `schedule.final_lr` or
     `schedule.final_ratio` gives it."""
     floor_steps: NonNegativeInt = 0
-    """The steps at the end of the run that stay at the final learning rate."""
+    """The steps at the end of the run that stay at the final learning rate. Under `constant`, that
+    is the peak."""
     floor_share: Share | None = None
     """The share of the run, 0 to 1, at the final learning rate, in place of `floor_steps`."""
     decay_share: float = Field(default=0.1, gt=0, le=1)
