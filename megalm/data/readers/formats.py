@@ -20,7 +20,7 @@ from megalm.data.readers.json_files import read_json_array, read_jsonl
 from megalm.data.readers.mds import read_mds
 from megalm.data.readers.plain_text import read_text
 from megalm.data.readers.record import ReadOptions, Record
-from megalm.data.readers.smiles_files import read_smiles, split_header
+from megalm.data.readers.smiles_files import are_mostly_molecules, read_smiles, split_header
 from megalm.data.readers.tables import read_table
 from megalm.errors import UserError
 
@@ -144,11 +144,13 @@ def _detect_text_format(head: str) -> str:
     """Return the format of a file that is named as plain text: jsonl, csv, smi or text."""
     if _OPENS_JSON_OBJECT.match(head):
         return "jsonl"
-    separator, names = split_header(head.partition("\n")[0])
+    first_line, *other_lines = head.split("\n")
+    separator, names = split_header(first_line)
     names = [normalize_name(name) for name in names]
     if separator == "\t" and ("text" in names or "smiles" in names):
         return "csv"
-    if names[:1] == ["smiles"] and len(names) <= _MAX_SMILES_HEADER_WORDS:
+    has_smiles_header = names[:1] == ["smiles"] and len(names) <= _MAX_SMILES_HEADER_WORDS
+    if has_smiles_header and are_mostly_molecules(other_lines):
         return "smi"
     return "text"
 

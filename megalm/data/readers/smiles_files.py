@@ -107,6 +107,13 @@ def split_header(line: str) -> tuple[str | None, list[str]]:
     return separator, [cell.strip("\"'# \n") for cell in cells]
 
 
+def are_mostly_molecules(lines: list[str]) -> bool:
+    """Return whether over half of the lines with content begin with a molecule."""
+    rows = [line for line in lines if line.strip() and not line.startswith("#")]
+    molecules = [row for row in rows if _SmilesLayout().has_molecule(row)]
+    return 2 * len(molecules) > len(rows) or not rows
+
+
 def _detect_layout(lines: list[str], options: ReadOptions) -> _SmilesLayout:
     """Return the layout that the first lines show, which is the default if none is a header.
 

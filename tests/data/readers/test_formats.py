@@ -84,6 +84,11 @@ def test_a_comment_that_mentions_smiles_hides_no_molecule(tmp_path, content):
     assert read(save(tmp_path / "a.smi", content)) == ["CCO", "C1CC1"]
 
 
+def test_prose_under_the_title_smiles_is_no_file_of_molecules(tmp_path):
+    texts = read(save(tmp_path / "a.txt", "Smiles\nI saw her at the gate.\nShe was waiting.\n"))
+    assert "She was waiting." in " ".join(texts)
+
+
 @pytest.mark.parametrize("above", ["CCO\n", "CCO ethanol\nCCN amine\n", "smiles\nCCO\n"])
 def test_molecules_above_a_header_are_not_taken_for_titles(tmp_path, above):
     *rejects, molecule = read(save(tmp_path / "a.smi", f"{above}id smiles\n1 CCC\n"))
