@@ -311,5 +311,5 @@ def _describe_attention(job: Job) -> str:
     if "cuDNN attention" in job.kernels.describe():
         return "cuDNN, through Transformer Engine"
     if flash_supports(DTYPES[job.config.train.precision], _HEAD_DIM):
-        return "torch's: cuDNN for full sequences, FlashAttention for others"
+        return "torch's FlashAttention, or another kernel where that suits a micro-batch better"
     return "torch's SDPA"
