@@ -86,9 +86,15 @@ def _with_shortened_lengths(config: RunConfig, run_steps: int) -> RunConfig:
 def _with_warmup_inside_hours(config: RunConfig, schedule_hours: float) -> RunConfig:
     """Return a config that has `schedule.hours`, with a warmup that ends within `train.hours`.
 
-    Raise `UserError` if the warmup is too long and may not be shortened.
+    Raise `UserError` if the warmup is too long and may not be shortened, or if the schedule needs
+    one and has none.
     """
     warmup_hours = warmup_length(config)
+    if config.schedule.kind == "inverse_power" and not warmup_hours:
+        raise UserError(
+            "By the clock, inverse_power needs a warmup, or its rate falls to the final one at "
+            "once. Set schedule.warmup_share above 0."
+        )
     run_hours = config.train.hours
     if run_hours is None or warmup_hours < run_hours:
         return config

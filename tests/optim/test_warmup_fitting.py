@@ -134,6 +134,12 @@ def test_a_resumed_run_that_is_cut_short_keeps_its_warm_up(file, hours):
     assert rates == pytest.approx([0, 3e-4, 6e-4])
 
 
+def test_an_inverse_power_by_the_clock_needs_a_warm_up(file):
+    schedule = "schedule={kind: inverse_power, hours: 1, warmup_share: 0}"
+    with pytest.raises(megalm.UserError, match="inverse_power needs a warmup"):
+        with_adjusted_warmup(megalm.load_config(file, [schedule]))
+
+
 def test_a_warm_up_that_is_a_share_is_not_taken_for_the_default(file):
     edit_config(file, schedule={"warmup_steps": None, "warmup_share": 0.3})
     config = with_adjusted_warmup(megalm.load_config(file, ["train.steps=150"]))
