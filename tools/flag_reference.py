@@ -15,9 +15,9 @@ not here is refused. The defaults are Megatron-LM's, though its newer releases h
 `--split` and `--eval-interval`. The keys are [megalm's](config.md).
 `tools/flag_reference.py` writes this page.
 
-Some of the mapped and ignored flags are [still refused](dialects.md#megatron-lm) with certain
-values, or beside certain other flags. Among them are `--dataloader-type`, `--no-fp8-wgrad`,
-`--first-last-layers-bf16` and `--no-create-attention-mask-in-dataloader`.
+Some of the mapped and ignored flags are still refused with certain values, or beside certain other
+flags. Among them are `--dataloader-type`, `--no-fp8-wgrad`, `--first-last-layers-bf16` and
+`--no-create-attention-mask-in-dataloader`. `megalm check` gives the reason.
 
 | Flags | What becomes of them |
 |---|---|
