@@ -153,7 +153,9 @@ def is_misplaced_vocabulary(tokenizer_type: str, tokenizer_model: str) -> bool:
 
     The file would be read without the type, which says whether to lower-case.
     """
-    return tokenizer_type.startswith("BertWordPiece") and tokenizer_model.lower().endswith(".txt")
+    states_case = tokenizer_model.startswith(("wordpiece-cased:", "wordpiece-uncased:"))
+    is_bare_file = tokenizer_model.lower().endswith(".txt") and not states_case
+    return tokenizer_type.startswith("BertWordPiece") and is_bare_file
 
 
 def _tokenizer_type(args: Namespace) -> str:

@@ -27,8 +27,6 @@ _SUPERSEDED = {
     "schedule.kind": ["schedule.power", "schedule.cycle_share", "schedule.decay_shape"],
     "model.ffn_size": ["model.experts.ffn_size"],
     "model.ffn_scale": ["model.ffn_size", "model.experts.ffn_size"],
-    "model.ffn_multiple": ["model.ffn_size", "model.experts.ffn_size"],
-    "model.vocab_multiple": ["model.vocab_size"],
     "model.patching.mode": [
         f"model.patching.{key}"
         for key in ("threshold", "monotonic", "min_rise", "size", "entropy_model")
@@ -47,8 +45,6 @@ _ONLY_IF_CHANGED = (
     "schedule.kind",
     "model.ffn_size",
     "model.ffn_scale",
-    "model.ffn_multiple",
-    "model.vocab_multiple",
     "model.patching.mode",
     "train.recompute",
     "train.init_from",

@@ -4,6 +4,7 @@ This module imports no torch, so that the estimate of speed follows the same rul
 """
 
 from megalm.config import Layout, RunConfig
+from megalm.config.model import MAX_FLASH_CHANNELS
 
 
 def graphs_obstacle(
@@ -20,7 +21,10 @@ def graphs_obstacle(
         return "train.compile is false"
     # Without FlashAttention, the attention's launches depend on the segments' lengths.
     if not has_flash:
-        return "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most 192 channels"
+        return (
+            "they need a GPU from Ampere on, 16 bits or fewer, and heads of at most "
+            f"{MAX_FLASH_CHANNELS} channels"
+        )
     if config.model.experts is not None:
         return "model.experts gives tensors whose sizes vary"
     if layout.tensor * layout.context * layout.pipeline > 1:

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -108,7 +108,7 @@ def open_job(config: RunConfig, layout: Layout, yields_steps: bool) -> Iterator[
 
         stop_reason = None
         if job.resume_from is None or _has_steps_left(job.resume_from.progress, job.config):
-            _check_not_aborted(job)
+            _check_not_aborted(job, copier)
             services = _JobServices(coordinator, stopper, watchdog, copier, suite)
             with (
                 _open_trainer(job, services, take_over_run_folder, yields_steps) as trainer,
@@ -141,7 +141,8 @@ def _copying_checkpoints(
         try:
             yield copier
         except RunAborted:
-            with watchdog.paused():
+            # A failed upload has been logged, and must not hide why the run has ended.
+            with watchdog.paused(), suppress(TrainingError):
                 copier.finish()
             raise
         with watchdog.paused():
@@ -229,7 +230,7 @@ def _check_ranks_agree(job: Job, coordinator: Coordinator) -> None:
     require_agreement(coordinator, kernel_labels, "their kernels")
 
 
-def _check_not_aborted(job: Job) -> None:
+def _check_not_aborted(job: Job, copier: CheckpointCopier) -> None:
     """Raise `RunAborted` if the job resumes a checkpoint at which `eval.abort_above` ends the run.
 
     A requeued job would otherwise train on to the next evaluation, again and again.
@@ -239,6 +240,7 @@ def _check_not_aborted(job: Job) -> None:
         return
     error = abort_error(job.config.eval, checkpoint.progress, checkpoint.validation_loss)
     if error:
+        copier.add(checkpoint.folder)  # the last job may have failed to copy it
         raise error
 
 

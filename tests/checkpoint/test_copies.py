@@ -135,6 +135,15 @@ def test_a_job_that_its_validation_loss_ends_waits_for_its_copy(tmp_path, monkey
 
 
 @pytest.mark.extra
+def test_an_aborted_runs_next_job_makes_a_missing_copy(tmp_path):
+    file = write_config(tmp_path, "gpt")
+    for bucket in ("null", tmp_path / "bucket"):
+        with pytest.raises(TrainingError, match=r"above eval\.abort_above"):
+            train(file, "eval={every: 2, abort_above: 0.1}", f"checkpoint.copy_to={bucket}")
+    assert copied_steps(tmp_path / "bucket") == [2]
+
+
+@pytest.mark.extra
 def test_stalled_copy_times_out(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFileSystem, "put_file", lambda *_, **__: threading.Event().wait(60))
     settings = (f"checkpoint.copy_to={tmp_path}/bucket", "run.timeout_minutes=0.08")

@@ -48,20 +48,14 @@ def test_overrides_take_numbers_lists_and_text():
 
 
 @pytest.mark.parametrize(
-    ("override", "width", "vocabulary"),
-    [
-        ("model.ffn_size=96", 96, 300),
-        ("model.ffn_scale=2", 512, 300),
-        ("model.vocab_multiple=128", 32, 384),
-    ],
+    ("override", "width"),
+    [("model.ffn_size=96", 96), ("model.ffn_scale=2", 512), ("model.ffn_multiple=8", 32)],
 )
-def test_an_override_changes_a_size_that_a_resolved_config_states(
-    tmp_path, override, width, vocabulary
-):
+def test_an_override_changes_a_width_that_a_resolved_config_states(tmp_path, override, width):
     config = tiny_config("model={hidden_size: 64, experts: {count: 4, ffn_size: 32}}")
     (tmp_path / "resolved.yaml").write_text(dump_config(config.resolve_defaults(300)))
     model = megalm.load_config(tmp_path / "resolved.yaml", [override]).resolve_defaults(300).model
-    assert (model.ffn_width, model.vocab_size) == (width, vocabulary)
+    assert model.ffn_width == width
 
 
 @pytest.mark.parametrize("names", ["a_b,c", "[a_b, c]"])

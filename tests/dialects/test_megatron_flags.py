@@ -178,6 +178,8 @@ def test_flags_have_megatrons_meaning(flags, expected):
         ("texts/*.jsonl", True),
         ("$TEXTS/a.jsonl", True),
         ("https://example.org/a.jsonl.gz?sig=1", True),
+        ("s3://bucket/texts/", True),
+        ("s3://bucket/texts/*", True),
         ("indexed", False),
         ("absent_text_document", False),
         ("s3://bucket/pile_text_document", False),
@@ -194,6 +196,9 @@ def test_only_raw_text_gets_an_end_token(tmp_path, monkeypatch, source, is_raw):
 def test_a_wordpiece_types_vocabulary_is_refused_as_a_tokenizer_model():
     with pytest.raises(UserError, match="takes its vocabulary in --vocab-file"):
         config_of_flags(f"{TINY} --tokenizer-type BertWordPieceCase --tokenizer-model vocab.txt")
+    cased = "wordpiece-cased:vocab.txt"
+    config = config_of_flags(f"{TINY} --tokenizer-type BertWordPieceCase --tokenizer-model {cased}")
+    assert config.tokenizer.name == cased
 
 
 def test_flag_that_megatron_lm_would_not_apply_is_refused():

@@ -98,6 +98,14 @@ def test_a_hash_among_parts_of_speech_is_a_word_or_is_refused(tmp_path):
         records_of(file)
 
 
+def test_a_numbered_first_word_is_no_header(tmp_path):
+    file = tmp_path / "a.conllu"
+    rows = "1 Word word PROPN NNP _ 2 nmod:poss _ _\n2 menu menu NOUN NN _ 0 root _ _\n"
+    file.write_text(rows.replace(" ", "\t"))
+    (record,) = records_of(file)
+    assert (record.example.words, record.label) == (["Word", "menu"], ["PROPN", "NOUN"])
+
+
 @pytest.mark.parametrize("tag", ["PER-B", "B", "PER"])
 def test_tags_in_the_first_column_are_known_in_any_spelling(tmp_path, tag):
     file = tmp_path / "a.conll"

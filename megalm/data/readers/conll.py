@@ -261,7 +261,8 @@ def _detect_layout(head: list[str]) -> _ConllLayout:
 
     first_row = rows[0]
     word_columns = [index for index, cell in enumerate(first_row) if cell.lower() in _WORD_HEADINGS]
-    if word_columns and _names_other_columns(first_row, rows[1:]):
+    is_numbered_word = is_numbered and bool(_WORD_NUMBER.fullmatch(first_row[0]))
+    if word_columns and not is_numbered_word and _names_other_columns(first_row, rows[1:]):
         names = list(first_row)
         names[word_columns[0]] = WORDS
         if may_be_conll_u and [name.lower() for name in names[1:4]] == _CONLL_U_NAMES[1:4]:

@@ -108,9 +108,10 @@ def split_header(line: str) -> tuple[str | None, list[str]]:
 
 
 def are_mostly_molecules(lines: list[str]) -> bool:
-    """Return whether over half of the lines with content begin with a molecule."""
+    """Return whether over half of the lines with content are one word or begin with a molecule."""
     rows = [line for line in lines if line.strip() and not line.startswith("#")]
-    molecules = [row for row in rows if _SmilesLayout().has_molecule(row)]
+    layout = _SmilesLayout()
+    molecules = [row for row in rows if len(row.split()) == 1 or layout.has_molecule(row)]
     return 2 * len(molecules) > len(rows) or not rows
 
 

@@ -53,7 +53,8 @@ def translate(flags: TrackedFlags, family: str) -> None:
 def _is_raw_text(source: str) -> bool:
     """Return whether a source is text, and not an indexed dataset.
 
-    A URL, and a path that is not on this machine, count as text if their extension says so.
+    A URL, and a path that is not on this machine, count as text if they have the extension of a
+    text file, or are spelt as a glob or a folder.
     """
     if source == DEMO_TEXT:
         return True
@@ -61,7 +62,8 @@ def _is_raw_text(source: str) -> bool:
         if not is_url(expand_name(source, "data.blend")):
             return indexed_prefix(source, "data.blend") is None
     path = source.partition("?")[0]
-    return format_from_name(path) is not None
+    is_glob = "*" in path.rpartition("@")[2]  # a password may hold a star too
+    return format_from_name(path) is not None or is_glob or path.endswith("/")
 
 
 def _translate_tokenizer(flags: TrackedFlags, family: str) -> None:

@@ -87,6 +87,8 @@ def test_a_comment_that_mentions_smiles_hides_no_molecule(tmp_path, content):
 def test_prose_under_the_title_smiles_is_no_file_of_molecules(tmp_path):
     texts = read(save(tmp_path / "a.txt", "Smiles\nI saw her at the gate.\nShe was waiting.\n"))
     assert "She was waiting." in " ".join(texts)
+    polymers = ["CCO", "C{-}CO", "C{n}C"]
+    assert read(save(tmp_path / "b.txt", "\n".join(["smiles", *polymers]))) == polymers
 
 
 @pytest.mark.parametrize("above", ["CCO\n", "CCO ethanol\nCCN amine\n", "smiles\nCCO\n"])

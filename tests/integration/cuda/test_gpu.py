@@ -261,9 +261,10 @@ def test_full_size_models_learn_real_text(
             "schedule.warmup_steps=20",
         )
         log = capsys.readouterr().out
-        # On some GPUs, cuDNN would round BERT's dropout rate.
-        should_use_cudnn = kernels == "te" and "would round the dropout rate" not in log
-        assert (CUDNN_MESSAGE in log) == should_use_cudnn
+        if kernels == "te" and example == "bert-base":  # some GPUs' cuDNN would round its dropout
+            assert CUDNN_MESSAGE in log or "would round the dropout rate" in log
+        else:
+            assert (CUDNN_MESSAGE in log) == (kernels == "te")
         assert series(run, "skipped_updates")[-1] < 10
         assert series(run, "eval_loss")[-1] < 0.75 * series(run, "loss")[0]
         last_losses[kernels] = series(run, "loss")[-1]
