@@ -141,7 +141,7 @@ def add_overrides(parser: ArgumentParser, example: str) -> None:
         nargs="*",
         default=[],
         metavar="key=value",
-        help=f"config keys to set, such as {example}",
+        help=f"overrides of config keys, such as {example}",
     )
 
 

@@ -62,7 +62,7 @@ def run(args: Namespace) -> None:
 
 def add_info_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("prefixes", nargs="+", metavar="PREFIX", help="indexed prefixes, globs or folders")
+    add("prefixes", nargs="+", metavar="PREFIX", help="indexed datasets, globs or folders")
     add(
         "--tokenizer",
         "--tokenizer-model",
@@ -84,7 +84,7 @@ def add_info_arguments(parser: ArgumentParser) -> None:
 
 def add_merge_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("prefixes", nargs="*", metavar="PREFIX", help="indexed prefixes, globs or folders")
+    add("prefixes", nargs="*", metavar="PREFIX", help="indexed datasets, globs or folders")
     add(
         "--input",
         nargs="+",

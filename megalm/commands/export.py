@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=str.lower,
         choices=("transformers", "meta"),
         default="transformers",
-        help="meta writes the files of Meta's code for byte models; default: transformers",
+        help="meta writes the files of Meta's BLT code; default: transformers",
     )
     parser.add_argument(
         "--dtype",

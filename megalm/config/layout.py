@@ -145,7 +145,7 @@ def _data_parallel_size(config: RunConfig, world_size: int) -> int:
         raise UserError(
             f"parallel.tensor ({parallel.tensor}) x parallel.pipeline ({parallel.pipeline})"
             f"{_context_factor_text(config)} needs a multiple of {parallel.replica_ranks} "
-            f"processes, and there are {world_size}. Launch them with torchrun --nproc-per-node, "
+            f"ranks, and there are {world_size}. Launch them with torchrun --nproc-per-node, "
             "or lower the sizes."
         )
     return world_size // parallel.replica_ranks
@@ -172,7 +172,7 @@ def _check_expert_size(config: RunConfig, data: int) -> None:
     if ranks % size:
         raise UserError(
             f"parallel.expert ({size}) must divide the {data} data-parallel rank(s)"
-            f"{_context_factor_text(config)}, which hold the experts. Launch more processes, or "
+            f"{_context_factor_text(config)}, which hold the experts. Launch more ranks, or "
             f"lower it. {advice}"
         )
 

@@ -154,7 +154,7 @@ class TrainConfig(Section):
     init_from: str | None = None
     """The weights that a new run starts from: a run, a checkpoint, a [Hugging Face folder or
     name](initial-weights.md), a [checkpoint of Megatron-LM or
-    NeMo](megatron-lm.md#checkpoints), or the files of Meta's code for byte models."""
+    NeMo](megatron-lm.md#checkpoints), or the files of Meta's BLT code."""
     only: Trained = None
     """`embeddings` trains [the word embeddings and the output layer
     alone](phases.md#the-embeddings-first), and freezes the rest. Default: all weights."""

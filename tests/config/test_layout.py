@@ -12,7 +12,7 @@ from tests.config.helpers import tiny_config
     [
         (3, ["parallel.tensor=3"], r"heads \(4\) does not divide by .* fit this model: 1, 2, 4"),
         (4, ["parallel.tensor=4", "model.kv_heads=2"], r"kv_heads \(2\) does not divide"),
-        (3, ["parallel.tensor=2"], "needs a multiple of 2 processes, and there are 3"),
+        (3, ["parallel.tensor=2"], "needs a multiple of 2 ranks, and there are 3"),
         (3, [], r"global_batch_size \(16\) does not divide .* 3 data-parallel.*another number"),
         (5, ["parallel.pipeline=5"], r"model.layers \(4\) is too few"),
         (2, ["parallel={pipeline: 2, stage_layers: [1, 2]}"], "2 entries that sum to"),

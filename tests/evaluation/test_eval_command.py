@@ -309,7 +309,7 @@ def test_a_bf16_model_is_built_only_in_bf16_and_scores_close_to_fp32(tmp_path, c
     assert "w5 w6" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="2"):
         eval_figures(run, "parallel.tensor=2")
-    assert "needs a multiple of 2 processes" in capsys.readouterr().err
+    assert "needs a multiple of 2 ranks" in capsys.readouterr().err
 
 
 def test_keeping_trained_documents_needs_the_data_flag(tmp_path, capsys):

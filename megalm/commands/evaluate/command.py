@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a raw file or an indexed prefix; repeat the flag to score several",
+        help="a raw file or an indexed dataset; repeat the flag to score several",
     )
     parser.add_argument(
         "--keep-trained",

@@ -94,7 +94,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--to", required=True, type=arguments.path, metavar="FILE", help="the config to write"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    arguments.add_overrides(parser, "data.seq_length=4096, or log.peak_tflops=312 for an A100")
+    arguments.add_overrides(
+        parser,
+        "data.seq_length=4096, or log.peak_tflops=312 for an A100; the plan keeps these pins",
+    )
 
 
 def run(args: Namespace) -> None:

@@ -194,7 +194,7 @@ class DataFileFinder:
             content = f"files of several kinds ({', '.join(example_by_format.values())})"
         raise UserError(
             f"{self.key}: the folder {folder} holds {content}. Name its files, a glob such as "
-            f"'{folder}/*.jsonl', or an indexed prefix."
+            f"'{folder}/*.jsonl', or an indexed dataset's prefix."
         )
 
     def _mds_shards(self, filesystem: Any, folder: str) -> list[str]:
