@@ -217,7 +217,9 @@ def _lock(work: Path, stack: ExitStack, wait: bool) -> None:
             _make_folders(work, stack)
             stack.enter_context(locks.exclusive(work, wait=wait))
             return
-        except FileNotFoundError:  # a job that just ended may have removed the folder
+        # A job that just ended may have removed the folder. If it did so after `mkdir` had found
+        # the folder, that raises `FileExistsError`.
+        except (FileNotFoundError, FileExistsError):
             tries += 1
             if tries == _MAX_LOCK_TRIES:
                 raise

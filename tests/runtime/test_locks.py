@@ -128,6 +128,18 @@ def assert_turns_are_taken(folder):
     assert contents(folder) == {"count": b"40"}
 
 
+def test_a_work_folder_that_is_removed_while_it_is_made_is_made_again(tmp_path, monkeypatch):
+    mkdir = os.mkdir
+
+    def find_folder_that_then_goes(*_):
+        monkeypatch.setattr(os, "mkdir", mkdir)
+        raise FileExistsError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(os, "mkdir", find_folder_that_then_goes)
+    with outputs.claim_name(tmp_path / "count", "--to", wait=True) as claim:
+        assert claim.new.is_dir()
+
+
 def test_jobs_that_wait_take_turns(tmp_path):
     assert_turns_are_taken(tmp_path)
 
