@@ -72,6 +72,12 @@ def build_in_cache(
     return entry / TEXT_ENTRY
 
 
+def is_spelt_as_raw_files(path: str) -> bool:
+    """Return whether a URL without its query is a glob, or has a raw file's extension."""
+    is_glob = "*" in path.rpartition("@")[2]  # a password may hold a star too
+    return is_glob or format_from_name(path) is not None
+
+
 def download_if_indexed(name: str, key: str, cache: Cache) -> Path | None:
     """Copy the indexed dataset at the URL `name` into the cache, and return the copy's prefix.
 
@@ -81,8 +87,7 @@ def download_if_indexed(name: str, key: str, cache: Cache) -> Path | None:
     """
     url = expand_name(name, key)
     path, question_mark, query = url.partition("?")
-    is_glob = "*" in path.rpartition("@")[2]  # a password may hold a star too
-    if not is_url(url) or format_from_name(path) or is_glob:
+    if not is_url(url) or is_spelt_as_raw_files(path):
         return None
 
     def download(files: list[InputFile], prefix: Path) -> None:

@@ -6,14 +6,14 @@ It reads only a little of each source, and only of those on this machine, so tha
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from megalm.checkpoint.lineage import SplitSettings
 from megalm.config import RunConfig
-from megalm.config.data import DataConfig, parse_blend, parse_split
+from megalm.config.data import parse_blend
 from megalm.config.paths import expand_name
 from megalm.data.cache import Cache
 from megalm.data.indexed.bin_idx import BinIdxReader
@@ -79,7 +79,7 @@ class SourceSizes:
             survey = _survey_source(name, config, tokenizer, effort, cached)
             if survey:
                 self._surveys[name] = survey
-        self._training_share = training_share(config.data)
+        self._training_share = training_share(config)
         self._estimates_by_length: dict[int, dict[str, SampleEstimate]] = {}
 
     @property
@@ -206,18 +206,10 @@ def pack_conversations(lengths: np.ndarray, seq_length: int) -> SampleEstimate:
     return SampleEstimate(samples, float(segments.sum()) / samples)
 
 
-def training_share(data: DataConfig) -> float:
-    """Return the share of each source that is trained on.
-
-    Where `data.validation` or `data.test` names other sources, nothing is held out for it.
-    """
-    _, validation_share, test_share = parse_split(data.split)
-    held_out = Fraction(0)
-    if data.validation is None:
-        held_out += validation_share
-    if data.test is None:
-        held_out += test_share
-    return 1 - float(held_out)
+def training_share(config: RunConfig) -> float:
+    """Return the share of each source that is trained on."""
+    _, *held_out_shares = SplitSettings.from_config(config).shares
+    return 1 - float(sum(held_out_shares))
 
 
 def _survey_source(

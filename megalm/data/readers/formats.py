@@ -184,26 +184,28 @@ def _first_json_keys(head: str, read_head: Callable[[int], str], *, is_jsonl: bo
 def _ends_in_first_object(text: str) -> bool:
     """Return whether the text opens a JSON object, and is cut off before that object's end."""
     depth = 0
-    for match in _JSON_BRACE_OR_STRING.finditer(text):
-        if match[0] == "{":
-            depth += 1
-        elif match[0] == "}":
-            depth -= 1
-            if depth == 0:
-                return False
+    for match, depth in _scan_json(text):
+        if match[0] == "}" and depth == 0:
+            return False
     return depth > 0
 
 
 def _outermost_keys(text: str) -> Iterator[str]:
     """Yield the keys of the JSON objects that are in no other object. The text may be cut off."""
+    for match, depth in _scan_json(text):
+        if match["colon"] and depth == 1:
+            yield match["string"]
+
+
+def _scan_json(text: str) -> Iterator[tuple[re.Match[str], int]]:
+    """Yield each brace and string, with the number of objects that are open after it."""
     depth = 0
     for match in _JSON_BRACE_OR_STRING.finditer(text):
         if match[0] == "{":
             depth += 1
         elif match[0] == "}":
             depth -= 1
-        elif match["colon"] and depth == 1:
-            yield match["string"]
+        yield match, depth
 
 
 def _choose_json_key(keys: set[str], name: str) -> str | None:

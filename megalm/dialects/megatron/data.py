@@ -15,8 +15,8 @@ from megalm.config.layer import round_up
 from megalm.config.model import BYTE_IDS, BYTE_TOKENIZER
 from megalm.config.paths import DEMO_TEXT, expand_name
 from megalm.data.paths import indexed_prefix
-from megalm.data.readers.formats import format_from_name
 from megalm.data.readers.input_files import is_url
+from megalm.data.remote import is_spelt_as_raw_files
 from megalm.dialects.megatron.flags import TrackedFlags
 from megalm.dialects.megatron_tokenizer import (
     PUBLISHED_VOCABULARIES,
@@ -62,8 +62,7 @@ def _is_raw_text(source: str) -> bool:
         if not is_url(expand_name(source, "data.blend")):
             return indexed_prefix(source, "data.blend") is None
     path = source.partition("?")[0]
-    is_glob = "*" in path.rpartition("@")[2]  # a password may hold a star too
-    return format_from_name(path) is not None or is_glob or path.endswith("/")
+    return is_spelt_as_raw_files(path) or path.endswith("/")
 
 
 def _translate_tokenizer(flags: TrackedFlags, family: str) -> None:

@@ -166,7 +166,7 @@ def _candidate(problem: Problem, width: int) -> Candidate:
     samples, mean_length = estimate_samples(config, problem.corpus)
     sample_length = round(mean_length)
     sample_tokens = config.model.typical_sample_tokens(sample_length)
-    epoch_tokens = training_share(config.data) * samples * sample_tokens
+    epoch_tokens = training_share(config) * samples * sample_tokens
     if start:
         epoch_tokens /= 1 - start.replay_share
     # An epoch of `train.epochs` reads every copy.
