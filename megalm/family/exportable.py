@@ -11,7 +11,10 @@ from megalm.family.spec import get_spec
 
 @dataclass(frozen=True)
 class ExpectedExport:
-    """What `megalm export` will make of a finished run, as far as its config tells."""
+    """The `transformers` class that a run will export as, and any reason for a refusal.
+
+    It is judged from the config before the run trains, so the export may find other obstacles.
+    """
 
     architecture: str | None  # the class of `transformers`, or None if none expresses the model
     obstacle: str | None  # why the export will be refused, or None if it will not
